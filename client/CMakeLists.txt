@@ -1,0 +1,2 @@
+add_library(commpool_headers INTERFACE)
+target_include_directories(commpool_headers INTERFACE include)

@@ -1,0 +1,216 @@
+/* commpool: communication buffers, cut from slabs that the node's daemon leases out.
+ *
+ * Conventions
+ * - A call that can fail returns a commpool_status. On failure it writes to no output, and
+ *   commpool_last_error() says what failed.
+ * - Handles are opaque. Each is freed by exactly one call, named beside it, which takes NULL.
+ *   Sessions, groups and buffers may be freed in any order.
+ * - Every call is thread-safe, except that a handle must not be used once it is being freed.
+ * - A forked child inherits no slab and no session. There, freeing an inherited handle does nothing
+ *   and other calls on it fail. The child may connect for itself.
+ * - Structs begin with their own size, so that they can grow: zero them, then set `struct_size`.
+ * - Times are in seconds. Labels are UTF-8, of at most 256 bytes, and are copied.
+ * - A `stream` is a cudaStream_t or CUstream of the device's primary context, and must outlive the
+ *   group. NULL is the legacy default stream. Host groups ignore streams.
+ * - "Collective" means that every rank of the group makes the call at the same point. Such a call
+ *   fails on every rank that came or on none: with COMMPOOL_RANK_MISMATCH, COMMPOOL_TIMEOUT or the
+ *   failure of one rank, naming that rank. Ranks wait for each other only if the group registers
+ *   its slabs or has `check` set. */
+#ifndef COMMPOOL_COMMPOOL_H_
+#define COMMPOOL_COMMPOOL_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum commpool_status {
+  COMMPOOL_OK = 0,
+  COMMPOOL_INVALID_ARGUMENT = 1,
+  COMMPOOL_NOT_FOUND = 2,           /* No such device or pool. */
+  COMMPOOL_OUT_OF_MEMORY = 3,       /* The message names who holds the pool's bytes. */
+  COMMPOOL_TIMEOUT = 4,             /* The message says what was waited for. */
+  COMMPOOL_UNAVAILABLE = 5,         /* The daemon is missing, gone or too old. */
+  COMMPOOL_RANK_MISMATCH = 6,       /* The ranks of a group did different things. */
+  COMMPOOL_FAILED_PRECONDITION = 7, /* The group is closed, or this is a forked child. */
+  COMMPOOL_PERMISSION_DENIED = 8,
+  COMMPOOL_UNSUPPORTED = 9, /* The driver, NCCL or the daemon lacks something. */
+  COMMPOOL_INTERNAL = 10    /* A system, driver or NCCL call failed. */
+} commpool_status;
+
+/* The message of this thread's latest failure. Valid until its next one. Never NULL. */
+const char* commpool_last_error(void);
+
+/* The library's release, such as "0.1.0". */
+const char* commpool_version(void);
+
+/* ---- Sessions ---- */
+
+/* A connection to the daemon. A thread of its own keeps all its leases alive. */
+typedef struct commpool_session commpool_session;
+
+/* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool. */
+commpool_status commpool_connect(const char* dir, commpool_session** session);
+
+/* Frees the handle. The connection ends when the session's last group and buffer are gone. */
+void commpool_session_destroy(commpool_session* session);
+
+/* ---- Groups ---- */
+
+/* One rank's slabs on one device, and the communicators that use them. Where a buffer is placed
+ * depends only on the order of calls, so ranks that make the same calls get the same offsets. */
+typedef struct commpool_group commpool_group;
+
+typedef struct commpool_buffer commpool_buffer;
+
+typedef enum commpool_registration {
+  COMMPOOL_REGISTRATION_DEFAULT = 0, /* LOCAL on a GPU, NONE on the host. */
+  COMMPOOL_REGISTRATION_NONE = 1,
+  COMMPOOL_REGISTRATION_LOCAL = 2,    /* ncclCommRegister */
+  COMMPOOL_REGISTRATION_SYMMETRIC = 3 /* ncclCommWindowRegister */
+} commpool_registration;
+
+/* An all-gather of a few bytes between the ranks of a group. `round` counts from 0 on each rank.
+ *
+ * Offers the `size` bytes at `mine`, and waits at most `timeout` for the other ranks. For each rank
+ * r that came, this one included, it copies r's bytes to `all + r * size` and sets `came[r]` to 1.
+ * Returns 0, also when some rank did not come, or anything else if the transport broke.
+ * It may release buffers, but must make no other call on the group. */
+typedef int (*commpool_exchange)(void* context, uint64_t round, const void* mine, size_t size,
+                                 void* all, uint8_t* came, double timeout);
+
+typedef struct commpool_group_options {
+  size_t struct_size;
+  const char* name;   /* For operators. Required. */
+  const char* device; /* "cpu" or "cuda:N". NULL means "cpu". */
+  const char* job;    /* For operators. NULL means none. */
+  int32_t rank;
+  int32_t size; /* The number of ranks. 0 means 1. */
+  commpool_registration registration;
+  /* Nonzero: the ranks compare every request, and commpool_group_acquire is collective. */
+  int32_t check;
+  /* Nonzero: released buffers are filled with 0xff, a NaN, so that a late reader shows. */
+  int32_t poison;
+  /* How the ranks reach each other. A group of several ranks needs one of the two if it registers
+   * or checks. `exchange_communicator` is an ncclComm_t over the same ranks, used for nothing else,
+   * that outlives the group. It cannot tell which rank is missing; abort it after a timeout. */
+  commpool_exchange exchange;
+  void* exchange_context;
+  void* exchange_communicator;
+  /* The longest wait for the other ranks, or for streams to finish. 0 means 300. */
+  double timeout;
+} commpool_group_options;
+
+/* Opens a group that holds no memory yet. Collective if it is given an exchange. */
+commpool_status commpool_group_open(commpool_session* session,
+                                    const commpool_group_options* options, commpool_group** group);
+
+/* Opens a dry run: a group that places buffers as a real one would in a pool of this granularity
+ * (2 MiB on a GPU), but has no daemon and no memory. Its buffers' data is NULL. */
+commpool_status commpool_group_open_dry_run(uint64_t granularity, commpool_group** group);
+
+/* Adds an ncclComm_t for the group's slabs to be registered with, once each. Every rank adds its
+ * communicators in the same order; each may span only some of the ranks. It takes effect at the
+ * next commpool_group_reserve or commpool_group_mark_step. Adding one twice does nothing.
+ *
+ * NCCL does not lock its registrations: no other thread may use the communicator during reserve,
+ * mark_step, trim or close. Close the group before destroying the communicator. */
+commpool_status commpool_group_add_communicator(commpool_group* group, void* communicator,
+                                                const char* name);
+
+/* Leases and registers one more slab of `size` bytes, for callers who know what they need. From
+ * then on buffers are cut from the reserved slabs, and steps are compared but not planned. Waits up
+ * to `timeout` for room if the group holds nothing yet. Collective. */
+commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, double timeout);
+
+/* Hands out `size` bytes, aligned to 512, with undefined contents, for use on `stream`. That stream
+ * is made to wait for the memory's earlier users; the host does not wait.
+ *
+ * A buffer that neither the plan nor a reserved slab has room for comes from an unregistered slab,
+ * which may take a call to the daemon. That call waits up to `timeout` for room if the group holds
+ * nothing else, and otherwise succeeds or fails at once. If the group has registered slabs, such a
+ * departure is collective. Fails with COMMPOOL_UNSUPPORTED while `stream` is capturing a graph. */
+commpool_status commpool_group_acquire(commpool_group* group, uint64_t size, void* stream,
+                                       double timeout, commpool_buffer** buffer);
+
+/* Marks the end of a step. The first step is recorded, packed into one slab and registered here;
+ * steps that repeat it then make no call to the daemon. A step that differs joins the plan at a
+ * later boundary. Live buffers never move. Collective. */
+commpool_status commpool_group_mark_step(commpool_group* group);
+
+/* Gives back every slab that has no live buffer, and forgets the plan. Collective. */
+commpool_status commpool_group_trim(commpool_group* group);
+
+/* Waits for the group's streams, deregisters its slabs and gives them back. A slab with live
+ * buffers stays valid, and goes back with the last of them. The group is closed even if this fails.
+ * Closing twice does nothing. Collective. */
+commpool_status commpool_group_close(commpool_group* group);
+
+/* Frees the handle. If the group is still open, its slabs go back without any call to NCCL or to
+ * the other ranks, which is the right way out after an abort or a dead peer. Slabs that were
+ * registered then stay charged until the group's other ranks on this node let go. */
+void commpool_group_destroy(commpool_group* group);
+
+typedef struct commpool_stats {
+  size_t struct_size;
+  uint64_t reserved_bytes; /* In all the group's slabs. */
+  uint64_t peak_reserved_bytes;
+  uint64_t live_bytes; /* In buffers that have not been released, at the sizes asked for. */
+  uint64_t peak_live_bytes;
+  uint64_t registered_bytes; /* In slabs that are registered with at least one communicator. */
+  uint64_t planned_bytes;    /* What the plan spans, or 0 if there is none. */
+  uint64_t live_buffers;
+  uint64_t slabs;
+  uint64_t deposited_slabs; /* Of `slabs`, those that this process created for the daemon. */
+  uint64_t communicators;
+  /* Counts since the group was opened. */
+  uint64_t acquires;
+  uint64_t planned_acquires;
+  uint64_t steps;
+  uint64_t plans;
+  uint64_t departures;    /* Steps that left the plan, and buffers that no reserved slab held. */
+  uint64_t daemon_calls;  /* Not counting heartbeats. */
+  uint64_t registrations; /* One for each slab and communicator. */
+  uint64_t exchanges;
+} commpool_stats;
+
+/* Never waits for a call in progress on another thread: it reports the state before that call. */
+commpool_status commpool_group_stats(commpool_group* group, commpool_stats* stats);
+
+/* One buffer of one kind of step in the plan. Time counts that step's acquires and releases. */
+typedef struct commpool_plan_entry {
+  uint64_t kind; /* Which of the plan's kinds of step, from 0. */
+  uint64_t offset;
+  uint64_t size;
+  uint64_t acquired_at;
+  uint64_t released_at;
+} commpool_plan_entry;
+
+/* Copies at most `capacity` entries, and sets `count` to how many the plan has. */
+commpool_status commpool_group_plan(commpool_group* group, commpool_plan_entry* entries,
+                                    size_t capacity, size_t* count);
+
+/* ---- Buffers ---- */
+
+void* commpool_buffer_data(const commpool_buffer* buffer);
+uint64_t commpool_buffer_size(const commpool_buffer* buffer);
+/* Which slab the buffer is in (a group numbers its slabs from 1), and where in that slab. */
+uint64_t commpool_buffer_slab(const commpool_buffer* buffer);
+uint64_t commpool_buffer_offset(const commpool_buffer* buffer);
+
+/* Notes that the buffer is also used on `stream`. Its memory's next user will wait for all the work
+ * that is on that stream when the buffer is released. */
+commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* stream);
+
+/* Frees the handle and returns the memory to the group. Its next user will wait for the work that
+ * is now on `stream`, on the stream it was acquired on and on the recorded ones. Cannot fail, and
+ * does not wait, unless the group is closed and this gives a slab back. */
+void commpool_buffer_release(commpool_buffer* buffer, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* COMMPOOL_COMMPOOL_H_ */

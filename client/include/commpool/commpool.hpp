@@ -1,0 +1,231 @@
+// commpool for C++: move-only owners over the C interface, whose header documents each call's
+// outcomes and thread safety. Failures are thrown as commpool::Error.
+//
+//   commpool::Session session = commpool::Session::Connect();
+//   commpool::Group group = session.OpenGroup({.name = "dp", .device = "cuda:0"});
+//   commpool::Buffer buffer = group.Acquire(64 << 20, stream);
+#ifndef COMMPOOL_COMMPOOL_HPP_
+#define COMMPOOL_COMMPOOL_HPP_
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "commpool/commpool.h"
+
+namespace commpool {
+
+using Seconds = std::chrono::duration<double>;
+using Stats = commpool_stats;
+using PlanEntry = commpool_plan_entry;
+
+class Error : public std::runtime_error {
+ public:
+  Error(commpool_status status, const char* message)
+      : std::runtime_error(message), status_(status) {}
+
+  commpool_status status() const { return status_; }
+
+ private:
+  commpool_status status_;
+};
+
+namespace detail {
+
+inline void Check(commpool_status status) {
+  if (status != COMMPOOL_OK) throw Error(status, commpool_last_error());
+}
+
+template <auto Destroy>
+struct Deleter {
+  void operator()(auto* handle) const { Destroy(handle); }
+};
+
+}  // namespace detail
+
+// A range of a slab. The destructor releases it on the stream that it was acquired on.
+class Buffer {
+ public:
+  Buffer() = default;
+
+  explicit operator bool() const { return handle_ != nullptr; }
+  void* data() const { return commpool_buffer_data(handle_.get()); }
+  std::uint64_t size() const { return commpool_buffer_size(handle_.get()); }
+  std::uint64_t slab() const { return commpool_buffer_slab(handle_.get()); }
+  std::uint64_t offset() const { return commpool_buffer_offset(handle_.get()); }
+
+  // Notes that the buffer is also used on `stream`.
+  void RecordStream(void* stream) {
+    detail::Check(commpool_buffer_record_stream(handle_.get(), stream));
+  }
+
+  // Both leave the Buffer empty. Releasing an empty one does nothing.
+  void Release() noexcept { handle_.reset(); }
+  void Release(void* stream) noexcept { commpool_buffer_release(handle_.release(), stream); }
+
+ private:
+  friend class Group;
+
+  struct Releaser {
+    void* stream;
+    void operator()(commpool_buffer* handle) const { commpool_buffer_release(handle, stream); }
+  };
+
+  Buffer(commpool_buffer* handle, void* stream) : handle_(handle, Releaser{stream}) {}
+
+  std::unique_ptr<commpool_buffer, Releaser> handle_{nullptr, Releaser{nullptr}};
+};
+
+enum class Registration {
+  kDefault = COMMPOOL_REGISTRATION_DEFAULT,
+  kNone = COMMPOOL_REGISTRATION_NONE,
+  kLocal = COMMPOOL_REGISTRATION_LOCAL,
+  kSymmetric = COMMPOOL_REGISTRATION_SYMMETRIC,
+};
+
+// See commpool_exchange. It throws if the transport broke.
+using Exchange =
+    std::function<void(std::uint64_t round, std::span<const std::byte> mine,
+                       std::span<std::byte> all, std::span<std::uint8_t> came, Seconds timeout)>;
+
+// See commpool_group_options.
+struct GroupOptions {
+  std::string name{};
+  std::string device = "cpu";
+  std::string job{};
+  int rank = 0;
+  int size = 1;
+  Registration registration = Registration::kDefault;
+  bool check = false;
+  bool poison = false;
+  Exchange exchange{};
+  void* exchange_communicator = nullptr;
+  Seconds timeout{300};
+};
+
+// One rank's slabs on one device. Call Close() on every rank to deregister them. The destructor
+// calls neither NCCL nor the other ranks, so it is safe while an exception unwinds.
+class Group {
+ public:
+  // A group with no daemon and no memory, that only places buffers.
+  static Group DryRun(std::uint64_t granularity) {
+    commpool_group* handle = nullptr;
+    detail::Check(commpool_group_open_dry_run(granularity, &handle));
+    return {nullptr, handle};
+  }
+
+  // `communicator` is an ncclComm_t.
+  void AddCommunicator(void* communicator, const std::string& name) {
+    detail::Check(commpool_group_add_communicator(handle_.get(), communicator, name.c_str()));
+  }
+
+  void Reserve(std::uint64_t size, Seconds timeout = {}) {
+    detail::Check(commpool_group_reserve(handle_.get(), size, timeout.count()));
+  }
+
+  [[nodiscard]] Buffer Acquire(std::uint64_t size, void* stream = nullptr, Seconds timeout = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_group_acquire(handle_.get(), size, stream, timeout.count(), &buffer));
+    return {buffer, stream};
+  }
+
+  void MarkStep() { detail::Check(commpool_group_mark_step(handle_.get())); }
+  void Trim() { detail::Check(commpool_group_trim(handle_.get())); }
+  void Close() { detail::Check(commpool_group_close(handle_.get())); }
+
+  Stats stats() const {
+    Stats stats{};
+    stats.struct_size = sizeof stats;
+    detail::Check(commpool_group_stats(handle_.get(), &stats));
+    return stats;
+  }
+
+  std::vector<PlanEntry> plan() const {
+    std::vector<PlanEntry> entries;
+    std::size_t count = 0;
+    do {
+      entries.resize(count);
+      detail::Check(commpool_group_plan(handle_.get(), entries.data(), entries.size(), &count));
+    } while (count != entries.size());
+    return entries;
+  }
+
+ private:
+  friend class Session;
+
+  struct BoundExchange {
+    Exchange exchange;
+    std::size_t ranks;
+
+    static int Call(void* context, std::uint64_t round, const void* mine, std::size_t size,
+                    void* all, std::uint8_t* came, double timeout) noexcept {
+      const auto& self = *static_cast<BoundExchange*>(context);
+      try {
+        self.exchange(round, {static_cast<const std::byte*>(mine), size},
+                      {static_cast<std::byte*>(all), size * self.ranks}, {came, self.ranks},
+                      Seconds(timeout));
+        return 0;
+      } catch (...) {
+        return 1;
+      }
+    }
+  };
+
+  Group(std::unique_ptr<BoundExchange> exchange, commpool_group* handle)
+      : exchange_(std::move(exchange)), handle_(handle) {}
+
+  std::unique_ptr<BoundExchange> exchange_;
+  std::unique_ptr<commpool_group, detail::Deleter<commpool_group_destroy>> handle_;
+};
+
+// A connection to the daemon. Its groups and buffers may outlive it.
+class Session {
+ public:
+  // An empty `dir` means $COMMPOOL_DIR, then /run/commpool.
+  static Session Connect(const std::string& dir = {}) {
+    commpool_session* handle = nullptr;
+    detail::Check(commpool_connect(dir.empty() ? nullptr : dir.c_str(), &handle));
+    return Session(handle);
+  }
+
+  Group OpenGroup(const GroupOptions& options) {
+    std::unique_ptr<Group::BoundExchange> exchange;
+    if (options.exchange) {
+      exchange = std::make_unique<Group::BoundExchange>(
+          Group::BoundExchange{options.exchange, static_cast<std::size_t>(options.size)});
+    }
+    const commpool_group_options raw{
+        .struct_size = sizeof raw,
+        .name = options.name.c_str(),
+        .device = options.device.c_str(),
+        .job = options.job.c_str(),
+        .rank = options.rank,
+        .size = options.size,
+        .registration = static_cast<commpool_registration>(options.registration),
+        .check = options.check,
+        .poison = options.poison,
+        .exchange = exchange ? &Group::BoundExchange::Call : nullptr,
+        .exchange_context = exchange.get(),
+        .exchange_communicator = options.exchange_communicator,
+        .timeout = options.timeout.count()};
+    commpool_group* handle = nullptr;
+    detail::Check(commpool_group_open(handle_.get(), &raw, &handle));
+    return {std::move(exchange), handle};
+  }
+
+ private:
+  explicit Session(commpool_session* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_session, detail::Deleter<commpool_session_destroy>> handle_;
+};
+
+}  // namespace commpool
+
+#endif  // COMMPOOL_COMMPOOL_HPP_

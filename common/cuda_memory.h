@@ -1,0 +1,50 @@
+// GPU memory that NCCL can register and that can cross processes as an fd. Nothing here needs a
+// CUDA context, which would cost the daemon about 500 MB on each GPU.
+#pragma once
+
+#include <cuda.h>
+
+#include <optional>
+#include <string>
+
+#include "common/bytes.h"
+#include "common/posix.h"
+
+namespace commpool {
+
+struct Gpu {
+  CUdevice device;
+  std::string uuid;   // "GPU-5f3a...", as nvidia-smi prints it. The name of its pool.
+  Bytes granularity;  // Of allocations and of their addresses.
+};
+
+// Throws kNotFound if this process has no such GPU.
+Gpu FindGpu(int ordinal);
+
+// Owns one reference to a physical allocation. The memory lives while any handle, mapping or
+// exported fd does.
+class GpuAllocation {
+ public:
+  // Allocates with the properties that ncclMemAlloc uses.
+  // REQUIRES: `size` is a multiple of the granularity.
+  static GpuAllocation Create(const Gpu& gpu, Bytes size);
+  // The caller keeps `fd`.
+  static GpuAllocation Import(int fd);
+  // The allocation that is mapped at `address`.
+  static GpuAllocation Retain(void* address);
+
+  GpuAllocation(GpuAllocation&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
+  ~GpuAllocation();
+
+  CUmemGenericAllocationHandle handle() const { return *handle_; }
+
+  // A new close-on-exec fd for the allocation.
+  Fd Export() const;
+
+ private:
+  explicit GpuAllocation(CUmemGenericAllocationHandle handle) : handle_(handle) {}
+
+  std::optional<CUmemGenericAllocationHandle> handle_;
+};
+
+}  // namespace commpool

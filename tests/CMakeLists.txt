@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Test programs stay out of bin/, which holds what users run.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+# commpool_test(NAME SOURCES ... LIBRARIES ...): one GoogleTest program.
+function(commpool_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+endfunction()
+
+add_subdirectory(sim)
+add_subdirectory(support)
+add_subdirectory(daemon)
+add_subdirectory(planner)
+add_subdirectory(client)
+add_subdirectory(contract)
+add_subdirectory(gpu)
+add_subdirectory(bench)
