@@ -1,0 +1,181 @@
+#include "tests/sim/streams.h"
+
+#include <map>
+
+#include "tests/sim/capture.h"
+#include "tests/sim/core.h"
+
+namespace commpool::sim {
+namespace {
+
+struct Event {
+  explicit Event(int gpu) : resident(gpu) {}
+
+  ContextResident resident;
+  Marker marker;
+  bool captured = false;
+  Tally tally{"events"};
+};
+
+struct Streams {
+  std::map<CUstream, Stream> created;
+  // By card and thread. The legacy stream belongs to no thread.
+  std::map<std::pair<int, std::thread::id>, Stream> defaults;
+  std::map<CUevent, Event> events;
+};
+
+Streams& State() { return Immortal<Streams>(); }
+
+Event& EventOf(CUevent handle) {
+  Require(State().events.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such event");
+  return State().events.at(handle);
+}
+
+// The marker that the host waits for when it waits for an event.
+Marker HostMarker(CUevent handle) {
+  RequireNoCapture();
+  const Event& event = EventOf(handle);
+  Require(!event.captured, CUDA_ERROR_CAPTURED_EVENT, "the event was recorded during capture");
+  return event.marker;
+}
+
+Marker HostMarker(CUstream handle) {
+  Stream& stream = StreamOf(handle);
+  RequireNotCapturing(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  RequireNoCapture();
+  return EndOf(stream.queue);
+}
+
+}  // namespace
+
+Stream& StreamOf(CUstream handle) {
+  if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+    const int gpu = CurrentGpu();
+    const bool legacy = handle != CU_STREAM_PER_THREAD;
+    Stream& stream =
+        State().defaults[{gpu, legacy ? std::thread::id() : std::this_thread::get_id()}];
+    stream.gpu = gpu;
+    stream.legacy = legacy;
+    return stream;
+  }
+  Require(State().created.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such stream");
+  return State().created.at(handle);
+}
+
+std::vector<Stream*> AllStreams() {
+  std::vector<Stream*> streams;
+  streams.reserve(State().created.size() + State().defaults.size());
+  for (auto& [handle, stream] : State().created) streams.push_back(&stream);
+  for (auto& [owner, stream] : State().defaults) streams.push_back(&stream);
+  return streams;
+}
+
+Marker Submit(Stream& stream, Work work) {
+  if (stream.capture) {
+    if (stream.capture->invalidated) throw Refusal{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
+    ++Counter("captured");
+    return {};
+  }
+  for (Stream* other : AllStreams()) {
+    if (other->gpu == stream.gpu && other->blocking && stream.blocking &&
+        other->legacy != stream.legacy) {
+      RequireNotCapturing(*other, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+      work.after.push_back(EndOf(other->queue));
+    }
+  }
+  return Push(stream.queue, std::move(work));
+}
+
+extern "C" {
+
+CUresult cuStreamCreate(CUstream* phStream, unsigned int Flags) {
+  return EnterCuda(__func__, [&] {
+    const int gpu = CurrentGpu();
+    *phStream = NewHandle<CUstream>();
+    Stream& stream = State().created[*phStream];
+    stream.gpu = gpu;
+    stream.blocking = (Flags & CU_STREAM_NON_BLOCKING) == 0;
+    stream.resident.emplace(gpu);
+    ++Counter("streams");
+  });
+}
+
+CUresult cuStreamDestroy(CUstream hStream) {
+  return EnterCuda(__func__, [&] {
+    Require(State().created.erase(hStream) == 1, CUDA_ERROR_INVALID_HANDLE, "no such stream");
+    --Counter("streams");
+  });
+}
+
+CUresult cuStreamQuery(CUstream hStream) {
+  return EnterCuda(__func__, [&] {
+    if (!Poll(HostMarker(hStream))) throw Refusal{CUDA_ERROR_NOT_READY};
+  });
+}
+
+CUresult cuStreamSynchronize(CUstream hStream) {
+  return EnterCuda(__func__, [&] { Finish(HostMarker(hStream)); });
+}
+
+CUresult cuCtxSynchronize() {
+  return EnterCuda(__func__, [&] {
+    const int gpu = CurrentGpu();
+    Work join;
+    for (Stream* stream : AllStreams()) {
+      if (stream->gpu != gpu) continue;
+      RequireNotCapturing(*stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+      join.after.push_back(EndOf(stream->queue));
+    }
+    Finish(Push(std::make_shared<Queue>(), std::move(join)));
+  });
+}
+
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int /*Flags*/) {
+  return EnterCuda(__func__, [&] {
+    Stream& stream = StreamOf(hStream);
+    const Event& event = EventOf(hEvent);
+    // The real driver would draw the stream into the capture, which no allocator may do.
+    Require(stream.capture || !event.captured, CUDA_ERROR_CAPTURED_EVENT,
+            "the event was recorded during capture");
+    if (!event.captured) RequireNotCapturing(stream, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    Submit(stream, {.after = {event.marker}});
+  });
+}
+
+CUresult cuEventCreate(CUevent* phEvent, unsigned int /*Flags*/) {
+  return EnterCuda(__func__, [&] {
+    const int gpu = CurrentGpu();
+    *phEvent = State().events.try_emplace(NewHandle<CUevent>(), gpu).first->first;
+  });
+}
+
+CUresult cuEventDestroy(CUevent hEvent) {
+  return EnterCuda(__func__, [&] {
+    EventOf(hEvent);
+    State().events.erase(hEvent);
+  });
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
+  return EnterCuda(__func__, [&] {
+    Stream& stream = StreamOf(hStream);
+    Event& event = EventOf(hEvent);
+    Require(event.resident.gpu() == stream.gpu, CUDA_ERROR_INVALID_HANDLE,
+            "the event and the stream are of different contexts");
+    event.marker = Submit(stream, {});
+    event.captured = stream.capture.has_value();
+  });
+}
+
+CUresult cuEventQuery(CUevent hEvent) {
+  return EnterCuda(__func__, [&] {
+    if (!Poll(HostMarker(hEvent))) throw Refusal{CUDA_ERROR_NOT_READY};
+  });
+}
+
+CUresult cuEventSynchronize(CUevent hEvent) {
+  return EnterCuda(__func__, [&] { Finish(HostMarker(hEvent)); });
+}
+
+}  // extern "C"
+}  // namespace commpool::sim
