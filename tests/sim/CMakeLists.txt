@@ -12,7 +12,8 @@ function(commpool_sim_library target name version)
 endfunction()
 
 commpool_sim_library(commpool_sim_cuda cuda 1
-  allocation.cc capture.cc copies.cc core.cc devices.cc gpus.cc memory.cc scheduler.cc streams.cc)
+  allocation.cc capture.cc copies.cc core.cc devices.cc gpus.cc memory.cc
+  runtime_entry.cc scheduler.cc streams.cc)
 commpool_sim_library(commpool_sim_nccl nccl 2
   collectives.cc communicator.cc mesh.cc registration.cc)
 commpool_sim_library(commpool_sim_nvml nvidia-ml 1 nvml.cc)
@@ -26,3 +27,7 @@ add_dependencies(commpool_sim commpool_sim_cuda commpool_sim_nccl commpool_sim_n
 file(MAKE_DIRECTORY ${sim_dir}/dev)
 file(CREATE_LINK /dev/null ${sim_dir}/dev/nvidia0 SYMBOLIC)
 file(CREATE_LINK /dev/zero ${sim_dir}/dev/nvidia1 SYMBOLIC)
+
+commpool_test(sim_test
+  SOURCES driver_test.cc nccl_test.cc
+  LIBRARIES commpool_test_support commpool_sim_cuda commpool_sim_nccl)

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 
 #include "common/dynamic_library.h"
@@ -32,6 +33,13 @@ struct Controls {
 // Whether this process's libcuda.so.1 is the simulated one.
 inline bool Present() {
   return detail::Driver() != nullptr && ::dlsym(detail::Driver(), "commpool_sim_count") != nullptr;
+}
+
+// The directory that holds the simulated libraries.
+inline std::filesystem::path Directory() {
+  Dl_info library{};
+  ::dladdr(reinterpret_cast<void*>(detail::Controls().commpool_sim_count), &library);
+  return std::filesystem::absolute(library.dli_fname).parent_path();
 }
 
 // The calls so far to a function, named without its "_v2", or one of the counters in README.md.

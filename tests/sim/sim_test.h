@@ -1,0 +1,34 @@
+// The fixture of the simulation's own tests, which link it directly.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "tests/sim/control.h"
+#include "tests/support/gpu.h"
+
+namespace commpool::testing {
+
+// Expects that a call failed, and was counted as breaking the rule that `words` come from.
+inline void ExpectViolation(int result, const char* words) {
+  EXPECT_NE(result, 0) << words;
+  EXPECT_THAT(sim::TakeViolations(), ::testing::HasSubstr(words));
+}
+
+class SimTest : public ::testing::Test {
+ protected:
+  static constexpr std::size_t kSize = 2 << 20;
+
+  ~SimTest() override {
+    sim::ClearFaults();
+    EXPECT_EQ(sim::TakeViolations(), "");
+  }
+
+  const Gpu& gpu() const { return context_.gpu(); }
+
+  Context context_{0};
+  Context::Scope scope_{context_};
+  DeviceMapping memory_{gpu(), kSize};
+  Stream stream_{context_};
+};
+
+}  // namespace commpool::testing
