@@ -1,0 +1,58 @@
+find_package(Protobuf MODULE REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+
+include(Protos.cmake)
+
+# Pure: no I/O, clock, gRPC, protobuf or CUDA.
+add_library(commpool_ledger STATIC
+  ledger/drains.cc
+  ledger/holdings.cc
+  ledger/ledger.cc
+  ledger/ledger_requests.cc
+  ledger/pool.cc
+  ledger/warm_slabs.cc
+  text.cc
+  units.cc)
+target_link_libraries(commpool_ledger PUBLIC commpool_common)
+
+# The daemon without its two servers.
+add_library(commpool_engine STATIC
+  engine.cc
+  event_loop.cc
+  log.cc
+  runtime_dir.cc
+  session/peer.cc
+  session/tenant.cc
+  slabs/device.cc
+  slabs/gpu_device.cc
+  slabs/slab_store.cc
+  slabs/workers.cc)
+target_link_libraries(commpool_engine PUBLIC commpool_ledger PRIVATE spdlog::spdlog)
+
+add_library(commpool_flags STATIC flags.cc)
+target_link_libraries(commpool_flags PUBLIC commpool_ledger CLI11::CLI11)
+
+add_executable(commpoold
+  control/calls.cc
+  control/control_server.cc
+  control/reflection.cc
+  main.cc
+  session/connection.cc
+  session/session_calls.cc
+  session/session_server.cc)
+target_link_libraries(commpoold PRIVATE commpool_engine commpool_flags commpool_protos)
+
+add_executable(commpoolctl
+  ctl/child.cc
+  ctl/control_client.cc
+  ctl/main.cc
+  ctl/report.cc
+  ctl/run.cc)
+target_link_libraries(commpoolctl PRIVATE
+  commpool_flags commpool_protos nlohmann_json::nlohmann_json)

@@ -1,0 +1,35 @@
+# commpool_protos: the C++ messages, the gRPC service, and the descriptors that reflection serves.
+set(proto_dir ${PROJECT_SOURCE_DIR}/proto)
+set(out ${CMAKE_CURRENT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${out})
+
+set(protoc protobuf::protoc -I${proto_dir} -I${GRPC_PROTO_DIR} -I${Protobuf_INCLUDE_DIR})
+set(own_protos ${proto_dir}/commpool/v1/allocator.proto ${proto_dir}/commpool/v1/session.proto)
+
+set(generated "")
+foreach(stem commpool/v1/allocator commpool/v1/allocator.grpc commpool/v1/session
+    grpc/reflection/v1/reflection)
+  list(APPEND generated ${out}/${stem}.pb.cc ${out}/${stem}.pb.h)
+endforeach()
+add_custom_command(
+  OUTPUT ${generated}
+  COMMAND ${protoc} --cpp_out=${out} ${own_protos} grpc/reflection/v1/reflection.proto
+  COMMAND ${protoc} --grpc_out=${out} --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN}
+    commpool/v1/allocator.proto
+  DEPENDS ${own_protos}
+  VERBATIM)
+
+# Generated C++ drops the comments, and they are the manual that `grpcurl describe` prints.
+add_custom_command(
+  OUTPUT ${out}/descriptors.cc
+  COMMAND ${protoc} --include_source_info --include_imports
+    --descriptor_set_out=${out}/descriptors.bin ${own_protos} grpc/health/v1/health.proto
+    grpc/reflection/v1/reflection.proto grpc/reflection/v1alpha/reflection.proto
+  COMMAND ${CMAKE_COMMAND} -DINPUT=${out}/descriptors.bin -DOUTPUT=${out}/descriptors.cc
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/control/EmbedDescriptors.cmake
+  DEPENDS ${own_protos} control/EmbedDescriptors.cmake
+  VERBATIM)
+
+add_library(commpool_protos STATIC ${generated} ${out}/descriptors.cc)
+target_include_directories(commpool_protos SYSTEM PUBLIC ${out})
+target_link_libraries(commpool_protos PUBLIC protobuf::libprotobuf PkgConfig::GRPC)

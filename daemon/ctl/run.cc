@@ -1,0 +1,160 @@
+#include "daemon/ctl/run.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include "daemon/ctl/child.h"
+
+namespace commpool::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+// cuInit can take tens of seconds on a node whose GPUs are cold.
+constexpr std::chrono::seconds kStartTimeout(120);
+constexpr std::chrono::seconds kStopTimeout(10);
+
+class TemporaryDir {
+ public:
+  TemporaryDir() {
+    // A socket's path has room for only 107 bytes.
+    constexpr std::size_t kLongestParent = 64;
+    std::error_code error;
+    fs::path parent = fs::absolute(fs::temp_directory_path(error), error);
+    if (parent.empty() || parent.native().size() > kLongestParent) parent = "/tmp";
+    path_ = parent / "commpool-XXXXXX";
+    if (::mkdtemp(path_.data()) == nullptr) {
+      throw ErrnoFailure(errno, "cannot create a directory in ", parent);
+    }
+  }
+  TemporaryDir(const TemporaryDir&) = delete;
+  ~TemporaryDir() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+class PrivateDaemon {
+ public:
+  PrivateDaemon(const Signals& signals, const std::string& dir,
+                const std::vector<std::string>& flags)
+      : signals_(signals),
+        log_(CheckErrno(::memfd_create("log", MFD_CLOEXEC), "cannot create the daemon's log")) {
+    std::array<int, 2> pipe{};
+    CheckErrno(::pipe2(pipe.data(), O_CLOEXEC), "cannot create a pipe");
+    ready_ = Fd(pipe[0]);
+    const Fd ready_writer(pipe[1]);
+
+    const fs::path program = fs::read_symlink("/proc/self/exe").replace_filename("commpoold");
+    std::vector<std::string> arguments = {program, "--dir", dir, "--ready-fd", Cat(pipe[1])};
+    arguments.insert(arguments.end(), flags.begin(), flags.end());
+    process_.emplace(signals, arguments, [&, parent = ::getpid()] {
+      // Out of the terminal's reach: after a Ctrl-C the command still has leases to give back.
+      ::setsid();
+      ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+      if (::getppid() != parent) ::_exit(1);
+      ::fcntl(ready_writer.get(), F_SETFD, 0);
+      ::dup2(log_.get(), STDOUT_FILENO);
+      ::dup2(log_.get(), STDERR_FILENO);
+    });
+  }
+
+  // Returns the number of a signal that came first, if one did.
+  std::optional<int> WaitUntilReady() {
+    std::array<pollfd, 2> fds = {{{ready_.get(), POLLIN}, {signals_.fd(), POLLIN}}};
+    constexpr int kTimeoutMs = kStartTimeout / std::chrono::milliseconds(1);
+    while (::poll(fds.data(), fds.size(), kTimeoutMs) != 0) {
+      if (fds[0].revents != 0) {
+        char newline = 0;
+        if (::read(ready_.get(), &newline, 1) == 1) return std::nullopt;
+        Stop();
+        throw Failure(Code::kUnavailable, "the daemon did not start, so the command was not run");
+      }
+      const auto signal = signals_.Next(Duration::zero());
+      if (signal && signal->ssi_signo != SIGCHLD) return signal->ssi_signo;
+    }
+    ShowLog();
+    throw Failure(Code::kTimeout, "the daemon did not start in ", FormatDuration(kStartTimeout));
+  }
+
+  // Shows the daemon's log, once, if it has failed.
+  void ReportFailure() {
+    const int status = process_->Status().value_or(0);
+    if (status == 0 || std::exchange(reported_, true)) return;
+    std::cerr << "commpoolctl: the daemon ended with status " << status << ". Its log:\n";
+    ShowLog();
+  }
+
+  // If the daemon does not end in time, the destructor kills it.
+  void Stop() {
+    process_->Signal(SIGTERM);
+    process_->Signal(SIGCONT);
+    const Clock::time_point deadline = Clock::now() + kStopTimeout;
+    while (!process_->Status() && Clock::now() < deadline) signals_.Next(deadline - Clock::now());
+    ReportFailure();
+  }
+
+ private:
+  void ShowLog() const {
+    std::array<char, 4096> text{};
+    for (off_t offset = 0;;) {
+      const ssize_t size = ::pread(log_.get(), text.data(), text.size(), offset);
+      if (size <= 0) return;
+      std::cerr.write(text.data(), size);
+      offset += size;
+    }
+  }
+
+  const Signals& signals_;
+  Fd log_;
+  Fd ready_;
+  std::optional<Child> process_;
+  bool reported_ = false;
+};
+
+// The terminal sends its keys' signals to the whole process group. Passing one on would make it
+// two, and many programs take a second Ctrl-C as the order to skip their clean-up.
+bool CameFromKeyboard(const signalfd_siginfo& signal) {
+  return signal.ssi_code == SI_KERNEL &&
+         (signal.ssi_signo == SIGINT || signal.ssi_signo == SIGQUIT);
+}
+
+}  // namespace
+
+int RunWithDaemon(const std::string& dir, const std::vector<std::string>& daemon_flags,
+                  const std::vector<std::string>& command) {
+  const Signals signals;
+  std::optional<TemporaryDir> temporary;
+  const std::string path = dir.empty() ? temporary.emplace().path() : fs::absolute(dir).native();
+
+  PrivateDaemon daemon(signals, path, daemon_flags);
+  if (const std::optional<int> signal = daemon.WaitUntilReady()) return 128 + *signal;
+
+  Child child(signals, command, [&] { ::setenv("COMMPOOL_DIR", path.c_str(), 1); });
+  while (!child.Status()) {
+    const std::optional<signalfd_siginfo> signal = signals.Next();
+    if (!signal) continue;
+    if (signal->ssi_signo == SIGCHLD) {
+      daemon.ReportFailure();
+    } else if (!CameFromKeyboard(*signal)) {
+      child.Signal(static_cast<int>(signal->ssi_signo));
+    }
+  }
+  daemon.Stop();
+  return *child.Status();
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,23 @@
+// Serves DIR/public/client.sock.
+#pragma once
+
+#include <memory>
+
+#include "common/posix.h"
+#include "daemon/engine.h"
+#include "daemon/event_loop.h"
+
+namespace commpool::daemon {
+
+// Runs on the loop. Destroy it only after the loop has stopped.
+class SessionServer {
+ public:
+  SessionServer(EventLoop& loop, Engine& engine, Fd listener);
+  ~SessionServer();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace commpool::daemon

@@ -1,0 +1,56 @@
+#include "daemon/slabs/device.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+namespace commpool::daemon {
+namespace {
+
+class Host final : public Device {
+ public:
+  using Device::Device;
+
+  // Never touches the slab: a page is charged to the cgroup that touches it first.
+  Fd CreateSlab(Bytes size) const override {
+    Fd slab(CheckErrno(::memfd_create("commpool-slab", MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                       "cannot create a memfd"));
+    CheckErrno(::ftruncate(slab.get(), static_cast<off_t>(size)), "cannot size a memfd");
+    // Growing would pass the limit, and shrinking would kill whoever has the slab mapped.
+    CheckErrno(::fcntl(slab.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL),
+               "cannot seal a memfd");
+    return slab;
+  }
+
+  std::filesystem::path Node() const override { return {}; }
+};
+
+}  // namespace
+
+void Device::CheckAccess(int fd) const {
+  const std::string node = Node();
+  const auto refuse = [&](const std::string& reason) {
+    return Failure(Code::kPermissionDenied, "cannot use ", info_.name, ": ", reason);
+  };
+  struct stat wanted{};
+  if (::stat(node.c_str(), &wanted) != 0 || !S_ISCHR(wanted.st_mode)) {
+    throw refuse(Cat("the daemon finds no device at ", node, ". Check its --device-nodes."));
+  }
+  struct stat shown{};
+  if (::fstat(fd, &shown) != 0 || !S_ISCHR(shown.st_mode) || shown.st_rdev != wanted.st_rdev) {
+    throw refuse(Cat("the fd that was shown is not ", node));
+  }
+  // O_PATH needs no permission on the file, so it proves nothing.
+  const int flags = CheckErrno(::fcntl(fd, F_GETFL), "cannot inspect an fd");
+  if ((flags & O_PATH) != 0 || (flags & O_ACCMODE) != O_RDWR) {
+    throw refuse(Cat(node, " was not opened for reading and writing"));
+  }
+}
+
+std::unique_ptr<Device> HostDevice() {
+  const auto page = static_cast<Bytes>(::sysconf(_SC_PAGESIZE));
+  const Bytes total = page * static_cast<Bytes>(::sysconf(_SC_PHYS_PAGES));
+  return std::make_unique<Host>(DeviceInfo{"host", "host memory", total, page, /*is_gpu=*/false});
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,56 @@
+// Where slabs come from: the daemon's one seam to the system's memory.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/bytes.h"
+#include "common/posix.h"
+
+namespace commpool::daemon {
+
+struct DeviceInfo {
+  std::string name;  // Of its pool.
+  std::string description;
+  Bytes total;
+  Bytes granularity;
+  bool is_gpu;
+};
+
+// Thread-safe.
+class Device {
+ public:
+  explicit Device(DeviceInfo info) : info_(std::move(info)) {}
+  virtual ~Device() = default;
+
+  const DeviceInfo& info() const { return info_; }
+
+  // A new slab, which lives until the last copy of the fd and the last mapping are gone. May block.
+  // Throws kOutOfMemory if the device is full.
+  // REQUIRES: `size` is a multiple of the granularity.
+  virtual Fd CreateSlab(Bytes size) const = 0;
+
+  // The file that a client must be able to open to lease here; empty if anyone may. Throws
+  // kPermissionDenied if there is one and it cannot be found.
+  virtual std::filesystem::path Node() const = 0;
+
+  // Throws kPermissionDenied unless `fd` is Node(), open for reading and writing. That proves that
+  // the file's mode and the client's cgroup both let it use the device.
+  void CheckAccess(int fd) const;
+
+ private:
+  DeviceInfo info_;
+};
+
+using Devices = std::vector<std::unique_ptr<Device>>;
+
+// Its slabs are sealed memfds.
+std::unique_ptr<Device> HostDevice();
+
+// Every GPU that this process can use; none, with a line in the log, where there is no driver.
+// `nodes` is the directory of the nvidiaN files.
+Devices GpuDevices(const std::filesystem::path& nodes);
+
+}  // namespace commpool::daemon
