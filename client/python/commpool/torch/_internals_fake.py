@@ -1,0 +1,272 @@
+"""The private names of torch that a run with fake tensors needs. See also `_internals`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import distributed_c10d
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_STREAMS = ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce")
+
+# What FSDPModule's setters leave on a parameter group, if it bears on the order of buffers.
+_SCHEDULE_SETTINGS = {
+    "reshard_after_backward",
+    "unshard_async_op",
+    "unshard_in_backward",
+    "reduce_scatter_max_input_buffers",
+    "reduce_scatter_unused_params",
+}
+
+_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
+
+_one_fake_world = threading.RLock()
+
+
+class _PrivateWorld:
+    """Stands in for c10d's table of process groups: empty on one thread, unchanged on others."""
+
+    def __init__(self, real: Any) -> None:
+        # Groups are also registered by number in C++, so these start far from the job's own.
+        own = {"default_pg": None, "group_count": real.group_count + (1 << 20)}
+        vars(self).update(_real=real, _own=own, _thread=threading.get_ident())
+
+    def __getattr__(self, name: str) -> Any:
+        if threading.get_ident() != self._thread:
+            return getattr(self._real, name)
+        if name not in self._own:
+            self._own[name] = type(getattr(self._real, name))()
+        return self._own[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if threading.get_ident() != self._thread:
+            setattr(self._real, name, value)
+        else:
+            self._own[name] = value
+
+
+@contextlib.contextmanager
+def fake_world(size: int) -> Iterator[None]:
+    """Makes this thread rank 0 of `size` ranks that do not exist. A job's groups are untouched."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Adds the backend.
+    c10d: Any = distributed_c10d
+    with _one_fake_world:
+        saved = c10d._world, c10d._backend, c10d._default_pg_init_method, sys.excepthook
+        c10d._world = _PrivateWorld(c10d._world)
+        # DTensor's cache takes meshes of one shape for the same, and would mix the two worlds.
+        _clear_sharding_prop_cache()
+        try:
+            dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
+            yield
+        finally:
+            _clear_sharding_prop_cache()
+            for name in c10d._world.pg_names.values():
+                c10d._unregister_process_group(name)
+            c10d._world, c10d._backend, c10d._default_pg_init_method, sys.excepthook = saved
+            c10d._update_default_pg(c10d._world.default_pg)
+
+
+def fake_tensors() -> FakeTensorMode:
+    """A mode in which tensors have shapes but no data."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in any nest of tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def fake_like(value: Any) -> Any:
+    """Replaces each tensor in a nest by a fake one on the CPU. Needs `fake_tensors()`."""
+
+    def one(tensor: torch.Tensor) -> torch.Tensor:
+        shape = tensor.to_local().shape if isinstance(tensor, DTensor) else tensor.shape
+        return torch.empty(shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, one, value)
+
+
+def _state(module: nn.Module) -> Any:
+    return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
+
+
+def _states(model: nn.Module) -> list[Any]:
+    """Those of inner units come first, which is the order to shard in."""
+    found: dict[Any, None] = {}
+
+    def visit(module: nn.Module) -> None:
+        for child in module.children():
+            visit(child)
+        if (state := _state(module)) is not None:
+            found.pop(state, None)
+            found[state] = None
+
+    visit(model)
+    return list(found)
+
+
+def _param_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def _fsdp_params(state: Any) -> list[Any]:
+    return [param for group in _param_groups(state) for param in group.fsdp_params]
+
+
+def wrap_comms(unit: nn.Module, all_gather: Any, reduce_scatter: Any) -> None:
+    """Replaces each of the unit's two comms by what the matching function makes of it."""
+    for group in _param_groups(_state(unit)):
+        group._all_gather_comm = all_gather(group._all_gather_comm)
+        group._reduce_scatter_comm = reduce_scatter(group._reduce_scatter_comm)
+
+
+def units_of(model: nn.Module) -> list[nn.Module]:
+    """One module for each call of fully_shard."""
+    return [state._modules[0] for state in _states(model)]
+
+
+def shard_group_name(unit: nn.Module) -> str:
+    """The name and size of the mesh dimension that the unit is sharded over, such as `dp8`."""
+    for group in _param_groups(_state(unit)):
+        mesh, dim = group.mesh_info.mesh, group.mesh_info.shard_mesh_dim
+        return f"{mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else 'dp'}{mesh.size(dim)}"
+    return ""
+
+
+def current_stream_name(unit: nn.Module) -> str:
+    """Which of the streams of FSDP2 is current, or `default`."""
+    state = _state(unit)
+    current = state._device_handle.current_stream()
+    for name in _STREAMS:
+        if getattr(state._comm_ctx, f"{name}_stream", None) == current:
+            return name
+    return "default"
+
+
+def sharded_over(model: nn.Module) -> tuple[int, str] | None:
+    """The ranks in the model's largest mesh and its device type, or None if it is not sharded."""
+    meshes = [group.mesh_info.mesh for state in _states(model) for group in _param_groups(state)]
+    return max(((mesh.size(), mesh.device_type) for mesh in meshes), default=None)
+
+
+def make_twin(model: nn.Module, *, keep_hooks: bool) -> dict[nn.Module, nn.Module]:
+    """Copies the model, unsharded and with fake tensors, and maps each module to its copy.
+
+    Needs `fake_tensors()`. Forward hooks are copied if `keep_hooks`, and other hooks never.
+    """
+    twins: dict[nn.Module, nn.Module] = {}
+    for module in model.modules():
+        # fully_shard makes a module's class a subclass of FSDPModule and of the original.
+        cls = type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
+        twins[module] = object.__new__(cls)
+    memo: dict[int, Any] = {id(module): twin for module, twin in twins.items()}
+
+    for state in _states(model):
+        for param in _fsdp_params(state):
+            sharded = param.sharded_param
+            twin = nn.Parameter(
+                torch.empty(param._orig_size, dtype=sharded.dtype), sharded.requires_grad
+            )
+            memo[id(sharded)] = memo[id(getattr(param, "_unsharded_param", sharded))] = twin
+    attributes = {module: _own_attributes(module, keep_hooks) for module in twins}
+    for tensor in tensors_in(list(attributes.values())):
+        if id(tensor) not in memo:
+            fake = fake_like(tensor)
+            is_param = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_param else fake
+
+    for module, twin_module in twins.items():
+        nn.Module.__init__(twin_module)
+        for name, value in attributes[module].items():
+            try:
+                value = copy.deepcopy(value, memo)
+            except Exception:  # A lock or a process group, say: the twin shares it.
+                memo.pop(id(value), None)
+            vars(twin_module)[name] = value
+    return twins
+
+
+def _own_attributes(module: nn.Module, keep_hooks: bool) -> dict[str, Any]:
+    """What a module holds, less what FSDP2 and torch.compile have put there."""
+    foreign = (STATE_KEY, REGISTRY_KEY, "_compiled_call_impl")
+    attributes = {}
+    for name, value in vars(module).items():
+        if name in _HOOK_TABLES:
+            if not keep_hooks or "forward" not in name:
+                continue
+            value = copy.copy(value)
+            for key in [key for key, hook in value.items() if _is_foreign(hook)]:
+                del value[key]
+        if name not in foreign:
+            attributes[name] = value
+    return attributes
+
+
+def _is_foreign(hook: Any) -> bool:
+    home = getattr(hook, "__module__", None) or ""
+    return home.startswith(("torch.distributed.fsdp", "commpool."))
+
+
+def shard_alike(model: nn.Module, twins: dict[nn.Module, nn.Module]) -> None:
+    """Shards the twins as `model` is sharded. Needs `fake_world()`, but not fake tensors."""
+    meshes: dict[tuple[int, ...], DeviceMesh] = {}
+
+    def mesh_like(mesh_info: Any) -> DeviceMesh:
+        shape = tuple(mesh_info.mesh.shape)
+        if shape not in meshes:
+            ranks = torch.arange(mesh_info.mesh.size()).view(shape)
+            meshes[shape] = DeviceMesh("cpu", ranks, mesh_dim_names=mesh_info.mesh.mesh_dim_names)
+        return meshes[shape]
+
+    def twin_of(param: Any) -> Any:
+        return getattr(twins[param._module_info.module], param._module_info.param_name)
+
+    states = _states(model)
+    params = {twin_of(param): param for state in states for param in _fsdp_params(state)}
+    ignored = set(twins[model].parameters()) - params.keys()
+    for state in states:
+        groups = _param_groups(state)
+        if len(groups) > 1:
+            raise ValueError("commpool cannot hook a unit whose parameters have different meshes")
+        options: dict[str, Any] = {"mp_policy": state._mp_policy, "ignored_params": ignored}
+        for group in groups:
+            after = group.post_forward_mesh_info
+            whole = after is not None and after.shard_mesh_size == group.mesh_info.shard_mesh_size
+            options["reshard_after_forward"] = whole or (
+                after is not None and after.shard_mesh_size
+            )
+        mesh_info = (groups or [g for s in states for g in _param_groups(s)])[0].mesh_info
+        unit = [twins[module] for module in state._modules]
+        fully_shard(
+            unit if len(unit) > 1 else unit[0],
+            mesh=mesh_like(mesh_info),
+            shard_placement_fn=lambda twin: Shard(params[twin].fsdp_placement.dim),
+            **options,
+        )
+    for state in states:
+        twin_state = _state(twins[state._modules[0]])
+        twin_state._auto_reshard_after_forward = state._auto_reshard_after_forward
+        for name in ("_states_to_forward_prefetch", "_states_to_backward_prefetch"):
+            setattr(twin_state, name, [_state(twins[s._modules[0]]) for s in getattr(state, name)])
+        for group, twin_group in zip(_param_groups(state), _param_groups(twin_state), strict=True):
+            for name in _SCHEDULE_SETTINGS & vars(group).keys():
+                setattr(twin_group, name, getattr(group, name))
+        for param, twin_param in zip(_fsdp_params(state), _fsdp_params(twin_state), strict=True):
+            twin_param.mp_policy = param.mp_policy
