@@ -1,2 +1,51 @@
-add_library(commpool_headers INTERFACE)
-target_include_directories(commpool_headers INTERFACE include)
+find_program(PROTOC_C protoc-c REQUIRED)
+# Static, because the library may depend on nothing but the C and C++ runtimes.
+find_library(PROTOBUF_C_ARCHIVE libprotobuf-c.a REQUIRED)
+
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+set(session_proto ${PROJECT_SOURCE_DIR}/proto/commpool/v1/session.proto)
+file(MAKE_DIRECTORY ${generated})
+add_custom_command(
+  OUTPUT ${generated}/commpool/v1/session.pb-c.c ${generated}/commpool/v1/session.pb-c.h
+  COMMAND ${PROTOC_C} -I ${PROJECT_SOURCE_DIR}/proto --c_out=${generated} ${session_proto}
+  DEPENDS ${session_proto})
+
+# The pure part: offsets only, no I/O.
+file(GLOB packer_sources CONFIGURE_DEPENDS src/packer*.cc)
+add_library(commpool_placement STATIC
+  src/arena.cc
+  src/learner.cc
+  src/loose_arena.cc
+  src/plan.cc
+  ${packer_sources})
+target_include_directories(commpool_placement PUBLIC ${PROJECT_SOURCE_DIR})
+
+add_library(commpool SHARED
+  src/agreement.cc
+  src/c_api.cc
+  src/channel.cc
+  src/cuda_device.cc
+  src/group.cc
+  src/host_mapping.cc
+  src/nccl.cc
+  src/nccl_exchange.cc
+  src/placement.cc
+  src/placement_steps.cc
+  src/process.cc
+  src/registrar.cc
+  src/session.cc
+  src/slabs.cc
+  src/stream_order.cc
+  ${generated}/commpool/v1/session.pb-c.c)
+add_library(commpool::commpool ALIAS commpool)
+target_include_directories(commpool PUBLIC include)
+target_include_directories(commpool SYSTEM PRIVATE ${generated})
+target_link_libraries(commpool PRIVATE commpool_common commpool_placement ${PROTOBUF_C_ARCHIVE})
+# nodelete: the fork and exit handlers must outlive a dlclose.
+target_link_options(commpool PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map LINKER:-z,nodelete)
+set_target_properties(commpool PROPERTIES
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map)
+# So that a planned acquire is one function, not a call into each of four files.
+target_compile_options(commpool PRIVATE -fno-semantic-interposition)
+set_target_properties(commpool PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)

@@ -6,8 +6,8 @@
  * - Handles are opaque. Each is freed by exactly one call, named beside it, which takes NULL.
  *   Sessions, groups and buffers may be freed in any order.
  * - Every call is thread-safe, except that a handle must not be used once it is being freed.
- * - A forked child inherits no slab and no session. There, freeing an inherited handle does nothing
- *   and other calls on it fail. The child may connect for itself.
+ * - A forked child inherits no slab and no session. There, closing or freeing an inherited handle
+ *   does nothing and other calls on it fail. The child may connect for itself.
  * - Structs begin with their own size, so that they can grow: zero them, then set `struct_size`.
  * - Times are in seconds. Labels are UTF-8, of at most 256 bytes, and are copied.
  * - A `stream` is a cudaStream_t or CUstream of the device's primary context, and must outlive the
@@ -148,9 +148,12 @@ commpool_status commpool_group_trim(commpool_group* group);
  * Closing twice does nothing. Collective. */
 commpool_status commpool_group_close(commpool_group* group);
 
-/* Frees the handle. If the group is still open, its slabs go back without any call to NCCL or to
- * the other ranks, which is the right way out after an abort or a dead peer. Slabs that were
- * registered then stay charged until the group's other ranks on this node let go. */
+/* Closes the group without any call to NCCL or to the other ranks, which is the way out after an
+ * abort or a dead peer. Slabs that were registered stay charged until the group's other ranks on
+ * this node let go. Does nothing to a closed group. */
+commpool_status commpool_group_abandon(commpool_group* group);
+
+/* Abandons the group if it is still open, and frees the handle. */
 void commpool_group_destroy(commpool_group* group);
 
 typedef struct commpool_stats {
@@ -165,6 +168,8 @@ typedef struct commpool_stats {
   uint64_t slabs;
   uint64_t deposited_slabs; /* Of `slabs`, those that this process created for the daemon. */
   uint64_t communicators;
+  uint64_t
+      local_ranks; /* How many of the group's ranks share this one's daemon, itself included. */
   /* Counts since the group was opened. */
   uint64_t acquires;
   uint64_t planned_acquires;
@@ -203,6 +208,9 @@ uint64_t commpool_buffer_offset(const commpool_buffer* buffer);
 /* Notes that the buffer is also used on `stream`. Its memory's next user will wait for all the work
  * that is on that stream when the buffer is released. */
 commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* stream);
+
+/* The same, and also makes `stream` wait for the work that is now on the buffer's own stream. */
+commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* stream);
 
 /* Frees the handle and returns the memory to the group. Its next user will wait for the work that
  * is now on `stream`, on the stream it was acquired on and on the recorded ones. Cannot fail, and

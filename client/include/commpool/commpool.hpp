@@ -66,6 +66,11 @@ class Buffer {
     detail::Check(commpool_buffer_record_stream(handle_.get(), stream));
   }
 
+  // The same, and also makes `stream` wait for the work now on the buffer's own stream.
+  void HandToStream(void* stream) {
+    detail::Check(commpool_buffer_hand_to_stream(handle_.get(), stream));
+  }
+
   // Both leave the Buffer empty. Releasing an empty one does nothing.
   void Release() noexcept { handle_.reset(); }
   void Release(void* stream) noexcept { commpool_buffer_release(handle_.release(), stream); }
@@ -139,6 +144,7 @@ class Group {
   void MarkStep() { detail::Check(commpool_group_mark_step(handle_.get())); }
   void Trim() { detail::Check(commpool_group_trim(handle_.get())); }
   void Close() { detail::Check(commpool_group_close(handle_.get())); }
+  void Abandon() { detail::Check(commpool_group_abandon(handle_.get())); }
 
   Stats stats() const {
     Stats stats{};

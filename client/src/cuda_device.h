@@ -1,0 +1,42 @@
+// One GPU as a trainer sees it.
+#pragma once
+
+#include <memory>
+
+#include "client/src/mapping.h"
+#include "common/cuda_memory.h"
+
+namespace commpool::client {
+
+// Holds the device's primary context, the one that the CUDA runtime and PyTorch use.
+class CudaDevice {
+ public:
+  // Makes the context current on this thread, and restores the one before.
+  class Scope {
+   public:
+    explicit Scope(const CudaDevice& device);
+    Scope(const Scope&) = delete;
+    ~Scope();
+  };
+
+  explicit CudaDevice(int ordinal);
+  CudaDevice(const CudaDevice&) = delete;
+  ~CudaDevice();
+
+  const Gpu& gpu() const { return gpu_; }
+  int ordinal() const { return ordinal_; }
+
+  // Maps the whole allocation, for this GPU and the peers that can reach it.
+  std::unique_ptr<Mapping> Map(const GpuAllocation& allocation, Bytes size) const;
+
+  // The re-export probe: whether the driver exports the memory behind `mapping`, as NCCL will ask
+  // it to. If it does not, a window registration hangs, so this is asked first.
+  bool CanExport(const Mapping& mapping) const;
+
+ private:
+  int ordinal_;
+  Gpu gpu_;
+  CUcontext context_ = nullptr;
+};
+
+}  // namespace commpool::client

@@ -1,0 +1,257 @@
+#include "client/src/group.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace commpool::client {
+namespace {
+
+StreamOrder::Memory MemoryOf(const Buffer& buffer) { return {buffer.data(), buffer.ticket.size}; }
+
+void NoteOnce(std::vector<void*>& streams, void* stream) {
+  if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
+}
+
+}  // namespace
+
+// Gives this thread the group to itself, unlocked.
+class Group::Busy {
+ public:
+  Busy(Group& group, Lock& lock) : group_(group), lock_(lock) {
+    group.stats_before_busy_ = group.placement_.Stats();
+    group.busy_ = std::this_thread::get_id();
+    lock.unlock();
+  }
+  Busy(const Busy&) = delete;
+
+  ~Busy() {
+    lock_.lock();
+    group_.busy_ = {};
+    for (Buffer* buffer : group_.queued_) group_.GiveBack(*buffer);
+    group_.queued_.clear();
+    group_.idle_.notify_all();
+  }
+
+ private:
+  Group& group_;
+  Lock& lock_;
+};
+
+Group::Group(std::shared_ptr<Session> session, GroupConfig config)
+    : name_(config.label.name),
+      poison_(config.poison),
+      slabs_(Open(std::move(session), config)),
+      registrar_(config.mode, gpu_ ? &*gpu_ : nullptr, config.label.size, config.limit, slabs_,
+                 *agreement_),
+      placement_(slabs_, registrar_, *agreement_, config.check) {}
+
+Group::Group(Bytes granularity)
+    : name_("dry run"),
+      agreement_(std::in_place, name_, 0, 1, nullptr, false, Seconds::zero()),
+      slabs_({.pool = {name_, granularity, kMaxSize}}),
+      registrar_(Mode::kNone, nullptr, 1, Seconds::zero(), slabs_, *agreement_),
+      placement_(slabs_, registrar_, *agreement_, false) {}
+
+Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config) {
+  const auto open_gpu = [&] {
+    if (config.gpu && !gpu_) streams_.emplace(gpu_.emplace(*config.gpu));
+  };
+  GroupLabel& label = config.label;
+  if (config.exchange_communicator != nullptr) {
+    open_gpu();
+    config.exchange = ExchangeOverNccl(*gpu_, config.exchange_communicator, label.rank, label.size);
+  }
+  agreement_.emplace(name_, label.rank, label.size, std::move(config.exchange),
+                     config.check || config.mode != Mode::kNone, config.limit);
+  Hash settings;
+  settings.Add(label.size).Add(config.gpu ? 1 : 0);
+  settings.Add(static_cast<std::uint64_t>(config.mode)).Add(config.check ? 1 : 0);
+  PoolInfo pool;
+  const Agreement::Opening opening = agreement_->Open(settings.value(), session->daemon_id(), [&] {
+    open_gpu();
+    pool = session->OpenPool(gpu_ ? gpu_->gpu().uuid : "host");
+  });
+  label.id = opening.group_id;
+  local_ranks_ = opening.local_ranks;
+  return {.session = std::move(session),
+          .pool = std::move(pool),
+          .group = label,
+          .gpu = gpu_ ? &*gpu_ : nullptr,
+          .streams = streams_ ? &*streams_ : nullptr,
+          .stream_limit = config.limit};
+}
+
+void Group::AddCommunicator(void* communicator, std::string name) {
+  Lock lock = AwaitOpen();
+  const Busy busy(*this, lock);
+  registrar_.Add(Communicator(communicator), std::move(name));
+}
+
+void Group::Reserve(Bytes size, Seconds timeout) {
+  CheckSize(size);
+  Lock lock = AwaitOpen();
+  const Busy busy(*this, lock);
+  placement_.Reserve(size, timeout);
+}
+
+Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
+  if (size - 1 >= kMaxSize) CheckSize(size);
+  Lock lock = AwaitOpen();
+  if (streams_) streams_->CheckUsable(stream);
+  if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{.group = this});
+  Ticket ticket{};
+  if (!placement_.TryAcquire(size, ticket)) {
+    const Busy busy(*this, lock);
+    ticket = placement_.Acquire(size, timeout);
+  }
+  Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
+  buffer.ticket = ticket;
+  if (streams_) {
+    try {
+      streams_->Begin(MemoryOf(buffer), stream);
+      buffer.streams.push_back(stream);
+    } catch (...) {
+      GiveBack(buffer);
+      throw;
+    }
+  }
+  return buffer;
+}
+
+void Group::RecordStream(Buffer& buffer, void* stream) {
+  birthplace_.Check();
+  if (!streams_) return;
+  streams_->CheckUsable(stream);
+  const Lock lock(mutex_);
+  NoteOnce(buffer.streams, stream);
+}
+
+void Group::HandToStream(Buffer& buffer, void* stream) {
+  RecordStream(buffer, stream);
+  if (!streams_) return;
+  const Lock lock = AwaitIdle();
+  streams_->End(MemoryOf(buffer), buffer.streams.front());
+  streams_->Begin(MemoryOf(buffer), stream);
+}
+
+void Group::Release(Buffer& buffer, void* stream) noexcept {
+  if (!birthplace_.IsHere() || Exiting()) return;
+  if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.ticket.size);
+  Lock lock(mutex_);
+  if (streams_) NoteOnce(buffer.streams, stream);
+  if (busy_ != std::thread::id()) return queued_.push_back(&buffer);
+  GiveBack(buffer);
+  if (closed_) Settle(std::move(lock));
+}
+
+void Group::MarkStep() {
+  Lock lock = AwaitOpen();
+  const Busy busy(*this, lock);
+  placement_.MarkStep();
+}
+
+void Group::Trim() {
+  Lock lock = AwaitOpen();
+  const Busy busy(*this, lock);
+  placement_.Trim();
+}
+
+void Group::Close(bool deregister) {
+  if (!birthplace_.IsHere()) return;  // So that a child can leave a `with` block.
+  Lock lock = AwaitIdle();
+  Shut(lock, deregister);
+  Settle(std::move(lock));
+}
+
+void Group::Destroy() noexcept {
+  if (!birthplace_.IsHere() || Exiting()) return;
+  Lock lock(mutex_);
+  idle_.wait(lock, [this] { return busy_ == std::thread::id(); });
+  destroyed_ = true;
+  try {
+    Shut(lock, /*deregister=*/false);
+  } catch (const std::exception&) {
+    return;  // Work may still be running on the slabs, so they stay until the process ends.
+  }
+  Settle(std::move(lock));
+}
+
+commpool_stats Group::Stats() {
+  birthplace_.Check();
+  const Lock lock(mutex_);
+  commpool_stats stats = busy_ == std::thread::id() ? placement_.Stats() : stats_before_busy_;
+  stats.local_ranks = local_ranks_;
+  return stats;
+}
+
+std::vector<Plan::Entry> Group::PlanEntries() {
+  const Lock lock = AwaitIdle();
+  return placement_.plan();
+}
+
+Group::Lock Group::AwaitIdle() {
+  birthplace_.Check();
+  Lock lock(mutex_);
+  while (busy_ != std::thread::id()) {
+    if (busy_ == std::this_thread::get_id()) {
+      throw Failure(Code::kFailedPrecondition, "group ", name_,
+                    " was called from inside its own exchange");
+    }
+    idle_.wait(lock);  // The busy call has deadlines of its own.
+  }
+  return lock;
+}
+
+Group::Lock Group::AwaitOpen() {
+  Lock lock = AwaitIdle();
+  if (closed_) throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
+  return lock;
+}
+
+// REQUIRES: the lock is held and the group is not busy.
+void Group::GiveBack(Buffer& buffer) noexcept {
+  if (!buffer.streams.empty() && !Order(buffer, poison_) && !closed_)
+    return pinned_.push_back(&buffer);
+  placement_.Release(buffer.ticket);
+  buffer.streams.clear();
+  buffer.next_unused = std::exchange(unused_, &buffer);
+}
+
+// Notes the work on the buffer's streams. Fails if one is capturing a graph, which would then use
+// the memory at any later time.
+bool Group::Order(const Buffer& buffer, bool poison) noexcept {
+  try {
+    for (void* stream : buffer.streams) streams_->End(MemoryOf(buffer), stream);
+    if (poison) streams_->Poison(MemoryOf(buffer), buffer.streams.back());
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void Group::Shut(Lock& lock, bool deregister) {
+  if (std::exchange(closed_, true)) return;
+  for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
+  // Deregistering must also wait for the work on buffers that are still live.
+  for (const Buffer& buffer : handles_) Order(buffer, /*poison=*/false);
+  const Busy busy(*this, lock);
+  placement_.Close(deregister);
+}
+
+// Gives back the slabs of a closed group as they empty.
+void Group::Settle(Lock lock) noexcept {
+  const auto spent = [](const auto& entry) { return entry.second.spent(); };
+  try {
+    while (std::ranges::any_of(slabs_.all(), spent)) {
+      const Busy busy(*this, lock);
+      slabs_.Sweep();
+    }
+  } catch (const std::exception&) {
+    return;  // As in Destroy().
+  }
+  if (!destroyed_ || !slabs_.all().empty()) return;
+  lock.unlock();
+  delete this;
+}
+
+}  // namespace commpool::client

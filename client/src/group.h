@@ -1,0 +1,104 @@
+// A group as its callers see it: thread-safe, with a handle for each buffer.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "client/src/placement.h"
+
+namespace commpool::client {
+
+class Group;
+
+struct Buffer {
+  std::byte* data() const {
+    return ticket.slab->data ? ticket.slab->data + ticket.offset : nullptr;
+  }
+
+  Group* group;
+  Ticket ticket{};
+  // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
+  // while the handle is unused.
+  std::vector<void*> streams;
+  Buffer* next_unused = nullptr;
+};
+
+struct GroupConfig {
+  GroupLabel label;
+  std::optional<int> gpu;  // Its ordinal. None for the host.
+  Mode mode = Mode::kNone;
+  bool check = false;
+  bool poison = false;
+  Exchange exchange;
+  void* exchange_communicator = nullptr;
+  Seconds limit{};
+};
+
+// The methods are documented in commpool.h.
+//
+// The lock is never held while waiting. A call that must wait marks the group busy and works
+// unlocked; other calls wait for it, but a release is queued and returns. So a finalizer can
+// release a buffer from any thread, even from inside the exchange callback, without deadlock.
+//
+// A group frees itself once it has been destroyed and its last slab has gone back.
+class Group {
+ public:
+  Group(std::shared_ptr<Session> session, GroupConfig config);
+  // A dry run.
+  explicit Group(Bytes granularity);
+
+  void AddCommunicator(void* communicator, std::string name);
+  void Reserve(Bytes size, Seconds timeout);
+  Buffer& Acquire(Bytes size, void* stream, Seconds timeout);
+  void RecordStream(Buffer& buffer, void* stream);
+  void HandToStream(Buffer& buffer, void* stream);
+  void Release(Buffer& buffer, void* stream) noexcept;
+  void MarkStep();
+  void Trim();
+  void Close(bool deregister);
+  void Destroy() noexcept;
+
+  commpool_stats Stats();
+  std::vector<Plan::Entry> PlanEntries();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  class Busy;
+
+  ~Group() = default;
+
+  Slabs::Source Open(std::shared_ptr<Session> session, GroupConfig& config);
+  Lock AwaitIdle();
+  Lock AwaitOpen();
+  void GiveBack(Buffer& buffer) noexcept;
+  bool Order(const Buffer& buffer, bool poison) noexcept;
+  void Shut(Lock& lock, bool deregister);
+  void Settle(Lock lock) noexcept;
+
+  // In the order of construction: each may use those above it.
+  const Birthplace birthplace_;
+  const std::string name_;
+  const bool poison_ = false;
+  int local_ranks_ = 1;
+  std::optional<CudaDevice> gpu_;
+  std::optional<StreamOrder> streams_;
+  std::optional<Agreement> agreement_;
+  Slabs slabs_;
+  Registrar registrar_;
+  Placement placement_;
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  std::thread::id busy_;  // The thread that is working unlocked, if any.
+  commpool_stats stats_before_busy_{};
+  std::vector<Buffer*> queued_;  // Released while the group was busy.
+  std::vector<Buffer*> pinned_;  // Released, but their streams could not be noted.
+  std::deque<Buffer> handles_;
+  Buffer* unused_ = nullptr;
+  bool closed_ = false;
+  bool destroyed_ = false;
+};
+
+}  // namespace commpool::client

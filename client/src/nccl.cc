@@ -1,0 +1,119 @@
+#include "client/src/nccl.h"
+
+#include <nccl.h>
+
+#include "common/dynamic_library.h"
+
+namespace commpool::client {
+namespace {
+
+// Null, which to dlsym means the whole program, where NCCL is linked statically.
+void* LoadedNccl() { return ::dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD); }
+
+struct Library {
+  void* library = LoadedNccl();
+
+  COMMPOOL_BIND(ncclGetErrorString);
+  COMMPOOL_BIND(ncclCommCount);
+  COMMPOOL_BIND(ncclCommUserRank);
+  COMMPOOL_BIND(ncclCommCuDevice);
+  COMMPOOL_BIND(ncclCommGetAsyncError);
+  COMMPOOL_BIND(ncclCommRegister);
+  COMMPOOL_BIND(ncclCommDeregister);
+  COMMPOOL_BIND(ncclAllGather);
+};
+
+// Apart, because NCCL before 2.27 has no windows and can still register locally.
+struct WindowLibrary {
+  void* library = LoadedNccl();
+
+  COMMPOOL_BIND(ncclCommWindowRegister);
+  COMMPOOL_BIND(ncclCommWindowDeregister);
+};
+
+const Library& Nccl() {
+  static const Library library;
+  return library;
+}
+
+const WindowLibrary& Windows() {
+  static const WindowLibrary library;
+  return library;
+}
+
+void Check(ncclResult_t result, const char* call) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  throw Failure(Code::kInternal, call, " failed: ", Nccl().ncclGetErrorString(result),
+                ". NCCL_DEBUG=WARN makes NCCL say why.");
+}
+
+ncclComm_t Raw(void* handle) { return static_cast<ncclComm_t>(handle); }
+
+int Ask(decltype(&ncclCommCount) question, void* handle, const char* call) {
+  int answer = 0;
+  Check(question(Raw(handle), &answer), call);
+  return answer;
+}
+
+}  // namespace
+
+int Communicator::Size() const { return Ask(Nccl().ncclCommCount, handle_, "ncclCommCount"); }
+int Communicator::Rank() const { return Ask(Nccl().ncclCommUserRank, handle_, "ncclCommUserRank"); }
+int Communicator::Device() const {
+  return Ask(Nccl().ncclCommCuDevice, handle_, "ncclCommCuDevice");
+}
+
+void Communicator::AwaitReady(Seconds limit) const {
+  ncclResult_t state = ncclSuccess;
+  if (!PollUntil(limit, [&] {
+        Check(Nccl().ncclCommGetAsyncError(Raw(handle_), &state), "ncclCommGetAsyncError");
+        return state != ncclInProgress;
+      })) {
+    throw Failure(Code::kTimeout, "waited ", limit.count(),
+                  " s for a call on an NCCL communicator to finish: abort the communicator");
+  }
+  Check(state, "an NCCL communicator");
+}
+
+void Communicator::AllGather(const void* mine, void* all, std::size_t size, void* stream,
+                             Seconds limit) const {
+  AwaitReady(limit);
+  Check(Nccl().ncclAllGather(mine, all, size, ncclUint8, Raw(handle_),
+                             static_cast<cudaStream_t>(stream)),
+        "ncclAllGather");
+  AwaitReady(limit);
+}
+
+NcclRegistration::NcclRegistration(Communicator communicator, Mode mode, void* data, Bytes size,
+                                   Seconds limit)
+    : communicator_(communicator), mode_(mode) {
+  ncclComm_t raw = Raw(communicator.handle_);
+  communicator.AwaitReady(limit);
+  if (mode == Mode::kLocal) {
+    Check(Nccl().ncclCommRegister(raw, data, size, handle_.get()), "ncclCommRegister");
+    return;
+  }
+  auto* window = reinterpret_cast<ncclWindow_t*>(handle_.get());
+  Check(Windows().ncclCommWindowRegister(raw, data, size, window, NCCL_WIN_COLL_SYMMETRIC),
+        "ncclCommWindowRegister");
+  try {
+    communicator.AwaitReady(limit);
+  } catch (const Failure& failure) {
+    if (failure.code() == Code::kTimeout) std::ignore = handle_.release();  // NCCL may yet write.
+    throw;
+  }
+}
+
+void NcclRegistration::Deregister(Seconds limit) {
+  ncclComm_t raw = Raw(communicator_.handle_);
+  if (!took()) return;
+  if (mode_ == Mode::kLocal) {
+    Check(Nccl().ncclCommDeregister(raw, *handle_), "ncclCommDeregister");
+  } else {
+    Check(Windows().ncclCommWindowDeregister(raw, static_cast<ncclWindow_t>(*handle_)),
+          "ncclCommWindowDeregister");
+  }
+  communicator_.AwaitReady(limit);
+}
+
+}  // namespace commpool::client

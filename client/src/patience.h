@@ -1,0 +1,44 @@
+// Deadlines.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace commpool::client {
+
+using Seconds = std::chrono::duration<double>;
+
+// A time limit that does not run while this process is stopped. A trainer that is suspended in a
+// call would otherwise wake to a timeout with the answer already waiting for it.
+class Patience {
+ public:
+  // The longest that a caller may sleep between two calls of Spent().
+  static constexpr std::chrono::milliseconds kSlice{100};
+
+  explicit Patience(Seconds limit) : left_(limit) {}
+
+  bool Spent() {
+    const auto now = std::chrono::steady_clock::now();
+    left_ -= std::min<Seconds>(now - last_, 5 * kSlice);
+    last_ = now;
+    return left_ <= Seconds::zero();
+  }
+
+ private:
+  Seconds left_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+// Polls `done` until it is true, or returns false after `limit`. For CUDA and NCCL, whose own waits
+// have no deadline.
+bool PollUntil(Seconds limit, auto done) {
+  Patience patience(limit);
+  for (std::chrono::microseconds nap{1}; !done(); nap = std::min(nap * 2, decltype(nap){1000})) {
+    if (patience.Spent()) return false;
+    std::this_thread::sleep_for(nap);
+  }
+  return true;
+}
+
+}  // namespace commpool::client

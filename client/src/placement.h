@@ -1,0 +1,98 @@
+// Decides where each of a group's buffers goes, and which slabs the group holds.
+#pragma once
+
+#include "client/src/hash.h"
+#include "client/src/learner.h"
+#include "client/src/loose_arena.h"
+#include "client/src/registrar.h"
+#include "commpool/commpool.h"
+
+namespace commpool::client {
+
+// A buffer, as Placement knows it.
+struct Ticket {
+  Slab* slab;
+  Bytes offset;
+  Bytes size;  // As asked for.
+  Recorder::Serial serial;
+  Plan::NodeId node;
+
+  Range range() const { return {slab->id, offset, RoundUp(size, kAlignment)}; }
+};
+
+// A buffer comes from the plan's slab, from the reserved slabs, or else from the loose arena.
+//
+// A slab is *bound* if the other ranks or NCCL depend on its layout. Buffers leave the layout of a
+// bound slab, and the slab itself goes back, only by agreement. Loose slabs are each rank's own
+// affair. Not thread-safe.
+class Placement {
+ public:
+  // A revocation of a bound slab needs all ranks, and steps that keep to the plan do not meet. So
+  // they meet at every so many boundaries all the same.
+  static constexpr std::uint64_t kRollCallSteps = 128;
+
+  Placement(Slabs& slabs, Registrar& registrar, Agreement& agreement, bool check)
+      : slabs_(slabs),
+        registrar_(registrar),
+        agreement_(agreement),
+        check_(check && agreement.binding()),
+        loose_(slabs.pool().granularity) {}
+
+  // These two call nothing outside this process. TryAcquire returns false where that is needed.
+  bool TryAcquire(Bytes size, Ticket& ticket);
+  void Release(const Ticket& ticket);
+
+  // As documented in commpool.h. They may wait for the daemon, for streams and for other ranks.
+  Ticket Acquire(Bytes size, Seconds timeout);
+  void Reserve(Bytes size, Seconds timeout);
+  void MarkStep();
+  void Trim();
+  void Close(bool deregister);
+
+  // All but `struct_size` and `local_ranks`.
+  commpool_stats Stats() const;
+  const std::vector<Plan::Entry>& plan() const { return plan_.entries(); }
+
+ private:
+  // In placement.cc: buffers.
+  Ticket Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node);
+  Range TakeLoose(Bytes size, Seconds timeout);
+  void Grow(const LooseArena::Growth& growth, Seconds timeout);
+  void HeedRevocations();
+  void LendPlanSlab();
+  void Retire(Slab& slab);
+  void Retire(const std::vector<SlabId>& slabs);
+  bool IsBound(const Slab& slab) const;
+
+  // In placement_steps.cc: what happens at boundaries.
+  void BeginStep();
+  bool Convene(Claim claim);
+  void Replan();
+  Slab& Establish(Bytes size, Seconds timeout);
+  void RegisterLateCommunicators();
+  void DropPlan();
+  void DeregisterSpent();
+  void CleanUpAfterFailure();
+
+  Slabs& slabs_;
+  Registrar& registrar_;
+  Agreement& agreement_;
+  const bool check_;
+
+  Plan plan_;
+  Slab* plan_slab_ = nullptr;  // Has Role::kLoose while it is lent to the loose arena.
+  bool following_ = false;     // Whether this step has kept to the plan so far.
+  Recorder recorder_;
+  Learner learner_;
+
+  Arena reserved_;
+  std::size_t reserved_slabs_ = 0;  // While there are any, there is no plan.
+  LooseArena loose_;
+
+  Hash layout_;  // Of this step's sizes, and its offsets outside the loose arena.
+  unsigned revocations_heeded_ = 0;
+  bool sweep_due_ = false;
+  commpool_stats counts_{};
+};
+
+}  // namespace commpool::client

@@ -1,0 +1,55 @@
+// Registers a group's slabs with its communicators, in step with the other ranks.
+#pragma once
+
+#include "client/src/agreement.h"
+#include "client/src/slabs.h"
+
+namespace commpool::client {
+
+// Not thread-safe.
+class Registrar {
+ public:
+  // `gpu` is null on the host, where `mode` is Mode::kNone.
+  Registrar(Mode mode, const CudaDevice* gpu, int ranks, Seconds limit, Slabs& slabs,
+            Agreement& agreement)
+      : mode_(mode),
+        gpu_(gpu),
+        ranks_(ranks),
+        limit_(limit),
+        slabs_(slabs),
+        agreement_(agreement) {}
+
+  void Add(Communicator communicator, std::string name);
+
+  // Whether there is a communicator that `slab` is not registered with.
+  bool Owes(const Slab& slab) const { return slab.registrations.size() < communicators_.size(); }
+
+  // Registers `slab` with those communicators. Collective. If it fails, the slab may be registered
+  // with some, and must be retired.
+  void Register(Slab& slab);
+
+  // Waits for the slabs' streams on every rank, deregisters them, and waits until every rank has.
+  // Collective. If it fails, they are abandoned.
+  void Deregister(const std::vector<Slab*>& slabs);
+
+  // Forgets the slab's registrations without telling NCCL, which would wait for peers that may be
+  // gone. They end with their communicators.
+  static void Abandon(Slab& slab);
+
+  bool enabled() const { return mode_ != Mode::kNone; }
+  std::size_t communicators() const { return communicators_.size(); }
+  std::uint64_t registrations() const { return registrations_; }
+
+ private:
+  const Mode mode_;
+  const CudaDevice* const gpu_;
+  const int ranks_;
+  const Seconds limit_;
+  Slabs& slabs_;
+  Agreement& agreement_;
+  std::vector<Communicator> communicators_;
+  std::vector<std::string> names_;
+  std::uint64_t registrations_ = 0;
+};
+
+}  // namespace commpool::client

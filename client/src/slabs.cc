@@ -1,0 +1,119 @@
+#include "client/src/slabs.h"
+
+#include <algorithm>
+
+namespace commpool::client {
+namespace {
+
+// So that a call fits in one packet.
+constexpr std::size_t kMaxReturnsInCall = 2048;
+
+}  // namespace
+
+Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
+  std::vector<SlabReturn> trade = UnmapSpent();
+  if (trade.size() > kMaxReturnsInCall) Return(std::exchange(trade, {}));
+  Slab slab{.id = SlabId{last_id_ + 1}, .size = size};
+  if (source_.session) {
+    Obtain(slab, to_register, trade, timeout);
+    slab.data = slab.mapping->data();
+  } else {
+    ++daemon_calls_;
+  }
+  reserved_bytes_ += size;
+  peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes_);
+  return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
+}
+
+void Slabs::Sweep() { Return(UnmapSpent()); }
+
+void Slabs::Finish(Slab& slab) {
+  if (source_.streams == nullptr) return;
+  source_.streams->Finish({slab.data, slab.size}, source_.stream_limit);
+}
+
+void Slabs::AnnounceRegistration(const Slab& slab, Mode mode, std::span<const std::string> names) {
+  ++daemon_calls_;
+  source_.session->AnnounceRegistration(slab.lease, mode, names);
+}
+
+bool Slabs::IsRevoked(const Slab& slab) const {
+  return source_.session && source_.session->IsRevoked(slab.lease);
+}
+
+std::vector<SlabReturn> Slabs::UnmapSpent() {
+  const auto spent = Where([](const Slab& slab) { return slab.spent() && !slab.registered; });
+  for (Slab* slab : spent) {
+    try {
+      Finish(*slab);
+    } catch (const Failure& failure) {
+      // After a driver error no work is left running, but none is known to have ended well.
+      if (failure.code() != Code::kInternal) throw;
+      slab->unclean = true;
+    }
+  }
+  std::vector<SlabReturn> returns;
+  for (const Slab* slab : spent) {
+    returns.push_back({slab->lease, slab->unclean});
+    reserved_bytes_ -= slab->size;
+    slabs_.erase(SlabId{slab->id});
+  }
+  return returns;
+}
+
+void Slabs::Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> trade,
+                   Seconds timeout) {
+  const bool deposit = to_register && !reexports_.value_or(true);
+  slab.origin = deposit ? Origin::kClient : Origin::kDaemon;
+  ++daemon_calls_;
+  Grant grant = source_.session->Lease(source_.pool.name, slab.size, source_.group, slab.origin,
+                                       trade, timeout);
+  slab.lease = grant.lease;
+  try {
+    Map(slab, PrivateFd(std::move(grant.fd)));
+    if (!to_register || reexports_.has_value()) return;
+    reexports_ = source_.gpu->CanExport(*slab.mapping);
+  } catch (...) {
+    slab.mapping.reset();
+    Return({{{slab.lease, true}}});
+    throw;
+  }
+  if (*reexports_) return;
+  slab.mapping.reset();
+  Obtain(slab, to_register, {{{slab.lease, false}}}, timeout);
+}
+
+void Slabs::Map(Slab& slab, const PrivateFd& fd) {
+  if (slab.origin == Origin::kDaemon && !fd) {
+    throw Failure(Code::kInternal, "cannot receive a slab: this process has too many open files");
+  }
+  if (source_.gpu == nullptr) {
+    slab.mapping = MapHostSlab(fd.get(), slab.size);
+    return;
+  }
+  const CudaDevice::Scope scope(*source_.gpu);
+  if (slab.origin == Origin::kDaemon) {
+    slab.mapping = source_.gpu->Map(GpuAllocation::Import(fd.get()), slab.size);
+    return;
+  }
+  const GpuAllocation allocation = GpuAllocation::Create(source_.gpu->gpu(), slab.size);
+  slab.mapping = source_.gpu->Map(allocation, slab.size);
+  const PrivateFd exported([&] { return allocation.Export(); });
+  ++daemon_calls_;
+  source_.session->Deposit(slab.lease, exported.get());
+}
+
+void Slabs::Return(std::span<const SlabReturn> slabs) {
+  for (std::size_t done = 0; done < slabs.size(); done += kMaxReturnsInCall) {
+    ++daemon_calls_;
+    if (!source_.session) continue;
+    try {
+      source_.session->Release(
+          slabs.subspan(done, std::min(kMaxReturnsInCall, slabs.size() - done)));
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
+      // Freeing cannot fail. The slabs are unmapped, and their leases end with the session.
+    }
+  }
+}
+
+}  // namespace commpool::client

@@ -1,0 +1,101 @@
+// The slabs that a group holds: their leases and their mappings.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "client/src/arena.h"
+#include "client/src/nccl.h"
+#include "client/src/stream_order.h"
+
+namespace commpool::client {
+
+// Who cuts buffers from a slab. A retired slab gives no new ones, and goes back once it is empty.
+enum class Role { kRetired, kLoose, kPlan, kReserved };
+
+struct Slab {
+  // Retired, with no buffer left in it.
+  bool spent() const { return role == Role::kRetired && live == 0; }
+  // Its buffers are at the same offsets on ranks that make the same calls.
+  bool laid_out() const { return role == Role::kPlan || role == Role::kReserved; }
+
+  SlabId id;
+  Bytes size;
+  Role role = Role::kRetired;
+  std::size_t live = 0;       // Buffers.
+  std::byte* data = nullptr;  // Null in a dry run.
+
+  LeaseId lease{};
+  Origin origin = Origin::kDaemon;
+  std::unique_ptr<Mapping> mapping;
+  bool unclean = false;
+
+  // True on all ranks or on none, from the agreement to register it until it is deregistered.
+  bool registered = false;
+  std::vector<NcclRegistration> registrations;  // With the group's first so many communicators.
+};
+
+// Not thread-safe.
+class Slabs {
+ public:
+  // Where the slabs come from. With no session it is a dry run, whose slabs have no memory.
+  struct Source {
+    std::shared_ptr<Session> session;
+    PoolInfo pool;
+    GroupLabel group;
+    const CudaDevice* gpu = nullptr;  // Both null on the host.
+    StreamOrder* streams = nullptr;
+    Seconds stream_limit{};
+  };
+
+  explicit Slabs(Source source) : source_(std::move(source)) {}
+
+  // Trades the spent, unregistered slabs for a new one, which is retired until it is given a role.
+  // They go back even if this fails. REQUIRES: `size` is a multiple of the granularity.
+  Slab& Lease(Bytes size, bool to_register, Seconds timeout);
+
+  // Gives back the spent, unregistered slabs. Throws only if their streams do not finish.
+  void Sweep();
+
+  // Blocks until the work on the slab's released buffers is done.
+  void Finish(Slab& slab);
+
+  void AnnounceRegistration(const Slab& slab, Mode mode, std::span<const std::string> names);
+
+  unsigned revocations() const { return source_.session ? source_.session->revocations() : 0; }
+  bool IsRevoked(const Slab& slab) const;
+  bool daemon_reachable() const { return !source_.session || source_.session->reachable(); }
+
+  Slab& at(SlabId id) { return slabs_.at(id); }
+  // In the order of leasing.
+  std::vector<Slab*> Where(std::predicate<const Slab&> auto wanted) {
+    std::vector<Slab*> found;
+    for (auto& [id, slab] : slabs_) {
+      if (wanted(slab)) found.push_back(&slab);
+    }
+    return found;
+  }
+  const std::map<SlabId, Slab>& all() const { return slabs_; }
+
+  const PoolInfo& pool() const { return source_.pool; }
+  Bytes reserved_bytes() const { return reserved_bytes_; }
+  Bytes peak_reserved_bytes() const { return peak_reserved_bytes_; }
+  std::uint64_t daemon_calls() const { return daemon_calls_; }
+
+ private:
+  std::vector<SlabReturn> UnmapSpent();
+  void Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> trade, Seconds timeout);
+  void Map(Slab& slab, const PrivateFd& fd);
+  void Return(std::span<const SlabReturn> slabs);
+
+  const Source source_;
+  std::map<SlabId, Slab> slabs_;
+  std::uint64_t last_id_ = 0;
+  // Whether the driver exports an imported slab again. Unknown until the first one to register.
+  std::optional<bool> reexports_;
+  Bytes reserved_bytes_ = 0;
+  Bytes peak_reserved_bytes_ = 0;
+  std::uint64_t daemon_calls_ = 0;
+};
+
+}  // namespace commpool::client

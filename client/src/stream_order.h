@@ -1,0 +1,78 @@
+// Makes reuse of GPU memory safe across streams.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "client/src/cuda_device.h"
+#include "client/src/patience.h"
+
+namespace commpool::client {
+
+// Remembers which streams last used each address, and makes the next user wait for them. It only
+// ever adds waits, so it has no say in where a buffer goes. Not thread-safe.
+//
+// Each stream has a clock that ticks at every release on it. A stream whose memory only it reuses
+// records no events. Once another stream has had to wait for it, it records one at each release, so
+// that later waits cover that buffer's work and none that was queued after.
+class StreamOrder {
+ public:
+  using Memory = std::span<std::byte>;
+
+  explicit StreamOrder(const CudaDevice& device) : device_(device) {}
+  StreamOrder(const StreamOrder&) = delete;
+  ~StreamOrder();
+
+  // Throws unless work on `stream` can be ordered from any thread and outside any graph.
+  void CheckUsable(void* stream) const;
+
+  // Makes `stream` wait for the earlier users of `memory`.
+  void Begin(Memory memory, void* stream);
+
+  // Notes that the work now on `stream` may use `memory`. Throws as CheckUsable does.
+  void End(Memory memory, void* stream);
+
+  // Fills `memory` with 0xff on `stream`, after its users.
+  void Poison(Memory memory, void* stream);
+
+  // Blocks until the noted work on `memory` is done, then forgets it. Throws kTimeout.
+  void Finish(Memory memory, Seconds limit);
+
+ private:
+  using Tick = std::uint64_t;
+
+  struct Use {
+    std::byte* begin;
+    std::byte* end;
+    Tick tick;
+  };
+
+  // An event that follows all of a stream's releases up to `tick`.
+  struct Stamp {
+    CUevent event = nullptr;
+    Tick tick = 0;
+  };
+
+  struct Lane {
+    CUstream stream;
+    Tick clock = 0;
+    bool awaited = false;
+    std::vector<Use> uses;  // Disjoint, by address.
+    // A ring. Overwriting a stamp only makes a wait for it cover more work than it had to.
+    std::array<Stamp, 32> stamps;
+    std::size_t next_stamp = 0;
+    std::vector<Tick> follows;  // For each lane, the tick that this one has already waited for.
+  };
+
+  Lane& LaneOf(void* stream);
+  static Tick LastUse(const Lane& lane, Memory memory);
+  static void SetLastUse(Lane& lane, Memory memory, Tick tick);
+  static const Stamp& StampFor(Lane& lane, Tick tick);
+
+  const CudaDevice& device_;
+  std::deque<Lane> lanes_;
+};
+
+}  // namespace commpool::client
