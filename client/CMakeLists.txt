@@ -49,3 +49,7 @@ set_target_properties(commpool PROPERTIES
 # So that a planned acquire is one function, not a call into each of four files.
 target_compile_options(commpool PRIVATE -fno-semantic-interposition)
 set_target_properties(commpool PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
+
+if(COMMPOOL_PYTHON)
+  add_subdirectory(python)
+endif()

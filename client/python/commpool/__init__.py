@@ -1,0 +1,54 @@
+"""Communication buffers, cut from slabs that the node's commpool daemon leases out.
+
+    with commpool.connect() as session:
+        group = session.group("dp", device="cpu")
+        with group.acquire(64 << 20) as buffer:
+            memoryview(buffer)[0] = 1
+
+PyTorch trainers want ``commpool.torch``. This package itself imports neither torch nor grpcio.
+"""
+
+import atexit
+
+from commpool import _native
+from commpool._errors import (
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    PermissionDenied,
+    RankMismatch,
+    Timeout,
+    Unavailable,
+    Unsupported,
+)
+from commpool._group import Group, dry_run
+from commpool._native import Buffer
+from commpool._session import Exchange, Registration, Session, connect
+from commpool._stats import PlanEntry, Stats
+
+__all__ = [
+    "Buffer",
+    "Error",
+    "Exchange",
+    "FailedPrecondition",
+    "Group",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfMemory",
+    "PermissionDenied",
+    "PlanEntry",
+    "RankMismatch",
+    "Registration",
+    "Session",
+    "Stats",
+    "Timeout",
+    "Unavailable",
+    "Unsupported",
+    "connect",
+    "dry_run",
+]
+__version__ = _native.version
+
+atexit.register(_native.note_exit)

@@ -1,0 +1,79 @@
+"""The errors that commpool raises."""
+
+
+class Error(Exception):
+    """The base of them all. The message says what failed and what to do."""
+
+    __module__ = "commpool"
+
+
+class InvalidArgument(Error, ValueError):
+    """A size, name, device or option that can never be right."""
+
+    __module__ = "commpool"
+
+
+class NotFound(Error):
+    """There is no such device or pool."""
+
+    __module__ = "commpool"
+
+
+class OutOfMemory(Error):
+    """The pool has no room. The message names who holds its bytes."""
+
+    __module__ = "commpool"
+
+
+class Timeout(Error):
+    """A wait for room, for a rank or for a stream ran out."""
+
+    __module__ = "commpool"
+
+
+class Unavailable(Error):
+    """The daemon is missing, gone or too old, or the way to the other ranks broke."""
+
+    __module__ = "commpool"
+
+
+class RankMismatch(Error):
+    """The ranks of a group did different things. The message names the odd one."""
+
+    __module__ = "commpool"
+
+
+class FailedPrecondition(Error):
+    """The object is closed or released, or belongs to the parent of this forked process."""
+
+    __module__ = "commpool"
+
+
+class PermissionDenied(Error):
+    """This process may not open the daemon's socket, or the GPU."""
+
+    __module__ = "commpool"
+
+
+class Unsupported(Error):
+    """The driver, NCCL, PyTorch or the daemon lacks something that the call needs."""
+
+    __module__ = "commpool"
+
+
+# By commpool_status.
+_BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidArgument,
+    2: NotFound,
+    3: OutOfMemory,
+    4: Timeout,
+    5: Unavailable,
+    6: RankMismatch,
+    7: FailedPrecondition,
+    8: PermissionDenied,
+    9: Unsupported,
+}
+
+
+def from_status(status: int, message: bytes) -> Error:
+    return _BY_STATUS.get(status, Error)(message.decode(errors="backslashreplace"))

@@ -1,0 +1,92 @@
+"""Groups: one rank's slabs on one device."""
+
+import struct
+import weakref
+from typing import Self
+
+from commpool import _native
+from commpool._native import Buffer
+from commpool._stats import PlanEntry, Stats
+
+
+class Group:
+    """Hands out buffers from leased slabs. Made by ``Session.group``. Thread-safe.
+
+    Ranks that make the same calls get the same offsets. A collective method is called by every rank
+    at the same point, and raises on all of them or on none.
+    """
+
+    def __init__(self, handle: _native.Group) -> None:
+        self._handle = handle
+        self._buffers: dict[int, weakref.ref[Buffer]] = {}
+
+    def acquire(self, size: int, *, timeout: float | None = None, stream: int = 0) -> Buffer:
+        """Return ``size`` bytes, aligned to 512, with undefined contents.
+
+        If the pool is full and the group holds nothing, wait up to ``timeout`` seconds for room.
+        On a GPU, ``stream`` (a raw handle) is made to wait for the memory's earlier users.
+        """
+        buffer = self._handle.acquire(self, size, stream, timeout or 0.0)
+        buffers, key = self._buffers, id(buffer)
+        buffers[key] = weakref.ref(buffer, lambda _: buffers.pop(key, None))
+        return buffer
+
+    def reserve(self, size: int, *, timeout: float | None = None) -> None:
+        """Lease and register one more slab to cut buffers from, in place of a plan. Collective."""
+        self._handle.reserve(size, timeout or 0.0)
+
+    def add_communicator(self, communicator: int, name: str = "") -> None:
+        """Register slabs with this ``ncclComm_t`` from the next ``reserve`` or ``mark_step`` on."""
+        self._handle.add_communicator(communicator, name)
+
+    def mark_step(self) -> None:
+        """End a step. Its buffers are packed into one slab for the steps to come. Collective.
+
+        A buffer that is still live stays where it is, and out of the plan.
+        """
+        self._handle.mark_step()
+
+    def trim(self) -> None:
+        """Give back every slab that has no live buffer, and forget the plan. Collective."""
+        self._handle.trim()
+
+    def stats(self) -> Stats:
+        """Return what the group holds and has done, with its plan."""
+        plan = tuple(map(PlanEntry._make, struct.iter_unpack("5Q", self._handle.plan())))
+        return Stats(**self._handle.stats(), plan=plan)
+
+    def close(self) -> None:
+        """Release every buffer, deregister the slabs and give them back. Collective.
+
+        A view that is still alive stays valid, and its slab goes back when it dies.
+        """
+        self._release_buffers()
+        self._handle.close()
+
+    def abandon(self) -> None:
+        """Close without calling NCCL or the other ranks: for after an abort or a dead peer."""
+        self._release_buffers()
+        self._handle.abandon()
+
+    def _release_buffers(self) -> None:
+        for reference in self._buffers.copy().values():
+            if (buffer := reference()) is not None:
+                buffer.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception the other ranks are not at this point, and would be waited for in vain.
+        if kind is None:
+            self.close()
+        else:
+            self.abandon()
+
+
+def dry_run(granularity: int = 2 << 20) -> Group:
+    """Return a group that places buffers as a real one would, but has no daemon and no memory.
+
+    ``granularity`` is the pool's: 2 MiB on a GPU, the page size on the host.
+    """
+    return Group(_native.open_dry_run(granularity))

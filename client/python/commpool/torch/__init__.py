@@ -1,0 +1,9 @@
+"""commpool for PyTorch.
+
+pool = commpool.torch.install(model)  # after fully_shard
+"""
+
+from commpool.torch._fsdp import install
+from commpool.torch._pool import Pool
+
+__all__ = ["Pool", "install"]

@@ -1,0 +1,130 @@
+"""Serves FSDP2's collective buffers from a pool."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import commpool
+from commpool.torch import _internals
+from commpool.torch._pool import Pool
+
+
+class _AllGather(_internals.AllGather):
+    """FSDP2 gathers in place: its input is a slice of the output that it asks for."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def allocate(
+        self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        return self._pool.empty(size, dtype=dtype)
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        pool = self._pool
+        pool._serve(group)
+        return _internals.stock_all_gather(
+            pool._alias(output_tensor), pool._alias(input_tensor), group, async_op
+        )
+
+
+class _ReduceScatter(_internals.ReduceScatter):
+    """Keeps gradients out of the pool.
+
+    The output becomes ``param.grad`` and can live for ever, so it is an ordinary tensor. The
+    collective reduces in place inside the input, so that both its operands are registered.
+    """
+
+    def __init__(self, pool: Pool, ranks: int) -> None:
+        self._pool = pool
+        self._ranks = ranks
+        self._input_length: int | None = None
+
+    def allocate(
+        self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        # FSDP2 asks for the input, then the output, and does not say which. Going by the length
+        # keeps this right after an exception between the two.
+        length = math.prod(size)
+        if length * self._ranks == self._input_length:
+            self._input_length = None
+            return torch.empty(size, dtype=dtype, device=device)
+        tensor = self._pool.empty(size, dtype=dtype)
+        self._input_length = length
+        return tensor
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        self._pool._serve(group)
+        whole = self._pool._alias(input_tensor)
+        length = output_tensor.numel()
+        shard = whole.narrow(0, group.rank() * length, length)
+        _internals.stock_reduce_scatter(shard, whole, group, op)
+        output_tensor.copy_(shard)
+
+
+def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
+    """The ranks that must agree: the widest shard group if it holds the others, or else all."""
+    groups = dict.fromkeys(unit.process_group for unit in units)
+    widest = max(groups, key=lambda group: group.size())
+    ranks = set(dist.get_process_group_ranks(widest))
+    nested = all(ranks.issuperset(dist.get_process_group_ranks(group)) for group in groups)
+    return widest if nested else dist.group.WORLD
+
+
+def install(model: nn.Module, **options: Any) -> Pool:
+    """Cut every all-gather and reduce-scatter operand of an FSDP2 model from leased memory.
+
+    Call it on every rank, after ``fully_shard``. Steps are marked by themselves: at the end of each
+    backward pass, and of each forward pass without gradients. ``options`` are those of ``Pool``.
+    The model keeps the pool alive; ``Pool.close`` gives it back its stock behaviour.
+    """
+    units = _internals.units(model)
+    if not units:
+        raise commpool.InvalidArgument(
+            f"found no FSDP2 unit to hook in {type(model).__name__}: call install() after "
+            "fully_shard(). FSDP1 and DDP have no allocator hook."
+        )
+    for unit in units:
+        if not unit.has_stock_comms():
+            raise commpool.InvalidArgument(
+                f"cannot hook {unit.name}: it already has custom collectives, from an earlier "
+                "install() or from one of FSDPModule's setters"
+            )
+        if unit.device != units[0].device:
+            raise commpool.InvalidArgument(
+                f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
+                f"{unit.name} on {unit.device}: call install() on each part"
+            )
+    defaults = {"process_group": _spanning_group(units), "device": units[0].device}
+    pool = Pool(**defaults | options)
+
+    for unit in units:
+        pool._undo.append(functools.partial(setattr, unit, "comms", unit.comms))
+        unit.comms = _AllGather(pool), _ReduceScatter(pool, unit.process_group.size())
+
+    @_internals.untraced
+    def after_forward(*_: object) -> None:
+        if not torch.is_grad_enabled():
+            pool.mark_step()
+
+    pool._undo.append(model.register_forward_hook(after_forward).remove)
+    pool._undo.append(_internals.after_backward(model, pool.mark_step))
+    return pool

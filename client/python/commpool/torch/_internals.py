@@ -1,0 +1,121 @@
+"""Every use of torch's private names, so that a new release of torch breaks this file or none."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+
+__all__ = ["AllGather", "ReduceScatter"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# torch.from_dlpack, without its Python wrapper.
+from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+
+# FSDP2's own, which call each collective by the name that this release prefers.
+stock_all_gather = _fsdp_collectives.DefaultAllGather()
+stock_reduce_scatter = _fsdp_collectives.DefaultReduceScatter()
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keep torch.compile out of a function, without importing the compiler until it is called."""
+    return cast(Callable[_P, _R], torch._disable_dynamo(function))
+
+
+def current_stream_getter(device: torch.device) -> Callable[[], int]:
+    """Return a function that gives the raw handle of a GPU's current stream on its thread."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+def nccl_communicator(group: dist.ProcessGroup, device: torch.device) -> int | None:
+    """Return the ncclComm_t: 0 before the group's first collective, None if it is not NCCL's."""
+    pointer = getattr(group._get_backend(device), "_comm_ptr", None)
+    if pointer is None:
+        return None
+    with torch.cuda.device(device):
+        return int(pointer())
+
+
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    """Whether the group has been destroyed or aborted, and its communicator with it."""
+    return group not in dist.distributed_c10d._world.pg_map
+
+
+class Unit:
+    """The parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, name: str, parameter_group: Any) -> None:
+        self.name = name
+        self._group = parameter_group
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, self._group.mesh_info.shard_process_group)
+
+    @property
+    def device(self) -> torch.device:
+        return cast(torch.device, self._group.device)
+
+    # Not through set_custom_all_gather, which refuses a module with a mesh for each parameter.
+    @property
+    def comms(self) -> tuple[AllGather, ReduceScatter]:
+        return self._group._all_gather_comm, self._group._reduce_scatter_comm
+
+    @comms.setter
+    def comms(self, comms: tuple[AllGather, ReduceScatter]) -> None:
+        self._group._all_gather_comm, self._group._reduce_scatter_comm = comms
+
+    def has_stock_comms(self) -> bool:
+        stock = (type(stock_all_gather), type(stock_reduce_scatter))
+        return tuple(map(type, self.comms)) == stock
+
+
+def _states(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    seen = set()  # Modules that were sharded as a list share one.
+    for name, module in model.named_modules():
+        if isinstance(module, FSDPModule) and id(state := module._get_fsdp_state()) not in seen:
+            seen.add(id(state))
+            yield name or type(module).__name__, state
+
+
+def units(model: nn.Module) -> list[Unit]:
+    """Return the sharded units of a model and of all its submodules."""
+    found = []
+    for name, state in _states(model):
+        # A list from torch 2.12 on.
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            if group is not None and hasattr(group.mesh_info, "shard_process_group"):
+                found.append(Unit(name, group))
+    return found
+
+
+def after_backward(model: nn.Module, callback: Callable[[], None]) -> Callable[[], None]:
+    """Call ``callback`` when FSDP2 has finished a backward pass and let go of its buffers.
+
+    Returns a function that undoes this. An autograd callback of our own would not do: under
+    reentrant checkpointing it fires at the end of each inner backward pass.
+    """
+    states = [state for _, state in _states(model)]
+
+    def finish(state: Any) -> None:
+        type(state)._root_post_backward_final_callback(state)
+        if state._state_ctx.is_last_backward and not any(
+            other._state_ctx.post_backward_final_callback_queued for other in states
+        ):
+            callback()
+
+    def undo() -> None:
+        for state in states:
+            del state._root_post_backward_final_callback
+
+    # FSDP2 queues the method of whichever state the pass reaches first.
+    for state in states:
+        state._root_post_backward_final_callback = functools.partial(finish, state)
+    return undo

@@ -1,0 +1,243 @@
+"""Tensors in leased memory."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch.utils.dlpack import to_dlpack
+
+import commpool
+from commpool import _native
+from commpool._stats import format_bytes
+from commpool.torch import _internals
+from commpool.torch._exchange import StoreExchange
+from commpool.torch._internals import from_dlpack
+
+
+@functools.cache
+def _dlpack_type(dtype: torch.dtype) -> int:
+    try:
+        return _native.dlpack_type(to_dlpack(torch.empty(0, dtype=dtype, device="cpu")))
+    except (BufferError, RuntimeError) as error:
+        raise commpool.Unsupported(
+            f"DLPack cannot describe {dtype}: ask for torch.uint8 and view that"
+        ) from error
+
+
+def _resolve(device: torch.device | str | None, group: dist.ProcessGroup | None) -> torch.device:
+    if device is None:
+        on_gpu = group is not None and "nccl" in dist.get_backend_config(group)
+        device = "cuda" if on_gpu else "cpu"
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise commpool.InvalidArgument(f"unknown device {device!r}: {error}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
+    if not torch.cuda.is_available():
+        raise commpool.NotFound(f"no device '{device}': torch sees no GPU")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _label(group: dist.ProcessGroup) -> str:
+    return group.group_name if group.group_desc == "undefined" else group.group_desc
+
+
+class Pool:
+    """Makes tensors for the collectives of a process group. Every rank makes one, together.
+
+    Args:
+        process_group: The ranks that use the pool alike. By default all of them, or this process
+            alone if torch.distributed is not initialised.
+        device: By default the current GPU under NCCL, otherwise the host.
+        check: Compare every request between the ranks, and raise ``RankMismatch`` at the first
+            that differs. It costs a round trip to the store each time.
+        registration: ``"local"`` (the default on a GPU), ``"symmetric"`` or ``"none"``.
+        poison: Fill released memory with NaN, so that a late reader shows.
+        name: What operators see the pool as. By default the process group's description.
+        job: The job that operators see it under. By default $COMMPOOL_JOB.
+        dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
+        timeout: The longest wait for a rank or a stream, in seconds. By default the store's.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        check: bool = False,
+        *,
+        registration: commpool.Registration | None = None,
+        poison: bool = False,
+        name: str | None = None,
+        job: str | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if process_group is None and dist.is_initialized():
+            process_group = dist.group.WORLD
+        self.device = _resolve(device, process_group)
+        self.name = name or (_label(process_group) if process_group else "torch")
+        self._session = commpool.connect(dir)
+        rank, size, exchange, default_timeout = 0, 1, None, 300.0
+        if process_group is not None and process_group.size() > 1:
+            rank, size = process_group.rank(), process_group.size()
+            store = process_group.get_group_store()
+            exchange = StoreExchange(store, rank, size)
+            default_timeout = store.timeout.total_seconds()
+        self._group = self._session.group(
+            self.name,
+            self.device,
+            rank=rank,
+            size=size,
+            job=job or os.environ.get("COMMPOOL_JOB"),
+            registration=registration,
+            check=check,
+            poison=poison,
+            exchange=exchange,
+            timeout=default_timeout if timeout is None else timeout,
+        )
+        self._handle = self._group._handle
+        on_gpu = self.device.type == "cuda"
+        self._current_stream = _internals.current_stream_getter(self.device) if on_gpu else None
+        self._registers = on_gpu and registration != "none"
+        # In the order of first use, which is the same on every rank: whether each has been added.
+        self._process_groups: dict[dist.ProcessGroup, bool] = {}
+        self._undo: list[Callable[[], None]] = []
+        if process_group is not None:
+            self._serve(process_group)
+
+    def empty(
+        self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, timeout: float = 0.0
+    ) -> torch.Tensor:
+        """Like ``torch.empty``. The memory goes back when the tensor's storage dies.
+
+        If the daemon's pool is full and this one holds nothing, wait ``timeout`` seconds for room.
+        ``Tensor.record_stream`` does nothing on this memory: use ``Pool.record_stream``.
+        """
+        dtype = dtype or torch.get_default_dtype()
+        capsule = self._handle.export_tensor(
+            shape, _dlpack_type(dtype), self._current_stream, timeout
+        )
+        if capsule is None:
+            return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
+        return from_dlpack(capsule)
+
+    def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+        """Keep the tensor's memory from reuse until ``stream`` has done the work it has by then.
+
+        The streams that are current when the tensor is made and when it dies need no recording.
+        """
+        if tensor.is_cuda and not self._handle.record_tensor_stream(
+            tensor.untyped_storage().data_ptr(), stream.cuda_stream
+        ):
+            tensor.record_stream(stream)
+
+    def reserve(self, size: int, *, timeout: float | None = None) -> None:
+        """Lease and register ``size`` bytes now to cut tensors from, unplanned. Collective."""
+        self._add_communicators(create=True)
+        self._group.reserve(size, timeout=timeout)
+
+    def mark_step(self) -> None:
+        """End a step. Its tensors are packed into one registered slab from then on. Collective.
+
+        A tensor that is still alive stays out of the plan, and so unregistered: drop it first.
+        """
+        self._add_communicators(create=False)
+        self._group.mark_step()
+
+    def trim(self) -> None:
+        """Give back every slab that has no live tensor, and forget the plan. Collective."""
+        self._add_communicators(create=False)
+        self._group.trim()
+
+    def stats(self) -> commpool.Stats:
+        """Return what the pool holds and has done, with its plan."""
+        return self._group.stats()
+
+    def report(self) -> str:
+        """Say in a few lines what the pool holds, how it plans and whether registration took."""
+        stats = self.stats()
+        ratio = f" ({stats.reserved_bytes / stats.peak_live_bytes:.2f}x)" if stats.acquires else ""
+        return "\n".join(
+            [
+                f"commpool {self.name} on {self.device}",
+                f"  reserved      {format_bytes(stats.reserved_bytes)} for a live peak of "
+                f"{format_bytes(stats.peak_live_bytes)}{ratio}; "
+                f"{format_bytes(stats.peak_reserved_bytes)} at most",
+                f"  plan          {stats.planned_acquires} of {stats.acquires} buffers in "
+                f"{stats.steps} steps; plans {stats.plans}, departures {stats.departures}, "
+                f"daemon calls {stats.daemon_calls}",
+                f"  registration  {self._describe_registration(stats)}",
+            ]
+        )
+
+    def _describe_registration(self, stats: commpool.Stats) -> str:
+        if not self._registers:
+            return "none" if self.device.type == "cuda" else "none: NCCL does not use host pools"
+        if stats.registered_bytes:
+            origin = ", deposited by this process" if stats.deposited_slabs else ""
+            size = format_bytes(stats.registered_bytes)
+            return f"{size}{origin}; communicators {stats.communicators}"
+        if stats.registrations and stats.planned_bytes:
+            return "skipped by NCCL: see NCCL_LOCAL_REGISTER and NCCL_P2P_USE_CUDA_MEMCPY"
+        return "not yet: it follows the first step that runs an NCCL collective"
+
+    def close(self) -> None:
+        """Unhook the model if there is one, deregister and give the memory back. Collective.
+
+        Tensors that are still alive stay valid. It is safe to exit without closing.
+        """
+        self._close(deregister=not self._lost_process_group())
+
+    def _close(self, deregister: bool) -> None:
+        while self._undo:
+            self._undo.pop()()
+        if not deregister:
+            self._group.abandon()
+        elif self._registers:
+            torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(deregister=kind is None and not self._lost_process_group())
+
+    def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A flat view that does not keep the buffer alive, for handing to a collective.
+
+        A backend's threads drop their references when they please. Were those the last, the ranks
+        would release in different orders and come to different layouts.
+        """
+        if tensor.numel() == 0:
+            return tensor
+        return from_dlpack(
+            self._handle.export_alias(tensor.data_ptr(), tensor.numel(), _dlpack_type(tensor.dtype))
+        )
+
+    def _serve(self, group: dist.ProcessGroup) -> None:
+        """Register with the group's communicator from the next boundary on."""
+        if self._registers:
+            self._process_groups.setdefault(group, False)
+
+    def _lost_process_group(self) -> bool:
+        return any(map(_internals.is_destroyed, self._process_groups))
+
+    def _add_communicators(self, create: bool) -> None:
+        if self._lost_process_group():
+            self._close(deregister=False)
+            raise commpool.FailedPrecondition(
+                f"a process group of pool {self.name} has been destroyed, so the pool is closed"
+            )
+        for group in [group for group, added in self._process_groups.items() if not added]:
+            if create and _internals.nccl_communicator(group, self.device) == 0:
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            if communicator := _internals.nccl_communicator(group, self.device):
+                self._group.add_communicator(communicator, _label(group))
+                self._process_groups[group] = True

@@ -1,0 +1,23 @@
+// commpool._native.Group, which commpool.Group and commpool.torch.Pool wrap.
+#pragma once
+
+#include "client/python/native/native.h"
+
+namespace commpool::python {
+
+struct Group {
+  static Group& Of(PyObject* self) { return *reinterpret_cast<Group*>(self); }
+
+  PyObject base;
+  commpool_group* handle;
+  Device device;
+  int ranks;
+  PyObject* exchange;  // Null if there is none, and once the group is closed.
+};
+
+// In tensors.cc: the methods that commpool.torch makes its tensors with.
+PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count);
+PyObject* ExportAlias(PyObject* self, PyObject* args);
+PyObject* RecordTensorStream(PyObject* self, PyObject* args);
+
+}  // namespace commpool::python

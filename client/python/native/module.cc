@@ -1,0 +1,104 @@
+// commpool._native: the C interface for Python. _native.pyi has the signatures.
+#include <atomic>
+#include <bit>
+
+#include "client/python/native/native.h"
+
+namespace commpool::python {
+namespace {
+
+std::atomic<bool> finalizing{false};
+
+PyObject* Connect(PyObject* /*module*/, PyObject* args) {
+  const char* dir = nullptr;
+  if (PyArg_ParseTuple(args, "|y", &dir) == 0) return nullptr;
+  commpool_session* session = nullptr;
+  if (!Call([&] { return commpool_connect(dir, &session); })) return nullptr;
+  return PyCapsule_New(session, kSessionCapsule, [](PyObject* capsule) {
+    commpool_session_destroy(
+        static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule)));
+  });
+}
+
+PyObject* DlpackType(PyObject* /*module*/, PyObject* capsule) {
+  DataType type{};
+  if (!ReadDlpackType(capsule, type)) return nullptr;
+  return PyLong_FromUnsignedLong(std::bit_cast<std::uint32_t>(type));
+}
+
+PyObject* NoteExit(PyObject* /*module*/, PyObject* /*unused*/) {
+  finalizing = true;
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {
+    {"connect", Connect, METH_VARARGS, nullptr},   {"open_group", OpenGroup, METH_VARARGS, nullptr},
+    {"open_dry_run", OpenDryRun, METH_O, nullptr}, {"dlpack_type", DlpackType, METH_O, nullptr},
+    {"note_exit", NoteExit, METH_NOARGS, nullptr}, {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};
+
+Ref TakeException() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return Ref(value);
+}
+
+}  // namespace
+
+bool Finalizing() { return finalizing; }
+
+std::nullptr_t Raise(commpool_status status, const char* message) {
+  // A KeyboardInterrupt in the exchange callback stays what it is.
+  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) return nullptr;
+  Ref cause = TakeException();
+  const Ref errors(PyImport_ImportModule("commpool._errors"));
+  if (!errors) return nullptr;
+  const Ref error(PyObject_CallMethod(errors.get(), "from_status", "iy", status, message));
+  if (!error) return nullptr;
+  if (cause) PyException_SetCause(error.get(), cause.release());
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
+  return nullptr;
+}
+
+int ToSize(PyObject* object, void* size) {
+  const Ref number(PyNumber_Index(object));
+  if (!number) return 0;
+  *static_cast<std::uint64_t*>(size) = PyLong_AsUnsignedLongLong(number.get());
+  if (PyErr_Occurred() == nullptr) return 1;
+  PyErr_Clear();
+  const Ref text(
+      PyUnicode_FromFormat("size %S is negative or too large for 64 bits", number.get()));
+  if (text) Raise(COMMPOOL_INVALID_ARGUMENT, PyUnicode_AsUTF8AndSize(text.get(), nullptr));
+  return 0;
+}
+
+int ToPointer(PyObject* object, void* pointer) {
+  *static_cast<void**>(pointer) = PyLong_AsVoidPtr(object);
+  return PyErr_Occurred() == nullptr ? 1 : 0;
+}
+
+void FreeObject(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  reinterpret_cast<freefunc>(PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF(reinterpret_cast<PyObject*>(type));
+}
+
+}  // namespace commpool::python
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier): CPython derives the name from the module's.
+PyMODINIT_FUNC PyInit__native() {
+  namespace python = commpool::python;
+  python::Ref module(PyModule_Create(&python::definition));
+  if (!module || !python::AddBufferType(module.get()) || !python::AddGroupType(module.get()) ||
+      PyModule_AddStringConstant(module.get(), "version", commpool_version()) < 0) {
+    return nullptr;
+  }
+  return module.release();
+}

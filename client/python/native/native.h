@@ -1,0 +1,82 @@
+// What the files of commpool._native share. Functions that return a PyObject* follow CPython's
+// rule: a new reference, or null with an exception set.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "commpool/commpool.h"
+
+namespace commpool::python {
+
+struct DecRef {
+  void operator()(PyObject* object) const { Py_DecRef(object); }
+};
+using Ref = std::unique_ptr<PyObject, DecRef>;
+
+// Raises the commpool error for `status`, caused by the exception already set if there is one.
+std::nullptr_t Raise(commpool_status status, const char* message = commpool_last_error());
+
+// Runs `call`, which may wait, without the GIL. Returns false, having raised, if it failed.
+bool Call(auto call) {
+  PyThreadState* state = PyEval_SaveThread();
+  const commpool_status status = call();
+  PyEval_RestoreThread(state);
+  if (status != COMMPOOL_OK) Raise(status);
+  return status == COMMPOOL_OK;
+}
+
+// Converters for PyArg_Parse's "O&": a size to a uint64_t, and an address to a void*.
+int ToSize(PyObject* object, void* size);
+int ToPointer(PyObject* object, void* pointer);
+
+// Frees an instance of a heap type.
+void FreeObject(PyObject* self);
+
+// CPython's tables take every kind of function as one type.
+template <typename To = PyCFunction>
+To Erase(auto* function) {
+  return reinterpret_cast<To>(reinterpret_cast<void*>(function));
+}
+
+// The same numbers as DLDevice.
+struct Device {
+  enum Type : std::int32_t { kCpu = 1, kCuda = 2 } type;
+  std::int32_t ordinal;
+};
+
+// The same numbers as DLDataType.
+struct DataType {
+  std::uint8_t code;
+  std::uint8_t bits;
+  std::uint16_t lanes;
+};
+
+// A DLPack capsule for contiguous memory. It keeps `owner`, which may be null, until its consumer
+// is done. The deleter may run on any thread, without the GIL.
+PyObject* ExportDlpack(std::shared_ptr<void> owner, void* data, Device device, DataType type,
+                       std::span<const std::int64_t> shape, bool versioned);
+
+// The element type in an unconsumed DLPack capsule. Returns false, having raised, if it is not one.
+bool ReadDlpackType(PyObject* capsule, DataType& type);
+
+// Takes over `handle`, acquired on `stream`. The buffer keeps `group` alive.
+PyObject* NewBuffer(PyObject* group, commpool_buffer* handle, Device device, void* stream);
+
+// Each adds its type to the module, and returns false, having raised, if it cannot.
+bool AddBufferType(PyObject* module);
+bool AddGroupType(PyObject* module);
+
+// The module's functions that make groups.
+PyObject* OpenGroup(PyObject* module, PyObject* args);
+PyObject* OpenDryRun(PyObject* module, PyObject* granularity);
+
+inline constexpr const char* kSessionCapsule = "commpool.session";
+
+// True once the interpreter has begun to shut down, when no thread may ask for the GIL.
+bool Finalizing();
+
+}  // namespace commpool::python
