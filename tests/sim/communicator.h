@@ -19,12 +19,15 @@ namespace commpool::sim {
 
 struct Registration {
   Registration(Range range, Registered kind, std::uint64_t window)
-      : range(range), kind(kind), window(window) {}
+      : range(range), kind(kind), window(window) {
+    if (kind == Registered::kWindow) retained = FindMapping(range)->allocation;
+  }
 
   Range range;
   Registered kind;
   std::uint64_t window;
-  std::uint64_t last_collective = 0;  // The latest to use it, counting from 1.
+  std::shared_ptr<Allocation> retained;  // A window keeps its memory alive.
+  std::uint64_t last_collective = 0;     // The latest to use it, counting from 1.
   Tally tally{"registrations"};
 };
 

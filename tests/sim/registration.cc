@@ -129,6 +129,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, nc
                                    .allocation_bytes = allocation.bytes().size()});
     const auto step = [raw = communicator.get(), range, win] {
       if (!MatchWindows(*raw)) return false;
+      Require(FindMapping(range) != nullptr, ncclInvalidUsage, "the memory was unmapped meanwhile");
       *win = static_cast<ncclWindow_t>(Add(*raw, range, Registered::kWindow, ++raw->windows));
       return true;
     };

@@ -3,5 +3,8 @@ find_package(nlohmann_json REQUIRED)
 add_library(commpool_test_support STATIC
   daemon_process.cc gpu.cc nccl_communicator.cc ranks.cc subprocess.cc)
 target_link_libraries(commpool_test_support
-  PUBLIC commpool_common commpool_headers
+  PUBLIC commpool commpool_common
   PRIVATE GTest::gtest nlohmann_json::nlohmann_json)
+if(COMMPOOL_DAEMON)
+  add_dependencies(commpool_test_support commpoold commpoolctl)
+endif()

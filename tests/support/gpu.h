@@ -14,6 +14,7 @@ namespace commpool::testing {
 struct MoreCudaCalls {
   void* library = Cuda().library;
 
+  COMMPOOL_BIND(cuCtxSynchronize);
   COMMPOOL_BIND(cuDevicePrimaryCtxGetState);
   COMMPOOL_BIND(cuGraphDestroy);
   COMMPOOL_BIND(cuLaunchHostFunc);

@@ -26,12 +26,16 @@ const NcclCalls& Nccl() {
   return calls;
 }
 
-int PlaceRank(int rank, int size) {
-  if (GpuCount() >= size) return rank;
+void PoseAsHost(int rank) {
   ::setenv("NCCL_HOSTID", Cat("rank-", rank).c_str(), 1);
   ::setenv("NCCL_NET", "Socket", 1);
   ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   ::setenv("NCCL_MNNVL_ENABLE", "0", 1);
+}
+
+int PlaceRank(int rank, int size) {
+  if (GpuCount() >= size) return rank;
+  PoseAsHost(rank);
   return 0;
 }
 

@@ -29,9 +29,11 @@ struct NcclCalls {
 
 const NcclCalls& Nccl();
 
-// Returns the device for one of `size` ranks. With fewer GPUs than ranks it makes NCCL, which
-// refuses two ranks on one GPU of one host, take each rank for a host of its own.
+// NCCL refuses two ranks on one GPU of one host. This makes it take the rank for a host of its own.
 // REQUIRES: this process has not called NCCL yet.
+void PoseAsHost(int rank);
+
+// Returns the device for one of `size` ranks. With too few GPUs they share one, by PoseAsHost().
 int PlaceRank(int rank, int size);
 
 ncclUniqueId NewNcclId();
