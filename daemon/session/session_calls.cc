@@ -176,6 +176,7 @@ void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolA
     shown_.insert(pool);
   }
   access.set_granularity_bytes(device.info().granularity);
+  access.set_limit_bytes(engine_.ledger().pool(pool).spec().limit);
   if (!MayLease(pool)) access.set_device_node(device.Node());
 }
 
