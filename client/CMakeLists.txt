@@ -20,10 +20,18 @@ add_library(commpool_placement STATIC
   ${packer_sources})
 target_include_directories(commpool_placement PUBLIC ${PROJECT_SOURCE_DIR})
 
+# The calls to the daemon, apart so that they can be measured without mapping a slab.
+add_library(commpool_session OBJECT
+  src/channel.cc
+  src/process.cc
+  src/session.cc
+  ${generated}/commpool/v1/session.pb-c.c)
+target_include_directories(commpool_session SYSTEM PUBLIC ${generated})
+target_link_libraries(commpool_session PUBLIC commpool_common ${PROTOBUF_C_ARCHIVE})
+
 add_library(commpool SHARED
   src/agreement.cc
   src/c_api.cc
-  src/channel.cc
   src/cuda_device.cc
   src/group.cc
   src/host_mapping.cc
@@ -31,24 +39,22 @@ add_library(commpool SHARED
   src/nccl_exchange.cc
   src/placement.cc
   src/placement_steps.cc
-  src/process.cc
   src/registrar.cc
-  src/session.cc
   src/slabs.cc
-  src/stream_order.cc
-  ${generated}/commpool/v1/session.pb-c.c)
+  src/stream_order.cc)
 add_library(commpool::commpool ALIAS commpool)
 target_include_directories(commpool PUBLIC include)
-target_include_directories(commpool SYSTEM PRIVATE ${generated})
-target_link_libraries(commpool PRIVATE commpool_common commpool_placement ${PROTOBUF_C_ARCHIVE})
+target_link_libraries(commpool PRIVATE commpool_placement commpool_session)
 # nodelete: the fork and exit handlers must outlive a dlclose.
 target_link_options(commpool PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map LINKER:-z,nodelete)
 set_target_properties(commpool PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map)
 # So that a planned acquire is one function, not a call into each of four files.
-target_compile_options(commpool PRIVATE -fno-semantic-interposition)
-set_target_properties(commpool PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
+foreach(part commpool commpool_session)
+  target_compile_options(${part} PRIVATE -fno-semantic-interposition)
+  set_target_properties(${part} PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
+endforeach()
 
 if(COMMPOOL_PYTHON)
   add_subdirectory(python)
