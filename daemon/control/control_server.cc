@@ -1,6 +1,7 @@
 #include "daemon/control/control_server.h"
 
 #include <absl/synchronization/mutex.h>
+#include <grpc/grpc.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/grpcpp.h>
 #include <sys/stat.h>
@@ -313,6 +314,8 @@ ControlServer::ControlServer(EventLoop& loop, Engine& engine, const std::filesys
   // Otherwise any client could fill the log by sending strings that are not UTF-8.
   google::protobuf::SetLogHandler([](google::protobuf::LogLevel, const char*, int,
                                      const std::string& message) { Log(Level::kDebug, message); });
+  // Never undone. For ten seconds after a large reply, gRPC's last shutdown would wait on a poller.
+  grpc_init();
   impl_ = std::make_unique<Impl>(loop, engine, socket);
 }
 
