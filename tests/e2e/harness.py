@@ -63,13 +63,25 @@ def find_grpcurl():
     return found
 
 
-class GrpcError(Exception):
-    """A call that failed. `code` is a name such as "NOT_FOUND"."""
+class CallError(Exception):
+    """A gRPC or session call that failed. `code` is a name such as "NOT_FOUND"."""
 
     def __init__(self, code, message):
-        super().__init__(f"{code}: {message}")
+        super().__init__(code, message)
         self.code = code
         self.message = message
+
+
+@contextlib.contextmanager
+def refused(code, words=""):
+    """Expects a call to fail with `code`, and with `words` in its message."""
+    try:
+        yield
+    except CallError as error:
+        outcome = (error.code, words if words in error.message else error.message)
+    else:
+        outcome = "success"
+    assert outcome == (code, words), f"expected {code} with {words!r}, not {outcome}"
 
 
 class Daemon:
@@ -155,15 +167,19 @@ class Daemon:
     def leases(self):
         return json.loads(self.ctl("leases", "--json"))["leases"]
 
+    def states(self):
+        """The state of each lease, such as "ACTIVE", by its id."""
+        return {lease["id"]: lease["state"].removeprefix("LEASE_STATE_") for lease in self.leases()}
+
     def grpcurl(self, method, request=None):
         """Calls a method, of Allocator unless it has a "/". Returns grpcurl's JSON as it is, with
-        camelCase keys and 64-bit numbers as strings, or raises GrpcError."""
+        camelCase keys and 64-bit numbers as strings, or raises CallError."""
         if "/" not in method:
             method = f"commpool.v1.Allocator/{method}"
         options = ["-plaintext", "-emit-defaults", "-d", json.dumps(request or {})]
         done = run(find_grpcurl(), *options, self.address, method)
         if done.returncode > 64:
             message = done.stderr.partition("Message:")[2].strip()
-            raise GrpcError(GRPC_CODES[done.returncode - 64], message)
+            raise CallError(GRPC_CODES[done.returncode - 64], message)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)

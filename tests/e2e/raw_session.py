@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from harness import BUILD
+from harness import BUILD, CallError
 
 _descriptors = descriptor_pool.DescriptorPool()
 _bytes = (BUILD / "daemon" / "generated" / "descriptors.bin").read_bytes()
@@ -27,15 +27,6 @@ def message(name):
 
 Request = message("SessionRequest")
 Reply = message("SessionReply")
-
-
-class SessionError(Exception):
-    """A call that failed. `code` is a name such as "NOT_FOUND"."""
-
-    def __init__(self, code, text):
-        super().__init__(code, text)
-        self.code = code
-        self.message = text
 
 
 @dataclass
@@ -68,7 +59,7 @@ class Session:
         return self
 
     def __exit__(self, *_):
-        with contextlib.suppress(OSError, SessionError, EOFError):
+        with contextlib.suppress(OSError, CallError, EOFError):
             self.call(goodbye={})
         self.socket.close()
         for fd in self._fds:
@@ -91,7 +82,7 @@ class Session:
         if reply.HasField("error"):
             code = _descriptors.FindEnumTypeByName("commpool.v1.ErrorCode").values_by_number
             name = code[reply.error.code].name.removeprefix("ERROR_CODE_")
-            raise SessionError(name, reply.error.message)
+            raise CallError(name, reply.error.message)
         return reply, fds[0] if fds else None
 
     def call(self, fds=(), **call):
@@ -144,7 +135,7 @@ def _serve(path, pipe, uid):
         function, args, kwargs = pipe.recv()
         try:
             pipe.send(function(session, *args, **kwargs))
-        except SessionError as error:
+        except CallError as error:
             pipe.send(error)
 
 
@@ -177,7 +168,7 @@ class Holder:
     def do(self, function, *args, **kwargs):
         self._pipe.send((function, args, kwargs))
         result = self._pipe.recv()
-        if isinstance(result, SessionError):
+        if isinstance(result, CallError):
             raise result
         return result
 

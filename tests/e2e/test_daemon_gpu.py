@@ -1,0 +1,120 @@
+"""GPU pools, on the simulated driver."""
+
+import os
+
+import pytest
+
+from harness import SIM, GiB, MiB, refused, wait_until
+from raw_session import Session
+
+
+def gpus(daemon):
+    return [pool["name"] for pool in daemon.pools()[1:]]
+
+
+def slab_fds(daemon):
+    return [fd for fd in daemon.fds() if "memfd:" in fd]
+
+
+def test_each_gpu_has_a_pool_named_by_its_uuid(start_daemon):
+    daemon = start_daemon(
+        "--gpu-limit", "25%", sim=True, env={"COMMPOOL_SIM_GPU_BYTES": "8589934592"}
+    )
+    _, first, second = daemon.pools()
+    assert first["name"].startswith("GPU-")
+    assert first["name"] != second["name"]
+    assert (first["limit_bytes"], first["granularity_bytes"]) == (2 * GiB, 2 * MiB)
+
+
+def test_slab_is_exported_without_a_context_and_only_its_fd_is_kept(start_daemon, tmp_path):
+    trace = tmp_path / "trace"
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_TRACE": str(trace)})
+    with Session(daemon.client_socket) as session:
+        gpu = gpus(daemon)[1]
+        session.open_gpu(gpu)
+        slab = session.lease(3 * MiB, gpu)
+        assert slab.size == daemon.pool(gpu)["leased_bytes"] == 4 * MiB
+        assert slab_fds(daemon) == [os.readlink(f"/proc/self/fd/{slab.fd}")]
+    wait_until(lambda: slab_fds(daemon) == [])
+    calls = [line.split()[1] for line in trace.read_text().splitlines()]
+    assert calls[-3:] == ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemRelease"]
+    assert [call for call in calls if "Ctx" in call] == []
+
+
+def test_lease_needs_a_read_write_fd_of_that_very_gpu(start_daemon, tmp_path):
+    # With the order reversed, an ordinal is not a minor number.
+    daemon = start_daemon(sim=True, env={"CUDA_VISIBLE_DEVICES": "1,0"})
+    gpu, other_gpu = gpus(daemon)
+    node = SIM / "dev" / "nvidia1"
+    with Session(daemon.client_socket) as session:
+        assert session.call(open_pool={"pool": gpu}).pool.device_node == str(node)
+        for path, flags in [
+            (SIM / "dev" / "nvidia0", os.O_RDWR),
+            (tmp_path / "file", os.O_RDWR | os.O_CREAT),
+            (node, os.O_RDONLY),
+            (node, os.O_PATH | os.O_RDWR),
+        ]:
+            fd = os.open(path, flags)
+            with refused("PERMISSION_DENIED", str(node)):
+                session.call([fd], open_pool={"pool": gpu})
+            os.close(fd)
+        with refused("PERMISSION_DENIED", str(node)):
+            session.lease(MiB, gpu)
+
+        assert session.open_gpu(gpu).device_node == ""
+        assert session.lease(MiB, gpu).size == 2 * MiB
+        with refused("PERMISSION_DENIED"):
+            session.lease(MiB, other_gpu)
+
+
+def test_nobody_may_lease_on_a_gpu_whose_node_is_unknown(start_daemon):
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": "nvmlDeviceGetMinorNumber"})
+    with Session(daemon.client_socket) as session:
+        with refused("PERMISSION_DENIED", "NVML"):
+            session.open_gpu(gpus(daemon)[0])
+        assert session.lease(MiB).size == MiB
+
+
+def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon):
+    daemon = start_daemon(sim=True)
+    gpu = gpus(daemon)[0]
+    with Session(daemon.client_socket) as session, open(os.memfd_create("made-here")) as made:
+        session.open_gpu(gpu)
+        session.release(session.lease(2 * MiB, gpu))
+        slab = session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT")
+        assert slab.fd is None
+        assert slab_fds(daemon) == []  # The warm slab has made way.
+
+        session.call([made.fileno()], deposit_slab={"lease_id": slab.id})
+        with refused("FAILED_PRECONDITION", "already has its slab"):
+            session.call([made.fileno()], deposit_slab={"lease_id": slab.id})
+        assert daemon.leases()[0]["origin"] == "SLAB_ORIGIN_CLIENT"
+        wait_until(lambda: slab_fds(daemon) == ["/memfd:made-here (deleted)"])
+
+        session.release(slab)
+        session.release(session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT"))  # No deposit.
+        wait_until(lambda: slab_fds(daemon) == [] and daemon.pool(gpu)["idle_bytes"] == 0)
+
+
+def test_warm_slabs_give_way_when_the_driver_is_out_of_memory(start_daemon):
+    # Error 2 is out of memory. A slab takes two calls, since the first asks for a fabric handle.
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": "cuMemCreate:3:2,cuMemCreate:6:2"})
+    gpu = gpus(daemon)[0]
+    with Session(daemon.client_socket) as session:
+        session.open_gpu(gpu)
+        session.release(session.lease(60 * MiB, gpu))
+        assert session.lease(70 * MiB, gpu).size == 70 * MiB
+        assert daemon.pool(gpu)["idle_bytes"] == 0
+        with refused("OUT_OF_MEMORY", f"pid {os.getpid()}"):
+            session.lease(20 * MiB, gpu)
+
+
+@pytest.mark.parametrize("call", ["cuMemCreate", "cuMemExportToShareableHandle"])
+def test_driver_failure_is_reported_and_leaves_nothing(start_daemon, call):
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": f"{call}:1"})
+    request = {"pool": gpus(daemon)[0], "size_bytes": MiB}
+    before = daemon.pools()
+    with refused("INTERNAL", call):
+        daemon.grpcurl("AcquireLease", request)
+    assert (daemon.pools(), slab_fds(daemon)) == (before, [])
+    assert daemon.grpcurl("AcquireLease", request)["sizeBytes"] == str(2 * MiB)
