@@ -160,6 +160,7 @@ class SimulatedStreams : public SimTest {
 
 TEST_F(SimulatedStreams, RunTheLaterOfTwoUnorderedWritesFirstWhicheverIsAwaited) {
   for (const Stream* awaited : {&stream_, &other_}) {
+    other_.Fill(memory_.data() + 1, 1, 3);  // Older work in the way changes nothing.
     stream_.Fill(memory_.data(), 1, 1);
     other_.Fill(memory_.data(), 1, 2);
     awaited->Synchronize();

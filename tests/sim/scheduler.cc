@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "tests/sim/core.h"
@@ -9,8 +10,13 @@
 namespace commpool::sim {
 namespace {
 
+using Queues = std::vector<std::shared_ptr<Queue>>;
+
+// How far into a queue a race is looked for, so that long queues do not take quadratic time.
+constexpr std::size_t kLookahead = 256;
+
 struct Scheduler {
-  std::vector<std::shared_ptr<Queue>> busy;  // Keeps a destroyed stream's work alive.
+  Queues busy;  // Keeps a destroyed stream's work alive.
   std::uint64_t tickets = 0;
 };
 
@@ -33,6 +39,31 @@ std::map<const Queue*, std::uint64_t> Needs(const Marker& target) {
   return needs;
 }
 
+bool Touches(const Work& work, Range range) {
+  return std::ranges::any_of(work.touches, [&](Range other) { return other.Overlaps(range); });
+}
+
+// Whether `queue` holds later work on the memory of `work`.
+bool CanOvertake(const Queue& queue, const Work& work) {
+  return std::ranges::any_of(queue.pending | std::views::take(kLookahead), [&](const Work& other) {
+    return other.ticket > work.ticket &&
+           std::ranges::any_of(work.touches, [&](Range range) { return Touches(other, range); });
+  });
+}
+
+// The queue with the newest work at its head, unless another can overtake that work.
+std::shared_ptr<Queue> MostHostile(Queues runnable) {
+  auto choice = std::ranges::max_element(
+      runnable, {}, [](const auto& queue) { return queue->pending.front().ticket; });
+  for (;;) {
+    std::shared_ptr<Queue> queue = *choice;
+    runnable.erase(choice);
+    choice = std::ranges::find_if(
+        runnable, [&](const auto& other) { return CanOvertake(*other, queue->pending.front()); });
+    if (choice == runnable.end()) return queue;
+  }
+}
+
 }  // namespace
 
 bool Marker::Passed() const { return queue == nullptr || queue->done >= count; }
@@ -53,26 +84,24 @@ bool Advance(const Marker& marker) {
   auto needs = Needs(marker);
   std::set<const Queue*> waiting_for_peers;
   while (!marker.Passed()) {
-    std::shared_ptr<Queue> newest;
-    bool any_needed = false;
+    Queues runnable;
     for (const std::shared_ptr<Queue>& queue : State().busy) {
-      const Work& work = queue->pending.front();
-      if (waiting_for_peers.contains(queue.get()) ||
-          !std::ranges::all_of(work.after, &Marker::Passed)) {
-        continue;
+      if (!waiting_for_peers.contains(queue.get()) &&
+          std::ranges::all_of(queue->pending.front().after, &Marker::Passed)) {
+        runnable.push_back(queue);
       }
-      any_needed |= needs[queue.get()] > queue->done;
-      if (newest == nullptr || work.ticket > newest->pending.front().ticket) newest = queue;
     }
-    if (!any_needed) return false;
-    if (!newest->pending.front().run()) {
-      waiting_for_peers.insert(newest.get());
+    const auto needed = [&](const auto& queue) { return needs[queue.get()] > queue->done; };
+    if (std::ranges::none_of(runnable, needed)) return false;
+    const std::shared_ptr<Queue> next = MostHostile(std::move(runnable));
+    if (!next->pending.front().run()) {
+      waiting_for_peers.insert(next.get());
       continue;
     }
-    newest->pending.pop_front();
-    ++newest->done;
+    next->pending.pop_front();
+    ++next->done;
     --Counter("queued");
-    if (newest->pending.empty()) std::erase(State().busy, newest);
+    if (next->pending.empty()) std::erase(State().busy, next);
   }
   return true;
 }
@@ -92,9 +121,7 @@ void Finish(const Marker& marker) {
 bool HasQueuedWork(Range range) {
   for (const std::shared_ptr<Queue>& queue : State().busy) {
     for (const Work& work : queue->pending) {
-      for (const Range touched : work.touches) {
-        if (touched.Overlaps(range)) return true;
-      }
+      if (Touches(work, range)) return true;
     }
   }
   return false;

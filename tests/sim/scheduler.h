@@ -1,8 +1,8 @@
 // Runs queued work as late, and as far out of order, as CUDA's rules allow.
 //
 // Nothing runs until someone waits. Then the newest work that may run goes first, whatever its
-// stream, and older work that the wait does not depend on stays queued. So of two uses of the same
-// bytes with no wait between them, the later one always comes first.
+// stream, and older work that the wait does not depend on stays queued. Of two queued uses of the
+// same bytes with no wait between them, the later one comes first.
 #pragma once
 
 #include <cstdint>
