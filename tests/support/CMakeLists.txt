@@ -8,3 +8,5 @@ target_link_libraries(commpool_test_support
 if(COMMPOOL_DAEMON)
   add_dependencies(commpool_test_support commpoold commpoolctl)
 endif()
+
+commpool_test(support_test SOURCES ranks_test.cc LIBRARIES commpool_test_support)

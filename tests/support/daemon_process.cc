@@ -24,6 +24,11 @@ std::uint64_t Number(const Json& object, const char* field) {
   return value.is_string() ? std::stoull(value.get<std::string>()) : value.get<std::uint64_t>();
 }
 
+void AddDefault(std::vector<std::string>& flags, const std::string& flag,
+                const std::string& value) {
+  if (std::ranges::count(flags, flag) == 0) flags.insert(flags.end(), {flag, value});
+}
+
 bool Listens(const std::filesystem::path& dir) {
   const sockaddr_un address = SocketAddress(ClientSocketPath(dir));
   return std::filesystem::exists(ControlSocketPath(dir)) &&
@@ -75,10 +80,9 @@ DaemonProcess::DaemonProcess(std::vector<std::string> flags, Environment environ
     : DaemonView(TempDir::path()) {
   if (sim::Present()) {
     environment.try_emplace("LD_LIBRARY_PATH", sim::Directory());
-    if (std::ranges::count(flags, "--device-nodes") == 0) {
-      flags.insert(flags.end(), {"--device-nodes", sim::Directory() / "dev"});
-    }
+    AddDefault(flags, "--device-nodes", sim::Directory() / "dev");
   }
+  AddDefault(flags, "--log-level", "warning");
   flags.insert(flags.begin(), {Program("commpoold"), "--dir", dir()});
   process_.emplace(std::move(flags), environment);
   if (!WaitUntil([&] { return process_->Poll() || Listens(dir()); }) || process_->Poll()) {
