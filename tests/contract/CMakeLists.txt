@@ -1,0 +1,20 @@
+# One program for every back end. The GPU bundle runs it on a real driver.
+add_executable(contract_test
+  backend.cc
+  buffers_test.cc
+  collectives_test.cc
+  fixture.cc
+  ranks_test.cc
+  registration_test.cc
+  streams_test.cc)
+target_link_libraries(contract_test
+  PRIVATE commpool commpool_test_support GTest::gmock GTest::gtest_main)
+
+add_test(NAME contract.host COMMAND contract_test --gtest_brief=1)
+set_tests_properties(contract.host PROPERTIES ENVIRONMENT COMMPOOL_TEST_DEVICE=cpu)
+
+foreach(reexport allow refuse)
+  add_test(NAME contract.sim.reexport_${reexport} COMMAND contract_test --gtest_brief=1)
+  set_tests_properties(contract.sim.reexport_${reexport} PROPERTIES ENVIRONMENT
+    "COMMPOOL_TEST_DEVICE=cuda;LD_LIBRARY_PATH=${COMMPOOL_SIM_DIR};COMMPOOL_SIM_REEXPORT=${reexport}")
+endforeach()
