@@ -1,0 +1,135 @@
+// The probe's questions about NCCL on one GPU.
+#include <chrono>
+#include <thread>
+
+#include "tests/gpu/probe_tools.h"
+#include "tests/support/nccl_communicator.h"
+#include "tests/support/wait.h"
+
+namespace commpool::probe {
+namespace {
+
+using testing::Nccl;
+using testing::NcclCommunicator;
+
+bool Logged(ncclResult_t result, const char* call) {
+  Log("  ", call, " -> ", result, ' ', Nccl().ncclGetErrorString(result));
+  return result == ncclSuccess;
+}
+
+double Milliseconds(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+bool RegisterWindow(const NcclCommunicator& communicator, std::byte* data) {
+  ncclWindow_t window = nullptr;
+  return Logged(Nccl().ncclCommWindowRegister(communicator.get(), data, kSize, &window,
+                                              NCCL_WIN_COLL_SYMMETRIC),
+                "ncclCommWindowRegister") &&
+         window != nullptr;
+}
+
+// If the memory is still in use once this process has let go of it, the window holds it.
+void Window() {
+  int version = 0;
+  Rely(Logged(Nccl().ncclGetVersion(&version), "ncclGetVersion"), "NCCL");
+  Finding("NCCL: ", version / 10000, '.', version / 100 % 100, '.', version % 100);
+  const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
+  const Handle handle = Create();
+  std::byte* data = Map(handle);
+  Rely(RegisterWindow(communicator, data), "a window over new memory");
+  const std::int64_t registered = UsedMiB();
+  Unmap(data);
+  PROBE_MUST(cuMemRelease, handle);
+  const bool freed = testing::WaitUntil(
+      [&] { return UsedMiB() <= registered - static_cast<std::int64_t>(kSize >> 20); },
+      testing::Seconds(0.5));
+  Finding("a one-rank window retains its memory: ", freed ? "no" : "yes");
+}
+
+void ImportedWindow() {
+  const Child creator("creator");
+  const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
+  const bool registered = RegisterWindow(communicator, Map(Import(creator.line().Receive().fd)));
+  Finding("a one-rank window over imported memory: ", registered ? "registered" : "refused",
+          " (one rank exports nothing, so a real NCCL's yes proves nothing)");
+}
+
+// The starter passes each rank's note to the other, so this is a barrier too.
+std::string Swap(const std::string& mine) {
+  Parent().Send(mine);
+  return Parent().Receive().text;
+}
+
+ncclUniqueId SharedId(int rank) {
+  ncclUniqueId id = rank == 0 ? testing::NewNcclId() : ncclUniqueId{};
+  const std::string theirs = Swap({id.internal, sizeof id.internal});
+  if (rank != 0) theirs.copy(id.internal, sizeof id.internal);
+  return id;
+}
+
+void OneOfTwo(int rank) {
+  constexpr std::size_t kCount = 1 << 16;
+  constexpr int kRounds = 20;
+  constexpr std::chrono::milliseconds kLateness(500);
+  testing::PoseAsHost(rank);
+  NcclCommunicator communicator(UseContext(), SharedId(rank), rank, 2);
+  const testing::Stream stream(UseContext());
+  std::byte* shard = Map(Create());
+  std::byte* whole = shard + kSize / 2;
+
+  Swap("ready");
+  if (rank == 1) std::this_thread::sleep_for(kLateness);
+  const double waited =
+      Milliseconds([&] { Rely(RegisterWindow(communicator, shard), "a two-rank window"); });
+
+  stream.Write(shard, std::vector<float>(kCount, static_cast<float>(rank + 1)));
+  communicator.AllGather(shard, whole, kCount, stream);
+  const std::vector<float> gathered = stream.Read<float>(whole, 2 * kCount);
+  Rely(gathered.front() == 1 && gathered.back() == 2, "a two-rank all-gather");
+  const double took = Milliseconds([&] {
+    for (int i = 0; i < kRounds; ++i) communicator.AllGather(shard, whole, kCount, stream);
+    stream.Synchronize();
+  });
+
+  if (rank == 0) {
+    Finding("two ranks on one GPU all-gather 256 KiB each in ", took / kRounds, " ms");
+    Finding("a window waited ", waited, " ms for a rank that was ", kLateness.count(), " ms late");
+    communicator.AllGather(shard, whole, kCount, stream);
+    const auto idle = [&] { return Cuda().cuStreamQuery(stream.get()) != CUDA_ERROR_NOT_READY; };
+    Rely(!testing::WaitUntil(idle, testing::Seconds(0.2)), "a collective waiting for its peer");
+    const double freed = Milliseconds([&] {
+      communicator.Abort();
+      Rely(testing::WaitUntil(idle, testing::Seconds(10)), "an abort freeing the stream");
+    });
+    PROBE_MUST(cuStreamQuery, stream.get());
+    Finding("an abort frees a stream that waits for its peer in ", freed, " ms");
+  }
+  Swap("done");
+}
+
+void TwoRanks() {
+  Child first("rank-0");
+  Child second("rank-1");
+  for (std::string note; note != "done";) {
+    note = first.line().Receive().text;
+    first.line().Send(second.line().Receive().text);
+    second.line().Send(note);
+  }
+  Rely(first.Succeeds() && second.Succeeds(), "two ranks on one GPU");
+}
+
+}  // namespace
+
+Roles NcclRoles() {
+  return {{"window", Window},
+          {"imported-window", ImportedWindow},
+          {"two-ranks", TwoRanks},
+          {"rank-0", [] { OneOfTwo(0); }},
+          {"rank-1", [] { OneOfTwo(1); }}};
+}
+
+}  // namespace commpool::probe
