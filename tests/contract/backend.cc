@@ -21,6 +21,10 @@ bool OnSim() { return OnGpu() && sim::Present(); }
 Device::Device(int ordinal) {
   if (!OnGpu()) return;
   stream_.emplace(context_.emplace(ordinal));
+  // A real context is slow to make, and NCCL keeps state in it, so it outlives each test.
+  if (CUcontext kept = nullptr; !OnSim()) {
+    COMMPOOL_CUDA(cuDevicePrimaryCtxRetain, &kept, context_->gpu().device);
+  }
   name_ = Cat("cuda:", ordinal);
   pool_ = context_->gpu().uuid;
 }
