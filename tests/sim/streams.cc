@@ -73,7 +73,6 @@ std::vector<Stream*> AllStreams() {
 Marker Submit(Stream& stream, Work work) {
   if (stream.capture) {
     if (stream.capture->invalidated) throw Refusal{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
-    ++Counter("captured");
     return {};
   }
   for (Stream* other : AllStreams()) {
