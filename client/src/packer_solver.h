@@ -1,0 +1,58 @@
+// Tries every way of packing one puzzle, and keeps the best result.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "client/src/packer_first_fit.h"
+#include "client/src/packer_handover.h"
+
+namespace commpool::client::packer {
+
+class Solver {
+ public:
+  // Finds a first packing. One that spans no more than `goal` is good enough.
+  Solver(Puzzle puzzle, Bytes goal);
+
+  // The searches refer to the puzzles.
+  Solver(const Solver&) = delete;
+  Solver& operator=(const Solver&) = delete;
+
+  const Packing& best() const { return best_; }
+  Bytes excess() const { return best_.extent - std::min(best_.extent, goal_); }
+
+  // Does a little more work. REQUIRES: excess() > 0.
+  void Improve(Work& work);
+
+ private:
+  // The puzzle as it came, or with guesses built in. A wrong guess may rule out the best packing,
+  // so each form is searched.
+  struct Form {
+    std::optional<Fusion> fusion;
+    std::unique_ptr<FirstFit> first_fit;  // May be null.
+    std::unique_ptr<Search> sweep;
+  };
+
+  struct Runner {
+    Form* form;
+    Search* search;
+    Bytes best_attempt = UINT64_MAX;
+    Bytes best_settled = UINT64_MAX;
+    Work due = 0;
+  };
+
+  void AddForm(std::optional<Fusion> fusion, Work& work);
+  void Run(Runner& runner, Work& work);
+  void Offer(const Form& form, const Packing& packing);
+
+  Puzzle puzzle_;
+  const Bytes goal_;
+  std::deque<Form> forms_;
+  std::vector<Runner> runners_;
+  std::uint64_t improvements_ = 0;
+  Packing best_{.extent = UINT64_MAX};
+};
+
+}  // namespace commpool::client::packer
