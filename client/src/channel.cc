@@ -72,6 +72,11 @@ Reply Channel::Call(Request& request, Seconds limit, int fd) {
 
 void Channel::Shut() { ::shutdown(socket_.get(), SHUT_RDWR); }
 
+bool Channel::IsShut() const {
+  pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};
+  return ::poll(&hang_up, 1, 0) > 0;
+}
+
 void Channel::Send(const Request& request, int fd, Patience& patience) {
   const std::string payload = Serialize(request);
   for (;;) {

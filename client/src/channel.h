@@ -41,6 +41,8 @@ class Channel {
 
   // Makes every call fail, those in progress too.
   void Shut();
+  // Whether either side has ended the connection.
+  bool IsShut() const;
 
   const std::filesystem::path& path() const { return path_; }
 

@@ -30,7 +30,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
     range = {plan_slab_->id, plan_.Offset(node), span};
   }
   const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
-  // A request that can never be met must not cost the group its plan.
+  // A request that can never be met must not take the step off its plan.
   if (departs && following_ && !IsBound(*plan_slab_) && span <= slabs_.pool().limit) {
     LendPlanSlab();
   }
@@ -109,7 +109,7 @@ Range Placement::TakeLoose(Bytes size, Seconds timeout) {
 }
 
 void Placement::Grow(const LooseArena::Growth& growth, Seconds timeout) {
-  if (growth.size <= slabs_.pool().limit) Retire(growth.trade);
+  if (slabs_.MightLease(growth.size)) Retire(growth.trade);
   Slab& slab = slabs_.Lease(growth.size, /*to_register=*/false, timeout);
   slab.role = Role::kLoose;
   loose_.Add(slab.id, slab.size);

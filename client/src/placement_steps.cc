@@ -9,7 +9,7 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
   HeedRevocations();
   agreement_.Together({.topic = Topic::kReserve, .size = size, .layout = recorder_.sequence()});
   const Bytes whole = RoundUp(size, slabs_.pool().granularity);
-  if (whole <= slabs_.pool().limit) Retire(loose_.Empty());
+  if (slabs_.MightLease(whole)) Retire(loose_.Empty());
   Slab& slab = Establish(whole, timeout);
   slab.role = Role::kReserved;
   reserved_.Add(slab.id, slab.size);
@@ -48,7 +48,7 @@ void Placement::MarkStep() {
       });
   if ((must_meet || !agreement_.binding()) && Convene(claim)) replan = false;
   // Without a daemon, the slabs in hand are worth more than a plan.
-  if (replan && (agreement_.binding() || slabs_.daemon_reachable())) Replan();
+  if (replan && (agreement_.binding() || slabs_.MightLease(1))) Replan();
   DeregisterSpent();
   slabs_.Sweep();
   RegisterLateCommunicators();

@@ -109,9 +109,8 @@ void Session::KeepAlive() {
     lock.unlock();
     try {
       Beat();
-      reachable_ = true;
     } catch (const std::exception&) {
-      reachable_ = false;  // Steady steps do not need the daemon, so training goes on.
+      if (channel_.IsShut()) return;  // Steady steps do not need the daemon, so training goes on.
     }
     lock.lock();
   }

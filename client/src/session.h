@@ -62,8 +62,8 @@ class Session {
   void AnnounceRegistration(LeaseId lease, Mode mode, std::span<const std::string> communicators);
   void Release(std::span<const SlabReturn> slabs);
 
-  // False once the daemon is known to be gone or silent.
-  bool reachable() const { return reachable_; }
+  // False once the daemon is gone.
+  bool reachable() const { return !channel_.IsShut(); }
 
   // Changes whenever the set of revoked leases does. Cheap enough for every acquire.
   unsigned revocations() const { return revocations_.load(std::memory_order_relaxed); }
@@ -77,7 +77,6 @@ class Session {
   Channel channel_;
   std::uint64_t daemon_id_ = 0;
   Seconds beat_interval_{};
-  std::atomic<bool> reachable_{true};
   std::atomic<unsigned> revocations_{0};
 
   std::mutex mutex_;

@@ -64,7 +64,11 @@ class Slabs {
 
   unsigned revocations() const { return source_.session ? source_.session->revocations() : 0; }
   bool IsRevoked(const Slab& slab) const;
-  bool daemon_reachable() const { return !source_.session || source_.session->reachable(); }
+
+  // False if a lease of `size` is sure to fail, so that no slab should be traded for it.
+  bool MightLease(Bytes size) const {
+    return size <= source_.pool.limit && (!source_.session || source_.session->reachable());
+  }
 
   Slab& at(SlabId id) { return slabs_.at(id); }
   // In the order of leasing.

@@ -1,0 +1,54 @@
+"""Trains one model twice, stock and through commpool, for tests to compare."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import commpool.torch
+from llama import Llama, Shape, shard
+
+# No length divides by 4, so that FSDP2 pads.
+TINY = Shape(vocabulary=67, width=18, hidden=41, layers=3, heads=3, key_heads=1)
+
+
+def new_model(seed=0, **options):
+    torch.manual_seed(seed)
+    options.setdefault("mesh", init_device_mesh("cpu", (dist.get_world_size(),)))
+    return shard(Llama(TINY), **options)
+
+
+def batches():
+    data = torch.Generator().manual_seed(dist.get_rank())
+    while True:
+        yield torch.randint(TINY.vocabulary, (2, 9), generator=data)
+
+
+def plain_steps(model, steps=4):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for _, tokens in zip(range(steps), batches(), strict=False):
+        loss = model(tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss
+
+
+def bits(tensor):
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    assert tensor.isfinite().all()
+    return tensor.detach().flatten().view(torch.uint8).tolist()
+
+
+def outcome(model, train):
+    losses = [bits(loss) for loss in train(model)]
+    assert losses
+    return losses, [bits(parameter) for parameter in model.parameters()]
+
+
+def compare_with_stock(make=new_model, train=plain_steps, **options):
+    """Asserts equal losses and parameters, with freed buffers full of NaN. Returns the stats."""
+    stock = outcome(make(), train)
+    model = make()
+    with commpool.torch.install(model, poison=True, **options) as pool:
+        assert outcome(model, train) == stock
+        return pool.stats()
