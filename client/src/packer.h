@@ -29,8 +29,8 @@ struct Packing {
   Bytes extent = 0;            // The highest offset + size.
 };
 
-// Gives items that are ever live together disjoint ranges. Each offset is a sum of sizes, so it is
-// aligned as they all are.
+// Gives items that are ever live together disjoint ranges. Each offset is made of sizes by adding
+// and subtracting, so it is aligned as they all are.
 //
 // Pure: equal items give an equal packing on every machine, because the search is bounded by a
 // count of work and never by time.

@@ -18,7 +18,7 @@ std::unique_ptr<FirstFit> FirstFit::Make(const Puzzle& puzzle, Work& work) {
     for (const Span& span : puzzle.blocks[i].spans) spans.emplace_back(span.begin, span.end, i);
   }
   std::ranges::sort(spans);
-  std::vector<std::vector<std::uint32_t>> neighbours(puzzle.blocks.size());
+  Neighbours neighbours(puzzle.blocks.size());
   std::size_t overlaps = 0;
   for (auto span = spans.begin(); span != spans.end(); ++span) {
     const auto [begin, end, block] = *span;
@@ -32,7 +32,7 @@ std::unique_ptr<FirstFit> FirstFit::Make(const Puzzle& puzzle, Work& work) {
   return std::make_unique<FirstFit>(puzzle, std::move(neighbours));
 }
 
-FirstFit::FirstFit(const Puzzle& puzzle, std::vector<std::vector<std::uint32_t>> neighbours)
+FirstFit::FirstFit(const Puzzle& puzzle, Neighbours neighbours)
     : blocks_(puzzle.blocks), neighbours_(std::move(neighbours)) {
   for (std::uint32_t i = 0; i < blocks_.size(); ++i) order_.emplace_back(0, i);
 }

@@ -17,7 +17,9 @@ class FirstFit : public Search {
   // `puzzle` must outlive the search.
   static std::unique_ptr<FirstFit> Make(const Puzzle& puzzle, Work& work);
 
-  FirstFit(const Puzzle& puzzle, std::vector<std::vector<std::uint32_t>> neighbours);
+  FirstFit(const Puzzle& puzzle, Neighbours neighbours);
+
+  const Neighbours& neighbours() const { return neighbours_; }
 
   Packing Attempt(Bytes goal, Work& work) override;
 
@@ -30,7 +32,7 @@ class FirstFit : public Search {
   Packing Place(Order& order, Work& work) const;
 
   const std::vector<Block>& blocks_;
-  const std::vector<std::vector<std::uint32_t>> neighbours_;
+  const Neighbours neighbours_;
   Order order_;
   std::uint64_t attempts_ = 0;
   Random random_;

@@ -8,6 +8,9 @@
 
 namespace commpool::client::packer {
 
+// For each block, those that are ever live with it.
+using Neighbours = std::vector<std::vector<std::uint32_t>>;
+
 // Packs one puzzle again and again. Each attempt gives more weight to the blocks that the one
 // before left too high.
 class Search {
@@ -18,14 +21,20 @@ class Search {
   virtual Packing Attempt(Bytes goal, Work& work) = 0;
 };
 
-// SplitMix64. The standard library's distributions differ between implementations.
+// Scrambles the bits, as SplitMix64 does.
+constexpr std::uint64_t Mix(std::uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+// The standard library's distributions differ between implementations.
 class Random {
  public:
-  std::int64_t Below(std::int64_t bound) {
-    std::uint64_t z = state_ += 0x9e3779b97f4a7c15;
-    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
-    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
-    return static_cast<std::int64_t>((z ^ (z >> 31)) % static_cast<std::uint64_t>(bound));
+  template <typename Integer>
+  Integer Below(Integer bound) {
+    state_ += 0x9e3779b97f4a7c15;
+    return static_cast<Integer>(Mix(state_) % static_cast<std::uint64_t>(bound));
   }
 
  private:

@@ -7,6 +7,12 @@
 #include "client/src/packer_tiling.h"
 
 namespace commpool::client::packer {
+namespace {
+
+// With more than this for each block, there are too many layouts to backtrack through.
+constexpr std::size_t kFewNeighbours = 16;
+
+}  // namespace
 
 Solver::Solver(Puzzle puzzle, Bytes goal) : puzzle_(std::move(puzzle)), goal_(goal) {
   // Before the split, because a split on sums that are equal by chance can spoil a tiling.
@@ -17,21 +23,44 @@ Solver::Solver(Puzzle puzzle, Bytes goal) : puzzle_(std::move(puzzle)), goal_(go
   Work work = 0;  // This much is done whatever the budget.
   SplitHandovers(puzzle_, work);
   AddForm(std::nullopt, work);
+  if (const FirstFit* first_fit = forms_[0].first_fit.get(); first_fit != nullptr && excess() > 0) {
+    std::size_t neighbours = 0;
+    for (const auto& others : first_fit->neighbours()) neighbours += others.size();
+    if (neighbours <= kFewNeighbours * puzzle_.blocks.size()) {
+      backtracker_.emplace(puzzle_, first_fit->neighbours());
+    }
+  }
 }
 
 void Solver::Improve(Work& work) {
-  if (++improvements_ == 1) {
+  Runner& next = *std::ranges::min_element(runners_, {}, &Runner::due);
+  if (backtracker_ && backtracker_due_ <= next.due) {
+    Backtrack(work);
+  } else if (!std::exchange(fused_, true)) {
     Fusion fusion(puzzle_, work);
     if (fusion.puzzle().blocks.size() < puzzle_.blocks.size()) AddForm(std::move(fusion), work);
-  } else if (improvements_ == 2) {
+  } else if (!std::exchange(plugged_, true)) {
     Puzzle plugged = puzzle_;
     PlugHoles(plugged, work);
     if (plugged.blocks.size() > puzzle_.blocks.size()) {
       AddForm(Fusion(std::move(plugged), work), work);
     }
   } else {
-    Run(*std::ranges::min_element(runners_, {}, &Runner::due), work);
+    Run(next, work);
   }
+}
+
+// It aims in turn for the goal and for halfway there, first without floating blocks and then with.
+void Solver::Backtrack(Work& work) {
+  const Work before = work;
+  const Bytes capacity = goal_ + (backtracks_ % 2 == 0 ? 0 : excess() / 2);
+  const bool may_float = backtracks_++ % 4 >= 2;
+  const Work allowance = 600'000 + 200 * puzzle_.blocks.size();
+  if (const auto packing = backtracker_->Fit(capacity, may_float, allowance, work)) {
+    // Blocks that hang from the top would otherwise have offsets that are not aligned.
+    Offer(forms_[0], forms_[0].first_fit->Settle(*packing, work));
+  }
+  backtracker_due_ += (work - before) / 2;  // It gets two shares.
 }
 
 void Solver::AddForm(std::optional<Fusion> fusion, Work& work) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/src/packer_backtrack.h"
 #include "client/src/packer_first_fit.h"
 #include "client/src/packer_handover.h"
 
@@ -45,13 +46,18 @@ class Solver {
 
   void AddForm(std::optional<Fusion> fusion, Work& work);
   void Run(Runner& runner, Work& work);
+  void Backtrack(Work& work);
   void Offer(const Form& form, const Packing& packing);
 
   Puzzle puzzle_;
   const Bytes goal_;
   std::deque<Form> forms_;
   std::vector<Runner> runners_;
-  std::uint64_t improvements_ = 0;
+  std::optional<Backtracker> backtracker_;
+  std::uint64_t backtracks_ = 0;
+  Work backtracker_due_ = 0;
+  bool fused_ = false;  // Whether these forms have been tried.
+  bool plugged_ = false;
   Packing best_{.extent = UINT64_MAX};
 };
 

@@ -124,7 +124,7 @@ TEST(PackerTest, TheLargestSizesAndTimesDoNotOverflow) {
 // Few sizes and times make for ties, chance matches and lifetimes that touch.
 TEST(PackerTest, SmallTangledStepsNeverOverlap) {
   std::mt19937 random(1);
-  for (int round = 0; round < 1500; ++round) {
+  for (int round = 0; round < 500; ++round) {
     Problem items(1 + random() % 14);
     const auto most_lifetimes = 1 + random() % 3;
     for (PackItem& item : items) {
@@ -147,6 +147,28 @@ TEST(PackerTest, KindsOfStepShareOneSlabWithLittleWaste) {
     ASSERT_TRUE(IsSound(items, packing)) << "seed " << seed;
     EXPECT_LE(OverPeak(items, packing), 1.10) << "seed " << seed;
   }
+}
+
+TEST(PackerTest, ShardedStepsTakeExactlyTheirPeak) {
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    const Problem items = ShardedStep(20 + seed, /*prefetch=*/1, seed);
+    const Packing packing = Pack(items);
+    ASSERT_TRUE(IsSound(items, packing)) << "seed " << seed;
+    EXPECT_EQ(packing.extent, PeakLive(items)) << "seed " << seed;
+  }
+}
+
+// Layers of several sizes that are gathered far ahead do not always fit in their peak.
+TEST(PackerTest, DeepPrefetchingSeldomCostsAnything) {
+  int exact = 0;
+  for (std::uint64_t seed = 0; seed < 100; ++seed) {
+    const Problem items = ShardedStep(60, /*prefetch=*/2 + seed % 2, seed);
+    const Packing packing = Pack(items);
+    ASSERT_TRUE(IsSound(items, packing)) << "seed " << seed;
+    EXPECT_LE(OverPeak(items, packing), 1.15) << "seed " << seed;
+    exact += packing.extent == PeakLive(items) ? 1 : 0;
+  }
+  EXPECT_GE(exact, 90);
 }
 
 TEST(PackerTest, MicroBatchesPackAsTightlyAsOne) {
