@@ -13,7 +13,7 @@ import pytest
 from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run
 
 MAKE_BUNDLE = REPO / "tests/gpu/make_bundle.py"
-STEPS = ["probe", "example-local", "example-symmetric", "demo", "contract"]
+STEPS = ["probe", "example-local", "example-symmetric", "demo", "bench", "contract"]
 
 # Covers each path before "--" in a private mount namespace, then runs the rest.
 HIDE = """
@@ -81,6 +81,7 @@ def test_every_step_passes_with_the_build_and_the_system_grpc_out_of_reach(
     assert verdicts(report) == dict.fromkeys(STEPS, "passed")
     for words in ["SIMULATED", "ran on gloo", "1 x Simulated GPU", "NCCL: 2.", "torch: 2."]:
         assert words in report
+    assert "Skipped: torch sees no GPU" in report
     assert re.search(r"PASSED: [1-9]\d+ tests", report)
     assert sorted(os.listdir(tmp_path / "out")) == ["log.txt", "report.md"]
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-TOTAL_SECONDS = 450
+TOTAL_SECONDS = 570
 GRACE_SECONDS = 3
 
 
@@ -47,6 +47,7 @@ def steps(daemon_flags: list[str | Path]) -> list[Step]:
         Step("example-local", 35, [*private, HERE / "bin/collectives", "--local"]),
         Step("example-symmetric", 35, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 120, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
+        Step("bench", 120, [sys.executable, HERE / "tests/bench/gpu.py"]),
         Step("contract", 400, [HERE / "tests/bin/contract_test"]),
     ]
 
@@ -76,9 +77,10 @@ def environment() -> dict[str, str]:
         "NCCL_DEBUG": "WARN",
         **inherited,
         "PATH": joined(HERE / "bin", os.getenv("PATH")),
-        "PYTHONPATH": joined(HERE / "python", os.getenv("PYTHONPATH")),
+        "PYTHONPATH": joined(HERE / "python", HERE / "examples", os.getenv("PYTHONPATH")),
         "LD_LIBRARY_PATH": joined(os.getenv("LD_LIBRARY_PATH"), *nccl_directories()),
         "PYTHONDONTWRITEBYTECODE": "1",
+        "COMMPOOL_BUILD_DIR": str(HERE),
         "COMMPOOL_TEST_DEVICE": "cuda",
     }
 
@@ -172,6 +174,8 @@ def report(simulated: bool, driver: str, outcomes: list[Outcome], planned: int) 
         found = dict.fromkeys(re.sub(r" +\] ", ": ", line) for line in re.findall(pattern, output))
         if found:
             lines += ["", f"## {title}", "", *(f"- {line}" for line in found)]
+    if tables := re.findall(r"(?m)^(?:\| .*|Skipped: torch .*)", output):
+        lines += ["", "## The benchmark", "", *tables]
     return "\n".join([*lines, "", "Every step's output is in log.txt.", ""])
 
 
