@@ -67,7 +67,6 @@ std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
   CLI::App app("Owns this node's pools of host and GPU memory, and leases slabs of them.",
                "commpoold");
   app.set_version_flag("--version", "commpoold " COMMPOOL_VERSION);
-  flags.dir = DefaultDir();
   app.add_option("--dir", flags.dir,
                  "Where to put the sockets; by default $COMMPOOL_DIR, then /run/commpool")
       ->type_name("DIR");
@@ -80,7 +79,9 @@ std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
       "device's memory. A DURATION has a unit: 250ms, 10s, 5m.\n\n"
       "Trainers connect to DIR/public/client.sock. Operators use commpoolctl, or gRPC:\n"
       "  grpcurl -plaintext unix:///run/commpool/control.sock describe commpool.v1.Allocator");
-  return ParseCommandLine(app, argc, argv);
+  const std::optional<int> status = ParseCommandLine(app, argc, argv);
+  if (flags.dir.empty()) flags.dir = DefaultDir();
+  return status;
 }
 
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {

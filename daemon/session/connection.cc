@@ -22,7 +22,9 @@ void Connection::OnReady() {
       Flush();
     }
   } catch (const Failure& failure) {
-    Log(Level::kWarning, "dropping a connection: ", failure.what());
+    // Probes connect and exit all the time.
+    Log(failure.code() == Code::kNotFound ? Level::kDebug : Level::kWarning,
+        "dropping a connection: ", failure.what());
     open = false;
   }
   if (!open) OnDisconnect();
@@ -101,6 +103,7 @@ void Connection::OnDisconnect() {
   if (calls_) {
     TakeBackUnsent();
     if (calls_->Disconnected()) {
+      TakeBackUnsent();  // Bringing the ledger up to date may have granted one more.
       if (peer_->watched()) return;
       Log(Level::kWarning, "a client's process cannot be seen from here, so the closing of its ",
           "socket counts as its death. Run the daemon in the host's PID namespace.");

@@ -1,6 +1,7 @@
 #include "daemon/session/peer.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -50,17 +51,20 @@ ucred Credentials(int socket) {
   return peer;
 }
 
+Failure Gone(pid_t pid) { return Failure(Code::kNotFound, "pid ", pid, " has already ended"); }
+
 // No fd where the kernel, or a seccomp filter, has no pidfds.
 Fd OpenPidfd(int socket, pid_t pid) {
   int fd = -1;
   socklen_t size = sizeof fd;
   if (::getsockopt(socket, SOL_SOCKET, kPeerPidfd, &fd, &size) == 0) return Fd(fd);
-  if (errno != ESRCH && errno != EMFILE) {
-    if (pid == 0) return {};
+  if (errno != ESRCH && errno != EMFILE && pid != 0) {
     fd = static_cast<int>(::syscall(SYS_pidfd_open, pid, 0));
-    if (fd >= 0 || errno == ENOSYS || errno == EPERM) return Fd(fd);
+    if (fd >= 0) return Fd(fd);
   }
-  throw ErrnoFailure(errno, "cannot watch pid ", pid);
+  if (errno == ESRCH) throw Gone(pid);
+  if (errno == EMFILE) throw ErrnoFailure(errno, "cannot watch pid ", pid);
+  return {};
 }
 
 // When the process started, which tells it from a later one with its pid. Nullopt once it has
@@ -101,10 +105,13 @@ Peer::Peer(EventLoop& loop, int socket, Task on_death) {
   tenant_ = TenantOfProcess(credentials.uid, pid_);
   pidfd_ = OpenPidfd(socket, pid_);
   if (pidfd_) {
+    // Had it ended before now, the cgroup above might be that of a later process with its pid.
+    pollfd ended{.fd = pidfd_.get(), .events = POLLIN};
+    if (::poll(&ended, 1, 0) > 0) throw Gone(pid_);
     pidfd_watch_.emplace(loop, pidfd_.get(), std::move(on_death));
   } else if (pid_ != 0) {
     const std::optional<std::string> start_time = StartTime(pid_);
-    if (!start_time) throw ErrnoFailure(ESRCH, "cannot watch pid ", pid_);
+    if (!start_time) throw Gone(pid_);
     poll_.emplace(loop, kPollPeriod, [pid = pid_, start_time, on_death = std::move(on_death)] {
       if (HasEnded(pid, *start_time)) on_death();
     });

@@ -18,8 +18,8 @@ class Peer {
   // Makes the kernel attach the sender to the packets of the sockets that `listener` accepts.
   static void Prepare(int listener);
 
-  // Calls `on_death` when the process has ended; that may destroy the Peer. Throws if the process
-  // is already gone. REQUIRES: `socket` is readable, and nothing has been read from it.
+  // Calls `on_death` when the process has ended; that may destroy the Peer. Throws kNotFound if the
+  // process is already gone. REQUIRES: `socket` is readable, and nothing has been read from it.
   Peer(EventLoop& loop, int socket, Task on_death);
 
   // 0 if the process is outside the daemon's PID namespace.

@@ -4,12 +4,13 @@ import mmap
 import os
 import signal
 import socket
+import sys
 import time
 
 import pytest
 
-from harness import BUILD, MiB, refused, wait_until
-from raw_session import Holder, Session, group
+from harness import BUILD, MiB, refused, run, wait_until
+from raw_session import Holder, Request, Session, group
 
 
 def read(session, slab, size):
@@ -207,3 +208,14 @@ def test_trade_swaps_slabs_in_a_full_pool(start_daemon):
         old = [{"lease_id": session.lease(4 * MiB).id} for _ in range(2)]
         new = session.lease(8 * MiB, trade=old)
         assert daemon.states() == {new.id: "ACTIVE"}
+
+
+def test_socket_that_outlives_the_process_that_connected_it_opens_no_session(daemon):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as inherited:
+        script = "import socket, sys; socket.socket(fileno=0).connect(sys.argv[1])"
+        connected = run(sys.executable, "-c", script, daemon.client_socket, stdin=inherited)
+        assert connected.returncode == 0
+        inherited.settimeout(10)
+        inherited.send(Request(id=1, hello={"protocol_version": 1}).SerializeToString())
+        with pytest.raises(ConnectionResetError):
+            inherited.recv(1024)
