@@ -1,6 +1,7 @@
 // The life of sessions, and of leases once they are granted.
 #include "daemon/ledger/ledger.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "daemon/text.h"
@@ -59,9 +60,7 @@ bool Ledger::Disconnect(SessionId id) {
 void Ledger::CloseSession(SessionId id, Cause cause) {
   Session& session = sessions_.at(id);
   RefuseAll(session);
-  while (!session.leases.empty()) {
-    LetGo(leases_.at(*session.leases.begin()), /*clean=*/false, Slab::kDestroy, cause);
-  }
+  for (Lease* lease : InOrder(session)) LetGo(*lease, /*clean=*/false, Slab::kDestroy, cause);
   session_deadlines_.Clear(id);
   sessions_.erase(id);
   Settle();
@@ -90,7 +89,7 @@ void Ledger::Register(SessionId session, LeaseId id, Registration registration,
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
   CheckReturns(session, slabs);
   for (const auto [id, unclean] : slabs) {
-    LetGo(leases_.at(id), !unclean, Slab::kMayKeep, Cause::kReleased);
+    LetGo(HeldBy(session, id), !unclean, Slab::kMayKeep, Cause::kReleased);
   }
   Settle();
 }
@@ -159,13 +158,23 @@ Ledger::NameKey Ledger::NameOf(const Lease& lease) {
   return {lease.pool, lease.tenant, lease.name};
 }
 
+std::vector<Lease*> Ledger::InOrder(const Session& session) {
+  std::vector<Lease*> leases;
+  leases.reserve(session.leases.size());
+  for (const auto& [id, lease] : session.leases) leases.push_back(lease);
+  std::ranges::sort(leases, {}, &Lease::id);
+  return leases;
+}
+
 // Another session's lease gets the same answer as one that does not exist.
 Lease& Ledger::HeldBy(SessionId session, LeaseId id) {
-  if (!sessions_.at(session).leases.contains(id)) {
+  const auto& held = sessions_.at(session).leases;
+  const auto found = held.find(id);
+  if (found == held.end()) {
     throw Failure(Code::kNotFound, "this session has no lease ", Number(id),
                   ": it never had, or has released it");
   }
-  return leases_.at(id);
+  return *found->second;
 }
 
 Lease& Ledger::NotDraining(LeaseId id) {
@@ -199,11 +208,10 @@ void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) 
 
 void Ledger::SetExpired(Session& session, bool expired, Cause cause) {
   if (std::exchange(session.expired, expired) == expired) return;
-  for (const LeaseId id : session.leases) {
-    Lease& lease = leases_.at(id);
-    if (lease.state == LeaseState::kRevoked) continue;
-    lease.state = expired ? LeaseState::kExpired : LeaseState::kActive;
-    effects_.emplace_back(Event{cause, lease});
+  for (Lease* lease : InOrder(session)) {
+    if (lease->state == LeaseState::kRevoked) continue;
+    lease->state = expired ? LeaseState::kExpired : LeaseState::kActive;
+    effects_.emplace_back(Event{cause, *lease});
   }
 }
 

@@ -134,7 +134,7 @@ class Ledger {
     std::string tenant;
     bool expired = false;
     std::set<LeaseId> requests;
-    std::set<LeaseId> leases;
+    std::unordered_map<LeaseId, Lease*> leases;  // Hashed, since every release looks here.
     std::set<LeaseId> revoked;
     std::map<RankKey, int> slabs_by_rank;  // Never zero.
   };
@@ -156,6 +156,7 @@ class Ledger {
   void Grant(Pool::Ready ready);
 
   // In ledger.cc: from a grant to the end of the lease.
+  static std::vector<Lease*> InOrder(const Session& session);
   Lease& HeldBy(SessionId session, LeaseId id);
   Lease& NotDraining(LeaseId id);
   Lease& HeldByTtl(LeaseId id, std::string_view advice);

@@ -179,7 +179,8 @@ void Ledger::Grant(Pool::Ready ready) {
   wait_deadlines_.Clear(lease.id);
   if (lease.holder) {
     Session& session = sessions_.at(lease.holder->session);
-    session.leases.insert(session.leases.end(), session.requests.extract(lease.id));
+    session.requests.erase(lease.id);
+    session.leases.emplace(lease.id, &lease);
     ++session.slabs_by_rank[RankOf(lease)];
     if (session.expired) lease.state = LeaseState::kExpired;
   } else {
