@@ -99,13 +99,16 @@ Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   Lock lock = AwaitOpen();
   if (streams_) streams_->CheckUsable(stream);
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{.group = this});
-  Ticket ticket{};
-  if (!placement_.TryAcquire(size, ticket)) {
-    const Busy busy(*this, lock);
-    ticket = placement_.Acquire(size, timeout);
+  // Straight into the handle: copying a ticket that was just written stalls the processor.
+  if (!placement_.TryAcquire(size, unused_->ticket)) {
+    Ticket ticket{};
+    {
+      const Busy busy(*this, lock);
+      ticket = placement_.Acquire(size, timeout);
+    }
+    unused_->ticket = ticket;  // Only now, since queued releases change which handle is next.
   }
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
-  buffer.ticket = ticket;
   if (streams_) {
     try {
       streams_->Begin(MemoryOf(buffer), stream);
@@ -192,6 +195,11 @@ std::vector<Plan::Entry> Group::PlanEntries() {
 Group::Lock Group::AwaitIdle() {
   birthplace_.Check();
   Lock lock(mutex_);
+  if (busy_ != std::thread::id()) WaitWhileBusy(lock);
+  return lock;
+}
+
+void Group::WaitWhileBusy(Lock& lock) {
   while (busy_ != std::thread::id()) {
     if (busy_ == std::this_thread::get_id()) {
       throw Failure(Code::kFailedPrecondition, "group ", name_,
@@ -199,7 +207,6 @@ Group::Lock Group::AwaitIdle() {
     }
     idle_.wait(lock);  // The busy call has deadlines of its own.
   }
-  return lock;
 }
 
 Group::Lock Group::AwaitOpen() {

@@ -70,9 +70,11 @@ class Group {
   ~Group() = default;
 
   Slabs::Source Open(std::shared_ptr<Session> session, GroupConfig& config);
-  Lock AwaitIdle();
-  Lock AwaitOpen();
-  void GiveBack(Buffer& buffer) noexcept;
+  // These three are on the path of every buffer.
+  [[gnu::always_inline]] inline Lock AwaitIdle();
+  [[gnu::always_inline]] inline Lock AwaitOpen();
+  [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept;
+  [[gnu::noinline]] void WaitWhileBusy(Lock& lock);
   bool Order(const Buffer& buffer, bool poison) noexcept;
   void Shut(Lock& lock, bool deregister);
   void Settle(Lock lock) noexcept;

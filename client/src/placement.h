@@ -55,7 +55,8 @@ class Placement {
 
  private:
   // In placement.cc: buffers.
-  Ticket Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node);
+  [[gnu::always_inline]] inline Ticket Issue(Slab& slab, Bytes offset, Bytes size,
+                                             Plan::NodeId node);
   Range TakeLoose(Bytes size, Seconds timeout);
   void Grow(const LooseArena::Growth& growth, Seconds timeout);
   void HeedRevocations();
