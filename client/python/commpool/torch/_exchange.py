@@ -1,5 +1,7 @@
 """Rank agreement through a process group's store."""
 
+import itertools
+import struct
 import zlib
 from datetime import timedelta
 
@@ -7,65 +9,117 @@ import torch.distributed as dist
 
 # How long ranks that are known to be there get to write or read a verdict.
 _GRACE = 30.0
+# The verdict of a meeting that some rank has left behind. No encoded verdict is this short.
+_VOID = b"void"
+_RUN = struct.Struct("<I?")  # How many ranks in a row, and whether they came. Their vote follows.
+
+Votes = list[bytes | None]
+
+
+def _encode(votes: Votes) -> bytes:
+    """Every rank reads this, so its size must follow how much they differ, not their number."""
+    runs = (
+        _RUN.pack(len(list(run)), vote is not None) + (vote or b"")
+        for vote, run in itertools.groupby(votes)
+    )
+    return zlib.compress(b"".join(runs))
+
+
+def _decode(verdict: bytes, width: int) -> tuple[Votes, int]:
+    """Return the votes, and how many ranks came."""
+    runs, at = zlib.decompress(verdict), 0
+    votes: Votes = []
+    present = 0
+    while at < len(runs):
+        length, came = _RUN.unpack_from(runs, at)
+        at += _RUN.size + came * width
+        votes += [runs[at - width : at] if came else None] * length
+        present += came * length
+    return votes, present
 
 
 class StoreExchange:
-    """A ``commpool.Exchange`` that costs the store a few operations for each rank.
+    """A ``commpool.Exchange`` that costs the store a few small operations for each rank.
 
-    Every rank writes its vote. One rank, the first to see them all or to run out of time, writes
-    the verdict for everyone to read, so that no rank can go on while another gives up.
+    Every rank appends its vote to one key. One rank, the last to come or the first to run out of
+    time, writes the verdict for everyone to read, so that no rank can go on while another gives up.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        # The ranks open their pools in the same order, so this count is the same on all of them.
-        number = store.add(f"commpool/opened/{rank}", 1)
-        self._store = dist.PrefixStore(f"commpool/{number}", store)
+        self._store = store
         self._rank = rank
         self._size = size
+        self._opening = 0  # Which of the pools that have been opened on this store.
 
-    def __call__(self, round: int, mine: bytes, timeout: float) -> list[bytes | None]:
-        store, verdict_key = self._store, f"{round}/verdict"
-        store.set(f"{round}/{self._rank}", mine)  # type: ignore[arg-type]
-        if self._rank == 0:
-            self._wait(self._vote_keys(round), timeout)
-        if self._rank == 0 or not self._wait([verdict_key], timeout):
-            if store.add(f"{round}/judges", 1) == 1:
-                store.set(verdict_key, self._judge(round, len(mine)))  # type: ignore[arg-type]
-            else:
-                store.wait([verdict_key], timedelta(seconds=_GRACE))
-        verdict = zlib.decompress(store.get(verdict_key))
-        came, votes = verdict[: self._size], verdict[self._size :]
-        self._leave(round, came)
-        width = len(mine)
-        return [votes[r * width : (r + 1) * width] if came[r] else None for r in range(self._size)]
+    def __call__(self, round: int, mine: bytes, timeout: float) -> Votes:
+        if round == 0:
+            return self._open(mine, timeout)
+        return self._leave(round, *_decode(self._meet(round, mine, timeout), len(mine)))
 
-    def _vote_keys(self, round: int) -> list[str]:
-        return [f"{round}/{rank}" for rank in range(self._size)]
+    def _open(self, mine: bytes, timeout: float) -> Votes:
+        """Find the number under which the other ranks are opening, and run round 0 there.
 
-    def _wait(self, keys: list[str], timeout: float) -> bool:
+        Each rank counts its openings in the store. But torchrun keeps its store across a restart,
+        and a rank that died before it opened is then behind, among the votes of dead processes.
+        So a rank voids the opening before its own, which moves on whoever waits there. And round
+        0 follows a greeting that needs every rank, so none of its votes is older than any of them.
+        """
+        too_late = None
+        while True:
+            self._opening = self._store.add(f"commpool/opened/{self._rank}", 1)
+            for meeting in ("greeting", 0):
+                self._decide(f"commpool/{self._opening - 1}/{meeting}/verdict", _VOID)
+            if (verdict := self._meet("greeting", b"", timeout)) == _VOID:
+                continue
+            greetings, present = _decode(verdict, 0)
+            if present == self._size:
+                if (verdict := self._meet(0, mine, timeout)) != _VOID:
+                    return self._leave(0, *_decode(verdict, len(mine)))
+                continue
+            # An exchange that lacks a rank fails, and nothing reads the votes of the rest.
+            votes = [None if greeting is None else mine for greeting in greetings]
+            if votes[self._rank] is None:
+                too_late = votes  # Or those who gave up have been restarted, and are on their way.
+                continue
+            self._leave("greeting", votes, present)
+            return too_late if too_late and present == 1 else votes
+
+    def _key(self, meeting: int | str, name: str) -> str:
+        return f"commpool/{self._opening}/{meeting}/{name}"
+
+    def _meet(self, meeting: int | str, mine: bytes, timeout: float) -> bytes:
+        """Vote, and return the verdict."""
+        store, votes, verdict = self._store, *(self._key(meeting, k) for k in ("votes", "verdict"))
+        store.append(votes, struct.pack("<I", self._rank) + mine)  # type: ignore[arg-type]
+        last = store.add(self._key(meeting, "voters"), 1) == self._size
+        if not last and self._wait(verdict, timeout):
+            return store.get(verdict)
+        # Only one rank reads all the votes, unless it dies before it has judged.
+        if store.add(self._key(meeting, "judges"), 1) > 1 and self._wait(verdict, _GRACE):
+            return store.get(verdict)
+        cast = dict(struct.iter_unpack(f"<I{len(mine)}s", store.get(votes)))
+        return self._decide(verdict, _encode(list(map(cast.get, range(self._size)))))
+
+    def _decide(self, key: str, verdict: bytes) -> bytes:
+        """Write a verdict unless there is one. Return the one that stands."""
+        return self._store.compare_set(key, "", verdict)  # type: ignore[arg-type]
+
+    def _wait(self, key: str, timeout: float) -> bool:
         try:
-            self._store.wait(keys, timedelta(seconds=max(timeout, 0.001)))  # 0 would mean for ever.
+            self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means for ever.
         except RuntimeError:  # If the store itself is gone, the next call says so.
             return False
         return True
 
-    def _judge(self, round: int, width: int) -> bytes:
-        keys = self._vote_keys(round)
-        all_came = self._store.check(keys)
-        came = [all_came or self._store.check([key]) for key in keys]
-        present = [key for key, here in zip(keys, came, strict=True) if here]
-        votes = dict(zip(present, self._store.multi_get(present), strict=True))
-        return zlib.compress(bytes(came) + b"".join(votes.get(key, bytes(width)) for key in keys))
-
-    def _leave(self, round: int, came: bytes) -> None:
+    def _leave(self, meeting: int | str, votes: Votes, present: int) -> Votes:
         """Hold rank 0, whose process may be the store's server, until the others have read."""
-        store = self._store
-        if not came[self._rank]:
-            return
-        if all(came):  # Otherwise the keys stay, so that a late rank learns that it was late.
-            store.delete_key(f"{round}/{self._rank}")
-        if store.add(f"{round}/readers", 1) == sum(came):
-            store.set(f"{round}/read", "")
-        if self._rank == 0 and self._wait([f"{round}/read"], _GRACE) and all(came):
-            for key in ("verdict", "judges", "readers", "read"):
-                store.delete_key(f"{round}/{key}")
+        store, read = self._store, self._key(meeting, "read")
+        if votes[self._rank] is None:
+            return votes
+        if store.add(self._key(meeting, "readers"), 1) == present:
+            store.set(read, "")
+        # If a rank was missing the keys stay, so that it learns that it was late.
+        if self._rank == 0 and self._wait(read, _GRACE) and present == self._size:
+            for name in ("votes", "voters", "judges", "verdict", "readers", "read"):
+                store.delete_key(self._key(meeting, name))
+        return votes
