@@ -7,9 +7,9 @@ import argparse
 import functools
 from pathlib import Path
 
-import models
 import torch
 
+import models
 from commpool.torch._recording import rehearse
 
 

@@ -70,8 +70,8 @@ class Experts(nn.Module):
         self.down = nn.Parameter(torch.randn(count, hidden, width) * 0.02)
 
     def forward(self, x):
-        tokens = x.flatten(0, 1)
-        return ((F.silu(tokens @ self.gate) * (tokens @ self.up)) @ self.down).mean(0).view_as(x)
+        tokens = x.unsqueeze(1)
+        return ((F.silu(tokens @ self.gate) * (tokens @ self.up)) @ self.down).mean(1)
 
 
 class Layer(nn.Module):

@@ -3,7 +3,8 @@
 pool = commpool.torch.install(model)  # after fully_shard
 """
 
+from commpool.torch._estimate import Estimate, estimate
 from commpool.torch._fsdp import install
 from commpool.torch._pool import Pool
 
-__all__ = ["Pool", "install"]
+__all__ = ["Estimate", "Pool", "estimate", "install"]

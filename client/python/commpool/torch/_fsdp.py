@@ -11,19 +11,24 @@ from torch import nn
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._journal import FirstSteps
 from commpool.torch._pool import Pool
 
 
 class _AllGather(_internals.AllGather):
     """FSDP2 gathers in place: its input is a slice of the output that it asks for."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, journal: FirstSteps) -> None:
         self._pool = pool
+        self._journal = journal
 
     def allocate(
         self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        return self._pool.empty(size, dtype=dtype)
+        tensor = self._pool.empty(size, dtype=dtype)
+        if "ag_out" in self._journal.wanted:
+            self._journal.watch(tensor, "ag_out")
+        return tensor
 
     def __call__(
         self,
@@ -46,8 +51,9 @@ class _ReduceScatter(_internals.ReduceScatter):
     collective reduces in place inside the input, so that both its operands are registered.
     """
 
-    def __init__(self, pool: Pool, ranks: int) -> None:
+    def __init__(self, pool: Pool, journal: FirstSteps, ranks: int) -> None:
         self._pool = pool
+        self._journal = journal
         self._ranks = ranks
         self._input_length: int | None = None
 
@@ -61,6 +67,8 @@ class _ReduceScatter(_internals.ReduceScatter):
             self._input_length = None
             return torch.empty(size, dtype=dtype, device=device)
         tensor = self._pool.empty(size, dtype=dtype)
+        if "rs_in" in self._journal.wanted:
+            self._journal.watch(tensor, "rs_in")
         self._input_length = length
         return tensor
 
@@ -115,16 +123,23 @@ def install(model: nn.Module, **options: Any) -> Pool:
             )
     defaults = {"process_group": _spanning_group(units), "device": units[0].device}
     pool = Pool(**defaults | options)
+    stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))
+    journal = pool._journal = FirstSteps(lambda: str(stream()))
 
     for unit in units:
         pool._undo.append(functools.partial(setattr, unit, "comms", unit.comms))
-        unit.comms = _AllGather(pool), _ReduceScatter(pool, unit.process_group.size())
+        ranks = unit.process_group.size()
+        unit.comms = _AllGather(pool, journal), _ReduceScatter(pool, journal, ranks)
+
+    def mark_step() -> None:
+        journal.mark_step()
+        pool.mark_step()
 
     @_internals.untraced
     def after_forward(*_: object) -> None:
         if not torch.is_grad_enabled():
-            pool.mark_step()
+            mark_step()
 
     pool._undo.append(model.register_forward_hook(after_forward).remove)
-    pool._undo.append(_internals.after_backward(model, pool.mark_step))
+    pool._undo.append(_internals.after_backward(model, mark_step))
     return pool

@@ -1,4 +1,7 @@
-"""Every use of torch's private names, so that a new release of torch breaks this file or none."""
+"""Every use of torch's private names, so that a new release of torch breaks this file or none.
+
+Those that only ``estimate`` needs are in ``_internals_fake``.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import importlib
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,9 +21,11 @@ from torch.distributed import distributed_c10d
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from commpool.torch._internals import Unit
 
 _STREAMS = ("all_gather_copy_in", "all_gather", "reduce_scatter", "all_reduce")
 
@@ -63,18 +68,22 @@ class _PrivateWorld:
 @contextlib.contextmanager
 def fake_world(size: int) -> Iterator[None]:
     """Makes this thread rank 0 of `size` ranks that do not exist. A job's groups are untouched."""
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Adds the backend.
+    # Imported only now, because this registers a backend.
+    store = importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+    clear_cache = importlib.import_module(
+        "torch.distributed.tensor.debug"
+    )._clear_sharding_prop_cache
     c10d: Any = distributed_c10d
     with _one_fake_world:
         saved = c10d._world, c10d._backend, c10d._default_pg_init_method, sys.excepthook
         c10d._world = _PrivateWorld(c10d._world)
         # DTensor's cache takes meshes of one shape for the same, and would mix the two worlds.
-        _clear_sharding_prop_cache()
+        clear_cache()
         try:
-            dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
+            dist.init_process_group("fake", store=store, rank=0, world_size=size)
             yield
         finally:
-            _clear_sharding_prop_cache()
+            clear_cache()
             for name in c10d._world.pg_names.values():
                 c10d._unregister_process_group(name)
             c10d._world, c10d._backend, c10d._default_pg_init_method, sys.excepthook = saved
@@ -83,7 +92,8 @@ def fake_world(size: int) -> Iterator[None]:
 
 def fake_tensors() -> FakeTensorMode:
     """A mode in which tensors have shapes but no data."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    mode: FakeTensorMode = FakeTensorMode(allow_non_fake_inputs=True)
+    return mode
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -121,43 +131,34 @@ def _states(model: nn.Module) -> list[Any]:
 
 
 def _param_groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
+    """Those that shard their parameters. Replicated ones use no buffers."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group and hasattr(group.mesh_info, "shard_process_group")]
 
 
 def _fsdp_params(state: Any) -> list[Any]:
     return [param for group in _param_groups(state) for param in group.fsdp_params]
 
 
-def wrap_comms(unit: nn.Module, all_gather: Any, reduce_scatter: Any) -> None:
-    """Replaces each of the unit's two comms by what the matching function makes of it."""
-    for group in _param_groups(_state(unit)):
-        group._all_gather_comm = all_gather(group._all_gather_comm)
-        group._reduce_scatter_comm = reduce_scatter(group._reduce_scatter_comm)
-
-
-def units_of(model: nn.Module) -> list[nn.Module]:
-    """One module for each call of fully_shard."""
-    return [state._modules[0] for state in _states(model)]
-
-
-def shard_group_name(unit: nn.Module) -> str:
+def mesh_label(unit: Unit) -> str:
     """The name and size of the mesh dimension that the unit is sharded over, such as `dp8`."""
-    for group in _param_groups(_state(unit)):
-        mesh, dim = group.mesh_info.mesh, group.mesh_info.shard_mesh_dim
-        return f"{mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else 'dp'}{mesh.size(dim)}"
-    return ""
+    mesh, dim = unit._group.mesh_info.mesh, unit._group.mesh_info.shard_mesh_dim
+    return f"{mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else 'dp'}{mesh.size(dim)}"
 
 
-def current_stream_name(unit: nn.Module) -> str:
-    """Which of the streams of FSDP2 is current, or `default`."""
-    state = _state(unit)
-    current = state._device_handle.current_stream()
-    for name in _STREAMS:
-        if getattr(state._comm_ctx, f"{name}_stream", None) == current:
-            return name
-    return "default"
+def stream_namer(model: nn.Module) -> Callable[[], str]:
+    """A function that says which of the streams of FSDP2 is current, or `default`."""
+    states = weakref.WeakSet(_states(model))  # Finalizers hold the function, and they are roots.
+
+    def current() -> str:
+        for state in states:
+            stream = state._device_handle.current_stream()
+            for name in _STREAMS:
+                if getattr(state._comm_ctx, f"{name}_stream", None) == stream:
+                    return name
+        return "default"
+
+    return current
 
 
 def sharded_over(model: nn.Module) -> tuple[int, str] | None:
@@ -238,27 +239,38 @@ def shard_alike(model: nn.Module, twins: dict[nn.Module, nn.Module]) -> None:
     def twin_of(param: Any) -> Any:
         return getattr(twins[param._module_info.module], param._module_info.param_name)
 
+    def reshard_like(group: Any) -> bool | int:
+        if (after := group.post_forward_mesh_info) is None:
+            return False
+        return bool(after.shard_mesh_size == group.mesh_info.shard_mesh_size) or int(
+            after.shard_mesh_size
+        )
+
+    @functools.cache
+    def mesh_info_like(group: Any) -> Any:
+        return dataclasses.replace(group.mesh_info, mesh=mesh_like(group.mesh_info))
+
+    def place(groups: list[Any], twin: nn.Parameter) -> Any:
+        group, param = params[twin]
+        placement = Shard(param.fsdp_placement.dim)
+        if group is groups[0]:
+            return placement
+        return vars(_fsdp_common)["ShardPlacementResult"](placement, mesh_info_like(group))
+
     states = _states(model)
-    params = {twin_of(param): param for state in states for param in _fsdp_params(state)}
+    everywhere = [group for state in states for group in _param_groups(state)]
+    params = {twin_of(param): (group, param) for group in everywhere for param in group.fsdp_params}
     ignored = set(twins[model].parameters()) - params.keys()
     for state in states:
-        groups = _param_groups(state)
-        if len(groups) > 1:
-            raise ValueError("commpool cannot hook a unit whose parameters have different meshes")
-        options: dict[str, Any] = {"mp_policy": state._mp_policy, "ignored_params": ignored}
-        for group in groups:
-            after = group.post_forward_mesh_info
-            whole = after is not None and after.shard_mesh_size == group.mesh_info.shard_mesh_size
-            options["reshard_after_forward"] = whole or (
-                after is not None and after.shard_mesh_size
-            )
-        mesh_info = (groups or [g for s in states for g in _param_groups(s)])[0].mesh_info
-        unit = [twins[module] for module in state._modules]
+        groups = _param_groups(state) or everywhere
+        unit: Any = [twins[module] for module in state._modules]
         fully_shard(
             unit if len(unit) > 1 else unit[0],
-            mesh=mesh_like(mesh_info),
-            shard_placement_fn=lambda twin: Shard(params[twin].fsdp_placement.dim),
-            **options,
+            mesh=mesh_like(groups[0].mesh_info),
+            reshard_after_forward=reshard_like(groups[0]),
+            shard_placement_fn=functools.partial(place, groups),
+            mp_policy=state._mp_policy,
+            ignored_params=ignored,
         )
     for state in states:
         twin_state = _state(twins[state._modules[0]])

@@ -12,9 +12,10 @@ from torch.utils.dlpack import to_dlpack
 import commpool
 from commpool import _native
 from commpool._stats import format_bytes
-from commpool.torch import _internals
+from commpool.torch import _baselines, _internals
 from commpool.torch._exchange import StoreExchange
 from commpool.torch._internals import from_dlpack
+from commpool.torch._journal import Journal
 
 
 @functools.cache
@@ -108,6 +109,7 @@ class Pool:
         # In the order of first use, which is the same on every rank: whether each has been added.
         self._process_groups: dict[dist.ProcessGroup, bool] = {}
         self._undo: list[Callable[[], None]] = []
+        self._journal: Journal | None = None  # Of FSDP2's first steps, for report().
         if process_group is not None:
             self._serve(process_group)
 
@@ -160,7 +162,11 @@ class Pool:
         return self._group.stats()
 
     def report(self) -> str:
-        """Say in a few lines what the pool holds, how it plans and whether registration took."""
+        """Say in a few lines what the pool holds, how it plans and whether registration took.
+
+        After ``install``, it also says what stock FSDP2 and a MemPool would reserve for the same
+        first steps, as ``estimate`` does.
+        """
         stats = self.stats()
         ratio = f" ({stats.reserved_bytes / stats.peak_live_bytes:.2f}x)" if stats.acquires else ""
         return "\n".join(
@@ -169,12 +175,23 @@ class Pool:
                 f"  reserved      {format_bytes(stats.reserved_bytes)} for a live peak of "
                 f"{format_bytes(stats.peak_live_bytes)}{ratio}; "
                 f"{format_bytes(stats.peak_reserved_bytes)} at most",
+                *self._describe_baselines(),
                 f"  plan          {stats.planned_acquires} of {stats.acquires} buffers in "
                 f"{stats.steps} steps; plans {stats.plans}, departures {stats.departures}, "
                 f"daemon calls {stats.daemon_calls}",
                 f"  registration  {self._describe_registration(stats)}",
             ]
         )
+
+    def _describe_baselines(self) -> list[str]:
+        if self._journal is None or not self._journal.events:
+            return []
+        trace = self._journal.trace()
+        return [
+            f"  instead       stock FSDP2 {format_bytes(_baselines.stock_bytes(trace))}, "
+            f"a registered MemPool {format_bytes(_baselines.mem_pool_bytes(trace))} "
+            "(by a model of torch's CUDA allocator)"
+        ]
 
     def _describe_registration(self, stats: commpool.Stats) -> str:
         if not self._registers:

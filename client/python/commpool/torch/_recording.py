@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import random
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule
 
+import commpool
+from commpool.torch import _internals
 from commpool.torch import _internals_fake as internals
-from commpool.trace import Event, Trace
+from commpool.torch._journal import Journal
+from commpool.trace import Trace
 
 Shard = Callable[[nn.Module, DeviceMesh], object]
 Step = Callable[[Callable[..., Any]], object]
@@ -24,69 +28,41 @@ class Recorder:
     """Hooks every unit of a sharded model, and notes each buffer's birth and death."""
 
     def __init__(self, model: nn.Module, *, communicate: bool = True) -> None:
-        self._events: list[Event] = []
-        self._ids = itertools.count()
-        for unit in internals.units_of(model):
-            comm = functools.partial(_Comm, self, unit, communicate)
-            internals.wrap_comms(
-                unit,
-                functools.partial(comm, ("ag_out",)),
-                functools.partial(comm, ("rs_in", "rs_out")),
+        self.journal = Journal(internals.stream_namer(model))
+        for unit in _internals.units(model):
+            gather, reduce = unit.comms if communicate else (None, None)
+            group = internals.mesh_label(unit)
+            unit.comms = (
+                _Comm(self.journal, group, ("ag_out",), gather),
+                _Comm(self.journal, group, ("rs_in", "rs_out"), reduce),
             )
 
-    def mark_step(self) -> None:
-        self._events.append(Event("step"))
 
-    def trace(self) -> Trace:
-        return Trace(tuple(self._events))
-
-    def watch(self, tensor: torch.Tensor, kind: str, unit: nn.Module) -> None:
-        event = Event(
-            "alloc", next(self._ids), tensor.nbytes, kind, internals.shard_group_name(unit)
-        )
-        self._note(event, weakref.ref(unit))
-        freed = event._replace(op="free")
-        weakref.finalize(tensor.untyped_storage(), self._note, freed, weakref.ref(unit))
-
-    # The reference is weak because a finalizer is a root, and the unit holds its gradients.
-    def _note(self, event: Event, unit: weakref.ref[nn.Module]) -> None:
-        if (module := unit()) is not None:
-            self._events.append(event._replace(stream=internals.current_stream_name(module)))
-
-
-class _Comm:
+class _Comm(_internals.AllGather, _internals.ReduceScatter):
     """An all-gather or a reduce-scatter. FSDP2 asks for the buffers of `kinds` in that order."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        unit: nn.Module,
-        communicate: bool,
-        kinds: Sequence[str],
-        real: Any,
-    ) -> None:
-        self._recorder = recorder
-        self._unit = unit
+    def __init__(self, journal: Journal, group: str, kinds: Sequence[str], real: Any) -> None:
+        self._journal = journal
+        self._group = group
         self._kinds = itertools.cycle(kinds)
-        self._real = real if communicate else None
+        self._real = real
 
     def allocate(
-        self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
+        self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        tensor = torch.empty(*size, dtype=dtype, device=device)
-        self._recorder.watch(tensor, next(self._kinds), self._unit)
+        tensor = torch.empty(size, dtype=dtype, device=device)
+        self._journal.watch(tensor, next(self._kinds), self._group)
         return tensor
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
-    ) -> object:
+    ) -> None:
         if self._real is None:
-            return None
+            return
         # gloo's thread may drop its references late, which must not decide when a buffer dies.
         output, source = output_tensor.clone(), input_tensor.clone()
         self._real(output_tensor=output, input_tensor=source, **options | {"async_op": False})
         output_tensor.copy_(output)
-        return None
 
 
 def rehearse(
@@ -97,11 +73,59 @@ def rehearse(
     shard: Shard | None,
     step: Step | None = None,
     steps: int = 3,
+    mark_passes: bool = False,
 ) -> Trace:
-    """Trains a copy of `model` that has no data, as rank 0 of ranks that do not exist.
+    """Train a copy of `model` that has no data, as rank 0 of ranks that do not exist.
 
-    `shard` is None if the model is sharded already. See `estimate` for the other arguments.
+    `shard` is None if the model is sharded already. With `mark_passes`, steps end where `install`
+    would end them, and not after each call of `step`. See `estimate` for the other arguments.
     """
+    with _stage(world_size):
+        fake = internals.fake_tensors()
+        with fake:
+            twins = internals.make_twin(model, keep_hooks=inputs is not None)
+            args, kwargs = internals.fake_like(_arguments(inputs))
+        twin = twins[model]
+        # Meshes are made of real tensors, so this stays outside the mode.
+        if shard is None:
+            internals.shard_alike(model, twins)
+        else:
+            shard(twin, init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",)))
+        if not any(isinstance(module, FSDPModule) for module in twin.modules()):
+            raise commpool.InvalidArgument("shard(copy, mesh) must call fully_shard on the copy")
+        if inputs is None:
+            for module in twin.modules():
+                module.forward = functools.partial(_visit_in_order, module)
+
+        journal = Recorder(twin, communicate=False).journal
+        if mark_passes:
+            _internals.after_backward(twin, journal.mark_step)
+
+        def forward() -> Any:
+            try:
+                output = twin(*args, **kwargs)
+            except Exception as error:
+                error.add_note(
+                    "commpool ran the model on the CPU with tensors that have no data. If its "
+                    "forward pass cannot work that way, leave out the inputs."
+                )
+                raise
+            if mark_passes and not torch.is_grad_enabled():
+                journal.mark_step()
+            return output
+
+        with fake:
+            for _ in range(steps):
+                (step or _train)(forward)
+                twin.zero_grad()
+                if not mark_passes:
+                    journal.mark_step()
+        return journal.trace()
+
+
+@contextlib.contextmanager
+def _stage(world_size: int) -> Iterator[None]:
+    """Shield the rehearsal from the caller's modes, and the caller's state from the rehearsal."""
     python_rng = random.getstate()
     try:
         with (
@@ -111,37 +135,9 @@ def rehearse(
             torch.enable_grad(),
             torch.device("cpu"),
         ):
-            return _rehearse(model, inputs, world_size, shard, step or _train, steps)
+            yield
     finally:
         random.setstate(python_rng)
-
-
-def _rehearse(
-    model: nn.Module, inputs: Any, world_size: int, shard: Shard | None, step: Step, steps: int
-) -> Trace:
-    fake = internals.fake_tensors()
-    with fake:
-        twins = internals.make_twin(model, keep_hooks=inputs is not None)
-        args, kwargs = internals.fake_like(_arguments(inputs))
-    twin = twins[model]
-    # Meshes are made of real tensors, so this stays outside the mode.
-    if shard is None:
-        internals.shard_alike(model, twins)
-    else:
-        shard(twin, init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",)))
-    if not internals.units_of(twin):
-        raise ValueError("shard(model, mesh) must call fully_shard on the model that it is given")
-    if inputs is None:
-        for module in twin.modules():
-            module.forward = functools.partial(_visit_in_order, module)
-
-    recorder = Recorder(twin, communicate=False)
-    with fake:
-        for _ in range(steps):
-            step(lambda: twin(*args, **kwargs))
-            twin.zero_grad()
-            recorder.mark_step()
-    return recorder.trace()
 
 
 def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
