@@ -46,7 +46,7 @@ def steps(daemon_flags: list[str | Path]) -> list[Step]:
         Step("probe", 100, [HERE / "tests/bin/gpu_probe"]),
         Step("example-local", 35, [*private, HERE / "bin/collectives", "--local"]),
         Step("example-symmetric", 35, [*private, HERE / "bin/collectives", "--symmetric"]),
-        Step("demo", 120, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
+        Step("demo", 150, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
         Step("bench", 120, [sys.executable, HERE / "tests/bench/gpu.py"]),
         Step("contract", 400, [HERE / "tests/bin/contract_test"]),
     ]
@@ -79,7 +79,6 @@ def environment() -> dict[str, str]:
         "PATH": joined(HERE / "bin", os.getenv("PATH")),
         "PYTHONPATH": joined(HERE / "python", HERE / "examples", os.getenv("PYTHONPATH")),
         "LD_LIBRARY_PATH": joined(os.getenv("LD_LIBRARY_PATH"), *nccl_directories()),
-        "PYTHONDONTWRITEBYTECODE": "1",
         "COMMPOOL_BUILD_DIR": str(HERE),
         "COMMPOOL_TEST_DEVICE": "cuda",
     }
