@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -120,6 +121,16 @@ def test_every_way_to_describe_one_job_gives_one_answer():
     assert estimate(model, {"tokens": TOKENS}, world_size=4, units=model.blocks).trace == plain
     assert estimate(model, world_size=4, shard=lambda m, mesh: shard(m, mesh=mesh)).trace == plain
     assert estimate(model, world_size=4, units=[]).trace != plain
+
+
+def test_compiled_and_checkpointed_layers_change_nothing():
+    model = Llama(SHAPE)
+    model.head.weight = model.embedding.weight
+    plain = estimate(model, world_size=2).trace
+    model.blocks[0] = torch.compile(model.blocks[0])
+    model.blocks[1] = checkpoint_wrapper(model.blocks[1])
+    model.blocks[2].compile()
+    assert estimate(torch.compile(model), TOKENS, world_size=2).trace == plain
 
 
 def test_each_pass_of_a_custom_step_is_a_step_as_in_a_pool():

@@ -167,6 +167,17 @@ def sharded_over(model: nn.Module) -> tuple[int, str] | None:
     return max(((mesh.size(), mesh.device_type) for mesh in meshes), default=None)
 
 
+class _Uncompiled(nn.Module):
+    """The twin of torch.compile's wrapper, whose own forward is bound to the original module."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        inner = self._modules["_orig_mod"]
+        return inner if name == "_orig_mod" else getattr(inner, name)
+
+
 def make_twin(model: nn.Module, *, keep_hooks: bool) -> dict[nn.Module, nn.Module]:
     """Copies the model, unsharded and with fake tensors, and maps each module to its copy.
 
@@ -176,7 +187,7 @@ def make_twin(model: nn.Module, *, keep_hooks: bool) -> dict[nn.Module, nn.Modul
     for module in model.modules():
         # fully_shard makes a module's class a subclass of FSDPModule and of the original.
         cls = type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
-        twins[module] = object.__new__(cls)
+        twins[module] = object.__new__(_Uncompiled if "_orig_mod" in module._modules else cls)
     memo: dict[int, Any] = {id(module): twin for module, twin in twins.items()}
 
     for state in _states(model):
@@ -206,6 +217,8 @@ def make_twin(model: nn.Module, *, keep_hooks: bool) -> dict[nn.Module, nn.Modul
 
 def _own_attributes(module: nn.Module, keep_hooks: bool) -> dict[str, Any]:
     """What a module holds, less what FSDP2 and torch.compile have put there."""
+    if "_orig_mod" in module._modules:
+        return {"_modules": module._modules}
     foreign = (STATE_KEY, REGISTRY_KEY, "_compiled_call_impl")
     attributes = {}
     for name, value in vars(module).items():
