@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <optional>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -43,6 +44,7 @@ struct Core {
   std::map<std::string, std::int64_t, std::less<>> counters;
   std::vector<Fault> faults = FaultsFromEnvironment();
   std::string violations;
+  std::optional<std::string> order;  // Not kept until it is first taken.
   std::uintptr_t last_id = 0x1000;
 };
 
@@ -84,6 +86,11 @@ void NoteViolation(const std::string& what) {
   Immortal<Core>().violations += line + '\n';
   Trace("violation", line);
   std::fprintf(stderr, "simulated driver: violation in %s\n", line.c_str());
+}
+
+void NoteOrder(std::uintptr_t first, std::uintptr_t second) {
+  std::optional<std::string>& order = Immortal<Core>().order;
+  if (order) *order += Cat(current_function, ' ', first, ' ', second, '\n');
 }
 
 int Enter(Library library, std::string_view function, const std::function<void()>& body) noexcept {
@@ -142,5 +149,12 @@ const char* commpool_sim_take_violations() {
   thread_local std::string taken;
   const std::lock_guard lock(sim::Lock());
   taken = std::exchange(sim::Immortal<sim::Core>().violations, {});
+  return taken.c_str();
+}
+
+const char* commpool_sim_take_order() {
+  thread_local std::string taken;
+  const std::lock_guard lock(sim::Lock());
+  taken = std::exchange(sim::Immortal<sim::Core>().order, std::string()).value_or("");
   return taken.c_str();
 }

@@ -38,6 +38,13 @@ void Require(bool holds, int result, const Parts&... what) {
   throw Refusal{result};
 }
 
+// Notes that the current call orders work or needs it finished, if a test has asked for such calls.
+void NoteOrder(std::uintptr_t first, std::uintptr_t second = 0);
+
+inline void NoteOrder(const void* first, const void* second = nullptr) {
+  NoteOrder(reinterpret_cast<std::uintptr_t>(first), reinterpret_cast<std::uintptr_t>(second));
+}
+
 enum class Library { kCuda, kNccl, kNvml };
 
 // Takes the lock, counts the call, and runs `body` unless a fault is due. Returns the call's

@@ -231,6 +231,7 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
   return EnterCuda(__func__, [&] {
     RequireNoCapture();
     Unmap(WholeMapping({ptr, size}).range);
+    NoteOrder(ptr, size);
   });
 }
 

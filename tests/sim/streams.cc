@@ -138,6 +138,7 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int /*Flag
             "the event was recorded during capture");
     if (!event.captured) RequireNotCapturing(stream, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     Submit(stream, {.after = {event.marker}});
+    NoteOrder(hStream, hEvent);
   });
 }
 
@@ -163,12 +164,14 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
             "the event and the stream are of different contexts");
     event.marker = Submit(stream, {});
     event.captured = stream.capture.has_value();
+    NoteOrder(hEvent, hStream);
   });
 }
 
 CUresult cuEventQuery(CUevent hEvent) {
   return EnterCuda(__func__, [&] {
     if (!Poll(HostMarker(hEvent))) throw Refusal{CUDA_ERROR_NOT_READY};
+    NoteOrder(hEvent);
   });
 }
 
