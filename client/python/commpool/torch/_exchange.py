@@ -4,8 +4,7 @@ import itertools
 import struct
 import zlib
 from datetime import timedelta
-
-import torch.distributed as dist
+from typing import Any
 
 # How long ranks that are known to be there get to write or read a verdict.
 _GRACE = 30.0
@@ -45,7 +44,8 @@ class StoreExchange:
     time, writes the verdict for everyone to read, so that no rank can go on while another gives up.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    # `store` is a torch.distributed.Store, whose declared type lacks `append` and refuses bytes.
+    def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store = store
         self._rank = rank
         self._size = size
@@ -90,19 +90,19 @@ class StoreExchange:
     def _meet(self, meeting: int | str, mine: bytes, timeout: float) -> bytes:
         """Vote, and return the verdict."""
         store, votes, verdict = self._store, *(self._key(meeting, k) for k in ("votes", "verdict"))
-        store.append(votes, struct.pack("<I", self._rank) + mine)  # type: ignore[arg-type]
+        store.append(votes, struct.pack("<I", self._rank) + mine)
         last = store.add(self._key(meeting, "voters"), 1) == self._size
         if not last and self._wait(verdict, timeout):
-            return store.get(verdict)
+            return bytes(store.get(verdict))
         # Only one rank reads all the votes, unless it dies before it has judged.
         if store.add(self._key(meeting, "judges"), 1) > 1 and self._wait(verdict, _GRACE):
-            return store.get(verdict)
+            return bytes(store.get(verdict))
         cast = dict(struct.iter_unpack(f"<I{len(mine)}s", store.get(votes)))
         return self._decide(verdict, _encode(list(map(cast.get, range(self._size)))))
 
     def _decide(self, key: str, verdict: bytes) -> bytes:
         """Write a verdict unless there is one. Return the one that stands."""
-        return self._store.compare_set(key, "", verdict)  # type: ignore[arg-type]
+        return bytes(self._store.compare_set(key, "", verdict))
 
     def _wait(self, key: str, timeout: float) -> bool:
         try:
