@@ -6,9 +6,20 @@ from layout import TRACES
 from table import Row, Table, at_most, size
 
 import commpool
+from commpool.torch._baselines import mem_pool_bytes, stock_bytes
 from commpool.trace import Trace
 
 GPU_GRANULARITY = 2 << 20
+HEADER = (
+    "Trace",
+    "Granularity",
+    "Live peak",
+    "Steady step, target 1.01x",
+    "At any time, target 1.10x",
+    "Result",
+    "`MemPool`, modelled",
+    "Stock FSDP2, modelled",
+)
 
 
 class _Watched:
@@ -55,6 +66,7 @@ def reserved(quick):
         verdict = "**missed**" if misses else "met"
         if misses and most - live < granularity:
             verdict += ": no smaller slab holds the peak"
-        lines.append([f"`{path.stem}`", size(granularity), size(live), *figures, verdict])
-    header = ("Trace", "Granularity", "Live peak", "Steady step, target 1.01x")
-    return Table((*header, "At any time, target 1.10x", "Result"), lines, missed)
+        modelled = [model(trace) for model in (mem_pool_bytes, stock_bytes)]
+        models = [f"{size(value)} ({value / live:.2f}x)" for value in modelled]
+        lines.append([f"`{path.stem}`", size(granularity), size(live), *figures, verdict, *models])
+    return Table(HEADER, lines, missed)
