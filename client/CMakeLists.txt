@@ -30,6 +30,7 @@ target_include_directories(commpool_session SYSTEM PUBLIC ${generated})
 target_link_libraries(commpool_session PUBLIC commpool_common ${PROTOBUF_C_ARCHIVE})
 
 add_library(commpool SHARED
+  src/advice.cc
   src/agreement.cc
   src/c_api.cc
   src/cuda_device.cc
@@ -40,6 +41,7 @@ add_library(commpool SHARED
   src/placement.cc
   src/placement_steps.cc
   src/registrar.cc
+  src/segments.cc
   src/slabs.cc
   src/stream_order.cc)
 add_library(commpool::commpool ALIAS commpool)

@@ -24,6 +24,7 @@ Function FindSymbol(void* library, const char* symbol) {
 #define COMMPOOL_SYMBOL_NAME(name) #name
 
 // Declares a member that points at the function `name`. The struct has a `void* library` above it.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is declared here.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared here.
 #define COMMPOOL_BIND(name) \
   decltype(&::name) name = FindSymbol<decltype(&::name)>(library, COMMPOOL_SYMBOL_NAME(name))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from llama import Llama, Shape, shard
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import commpool.torch
+from llama import Llama, Shape, shard
 
 RANKS = 2
 SHAPE = Shape()

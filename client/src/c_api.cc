@@ -3,6 +3,7 @@
 #include <cstring>
 #include <new>
 
+#include "client/src/advice.h"
 #include "client/src/group.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
@@ -150,6 +151,8 @@ const char* commpool_last_error() { return last_error; }
 
 const char* commpool_version() { return COMMPOOL_VERSION; }
 
+void commpool_set_warning_handler(commpool_warning_handler handler) { SetWarningHandler(handler); }
+
 commpool_status commpool_connect(const char* dir, commpool_session** session) {
   return Guard([&] {
     commpool_session*& out = Require(session, "session");
@@ -210,6 +213,17 @@ commpool_status commpool_group_mark_step(commpool_group* group) {
 
 commpool_status commpool_group_trim(commpool_group* group) {
   return Guard([&] { Unwrap(group).Trim(); });
+}
+
+commpool_status commpool_group_unpin(commpool_group* group, void* stream) {
+  return Guard([&] { Unwrap(group).Unpin(stream); });
+}
+
+commpool_status commpool_group_allocator(commpool_group* group, commpool_allocator* allocator) {
+  return Guard([&] {
+    commpool_allocator& out = Require(allocator, "allocator");
+    out = Unwrap(group).Allocator();
+  });
 }
 
 commpool_status commpool_group_close(commpool_group* group) {

@@ -57,6 +57,10 @@ std::vector<CUmemAccessDesc> AccessFor(CUdevice owner) {
 
 }  // namespace
 
+// Both fail only for a mode that does not exist.
+RelaxedCapture::RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
+RelaxedCapture::~RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
+
 CudaDevice::Scope::Scope(const CudaDevice& device) {
   COMMPOOL_CUDA(cuCtxPushCurrent, device.context_);
 }

@@ -8,6 +8,17 @@
 
 namespace commpool::client {
 
+// Lets this thread map memory and query events while another captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture();
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 // Holds the device's primary context, the one that the CUDA runtime and PyTorch use.
 class CudaDevice {
  public:

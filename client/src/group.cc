@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "client/src/advice.h"
+
 namespace commpool::client {
 namespace {
 
@@ -21,10 +23,12 @@ class Group::Busy {
     group.stats_before_busy_ = group.placement_.Stats();
     group.busy_ = std::this_thread::get_id();
     lock.unlock();
+    if (group.gpu_) relaxed_.emplace();
   }
   Busy(const Busy&) = delete;
 
   ~Busy() {
+    group_.slabs_.Freeze(false);
     lock_.lock();
     group_.busy_ = {};
     for (Buffer* buffer : group_.queued_) group_.GiveBack(*buffer);
@@ -35,6 +39,7 @@ class Group::Busy {
  private:
   Group& group_;
   Lock& lock_;
+  std::optional<RelaxedCapture> relaxed_;
 };
 
 Group::Group(std::shared_ptr<Session> session, GroupConfig config)
@@ -84,12 +89,16 @@ Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config)
 void Group::AddCommunicator(void* communicator, std::string name) {
   Lock lock = AwaitOpen();
   const Busy busy(*this, lock);
-  registrar_.Add(Communicator(communicator), std::move(name));
+  if (!registrar_.Add(Communicator(communicator), std::move(name))) return;
+  // A communicator with more ranks than share this daemon must leave the node.
+  AdviseOnRegistration(registrar_.mode(), NcclVersion(),
+                       Communicator(communicator).Size() > local_ranks_);
 }
 
 void Group::Reserve(Bytes size, Seconds timeout) {
   CheckSize(size);
   Lock lock = AwaitOpen();
+  RefuseInCapture("reserve");
   const Busy busy(*this, lock);
   placement_.Reserve(size, timeout);
 }
@@ -97,42 +106,54 @@ void Group::Reserve(Bytes size, Seconds timeout) {
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
   Lock lock = AwaitOpen();
-  if (streams_) streams_->CheckUsable(stream);
+  const bool in_graph = streams_ && streams_->IsCapturing(stream);
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{.group = this});
   // Straight into the handle: copying a ticket that was just written stalls the processor.
-  if (!placement_.TryAcquire(size, unused_->ticket)) {
+  if (in_graph || !placement_.TryAcquire(size, unused_->ticket)) {
     Ticket ticket{};
     {
       const Busy busy(*this, lock);
+      slabs_.Freeze(in_graph);
       ticket = placement_.Acquire(size, timeout);
     }
     unused_->ticket = ticket;  // Only now, since queued releases change which handle is next.
   }
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
-  if (streams_) {
-    try {
-      streams_->Begin(MemoryOf(buffer), stream);
-      buffer.streams.push_back(stream);
-    } catch (...) {
-      GiveBack(buffer);
-      throw;
-    }
-  }
+  if (streams_) Begin(lock, buffer, stream, in_graph);
   return buffer;
+}
+
+// Orders a new buffer after its memory's earlier users, or gives it back and throws.
+void Group::Begin(Lock& lock, Buffer& buffer, void* stream, bool in_graph) {
+  try {
+    if (in_graph) {
+      const Busy busy(*this, lock);
+      streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
+    } else {
+      streams_->Begin(MemoryOf(buffer), stream);
+    }
+    buffer.streams.push_back(stream);
+    buffer.in_graph = in_graph;
+  } catch (...) {
+    GiveBack(buffer);
+    throw;
+  }
 }
 
 void Group::RecordStream(Buffer& buffer, void* stream) {
   birthplace_.Check();
   if (!streams_) return;
-  streams_->CheckUsable(stream);
+  const bool in_graph = streams_->IsCapturing(stream);
   const Lock lock(mutex_);
   NoteOnce(buffer.streams, stream);
+  buffer.in_graph |= in_graph;
 }
 
 void Group::HandToStream(Buffer& buffer, void* stream) {
   RecordStream(buffer, stream);
   if (!streams_) return;
   const Lock lock = AwaitIdle();
+  if (buffer.in_graph) return;  // Within a graph, the order is that of the capture.
   streams_->End(MemoryOf(buffer), buffer.streams.front());
   streams_->Begin(MemoryOf(buffer), stream);
 }
@@ -149,19 +170,40 @@ void Group::Release(Buffer& buffer, void* stream) noexcept {
 
 void Group::MarkStep() {
   Lock lock = AwaitOpen();
+  if (streams_ && streams_->AnyCapturing()) return;
   const Busy busy(*this, lock);
   placement_.MarkStep();
 }
 
 void Group::Trim() {
   Lock lock = AwaitOpen();
+  RefuseInCapture("trim");
   const Busy busy(*this, lock);
   placement_.Trim();
+}
+
+void Group::Unpin(void* stream) {
+  Lock lock = AwaitIdle();
+  if (!streams_) return;
+  RefuseInCapture("unpin");
+  for (Buffer& buffer : handles_) {
+    if (std::exchange(buffer.in_graph, false)) NoteOnce(buffer.streams, stream);
+  }
+  for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
+  if (closed_) Settle(std::move(lock));
+}
+
+commpool_allocator Group::Allocator() {
+  const Lock lock = AwaitOpen();
+  if (!gpu_) throw Failure(Code::kUnsupported, "only a group on a GPU has a segment allocator");
+  if (!segments_) segments_ = std::make_shared<Segments>(slabs_.source(), registrar_.mode());
+  return segments_->Open();
 }
 
 void Group::Close(bool deregister) {
   if (!birthplace_.IsHere()) return;  // So that a child can leave a `with` block.
   Lock lock = AwaitIdle();
+  if (deregister && !closed_) RefuseInCapture("close");
   Shut(lock, deregister);
   Settle(std::move(lock));
 }
@@ -184,6 +226,8 @@ commpool_stats Group::Stats() {
   const Lock lock(mutex_);
   commpool_stats stats = busy_ == std::thread::id() ? placement_.Stats() : stats_before_busy_;
   stats.local_ranks = local_ranks_;
+  stats.pinned_buffers = pinned_.size();
+  stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
 }
 
@@ -215,32 +259,45 @@ Group::Lock Group::AwaitOpen() {
   return lock;
 }
 
+void Group::RefuseInCapture(const char* call) const {
+  if (streams_ && streams_->AnyCapturing()) {
+    throw Failure(Code::kUnsupported, "cannot ", call, " while a stream of group ", name_,
+                  " is capturing a CUDA graph");
+  }
+}
+
 // REQUIRES: the lock is held and the group is not busy.
 void Group::GiveBack(Buffer& buffer) noexcept {
-  if (!buffer.streams.empty() && !Order(buffer, poison_) && !closed_)
-    return pinned_.push_back(&buffer);
+  if (!buffer.streams.empty()) {
+    const bool ordered = !buffer.in_graph && Order(buffer, poison_);
+    if (buffer.in_graph) buffer.ticket.slab->captured = true;
+    if (buffer.in_graph || (!ordered && !closed_)) return pinned_.push_back(&buffer);
+    buffer.streams.clear();
+  }
   placement_.Release(buffer.ticket);
-  buffer.streams.clear();
   buffer.next_unused = std::exchange(unused_, &buffer);
 }
 
-// Notes the work on the buffer's streams. Fails if one is capturing a graph, which would then use
-// the memory at any later time.
-bool Group::Order(const Buffer& buffer, bool poison) noexcept {
+// Notes the work on the buffer's streams. If one is capturing, its graph may use the buffer.
+bool Group::Order(Buffer& buffer, bool poison) noexcept {
   try {
     for (void* stream : buffer.streams) streams_->End(MemoryOf(buffer), stream);
     if (poison) streams_->Poison(MemoryOf(buffer), buffer.streams.back());
     return true;
-  } catch (const std::exception&) {
+  } catch (const Failure& failure) {
+    buffer.in_graph |= failure.code() == Code::kUnsupported;
     return false;
   }
 }
 
 void Group::Shut(Lock& lock, bool deregister) {
   if (std::exchange(closed_, true)) return;
+  if (segments_) segments_->Close();
+  // NCCL has its users destroy their graphs before they deregister.
+  for (Buffer& buffer : handles_) buffer.in_graph &= !deregister;
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
   // Deregistering must also wait for the work on buffers that are still live.
-  for (const Buffer& buffer : handles_) Order(buffer, /*poison=*/false);
+  for (Buffer& buffer : handles_) Order(buffer, /*poison=*/false);
   const Busy busy(*this, lock);
   placement_.Close(deregister);
 }

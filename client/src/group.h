@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/src/placement.h"
+#include "client/src/segments.h"
 
 namespace commpool::client {
 
@@ -22,6 +23,7 @@ struct Buffer {
   // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
   // while the handle is unused.
   std::vector<void*> streams;
+  bool in_graph = false;  // A graph has its address, and may use it at any time.
   Buffer* next_unused = nullptr;
 };
 
@@ -57,6 +59,8 @@ class Group {
   void Release(Buffer& buffer, void* stream) noexcept;
   void MarkStep();
   void Trim();
+  void Unpin(void* stream);
+  commpool_allocator Allocator();
   void Close(bool deregister);
   void Destroy() noexcept;
 
@@ -75,7 +79,9 @@ class Group {
   [[gnu::always_inline]] inline Lock AwaitOpen();
   [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept;
   [[gnu::noinline]] void WaitWhileBusy(Lock& lock);
-  bool Order(const Buffer& buffer, bool poison) noexcept;
+  bool Order(Buffer& buffer, bool poison) noexcept;
+  void RefuseInCapture(const char* call) const;
+  void Begin(Lock& lock, Buffer& buffer, void* stream, bool in_graph);
   void Shut(Lock& lock, bool deregister);
   void Settle(Lock lock) noexcept;
 
@@ -96,7 +102,8 @@ class Group {
   std::thread::id busy_;  // The thread that is working unlocked, if any.
   commpool_stats stats_before_busy_{};
   std::vector<Buffer*> queued_;  // Released while the group was busy.
-  std::vector<Buffer*> pinned_;  // Released, but their streams could not be noted.
+  std::vector<Buffer*> pinned_;  // Released, but in a graph, or their streams could not be noted.
+  std::shared_ptr<Segments> segments_;
   std::deque<Buffer> handles_;
   Buffer* unused_ = nullptr;
   bool closed_ = false;

@@ -13,6 +13,7 @@ void* LoadedNccl() { return ::dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD); }
 struct Library {
   void* library = LoadedNccl();
 
+  COMMPOOL_BIND(ncclGetVersion);
   COMMPOOL_BIND(ncclGetErrorString);
   COMMPOOL_BIND(ncclCommCount);
   COMMPOOL_BIND(ncclCommUserRank);
@@ -56,6 +57,12 @@ int Ask(decltype(&ncclCommCount) question, void* handle, const char* call) {
 }
 
 }  // namespace
+
+int NcclVersion() {
+  int version = 0;
+  Check(Nccl().ncclGetVersion(&version), "ncclGetVersion");
+  return version;
+}
 
 int Communicator::Size() const { return Ask(Nccl().ncclCommCount, handle_, "ncclCommCount"); }
 int Communicator::Rank() const { return Ask(Nccl().ncclCommUserRank, handle_, "ncclCommUserRank"); }

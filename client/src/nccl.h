@@ -9,6 +9,9 @@
 
 namespace commpool::client {
 
+// Such as 22809 for 2.28.9.
+int NcclVersion();
+
 // An ncclComm_t, which stays its creator's. Blocking or not.
 class Communicator {
  public:

@@ -10,11 +10,11 @@ constexpr std::size_t kMaxCommunicators = 64;
 
 }  // namespace
 
-void Registrar::Add(Communicator communicator, std::string name) {
+bool Registrar::Add(Communicator communicator, std::string name) {
   if (gpu_ == nullptr) {
     throw Failure(Code::kInvalidArgument, "NCCL cannot register a host group's slabs");
   }
-  if (!enabled() || std::ranges::count(communicators_, communicator) > 0) return;
+  if (!enabled() || std::ranges::count(communicators_, communicator) > 0) return false;
   if (communicators_.size() == kMaxCommunicators) {
     throw Failure(Code::kInvalidArgument, "a group takes at most ", kMaxCommunicators,
                   " communicators");
@@ -31,6 +31,7 @@ void Registrar::Add(Communicator communicator, std::string name) {
   }
   communicators_.push_back(communicator);
   names_.push_back(std::move(name));
+  return true;
 }
 
 void Registrar::Register(Slab& slab) {

@@ -19,7 +19,8 @@ class Registrar {
         slabs_(slabs),
         agreement_(agreement) {}
 
-  void Add(Communicator communicator, std::string name);
+  // Returns whether it is new, and slabs will be registered with it.
+  bool Add(Communicator communicator, std::string name);
 
   // Whether there is a communicator that `slab` is not registered with.
   bool Owes(const Slab& slab) const { return slab.registrations.size() < communicators_.size(); }
@@ -36,6 +37,7 @@ class Registrar {
   // gone. They end with their communicators.
   static void Abandon(Slab& slab);
 
+  Mode mode() const { return mode_; }
   bool enabled() const { return mode_ != Mode::kNone; }
   std::size_t communicators() const { return communicators_.size(); }
   std::uint64_t registrations() const { return registrations_; }

@@ -11,6 +11,11 @@ constexpr std::size_t kMaxReturnsInCall = 2048;
 }  // namespace
 
 Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
+  if (frozen_) {
+    throw Failure(Code::kUnsupported, "cannot lease ", FormatBytes(size),
+                  " more while the stream is capturing a CUDA graph. Before the capture, reserve "
+                  "room for the sum of the graph's buffers.");
+  }
   std::vector<SlabReturn> trade = UnmapSpent();
   if (trade.size() > kMaxReturnsInCall) Return(std::exchange(trade, {}));
   Slab slab{.id = SlabId{last_id_ + 1}, .size = size};
@@ -25,16 +30,19 @@ Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
-void Slabs::Sweep() { Return(UnmapSpent()); }
+void Slabs::Sweep() {
+  if (!frozen_) Return(UnmapSpent());
+}
 
 void Slabs::Finish(Slab& slab) {
   if (source_.streams == nullptr) return;
   source_.streams->Finish({slab.data, slab.size}, source_.stream_limit);
 }
 
-void Slabs::AnnounceRegistration(const Slab& slab, Mode mode, std::span<const std::string> names) {
+void Slabs::AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names) {
   ++daemon_calls_;
   source_.session->AnnounceRegistration(slab.lease, mode, names);
+  slab.announced = true;
 }
 
 bool Slabs::IsRevoked(const Slab& slab) const {
@@ -54,7 +62,7 @@ std::vector<SlabReturn> Slabs::UnmapSpent() {
   }
   std::vector<SlabReturn> returns;
   for (const Slab* slab : spent) {
-    returns.push_back({slab->lease, slab->unclean});
+    returns.push_back({slab->lease, slab->unclean || (slab->captured && !slab->announced)});
     reserved_bytes_ -= slab->size;
     slabs_.erase(SlabId{slab->id});
   }

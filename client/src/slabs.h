@@ -29,6 +29,8 @@ struct Slab {
   Origin origin = Origin::kDaemon;
   std::unique_ptr<Mapping> mapping;
   bool unclean = false;
+  bool captured = false;   // A graph had its addresses, so the daemon must not reuse it.
+  bool announced = false;  // As registered, which also keeps the daemon from reusing it.
 
   // True on all ranks or on none, from the agreement to register it until it is deregistered.
   bool registered = false;
@@ -57,17 +59,21 @@ class Slabs {
   // Gives back the spent, unregistered slabs. Throws only if their streams do not finish.
   void Sweep();
 
+  // While frozen, for a graph's capture, Lease() throws and Sweep() does nothing.
+  void Freeze(bool frozen) { frozen_ = frozen; }
+
   // Blocks until the work on the slab's released buffers is done.
   void Finish(Slab& slab);
 
-  void AnnounceRegistration(const Slab& slab, Mode mode, std::span<const std::string> names);
+  void AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names);
 
   unsigned revocations() const { return source_.session ? source_.session->revocations() : 0; }
   bool IsRevoked(const Slab& slab) const;
 
   // False if a lease of `size` is sure to fail, so that no slab should be traded for it.
   bool MightLease(Bytes size) const {
-    return size <= source_.pool.limit && (!source_.session || source_.session->reachable());
+    return !frozen_ && size <= source_.pool.limit &&
+           (!source_.session || source_.session->reachable());
   }
 
   Slab& at(SlabId id) { return slabs_.at(id); }
@@ -81,6 +87,7 @@ class Slabs {
   }
   const std::map<SlabId, Slab>& all() const { return slabs_; }
 
+  const Source& source() const { return source_; }
   const PoolInfo& pool() const { return source_.pool; }
   Bytes reserved_bytes() const { return reserved_bytes_; }
   Bytes peak_reserved_bytes() const { return peak_reserved_bytes_; }
@@ -95,6 +102,7 @@ class Slabs {
   const Source source_;
   std::map<SlabId, Slab> slabs_;
   std::uint64_t last_id_ = 0;
+  bool frozen_ = false;
   // Whether the driver exports an imported slab again. Unknown until the first one to register.
   std::optional<bool> reexports_;
   Bytes reserved_bytes_ = 0;

@@ -7,19 +7,8 @@
 namespace commpool::client {
 namespace {
 
-// Lets this thread query events while another captures a graph.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { COMMPOOL_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 // REQUIRES: the context is current.
-void CheckOrderable(void* stream) {
+bool InCapture(void* stream) {
   if (stream == CU_STREAM_PER_THREAD) {
     throw Failure(Code::kInvalidArgument,
                   "the per-thread default stream is another stream on each thread, so reuse cannot "
@@ -27,12 +16,17 @@ void CheckOrderable(void* stream) {
   }
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = Cuda().cuStreamIsCapturing(static_cast<CUstream>(stream), &status);
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE) {
-    throw Failure(Code::kUnsupported,
-                  "a stream that this buffer must be ordered with is capturing a CUDA graph: "
-                  "acquire the graph's buffers before the capture, and keep them while it lives");
-  }
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
   CheckCuda(result, "cuStreamIsCapturing");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void CheckOrderable(void* stream) {
+  if (InCapture(stream)) {
+    throw Failure(Code::kUnsupported,
+                  "a stream that this memory was used on is capturing a CUDA graph, so nothing "
+                  "outside that graph can wait for it: try again after the capture");
+  }
 }
 
 }  // namespace
@@ -45,9 +39,13 @@ StreamOrder::~StreamOrder() {
   }
 }
 
-void StreamOrder::CheckUsable(void* stream) const {
+bool StreamOrder::IsCapturing(void* stream) const {
   const CudaDevice::Scope scope(device_);
-  CheckOrderable(stream);
+  return InCapture(stream);
+}
+
+bool StreamOrder::AnyCapturing() const {
+  return std::ranges::any_of(lanes_, [this](const Lane& lane) { return IsCapturing(lane.stream); });
 }
 
 void StreamOrder::Begin(Memory memory, void* stream) {
@@ -85,27 +83,37 @@ void StreamOrder::Poison(Memory memory, void* stream) {
   End(memory, stream);
 }
 
-void StreamOrder::Finish(Memory memory, Seconds limit) {
-  const CudaDevice::Scope scope(device_);
-  const RelaxedCapture relaxed;
+void StreamOrder::BeginInGraph(Memory memory, void* stream, Seconds limit) {
+  LaneOf(stream);
   for (Lane& lane : lanes_) {
-    const Tick tick = LastUse(lane, memory);
-    if (tick == 0) continue;
-    CUevent event = StampFor(lane, tick).event;
-    CUresult result = CUDA_SUCCESS;
-    if (!PollUntil(limit, [&] {
-          result = Cuda().cuEventQuery(event);
-          return result != CUDA_ERROR_NOT_READY;
-        })) {
-      throw Failure(Code::kTimeout, "waited ", limit.count(), " s for stream ", lane.stream,
-                    " on cuda:", device_.ordinal(), " to finish with a slab of ",
-                    FormatBytes(memory.size()), ". A collective on it may be missing a rank.");
-    }
-    CheckCuda(result, "cuEventQuery");
+    if (!IsCapturing(lane.stream)) Await(lane, memory, limit);
+  }
+}
+
+void StreamOrder::Finish(Memory memory, Seconds limit) {
+  for (Lane& lane : lanes_) {
+    Await(lane, memory, limit);
     std::erase_if(lane.uses, [&](const Use& use) {
       return use.begin >= memory.data() && use.end <= memory.data() + memory.size();
     });
   }
+}
+
+void StreamOrder::Await(Lane& lane, Memory memory, Seconds limit) const {
+  const Tick tick = LastUse(lane, memory);
+  if (tick == 0) return;
+  const CudaDevice::Scope scope(device_);
+  CUevent event = StampFor(lane, tick).event;
+  CUresult result = CUDA_SUCCESS;
+  if (!PollUntil(limit, [&] {
+        result = Cuda().cuEventQuery(event);
+        return result != CUDA_ERROR_NOT_READY;
+      })) {
+    throw Failure(Code::kTimeout, "waited ", limit.count(), " s for stream ", lane.stream,
+                  " on cuda:", device_.ordinal(), " to finish with ", FormatBytes(memory.size()),
+                  ". A collective on it may be missing a rank.");
+  }
+  CheckCuda(result, "cuEventQuery");
 }
 
 StreamOrder::Lane& StreamOrder::LaneOf(void* stream) {

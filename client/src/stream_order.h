@@ -25,19 +25,26 @@ class StreamOrder {
   StreamOrder(const StreamOrder&) = delete;
   ~StreamOrder();
 
-  // Throws unless work on `stream` can be ordered from any thread and outside any graph.
-  void CheckUsable(void* stream) const;
+  // Whether `stream` is capturing a graph. Thread-safe. Throws for the per-thread stream.
+  bool IsCapturing(void* stream) const;
+  // Whether any stream that was ever given is.
+  bool AnyCapturing() const;
 
   // Makes `stream` wait for the earlier users of `memory`.
   void Begin(Memory memory, void* stream);
 
-  // Notes that the work now on `stream` may use `memory`. Throws as CheckUsable does.
+  // The same for a stream that is capturing. A graph cannot wait for an event from outside it, so
+  // the host waits instead. REQUIRES: a RelaxedCapture.
+  void BeginInGraph(Memory memory, void* stream, Seconds limit);
+
+  // Notes that the work now on `stream` may use `memory`. Throws if the stream is capturing.
   void End(Memory memory, void* stream);
 
   // Fills `memory` with 0xff on `stream`, after its users.
   void Poison(Memory memory, void* stream);
 
   // Blocks until the noted work on `memory` is done, then forgets it. Throws kTimeout.
+  // REQUIRES: a RelaxedCapture.
   void Finish(Memory memory, Seconds limit);
 
  private:
@@ -67,6 +74,7 @@ class StreamOrder {
   };
 
   Lane& LaneOf(void* stream);
+  void Await(Lane& lane, Memory memory, Seconds limit) const;
   static Tick LastUse(const Lane& lane, Memory memory);
   static void SetLastUse(Lane& lane, Memory memory, Tick tick);
   static const Stamp& StampFor(Lane& lane, Tick tick);

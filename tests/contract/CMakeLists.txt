@@ -1,12 +1,16 @@
 # One program for every back end. The GPU bundle runs it on a real driver.
 add_executable(contract_test
+  advice_test.cc
   backend.cc
   buffers_test.cc
   collectives_test.cc
   fixture.cc
+  graphs_test.cc
   ranks_test.cc
   registration_test.cc
+  segments_test.cc
   streams_test.cc)
+target_compile_options(contract_test PRIVATE -O0)
 target_link_libraries(contract_test
   PRIVATE commpool commpool_test_support GTest::gmock GTest::gtest_main)
 

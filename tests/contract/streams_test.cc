@@ -170,33 +170,5 @@ TEST_F(Streams, FinishBeforeTheirSlabLeavesTheProcess) {
   EXPECT_THAT(Stream(context()).Read(copy.data(), 4096), ::testing::Each(5));
 }
 
-TEST_F(Streams, ThatCaptureAGraphAreRefusedBuffersAndKeepTheirCapture) {
-  const Stream capturing(context());
-  const Stream other(context());
-  Group group = trainer().Open();
-  group.Reserve(kSize);
-  group.Acquire(kMiB, other.get()).Release();
-  Buffer earlier = group.Acquire(kMiB, capturing.get());
-  const Stats before = group.stats();
-
-  const Context::Scope scope(context());
-  ASSERT_EQ(MoreCuda().cuStreamBeginCapture(capturing.get(), CU_STREAM_CAPTURE_MODE_GLOBAL),
-            CUDA_SUCCESS);
-  capturing.Fill(earlier.data(), kMiB, 1);
-  // One that the reserved slab has room for, and one that would take a new slab.
-  for (const std::uint64_t size : {kMiB, 8 * kMiB}) {
-    EXPECT_THAT([&] { std::ignore = group.Acquire(size, capturing.get()); },
-                FailsWith(COMMPOOL_UNSUPPORTED, "captur"));
-  }
-  earlier.Release();
-  CUgraph graph = nullptr;
-  ASSERT_EQ(MoreCuda().cuStreamEndCapture(capturing.get(), &graph), CUDA_SUCCESS);
-  MoreCuda().cuGraphDestroy(graph);
-
-  EXPECT_EQ(group.stats().acquires, before.acquires);
-  EXPECT_EQ(group.stats().daemon_calls, before.daemon_calls);
-  EXPECT_TRUE(group.Acquire(kMiB, capturing.get()));
-}
-
 }  // namespace
 }  // namespace commpool::testing

@@ -128,3 +128,8 @@ def keys_left_in_the_store():
 def test_agreement_leaves_nothing_in_the_store(daemon):
     for before, after in run_ranks(daemon, 2, keys_left_in_the_store):
         assert after == before
+
+
+def test_a_host_pool_has_no_allocator_for_a_mempool(pool):
+    with pytest.raises(commpool.Unsupported, match="on a GPU"):
+        _ = pool.mem_allocator

@@ -46,6 +46,13 @@ const char* commpool_last_error(void);
 /* The library's release, such as "0.1.0". */
 const char* commpool_version(void);
 
+/* Receives each warning, once in a process: that a setting makes NCCL ignore registrations, say.
+ * It runs inside commpool_group_add_communicator, and must make no call on that group. */
+typedef void (*commpool_warning_handler)(const char* message);
+
+/* NULL restores the default, which writes to stderr. */
+void commpool_set_warning_handler(commpool_warning_handler handler);
+
 /* ---- Sessions ---- */
 
 /* A connection to the daemon. A thread of its own keeps all its leases alive. */
@@ -131,26 +138,49 @@ commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, dou
  * A buffer that neither the plan nor a reserved slab has room for comes from an unregistered slab,
  * which may take a call to the daemon. That call waits up to `timeout` for room if the group holds
  * nothing else, and otherwise succeeds or fails at once. If the group has registered slabs, such a
- * departure is collective. Fails with COMMPOOL_UNSUPPORTED while `stream` is capturing a graph. */
+ * departure is collective.
+ *
+ * While `stream` is capturing a graph, no slab is leased: a buffer that the group's slabs have no
+ * room for is COMMPOOL_UNSUPPORTED. The buffer is pinned: after its release nothing reuses it until
+ * commpool_group_unpin. Finish the earlier work on the capture's streams before capturing. */
 commpool_status commpool_group_acquire(commpool_group* group, uint64_t size, void* stream,
                                        double timeout, commpool_buffer** buffer);
 
 /* Marks the end of a step. The first step is recorded, packed into one slab and registered here;
  * steps that repeat it then make no call to the daemon. A step that differs joins the plan at a
- * later boundary. Live buffers never move. Collective. */
+ * later boundary. Live buffers never move. Does nothing while one of the group's streams is
+ * capturing a graph, when reserve, trim, unpin and close are COMMPOOL_UNSUPPORTED. Collective. */
 commpool_status commpool_group_mark_step(commpool_group* group);
 
 /* Gives back every slab that has no live buffer, and forgets the plan. Collective. */
 commpool_status commpool_group_trim(commpool_group* group);
 
+/* Says that the graphs captured so far will not be launched again, after the launches now on
+ * `stream`. Their buffers can then be reused. Every rank calls it at the same point. */
+commpool_status commpool_group_unpin(commpool_group* group, void* stream);
+
+/* The two functions of a torch.cuda.memory.CUDAPluggableAllocator. Any thread may call them. */
+typedef struct commpool_allocator {
+  /* Leases a slab of its own that NCCL can register. On failure it writes the cause to stderr and
+   * returns NULL: also once the group is closed, and while `stream` is capturing a graph. */
+  void* (*allocate)(size_t size, int device, void* stream);
+  /* Waits for `stream`, and gives the slab back. Works after the group is gone. */
+  void (*free)(void* data, size_t size, int device, void* stream);
+} commpool_allocator;
+
+/* For an allocator that cuts up and registers its own segments; the group does neither. At most 64
+ * groups of a process can have one at a time. GPU groups only. */
+commpool_status commpool_group_allocator(commpool_group* group, commpool_allocator* allocator);
+
 /* Waits for the group's streams, deregisters its slabs and gives them back. A slab with live
- * buffers stays valid, and goes back with the last of them. The group is closed even if this fails.
- * Closing twice does nothing. Collective. */
+ * buffers stays valid, and goes back with the last of them. Destroy graphs first: this unpins.
+ * Outside a capture, the group is closed even if this fails. Closing twice does nothing.
+ * Collective. */
 commpool_status commpool_group_close(commpool_group* group);
 
 /* Closes the group without any call to NCCL or to the other ranks, which is the way out after an
  * abort or a dead peer. Slabs that were registered stay charged until the group's other ranks on
- * this node let go. Does nothing to a closed group. */
+ * this node let go. Pinned buffers stay pinned. Does nothing to a closed group. */
 commpool_status commpool_group_abandon(commpool_group* group);
 
 /* Abandons the group if it is still open, and frees the handle. */
@@ -165,6 +195,8 @@ typedef struct commpool_stats {
   uint64_t registered_bytes; /* In slabs that are registered with at least one communicator. */
   uint64_t planned_bytes;    /* What the plan spans, or 0 if there is none. */
   uint64_t live_buffers;
+  uint64_t pinned_buffers; /* Of `live_buffers`, those that only a graph still holds. */
+  uint64_t segment_bytes;  /* Leased by the group's allocator, on top of `reserved_bytes`. */
   uint64_t slabs;
   uint64_t deposited_slabs; /* Of `slabs`, those that this process created for the daemon. */
   uint64_t communicators;

@@ -143,8 +143,15 @@ class Group {
 
   void MarkStep() { detail::Check(commpool_group_mark_step(handle_.get())); }
   void Trim() { detail::Check(commpool_group_trim(handle_.get())); }
+  void Unpin(void* stream) { detail::Check(commpool_group_unpin(handle_.get(), stream)); }
   void Close() { detail::Check(commpool_group_close(handle_.get())); }
   void Abandon() { detail::Check(commpool_group_abandon(handle_.get())); }
+
+  commpool_allocator Allocator() {
+    commpool_allocator allocator{};
+    detail::Check(commpool_group_allocator(handle_.get(), &allocator));
+    return allocator;
+  }
 
   Stats stats() const {
     Stats stats{};

@@ -50,6 +50,10 @@ class Group:
         """Give back every slab that has no live buffer, and forget the plan. Collective."""
         self._handle.trim()
 
+    def unpin(self, stream: int = 0) -> None:
+        """Let go of the buffers of CUDA graphs, whose last launches are on ``stream``."""
+        self._handle.unpin(stream)
+
     def stats(self) -> Stats:
         """Return what the group holds and has done, with its plan."""
         plan = tuple(map(PlanEntry._make, struct.iter_unpack("5Q", self._handle.plan())))

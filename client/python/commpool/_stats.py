@@ -29,6 +29,10 @@ class Stats:
     planned_bytes: int
     """What the plan spans, or 0 if there is none."""
     live_buffers: int
+    pinned_buffers: int
+    """Of the live buffers, those that only a CUDA graph still holds."""
+    segment_bytes: int
+    """Leased for a ``torch.cuda.MemPool``, on top of the reserved bytes."""
     slabs: int
     deposited_slabs: int
     """Of the slabs, those that this process created for the daemon."""
@@ -47,6 +51,8 @@ class Stats:
     """One for each slab and communicator."""
     exchanges: int
     plan: tuple[PlanEntry, ...] = field(repr=False)
+    process_groups: tuple[str, ...] = ()
+    """Those that a ``commpool.torch.Pool`` serves, each as ``description[size]``."""
 
 
 def format_bytes(size: float) -> str:

@@ -97,6 +97,21 @@ PyObject* Acquire(PyObject* self, PyObject* args) {
   return NewBuffer(owner, buffer, group.device, stream);
 }
 
+PyObject* Unpin(PyObject* self, PyObject* argument) {
+  void* stream = nullptr;
+  return NoneIf(ToPointer(argument, &stream) != 0 &&
+                Call([&] { return commpool_group_unpin(Group::Of(self).handle, stream); }));
+}
+
+PyObject* Allocator(PyObject* self, PyObject* /*unused*/) {
+  commpool_allocator functions{};
+  if (!Call([&] { return commpool_group_allocator(Group::Of(self).handle, &functions); })) {
+    return nullptr;
+  }
+  return Py_BuildValue("KK", reinterpret_cast<std::uintptr_t>(functions.allocate),
+                       reinterpret_cast<std::uintptr_t>(functions.free));
+}
+
 PyObject* Stats(PyObject* self, PyObject* /*unused*/) {
   commpool_stats stats{.struct_size = sizeof stats};
   if (!Call([&] { return commpool_group_stats(Group::Of(self).handle, &stats); })) return nullptr;
@@ -119,7 +134,9 @@ PyObject* Stats(PyObject* self, PyObject* /*unused*/) {
                        COMMPOOL_FIELD(departures),
                        COMMPOOL_FIELD(daemon_calls),
                        COMMPOOL_FIELD(registrations),
-                       COMMPOOL_FIELD(exchanges)};
+                       COMMPOOL_FIELD(exchanges),
+                       COMMPOOL_FIELD(pinned_buffers),
+                       COMMPOOL_FIELD(segment_bytes)};
 #undef COMMPOOL_FIELD
   Ref dictionary(PyDict_New());
   if (!dictionary) return nullptr;
@@ -153,6 +170,8 @@ PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nul
                          {"trim", Plain<commpool_group_trim>, METH_NOARGS, nullptr},
                          {"close", Closing<commpool_group_close>, METH_NOARGS, nullptr},
                          {"abandon", Closing<commpool_group_abandon>, METH_NOARGS, nullptr},
+                         {"unpin", Unpin, METH_O, nullptr},
+                         {"allocator", Allocator, METH_NOARGS, nullptr},
                          {"stats", Stats, METH_NOARGS, nullptr},
                          {"plan", Plan, METH_NOARGS, nullptr},
                          {"export_tensor", Erase(ExportTensor), METH_FASTCALL, nullptr},

@@ -31,6 +31,14 @@ PyObject* NoteExit(PyObject* /*module*/, PyObject* /*unused*/) {
   Py_RETURN_NONE;
 }
 
+void Warn(const char* message) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "commpool: %s", message) < 0) {
+    PyErr_WriteUnraisable(nullptr);  // Raising on one rank would leave the others waiting.
+  }
+  PyGILState_Release(gil);
+}
+
 PyMethodDef functions[] = {
     {"connect", Connect, METH_VARARGS, nullptr},   {"open_group", OpenGroup, METH_VARARGS, nullptr},
     {"open_dry_run", OpenDryRun, METH_O, nullptr}, {"dlpack_type", DlpackType, METH_O, nullptr},
@@ -100,5 +108,6 @@ PyMODINIT_FUNC PyInit__native() {
       PyModule_AddStringConstant(module.get(), "version", commpool_version()) < 0) {
     return nullptr;
   }
+  commpool_set_warning_handler(python::Warn);
   return module.release();
 }

@@ -4,7 +4,7 @@ pool = commpool.torch.install(model)  # after fully_shard
 """
 
 from commpool.torch._estimate import Estimate, estimate
-from commpool.torch._fsdp import install
+from commpool.torch._install import install
 from commpool.torch._pool import Pool
 
 __all__ = ["Estimate", "Pool", "estimate", "install"]

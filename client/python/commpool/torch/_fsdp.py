@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,19 @@ from torch import nn
 import commpool
 from commpool.torch import _internals
 from commpool.torch._journal import FirstSteps
-from commpool.torch._pool import Pool
+from commpool.torch._pool import Pool, label
+
+
+@functools.cache
+def _warn_of_average() -> None:
+    if torch.cuda.nccl.version() < (2, 30, 3):
+        warnings.warn(
+            "commpool: before 2.30.3 NCCL's symmetric kernels can only sum, and FSDP2 averages, so "
+            "reduce-scatter does not use the window: call set_force_sum_reduction_for_comms(True) "
+            "on each unit",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 class _AllGather(_internals.AllGather):
@@ -81,6 +94,8 @@ class _ReduceScatter(_internals.ReduceScatter):
         async_op: bool = False,
     ) -> None:
         self._pool._serve(group)
+        if self._pool._symmetric and op != dist.ReduceOp.SUM:
+            _warn_of_average()
         whole = self._pool._alias(input_tensor)
         length = output_tensor.numel()
         shard = whole.narrow(0, group.rank() * length, length)
@@ -97,18 +112,12 @@ def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
     return widest if nested else dist.group.WORLD
 
 
-def install(model: nn.Module, **options: Any) -> Pool:
-    """Cut every all-gather and reduce-scatter operand of an FSDP2 model from leased memory.
-
-    Call it on every rank, after ``fully_shard``. Steps are marked by themselves: at the end of each
-    backward pass, and of each forward pass without gradients. ``options`` are those of ``Pool``.
-    The model keeps the pool alive; ``Pool.close`` gives it back its stock behaviour.
-    """
+def install_fsdp(model: nn.Module, options: dict[str, Any]) -> Pool:
     units = _internals.units(model)
     if not units:
         raise commpool.InvalidArgument(
             f"found no FSDP2 unit to hook in {type(model).__name__}: call install() after "
-            "fully_shard(). FSDP1 and DDP have no allocator hook."
+            "fully_shard(). FSDP1 has no allocator hook."
         )
     for unit in units:
         if not unit.has_stock_comms():
@@ -121,7 +130,12 @@ def install(model: nn.Module, **options: Any) -> Pool:
                 f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
                 f"{unit.name} on {unit.device}: call install() on each part"
             )
-    defaults = {"process_group": _spanning_group(units), "device": units[0].device}
+    names = dict.fromkeys(label(group) for unit in units for group in unit.process_groups)
+    defaults = {
+        "process_group": _spanning_group(units),
+        "device": units[0].device,
+        "name": "+".join(names).encode()[:256].decode(errors="ignore"),
+    }
     pool = Pool(**defaults | options)
     stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))
     journal = pool._journal = FirstSteps(lambda: str(stream()))

@@ -10,9 +10,32 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+
+import commpool
+
+_OLDEST, _NEWEST = "2.11", "2.16"
+
+
+def _unsupported(why: object) -> commpool.Unsupported:
+    return commpool.Unsupported(
+        f"commpool.torch works with torch {_OLDEST} to {_NEWEST}, built with torch.distributed, "
+        f"and not with this torch {torch.__version__}: {why}"
+    )
+
+
+# A newer release is not refused for its number, only for lacking a name that is used here.
+if torch.__version__ < f"{_OLDEST}.0.dev0":
+    raise _unsupported("it is too old")
+try:
+    from torch._C import _from_dlpack
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+        DefaultAllGather,
+        DefaultReduceScatter,
+    )
+except ImportError as error:
+    raise _unsupported(error) from error
 
 __all__ = ["AllGather", "ReduceScatter"]
 
@@ -20,11 +43,11 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # torch.from_dlpack, without its Python wrapper.
-from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+from_dlpack: Callable[[Any], torch.Tensor] = _from_dlpack
 
 # FSDP2's own, which call each collective by the name that this release prefers.
-stock_all_gather = _fsdp_collectives.DefaultAllGather()
-stock_reduce_scatter = _fsdp_collectives.DefaultReduceScatter()
+stock_all_gather = DefaultAllGather()
+stock_reduce_scatter = DefaultReduceScatter()
 
 
 def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -35,6 +58,11 @@ def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def current_stream_getter(device: torch.device) -> Callable[[], int]:
     """Return a function that gives the raw handle of a GPU's current stream on its thread."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+def pluggable_allocator(allocate: int, free: int) -> Any:
+    """What CUDAPluggableAllocator makes of two functions, which it can only look up by name."""
+    return torch._C._cuda_customAllocator(allocate, free)
 
 
 def nccl_communicator(group: dist.ProcessGroup, device: torch.device) -> int | None:
@@ -61,6 +89,12 @@ class Unit:
     @property
     def process_group(self) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, self._group.mesh_info.shard_process_group)
+
+    @property
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        """Also the one that it gathers over after resharding to fewer ranks."""
+        after_forward = getattr(self._group.post_forward_mesh_info, "shard_process_group", None)
+        return [self.process_group, after_forward or self.process_group]
 
     @property
     def device(self) -> torch.device:
@@ -91,11 +125,17 @@ def _states(model: nn.Module) -> Iterator[tuple[str, Any]]:
 def units(model: nn.Module) -> list[Unit]:
     """Return the sharded units of a model and of all its submodules."""
     found = []
-    for name, state in _states(model):
-        # A list from torch 2.12 on.
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            if group is not None and hasattr(group.mesh_info, "shard_process_group"):
-                found.append(Unit(name, group))
+    try:
+        for name, state in _states(model):
+            # A list from torch 2.12 on.
+            many = hasattr(state, "_fsdp_param_groups")
+            for group in state._fsdp_param_groups if many else [state._fsdp_param_group]:
+                if group is not None and hasattr(group.mesh_info, "shard_process_group"):
+                    found.append(Unit(name, group))
+                    # Fail here, and not silently or in mid-step, if a name has changed.
+                    _ = found[-1].comms, state._root_post_backward_final_callback
+    except AttributeError as error:
+        raise _unsupported(error) from error
     return found
 
 

@@ -1,9 +1,10 @@
 """Tensors in leased memory."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -45,8 +46,10 @@ def _resolve(device: torch.device | str | None, group: dist.ProcessGroup | None)
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def _label(group: dist.ProcessGroup) -> str:
-    return group.group_name if group.group_desc == "undefined" else group.group_desc
+def label(group: dist.ProcessGroup) -> str:
+    """Name a process group for people: its description, and its size."""
+    described = group.group_name if group.group_desc == "undefined" else group.group_desc
+    return f"{described[:60]}[{group.size()}]"
 
 
 class Pool:
@@ -82,7 +85,7 @@ class Pool:
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
         self.device = _resolve(device, process_group)
-        self.name = name or (_label(process_group) if process_group else "torch")
+        self.name = name or (label(process_group) if process_group else "torch")
         self._session = commpool.connect(dir)
         rank, size, exchange, default_timeout = 0, 1, None, 300.0
         if process_group is not None and process_group.size() > 1:
@@ -106,6 +109,7 @@ class Pool:
         on_gpu = self.device.type == "cuda"
         self._current_stream = _internals.current_stream_getter(self.device) if on_gpu else None
         self._registers = on_gpu and registration != "none"
+        self._symmetric = registration == "symmetric"
         # In the order of first use, which is the same on every rank: whether each has been added.
         self._process_groups: dict[dist.ProcessGroup, bool] = {}
         self._undo: list[Callable[[], None]] = []
@@ -149,6 +153,8 @@ class Pool:
 
         A tensor that is still alive stays out of the plan, and so unregistered: drop it first.
         """
+        if self._current_stream and torch.cuda.is_current_stream_capturing():
+            return
         self._add_communicators(create=False)
         self._group.mark_step()
 
@@ -157,9 +163,35 @@ class Pool:
         self._add_communicators(create=False)
         self._group.trim()
 
+    def unpin(self) -> None:
+        """Let go of the tensors made while CUDA graphs were captured. Call it on every rank.
+
+        The graphs must not be replayed again, and their last replays be on the current stream.
+        """
+        self._group.unpin(self._current_stream() if self._current_stream else 0)
+
+    @functools.cached_property
+    def mem_allocator(self) -> Any:
+        """An allocator for ``torch.cuda.MemPool`` whose segments are leased from the daemon.
+
+        commpool does not register them: pass the MemPool to the backend's ``register_mem_pool``.
+        Keep this Pool open for as long as the MemPool may grow.
+        """
+        return _internals.pluggable_allocator(*self._handle.allocator())
+
+    def uninstall(self) -> None:
+        """Give the model its stock behaviour back, and the daemon the memory. Collective."""
+        self._unhook()
+        self.trim()
+
+    def _unhook(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
     def stats(self) -> commpool.Stats:
         """Return what the pool holds and has done, with its plan."""
-        return self._group.stats()
+        names = tuple(map(label, self._process_groups))
+        return dataclasses.replace(self._group.stats(), process_groups=names)
 
     def report(self) -> str:
         """Say in a few lines what the pool holds, how it plans and whether registration took.
@@ -212,8 +244,7 @@ class Pool:
         self._close(deregister=not self._lost_process_group())
 
     def _close(self, deregister: bool) -> None:
-        while self._undo:
-            self._undo.pop()()
+        self._unhook()
         if not deregister:
             self._group.abandon()
         elif self._registers:
@@ -240,13 +271,14 @@ class Pool:
 
     def _serve(self, group: dist.ProcessGroup) -> None:
         """Register with the group's communicator from the next boundary on."""
-        if self._registers:
-            self._process_groups.setdefault(group, False)
+        self._process_groups.setdefault(group, False)
 
     def _lost_process_group(self) -> bool:
-        return any(map(_internals.is_destroyed, self._process_groups))
+        return self._registers and any(map(_internals.is_destroyed, self._process_groups))
 
     def _add_communicators(self, create: bool) -> None:
+        if not self._registers:
+            return
         if self._lost_process_group():
             self._close(deregister=False)
             raise commpool.FailedPrecondition(
@@ -256,5 +288,5 @@ class Pool:
             if create and _internals.nccl_communicator(group, self.device) == 0:
                 dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             if communicator := _internals.nccl_communicator(group, self.device):
-                self._group.add_communicator(communicator, _label(group))
+                self._group.add_communicator(communicator, label(group))
                 self._process_groups[group] = True

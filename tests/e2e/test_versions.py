@@ -1,0 +1,61 @@
+"""What ties commpool.torch to a release of torch."""
+
+import ast
+import importlib.util
+import re
+
+import pytest
+import torch
+from torch.torch_version import TorchVersion
+
+import commpool.torch
+from harness import REPO
+
+PACKAGE = REPO / "client/python/commpool"
+
+
+def load_internals_again():
+    spec = importlib.util.spec_from_file_location("again", PACKAGE / "torch/_internals.py")
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def test_an_old_torch_is_told_which_versions_work(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+    with pytest.raises(commpool.Unsupported, match=r"torch 2\.11 to 2\.\d+.* torch 2\.9\.1"):
+        load_internals_again()
+
+
+def test_a_newer_torch_is_refused_only_for_a_missing_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("3.0.0a0+git1234"))
+    load_internals_again()
+    monkeypatch.delattr("torch.distributed.fsdp._fully_shard._fsdp_api.AllGather")
+    with pytest.raises(commpool.Unsupported, match=r"torch 2\.11 to .*AllGather"):
+        load_internals_again()
+
+
+def names_in(path):
+    """The attributes and imported names that a file uses, and the names that it defines."""
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                used.update(f"{getattr(node, 'module', '')}.{alias.name}".split("."))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+    return used, defined
+
+
+def test_only_one_file_uses_torchs_private_names():
+    files = {path: names_in(path) for path in PACKAGE.rglob("*.py")}
+    ours = {"_native", "_make", "_replace", "_asdict", "_fields"}  # The last are NamedTuple's.
+    for path, (_, defined) in files.items():
+        ours |= {path.stem} | (defined if path.stem != "_internals" else set())
+    assert {
+        path.name
+        for path, (used, _) in files.items()
+        if any(re.fullmatch(r"_[^_].*", name) for name in used - ours)
+    } == {"_internals.py"}
