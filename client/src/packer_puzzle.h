@@ -38,7 +38,7 @@ struct Block {
 // by an acquire, which keeps every overlap and forgets the order within a run of either.
 struct Puzzle {
   // Takes blocks in any unit of time. Leaves one handover between each two sections.
-  explicit Puzzle(std::vector<Block> blocks);
+  explicit Puzzle(std::vector<Block> unsectioned);
 
   // The most bytes that are live in one section: no packing spans less.
   Bytes Peak() const;

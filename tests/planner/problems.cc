@@ -213,6 +213,7 @@ Problem CrowdedArena(std::size_t count, std::uint64_t seed) {
 Problem Scatter(std::size_t count, std::uint64_t longest, Spread spread, std::uint64_t seed) {
   Dice dice(seed);
   std::vector<Tile> tiles;
+  tiles.reserve(count);
   for (std::uint64_t now = 0; now < count; ++now) {
     tiles.push_back({now, now + dice.UpTo(longest, spread), dice.UpTo(1 << 16, spread)});
   }
