@@ -103,6 +103,13 @@ class _ReduceScatter(_internals.ReduceScatter):
         output_tensor.copy_(shard)
 
 
+def _called(model: nn.Module) -> list[nn.Module]:
+    """The modules that a trainer calls: the model, or the members of a container of models."""
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        return [module for member in model.children() for module in _called(member)]
+    return [model]
+
+
 def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
     """The ranks that must agree: the widest shard group if it holds the others, or else all."""
     groups = dict.fromkeys(unit.process_group for unit in units)
@@ -154,6 +161,8 @@ def install_fsdp(model: nn.Module, options: dict[str, Any]) -> Pool:
         if not torch.is_grad_enabled():
             mark_step()
 
-    pool._undo.append(model.register_forward_hook(after_forward).remove)
+    for module in _called(model):
+        pool._undo.append(module.register_forward_hook(after_forward).remove)
+    pool._undo.append(_internals.after_forward_method(model, after_forward))
     pool._undo.append(_internals.after_backward(model, mark_step))
     return pool

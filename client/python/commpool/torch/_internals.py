@@ -147,18 +147,57 @@ def after_backward(model: nn.Module, callback: Callable[[], None]) -> Callable[[
     """
     states = [state for _, state in _states(model)]
 
+    def in_backward(context: Any) -> bool:
+        by_hand = getattr(context, "manual_backward_finalization_active", False)
+        return bool(context.post_backward_final_callback_queued or by_hand)
+
     def finish(state: Any) -> None:
-        type(state)._root_post_backward_final_callback(state)
-        if state._state_ctx.is_last_backward and not any(
-            other._state_ctx.post_backward_final_callback_queued for other in states
-        ):
+        if not any(in_backward(other._state_ctx) for other in states):
             callback()
 
-    def undo() -> None:
-        for state in states:
-            del state._root_post_backward_final_callback
+    def finish_if_last(state: Any) -> None:
+        if state._state_ctx.is_last_backward:
+            finish(state)
 
-    # FSDP2 queues the method of whichever state the pass reaches first.
-    for state in states:
-        state._root_post_backward_final_callback = functools.partial(finish, state)
+    # FSDP2 queues the first method on whichever state the pass reaches first. The second ends a
+    # pass under set_manual_backward_finalization, in the releases that have it.
+    return _follow(
+        states,
+        {
+            "_root_post_backward_final_callback": finish_if_last,
+            "wait_for_gradient_reduction": finish,
+        },
+    )
+
+
+def after_forward_method(model: nn.Module, callback: Callable[[], None]) -> Callable[[], None]:
+    """Call ``callback`` after a root's method that was given to ``register_fsdp_forward_method``.
+
+    Such a method runs no module hook. Returns a function that undoes this.
+    """
+
+    def finish(state: Any) -> None:
+        if state._is_root:
+            callback()
+
+    # A plain forward pass does not come here: its hook was bound by fully_shard.
+    return _follow([state for _, state in _states(model)], {"_post_forward": finish})
+
+
+def _follow(states: list[Any], followers: dict[str, Callable[[Any], None]]) -> Callable[[], None]:
+    """Have each state call a follower after the method of that name. Returns the undoing."""
+
+    def call(state: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        result = getattr(type(state), name)(state, *arguments, **options)
+        followers[name](state)
+        return result
+
+    followed = [(state, name) for state in states for name in followers if hasattr(state, name)]
+    for state, name in followed:
+        setattr(state, name, functools.partial(untraced(call), state, name))
+
+    def undo() -> None:
+        for state, name in followed:
+            delattr(state, name)
+
     return undo
