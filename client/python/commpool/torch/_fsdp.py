@@ -1,9 +1,13 @@
 """Serves FSDP2's collective buffers from a pool."""
 
+import contextlib
 import functools
 import math
+import os
+import sys
 import warnings
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -26,6 +30,32 @@ def _warn_of_average() -> None:
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+class _Gathering(dist.Work):
+    """Holds an asynchronous gather's buffer until the gather has been waited for.
+
+    The backend has only an alias. A model that is dropped with a prefetch under way, as after an
+    exception, would otherwise release or unmap memory that is still being written.
+    """
+
+    def __init__(self, work: dist.Work, output: torch.Tensor) -> None:
+        super().__init__()
+        self._work = work
+        self._output: torch.Tensor | None = output
+        self._pid = os.getpid()
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        try:
+            return self._work.wait(timeout)
+        finally:
+            self._output = None
+
+    def __del__(self) -> None:
+        # A forked child has none of the backend's threads, and an exiting process reuses nothing.
+        if self._output is not None and not sys.is_finalizing() and os.getpid() == self._pid:
+            with contextlib.suppress(RuntimeError):  # A gather that has failed is over too.
+                self.wait()
 
 
 class _AllGather(_internals.AllGather):
@@ -52,9 +82,10 @@ class _AllGather(_internals.AllGather):
     ) -> dist.Work | None:
         pool = self._pool
         pool._serve(group)
-        return _internals.stock_all_gather(
+        work = _internals.stock_all_gather(
             pool._alias(output_tensor), pool._alias(input_tensor), group, async_op
         )
+        return None if work is None else _Gathering(work, output_tensor)
 
 
 class _ReduceScatter(_internals.ReduceScatter):
