@@ -13,7 +13,7 @@ import pytest
 from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run
 
 MAKE_BUNDLE = REPO / "tests/gpu/make_bundle.py"
-STEPS = ["probe", "example-local", "example-symmetric", "demo", "bench", "contract"]
+STEPS = ["probe", "example-local", "example-symmetric", "demo", "pytorch", "bench", "contract"]
 
 # Covers each path before "--" in a private mount namespace, then runs the rest.
 HIDE = """
@@ -78,7 +78,11 @@ def test_every_step_passes_with_the_build_and_the_system_grpc_out_of_reach(
     assert (tmp_path / "out").exists(), done.stderr
     assert done.returncode == 0, (tmp_path / "out/log.txt").read_text()
     report = (tmp_path / "out/report.md").read_text()
-    assert verdicts(report) == dict.fromkeys(STEPS, "passed")
+    assert verdicts(report) == dict.fromkeys(STEPS, "passed") | {
+        "bandwidth": "skipped: it needs 2 GPUs"
+    }
+    assert len(re.findall(r"(?m)^- \S+: passed on gloo ", report)) == 8
+    assert len(re.findall(r"(?m)^- \S+: skipped: it needs CUDA ", report)) == 7
     for words in ["SIMULATED", "ran on gloo", "1 x Simulated GPU", "NCCL: 2.", "torch: 2."]:
         assert words in report
     assert "Skipped: torch sees no GPU" in report

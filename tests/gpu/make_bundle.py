@@ -26,6 +26,14 @@ PROGRAMS = [
 # What the GPU benchmark reads, besides tests/bench.
 BENCH_FILES = ["tests/e2e/harness.py", "tests/traces/llama3_8b_default.csv"]
 
+SCRIPTS = [
+    "tests/gpu/torch_checks.py",
+    "tests/gpu/torch_features.py",
+    "tests/gpu/torch_cuda_features.py",
+    "tests/gpu/collective_bandwidth.py",
+    "tests/gpu/nccl_log.py",
+]
+
 # These must be the GPU machine's own: its C and C++ runtimes, its driver and its NCCL.
 NOT_CARRIED = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cuda|nccl))\.so")
 
@@ -61,7 +69,8 @@ def pack(build: Path, out: Path) -> None:
     caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(build / "python", out / "python", ignore=caches)
     shutil.copytree(REPO / "client/examples", out / "examples", ignore=caches)
-    for file in [*(REPO / "tests/bench").glob("*.py"), *(REPO / name for name in BENCH_FILES)]:
+    named = [REPO / name for name in BENCH_FILES + SCRIPTS]
+    for file in [*(REPO / "tests/bench").glob("*.py"), *named]:
         (out / file.parent.relative_to(REPO)).mkdir(exist_ok=True)
         shutil.copy(file, out / file.relative_to(REPO))
     shutil.copy(REPO / "tests/gpu/run_bundle.py", out / "run")

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-TOTAL_SECONDS = 570
+TOTAL_SECONDS = 470
 GRACE_SECONDS = 3
 
 
@@ -29,6 +29,7 @@ class Step:
     name: str
     seconds: float  # Its limit, if that much of TOTAL_SECONDS is left.
     command: list[str | Path]
+    gpus: int = 0  # It is skipped with fewer real ones.
 
 
 @dataclass
@@ -42,11 +43,18 @@ class Outcome:
 def steps(daemon_flags: list[str | Path]) -> list[Step]:
     """The longest comes last, where it can have whatever time the others leave."""
     private = [HERE / "bin/commpoolctl", "run", *daemon_flags, "--"]
+    bandwidth = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *(HERE / "tests/gpu/collective_bandwidth.py", "--mib", "1", "16", "256"),
+    ]
     return [
         Step("probe", 100, [HERE / "tests/bin/gpu_probe"]),
         Step("example-local", 35, [*private, HERE / "bin/collectives", "--local"]),
         Step("example-symmetric", 35, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 150, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
+        Step("pytorch", 120, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
+        Step("bandwidth", 75, [*private, *bandwidth], gpus=2),
         Step("bench", 120, [sys.executable, HERE / "tests/bench/gpu.py"]),
         Step("contract", 400, [HERE / "tests/bin/contract_test"]),
     ]
@@ -59,6 +67,15 @@ def simulated_driver() -> Path | None:
             mapped = re.findall(r"/.*/libcuda\.so\.1$", Path("/proc/self/maps").read_text(), re.M)
             return Path(mapped[0]).parent
     return None
+
+
+def real_gpus() -> int:
+    count = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if not simulated_driver() and driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 def nccl_directories() -> list[str]:
@@ -115,7 +132,9 @@ def run_step(step: Step, seconds_left: float, log: Path) -> Outcome:
         print(f"\n===== {step.name}: {' '.join(map(str, step.command))}", file=output)
     offset = log.stat().st_size
     start = time.monotonic()
-    if seconds_left > 0:
+    if step.gpus and real_gpus() < step.gpus:
+        verdict = f"skipped: it needs {step.gpus} GPUs"
+    elif seconds_left > 0:
         verdict = execute(step, min(step.seconds, seconds_left), log)
     else:
         verdict = "FAILED to run: no time was left"
@@ -167,14 +186,18 @@ def report(simulated: bool, driver: str, outcomes: list[Outcome], planned: int) 
         lines += ["", f"Unfinished: {len(outcomes)} of {planned} steps have run."]
     sections = {
         "The probe's findings": r"finding: (?!card|driver|NCCL:)(.*)",
+        "The PyTorch checks": r"(?m)^check: (.*)",
         "The contract suite": r"(?m)^\[  (PASSED .*|SKIPPED \] \d+ tests?|FAILED  \] \w+\.\S+\w)",
     }
     for title, pattern in sections.items():
         found = dict.fromkeys(re.sub(r" +\] ", ": ", line) for line in re.findall(pattern, output))
         if found:
             lines += ["", f"## {title}", "", *(f"- {line}" for line in found)]
-    if tables := re.findall(r"(?m)^(?:\| .*|Skipped: torch .*)", output):
-        lines += ["", "## The benchmark", "", *tables]
+    titles = {"bandwidth": "Collective bandwidth", "bench": "The benchmark"}
+    for outcome in outcomes:
+        table = re.findall(r"(?m)^(?:\|[ -].*|Skipped: torch .*)", outcome.output)
+        if table and outcome.step.name in titles:
+            lines += ["", f"## {titles[outcome.step.name]}", "", *table]
     return "\n".join([*lines, "", "Every step's output is in log.txt.", ""])
 
 
@@ -203,7 +226,7 @@ def main() -> None:
         # After every step, in case the machine is taken away.
         summary.write_text(report(bool(simulation), driver, outcomes, len(plan)))
     print(f"\n{summary.read_text()}")
-    sys.exit(any(outcome.verdict != "passed" for outcome in outcomes))
+    sys.exit(any(outcome.verdict.startswith("FAILED") for outcome in outcomes))
 
 
 if __name__ == "__main__":
