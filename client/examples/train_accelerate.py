@@ -10,7 +10,7 @@ import argparse
 import sys
 
 import torch
-from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, FullyShardedDataParallelPlugin  # type: ignore[import-untyped]
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import commpool.torch
