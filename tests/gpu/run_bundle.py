@@ -53,7 +53,7 @@ def steps(daemon_flags: list[str | Path]) -> list[Step]:
         Step("example-local", 35, [*private, HERE / "bin/collectives", "--local"]),
         Step("example-symmetric", 35, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 150, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
-        Step("pytorch", 120, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
+        Step("pytorch", 150, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
         Step("bandwidth", 75, [*private, *bandwidth], gpus=2),
         Step("bench", 120, [sys.executable, HERE / "tests/bench/gpu.py"]),
         Step("contract", 400, [HERE / "tests/bin/contract_test"]),

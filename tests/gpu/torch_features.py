@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from commpool.torch.collectives import all_gather_in_place
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
+from commpool.torch.collectives import all_gather_in_place
 from llama import Llama, Shape, shard
 from train_fsdp2 import RANKS, commpoolctl
 
