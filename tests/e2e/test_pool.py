@@ -1,5 +1,7 @@
 """commpool.torch.Pool, for hand-written collectives."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -133,3 +135,14 @@ def test_agreement_leaves_nothing_in_the_store(daemon):
 def test_a_host_pool_has_no_allocator_for_a_mempool(pool):
     with pytest.raises(commpool.Unsupported, match="on a GPU"):
         _ = pool.mem_allocator
+
+
+def absent_from_a_hasty_group():
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if dist.get_rank() == 0:
+        with pytest.raises(commpool.Timeout, match=r"rank 1 .* within 2 s"):
+            commpool.torch.Pool(group)
+
+
+def test_a_pool_waits_as_long_as_its_process_group_would(daemon):
+    run_ranks(daemon, 2, absent_from_a_hasty_group)

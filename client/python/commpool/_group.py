@@ -57,7 +57,7 @@ class Group:
     def stats(self) -> Stats:
         """Return what the group holds and has done, with its plan."""
         plan = tuple(map(PlanEntry._make, struct.iter_unpack("5Q", self._handle.plan())))
-        return Stats(**self._handle.stats(), plan=plan)
+        return Stats(**self._handle.stats(), plan=plan, process_groups=())
 
     def close(self) -> None:
         """Release every buffer, deregister the slabs and give them back. Collective.

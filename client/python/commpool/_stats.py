@@ -51,7 +51,7 @@ class Stats:
     """One for each slab and communicator."""
     exchanges: int
     plan: tuple[PlanEntry, ...] = field(repr=False)
-    process_groups: tuple[str, ...] = ()
+    process_groups: tuple[str, ...]
     """Those that a ``commpool.torch.Pool`` serves, each as ``description[size]``."""
 
 

@@ -74,6 +74,15 @@ def nccl_communicator(group: dist.ProcessGroup, device: torch.device) -> int | N
         return int(pointer())
 
 
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
+    """Return how many seconds the group's collectives wait, or else its store."""
+    try:
+        timeout = cast(Any, group._get_backend(device)).options._timeout
+    except (RuntimeError, AttributeError):  # It has no backend for the device, or a foreign one.
+        timeout = cast(Any, group.get_group_store()).timeout
+    return float(timeout.total_seconds())
+
+
 def is_destroyed(group: dist.ProcessGroup) -> bool:
     """Whether the group has been destroyed or aborted, and its communicator with it."""
     return group not in dist.distributed_c10d._world.pg_map

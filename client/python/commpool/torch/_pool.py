@@ -66,7 +66,7 @@ class Pool:
         name: What operators see the pool as. By default the process group's description.
         job: The job that operators see it under. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
-        timeout: The longest wait for a rank or a stream, in seconds. By default the store's.
+        timeout: The longest wait for a rank or a stream, in seconds. By default the group's.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Pool:
             rank, size = process_group.rank(), process_group.size()
             store = process_group.get_group_store()
             exchange = StoreExchange(store, rank, size)
-            default_timeout = store.timeout.total_seconds()
+            default_timeout = _internals.timeout_of(process_group, self.device)
         self._group = self._session.group(
             self.name,
             self.device,
