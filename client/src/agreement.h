@@ -26,7 +26,7 @@ enum class Topic : std::uint32_t {
 
 // What must be equal on every rank.
 struct Claim {
-  Topic topic;
+  Topic topic = Topic::kOpen;
   Bytes size = 0;
   std::uint64_t sequence = 0;  // Buffers acquired so far in this step.
   std::uint64_t layout = 0;    // A hash of whatever else must match.

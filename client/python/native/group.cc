@@ -1,7 +1,7 @@
 #include "client/python/native/group.h"
 
-#include <cstdlib>
 #include <cstring>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -211,7 +211,7 @@ PyObject* OpenGroup(PyObject* /*module*/, PyObject* args) {
   }
   if (!Call([&] { return commpool_group_open(session, &options, &group.handle); })) return nullptr;
   if (const char* colon = std::strchr(options.device, ':')) {  // The library has checked the form.
-    group.device = {Device::kCuda, std::atoi(colon + 1)};
+    group.device = {Device::kCuda, std::stoi(colon + 1)};
   }
   return self.release();
 }

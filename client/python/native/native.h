@@ -38,14 +38,14 @@ void FreeObject(PyObject* self);
 
 // CPython's tables take every kind of function as one type.
 template <typename To = PyCFunction>
-To Erase(auto* function) {
-  return reinterpret_cast<To>(reinterpret_cast<void*>(function));
+To Erase(auto* function) noexcept {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
 }
 
 // The same numbers as DLDevice.
 struct Device {
-  enum Type : std::int32_t { kCpu = 1, kCuda = 2 } type;
-  std::int32_t ordinal;
+  enum Type : std::int32_t { kCpu = 1, kCuda = 2 } type = kCpu;
+  std::int32_t ordinal = 0;
 };
 
 // The same numbers as DLDataType.
