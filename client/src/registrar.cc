@@ -5,8 +5,10 @@
 namespace commpool::client {
 namespace {
 
-// Their names go to the daemon in one packet.
-constexpr std::size_t kMaxCommunicators = 64;
+// FSDP2 makes a communicator for each unit that it reshards to fewer ranks.
+constexpr std::size_t kMaxCommunicators = 1024;
+// The names go to the daemon in one packet, and are only for operators to read.
+constexpr std::size_t kMaxNames = 64;
 
 }  // namespace
 
@@ -30,7 +32,9 @@ bool Registrar::Add(Communicator communicator, std::string name) {
                   ": open the group with its rank, its size and an exchange");
   }
   communicators_.push_back(communicator);
-  names_.push_back(std::move(name));
+  if (names_.size() < kMaxNames && std::ranges::count(names_, name) == 0) {
+    names_.push_back(std::move(name));
+  }
   return true;
 }
 
