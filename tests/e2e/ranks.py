@@ -9,7 +9,9 @@ from multiprocessing.connection import wait
 
 # Forking from a server that has imported torch takes a fraction of the time of importing it.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "commpool.torch", "pytest"]
+)
 
 
 def _rank(pipe, directory, rendezvous, rank, size, function, arguments):

@@ -9,8 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
-from commpool.torch import _internals
-from commpool.torch.collectives import all_gather_in_place
+from commpool.torch import _internals, all_gather_in_place
 from harness import wait_until
 from ranks import run_ranks
 from settling import settles

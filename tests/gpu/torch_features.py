@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
-from commpool.torch.collectives import all_gather_in_place
+from commpool.torch import all_gather_in_place
 from llama import Llama, Shape, shard
 from train_fsdp2 import RANKS, commpoolctl
 

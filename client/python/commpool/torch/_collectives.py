@@ -6,9 +6,6 @@ import torch.distributed as dist
 import commpool
 from commpool.torch import _internals
 
-__all__ = ["all_gather_in_place"]
-
-
 # An operator that the compiler cannot look into. Left to trace all_gather_into_tensor_out, it
 # gathers into a buffer of its own and copies that to the output, or in older releases refuses.
 _OPERATOR = "commpool::all_gather_in_place"

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import commpool
 from commpool._stats import format_bytes
-from commpool.torch import _baselines, _internals_fake
+from commpool.torch import _baselines, _internals
 from commpool.torch._recording import Shard, Step, rehearse
 from commpool.trace import Trace
 
@@ -148,7 +148,7 @@ def estimate(
         device: ``"cuda"`` or ``"cpu"``. By default a sharded model's own, otherwise ``"cuda"``.
         ranks_per_node: How many ranks share a host pool. By default all of them.
     """
-    if sharded := _internals_fake.sharded_over(model):
+    if sharded := _internals.sharded_over(model):
         given = {"mp_policy": mp_policy, "units": units, "shard": shard}
         extra = [name for name, value in given.items() if value is not None]
         if extra or world_size not in (None, sharded[0]):

@@ -16,7 +16,6 @@ from torch.distributed.fsdp import FSDPModule
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch import _internals_fake as internals
 from commpool.torch._journal import Journal
 from commpool.trace import Trace
 
@@ -28,10 +27,10 @@ class Recorder:
     """Hooks every unit of a sharded model, and notes each buffer's birth and death."""
 
     def __init__(self, model: nn.Module, *, communicate: bool = True) -> None:
-        self.journal = Journal(internals.stream_namer(model))
+        self.journal = Journal(_internals.stream_namer(model))
         for unit in _internals.units(model):
             gather, reduce = unit.comms if communicate else (None, None)
-            group = internals.mesh_label(unit)
+            group = _internals.mesh_label(unit)
             unit.comms = (
                 _Comm(self.journal, group, ("ag_out",), gather),
                 _Comm(self.journal, group, ("rs_in", "rs_out"), reduce),
@@ -81,14 +80,14 @@ def rehearse(
     would end them, and not after each call of `step`. See `estimate` for the other arguments.
     """
     with _stage(world_size):
-        fake = internals.fake_tensors()
+        fake = _internals.fake_tensors()
         with fake:
-            twins = internals.make_twin(model, keep_hooks=inputs is not None)
-            args, kwargs = internals.fake_like(_arguments(inputs))
+            twins = _internals.make_twin(model, keep_hooks=inputs is not None)
+            args, kwargs = _internals.fake_like(_arguments(inputs))
         twin = twins[model]
         # Meshes are made of real tensors, so this stays outside the mode.
         if shard is None:
-            internals.shard_alike(model, twins)
+            _internals.shard_alike(model, twins)
         else:
             shard(twin, init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",)))
         if not any(isinstance(module, FSDPModule) for module in twin.modules()):
@@ -129,7 +128,7 @@ def _stage(world_size: int) -> Iterator[None]:
     python_rng = random.getstate()
     try:
         with (
-            internals.fake_world(world_size),
+            _internals.fake_world(world_size),
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -158,6 +157,6 @@ def _visit_in_order(module: nn.Module, value: torch.Tensor) -> torch.Tensor:
 
 
 def _train(forward: Callable[..., Any]) -> None:
-    outputs = internals.tensors_in(forward())
+    outputs = _internals.tensors_in(forward())
     if losses := [output.sum() for output in outputs if output.requires_grad]:
         torch.autograd.backward(losses)
