@@ -18,7 +18,7 @@ class SimTest : public ::testing::Test {
  protected:
   static constexpr std::size_t kSize = 2 << 20;
 
-  ~SimTest() override {
+  void TearDown() override {
     sim::ClearFaults();
     EXPECT_EQ(sim::TakeViolations(), "");
   }

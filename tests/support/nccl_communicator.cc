@@ -54,6 +54,7 @@ NcclCommunicator::NcclCommunicator(const Context& context, const ncclUniqueId& i
   Check(Nccl().ncclCommInitRankConfig(&handle_, size, id, rank, &config), "ncclCommInitRankConfig");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already loaded NCCL.
 NcclCommunicator::~NcclCommunicator() {
   if (handle_ != nullptr) Nccl().ncclCommAbort(handle_);
 }
