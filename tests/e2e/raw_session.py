@@ -128,9 +128,11 @@ class Session:
 
 
 def _serve(path, pipe, uid):
+    # The daemon goes by who connected. Another user may not be able to read Python's own modules.
     if uid is not None:
-        os.setuid(uid)
+        os.seteuid(uid)
     session = Session(path)
+    os.seteuid(os.getuid())
     while True:
         function, args, kwargs = pipe.recv()
         try:
