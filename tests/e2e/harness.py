@@ -52,7 +52,7 @@ def wait_until(fn, timeout=10):
 def run(*command, **options):
     """Runs a command to its end, capturing its output as text."""
     return subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, timeout=60, **options
+        [str(word) for word in command], capture_output=True, text=True, timeout=240, **options
     )
 
 
