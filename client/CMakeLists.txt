@@ -19,6 +19,8 @@ add_library(commpool_placement STATIC
   src/plan.cc
   ${packer_sources})
 target_include_directories(commpool_placement PUBLIC ${PROJECT_SOURCE_DIR})
+# The packer's budget is a count of work, which takes a hundred times as long unoptimised.
+target_compile_options(commpool_placement PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
 
 # The calls to the daemon, apart so that they can be measured without mapping a slab.
 add_library(commpool_session OBJECT

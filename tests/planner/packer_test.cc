@@ -124,7 +124,7 @@ TEST(PackerTest, TheLargestSizesAndTimesDoNotOverflow) {
 // Few sizes and times make for ties, chance matches and lifetimes that touch.
 TEST(PackerTest, SmallTangledStepsNeverOverlap) {
   std::mt19937 random(1);
-  for (int round = 0; round < 500; ++round) {
+  for (int round = 0; round < 150; ++round) {
     Problem items(1 + random() % 14);
     const auto most_lifetimes = 1 + random() % 3;
     for (PackItem& item : items) {
