@@ -73,13 +73,7 @@ def tensor_parallel_model():
 
 
 def sgd_steps(model, steps=3):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    for _, tokens in zip(range(steps), batches(), strict=False):
-        loss = model(tokens)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss
+    return plain_steps(model, steps, torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
 
 
 def sizes(labels):

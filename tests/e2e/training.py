@@ -23,8 +23,8 @@ def batches():
         yield torch.randint(TINY.vocabulary, (2, 9), generator=data)
 
 
-def plain_steps(model, steps=4):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+def plain_steps(model, steps=4, optimizer=None):
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.01)
     for _, tokens in zip(range(steps), batches(), strict=False):
         loss = model(tokens)
         loss.backward()
