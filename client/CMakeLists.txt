@@ -19,7 +19,7 @@ add_library(commpool_placement STATIC
   src/plan.cc
   ${packer_sources})
 target_include_directories(commpool_placement PUBLIC ${PROJECT_SOURCE_DIR})
-# The packer's budget is a count of work, which takes a hundred times as long unoptimised.
+# The packer's budget is a count of work, and unoptimised under the sanitizers it takes minutes.
 target_compile_options(commpool_placement PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
 
 # The calls to the daemon, apart so that they can be measured without mapping a slab.
