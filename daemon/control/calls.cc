@@ -16,7 +16,7 @@ constexpr int kMaxPageSize = 10'000;
 constexpr std::size_t kMaxPageBytes = 3 << 20;
 
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
-static_assert(Number(Cause::kDrained) == v1::EventCause_MAX);
+static_assert(Number(Cause::kLost) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
 static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
 

@@ -41,6 +41,7 @@ enum class Cause {
   kRevoked,
   kHolderDied,
   kDrained,
+  kLost,
 };
 
 struct GroupLabel {
