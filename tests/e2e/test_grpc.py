@@ -211,7 +211,7 @@ def test_unknown_method_is_unimplemented(daemon):
 
 
 def test_the_manuals_grpcurl_commands_work(daemon):
-    manual = (REPO / "docs" / "operating.md").read_text()
+    manual = (REPO / "docs" / "commpoolctl.md").read_text()
     script = manual.split("## gRPC")[1].split("```sh")[1].split("```")[0]
     path = os.pathsep.join([str(Path(find_grpcurl()).parent), os.environ["PATH"]])
     done = run("sh", "-ec", script, env=daemon.env | {"PATH": path})
