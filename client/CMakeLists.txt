@@ -1,6 +1,10 @@
-find_program(PROTOC_C protoc-c REQUIRED)
+find_program(PROTOC_C protoc-c)
 # Static, because the library may depend on nothing but the C and C++ runtimes.
-find_library(PROTOBUF_C_ARCHIVE libprotobuf-c.a REQUIRED)
+find_library(PROTOBUF_C_ARCHIVE libprotobuf-c.a)
+if(NOT PROTOC_C OR NOT PROTOBUF_C_ARCHIVE)
+  message(FATAL_ERROR "commpool needs protobuf-c's compiler, protoc-c, and its static library, "
+    "libprotobuf-c.a. On Debian or Ubuntu:\n  apt-get install protobuf-c-compiler libprotobuf-c-dev")
+endif()
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 set(session_proto ${PROJECT_SOURCE_DIR}/proto/commpool/v1/session.proto)
@@ -47,12 +51,14 @@ add_library(commpool SHARED
   src/slabs.cc
   src/stream_order.cc)
 add_library(commpool::commpool ALIAS commpool)
-target_include_directories(commpool PUBLIC include)
+target_include_directories(commpool PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(commpool INTERFACE cxx_std_20)  # For commpool.hpp.
 target_link_libraries(commpool PRIVATE commpool_placement commpool_session)
 # nodelete: the fork and exit handlers must outlive a dlclose.
 target_link_options(commpool PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map LINKER:-z,nodelete)
 set_target_properties(commpool PROPERTIES
+  SOVERSION 0  # Goes up only when the C ABI breaks.
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map)
 # So that a planned acquire is one function, not a call into each of four files.
 foreach(part commpool commpool_session)

@@ -23,7 +23,9 @@ set_target_properties(commpool_python PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN)
-install(TARGETS commpool commpool_python LIBRARY DESTINATION commpool COMPONENT python)
+# A wheel cannot hold a link, so the library goes in under its SONAME alone.
+install(TARGETS commpool commpool_python
+  LIBRARY DESTINATION commpool COMPONENT python NAMELINK_SKIP EXCLUDE_FROM_ALL)
 
 # build/python is an importable copy of the package, made of links so that edits show at once.
 set(source ${CMAKE_CURRENT_SOURCE_DIR}/commpool)
@@ -36,4 +38,5 @@ foreach(file IN LISTS files)
   file(MAKE_DIRECTORY ${package}/${directory})
   file(CREATE_LINK ${source}/${file} ${package}/${file} SYMBOLIC)
 endforeach()
-file(CREATE_LINK ../../lib/libcommpool.so ${package}/libcommpool.so SYMBOLIC)
+get_target_property(abi commpool SOVERSION)
+file(CREATE_LINK ../../lib/libcommpool.so.${abi} ${package}/libcommpool.so.${abi} SYMBOLIC)
