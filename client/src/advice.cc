@@ -1,73 +1,39 @@
 #include "client/src/advice.h"
 
-#include <strings.h>
-
+#include <array>
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
-#include <cstring>
+
+#include "common/nccl_settings.h"
 
 namespace commpool::client {
 namespace {
 
 std::atomic<commpool_warning_handler> warning_handler{nullptr};
 
-// As NCCL reads its numeric settings.
-long long Setting(const char* name, long long otherwise) {
-  const char* text = std::getenv(name);
-  if (text == nullptr) return otherwise;
-  char* end = nullptr;
-  const long long value = std::strtoll(text, &end, 0);
-  return end == text ? otherwise : value;
-}
-
-// A list of protocols, or after "^" of those to leave out. One for each collective is not judged.
-bool SimpleProtocolIsOff() {
-  const char* protocols = std::getenv("NCCL_PROTO");
-  if (protocols == nullptr || *protocols == '\0' || std::strchr(protocols, ':') != nullptr) {
-    return false;
+// With no lock, which a forked child could inherit held.
+bool IsNew(const char* obstacle) {
+  static std::array<std::atomic<const char*>, 16> reported;
+  for (std::atomic<const char*>& slot : reported) {
+    const char* found = nullptr;
+    if (slot.compare_exchange_strong(found, obstacle)) return true;
+    if (found == obstacle) return false;
   }
-  return (*protocols == '^') == (::strcasestr(protocols, "simple") != nullptr);
+  return true;
 }
-
-struct Cause {
-  bool holds;
-  const char* message;
-};
 
 }  // namespace
 
 void SetWarningHandler(commpool_warning_handler handler) { warning_handler = handler; }
 
 void AdviseOnRegistration(Mode mode, int nccl_version, bool several_nodes) {
-  const bool local = mode == Mode::kLocal;
-  const Cause causes[] = {
-      {local && Setting("NCCL_LOCAL_REGISTER", 1) == 0,
-       "NCCL_LOCAL_REGISTER=0 makes NCCL skip every registration: unset it"},
-      {local && Setting("NCCL_P2P_USE_CUDA_MEMCPY", 0) != 0,
-       "NCCL_P2P_USE_CUDA_MEMCPY=1 makes NCCL skip every registration: unset it"},
-      {local && SimpleProtocolIsOff(),
-       "NCCL_PROTO leaves out Simple, and the other protocols copy registered buffers like any "
-       "others"},
-      {local && several_nodes && Setting("NCCL_PXN_DISABLE", 0) == 0,
-       "the ranks are on several nodes, and where NCCL routes through another GPU (PXN) it does "
-       "not "
-       "use registered buffers on the network: NCCL_PXN_DISABLE=1 turns that off"},
-      {!local && Setting("NCCL_WIN_ENABLE", 1) == 0,
-       "NCCL_WIN_ENABLE=0 makes NCCL accept windows and never use them: unset it"},
-      {!local && Setting("NCCL_CUMEM_ENABLE", 1) == 0,
-       "NCCL_CUMEM_ENABLE=0 makes NCCL accept windows and never use them: unset it"},
-      {!local && several_nodes && nccl_version < 22902,
-       "the ranks are on several nodes, and before 2.29.2 NCCL's symmetric kernels run within one: "
-       "use local registration or a newer NCCL"},
-  };
-  static std::atomic<bool> reported[std::extent_v<decltype(causes)>];
-  for (std::size_t i = 0; i < std::size(causes); ++i) {
-    if (!causes[i].holds || reported[i].exchange(true)) continue;
+  const NcclUse use{mode != Mode::kLocal, several_nodes, nccl_version};
+  for (const char* obstacle : RegistrationObstacles(use)) {
+    if (!IsNew(obstacle)) continue;
     if (const commpool_warning_handler handler = warning_handler) {
-      handler(causes[i].message);
+      handler(obstacle);
     } else {
-      std::fprintf(stderr, "commpool: warning: %s\n", causes[i].message);
+      std::fprintf(stderr, "commpool: warning: %s\n", obstacle);
     }
   }
 }
