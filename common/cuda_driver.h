@@ -32,6 +32,7 @@ struct CudaDriver {
   COMMPOOL_BIND(cuMemRelease);
   COMMPOOL_BIND(cuMemExportToShareableHandle);
   COMMPOOL_BIND(cuMemImportFromShareableHandle);
+  COMMPOOL_BIND(cuMemGetAllocationPropertiesFromHandle);
   COMMPOOL_BIND(cuMemRetainAllocationHandle);
   COMMPOOL_BIND(cuMemAddressReserve);
   COMMPOOL_BIND(cuMemAddressFree);

@@ -1,6 +1,7 @@
 // The one exception that commpool's own code throws. It never crosses the C ABI or a socket.
 #pragma once
 
+#include <cstdint>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -19,7 +20,14 @@ enum class Code {
   kPermissionDenied = 8,
   kUnsupported = 9,
   kInternal = 10,
+  kAlreadyExists = 11,
 };
+
+// A newer peer may know codes that this build does not.
+constexpr Code ToCode(std::int64_t number) {
+  const bool known = number >= 1 && number <= static_cast<int>(Code::kAlreadyExists);
+  return known ? static_cast<Code>(number) : Code::kInternal;
+}
 
 // Joins the printed forms of `parts`. Abseil's StrCat cannot be linked into the client library.
 template <typename... Parts>

@@ -3,6 +3,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
+find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
@@ -14,26 +16,43 @@ add_library(commpool_ledger STATIC
   ledger/drains.cc
   ledger/holdings.cc
   ledger/ledger.cc
+  ledger/ledger_names.cc
   ledger/ledger_requests.cc
+  ledger/ledger_restart.cc
+  ledger/ledger_rules.cc
+  ledger/policy.cc
   ledger/pool.cc
+  ledger/queue.cc
+  ledger/tenants.cc
   ledger/warm_slabs.cc
   text.cc
   units.cc)
 target_link_libraries(commpool_ledger PUBLIC commpool_common)
 
-# The daemon without its two servers.
+# All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC
   engine.cc
   event_loop.cc
+  files.cc
   log.cc
+  record/record.cc
+  record/record_format.cc
   runtime_dir.cc
+  service_manager.cc
+  session/connection.cc
+  session/outgoing.cc
   session/peer.cc
+  session/roster.cc
+  session/session_calls.cc
+  session/session_server.cc
   session/tenant.cc
   slabs/device.cc
   slabs/gpu_device.cc
   slabs/slab_store.cc
   slabs/workers.cc)
-target_link_libraries(commpool_engine PUBLIC commpool_ledger PRIVATE spdlog::spdlog)
+target_link_libraries(commpool_engine
+  PUBLIC commpool_ledger commpool_messages
+  PRIVATE spdlog::spdlog PkgConfig::SYSTEMD ZLIB::ZLIB)
 
 add_library(commpool_flags STATIC flags.cc)
 target_link_libraries(commpool_flags PUBLIC commpool_ledger CLI11::CLI11)
@@ -41,11 +60,10 @@ target_link_libraries(commpool_flags PUBLIC commpool_ledger CLI11::CLI11)
 add_executable(commpoold
   control/calls.cc
   control/control_server.cc
+  control/lists.cc
+  control/messages.cc
   control/reflection.cc
-  main.cc
-  session/connection.cc
-  session/session_calls.cc
-  session/session_server.cc)
+  main.cc)
 target_link_libraries(commpoold PRIVATE commpool_engine commpool_flags commpool_protos)
 
 add_executable(commpoolctl

@@ -25,25 +25,79 @@ void LogEvent(const Event& event, const std::string& pool) {
   if (!LogEnabled(level)) return;
 
   constexpr std::array kStates = {"active", "expired", "revoked", "draining", "released"};
-  constexpr std::array kCauses = {"it was granted",         "it was let go",
-                                  "its TTL passed",         "its holder's socket closed",
-                                  "its holder spoke again", "an operator revoked it",
-                                  "its holder died",        "its group's other ranks are gone"};
-  const std::string owner =
-      lease.holder ? Cat("group ", Quoted(lease.group.name), ", pid ", lease.holder->pid)
-                   : Cat("name ", Quoted(lease.name));
+  constexpr std::array kCauses = {"it was granted",
+                                  "it was let go",
+                                  "its TTL passed",
+                                  "its holder's socket closed",
+                                  "its holder spoke again",
+                                  "an operator revoked it",
+                                  "its holder died",
+                                  "its group's other ranks are gone",
+                                  "its slab was lost in the restart"};
+  const std::string owner = lease.holder && !lease.named() ? Cat("group ", Quoted(lease.group.name),
+                                                                 ", pid ", lease.holder->pid)
+                                                           : Cat("name ", Quoted(lease.name));
   Log(level, "lease ", Number(lease.id), " (", FormatBytes(lease.size), " on ", pool, ", ", owner,
       ") is ", kStates.at(Number(lease.state) - 1), ": ", kCauses.at(Number(event.cause) - 1));
 }
 
 }  // namespace
 
-Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices)
-    : ledger_(options),
-      clock_(std::chrono::steady_clock::now(), kTicksInLongestStep * TickFor(options.lease_ttl)),
+Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
+               const std::filesystem::path& record, FdStore fd_store)
+    : loop_(loop),
+      ledger_(options),
+      clock_(std::chrono::steady_clock::now(), {}),
       devices_(std::move(devices)),
       slabs_(loop),
-      ticker_(loop, TickFor(options.lease_ttl), [this] { Advance(); }) {}
+      record_(record),
+      fd_store_(std::move(fd_store)) {
+  Restore();
+  StartTicking(options.lease_ttl);
+}
+
+void Engine::Restore() {
+  Accounts accounts = record_.TakeAccounts();
+  std::map<LeaseId, Fd> passed = fd_store_.TakePassed();
+  for (auto& [id, saved] : accounts.leases) {
+    const SlabId slab{Number(id)};
+    if (saved.lease.kind != Kind::kClaim) slabs_.Expect(slab, saved.inode);
+    const auto fd = passed.find(id);
+    if (fd == passed.end() || !saved.lease.named()) continue;
+    try {
+      const Device& from = device(ledger_.FindPool(saved.pool));
+      slabs_.Adopt(slab, from.Recognize(std::move(fd->second), saved.lease.size, saved.inode));
+      saved.lease.has_slab = true;
+    } catch (const Failure& failure) {
+      Log(Level::kWarning, "systemd's fd of lease ", Number(id), " is of no use: ", failure.what());
+    }
+  }
+  for (const LeaseId id : ledger_.Restore(accounts)) {
+    Log(Level::kWarning, "lease ", Number(id), " on ", accounts.leases.at(id).pool,
+        " is no longer counted: its pool is gone, or its entry in the record is damaged");
+    slabs_.Free(SlabId{Number(id)}, nullptr);
+  }
+  for (const auto& [id, fd] : passed) {
+    const auto lease = ledger_.leases().find(id);
+    if (lease == ledger_.leases().end() || !lease->second.held_by_ttl()) fd_store_.Drop(id);
+  }
+  CarryOutEffects();
+  if (unrecorded_) throw Failure(*unrecorded_);
+}
+
+void Engine::StartTicking(Duration lease_ttl) {
+  ticker_ = std::make_unique<Ticker>(loop_, TickFor(lease_ttl), [this] {
+    Advance();
+    slabs_.Relieve();
+    if (unrecorded_) unrecorded_ = record_.Update({}, ledger_, slabs_);
+  });
+  clock_.SetLongestStep(kTicksInLongestStep * TickFor(lease_ttl));
+}
+
+void Engine::Configure(const LedgerOptions& options) {
+  StartTicking(options.lease_ttl);
+  Apply([&](Ledger& ledger) { ledger.Configure(options); });
+}
 
 void Engine::Advance() {
   ledger_.Advance(clock_.Read(std::chrono::steady_clock::now()));
@@ -51,8 +105,11 @@ void Engine::Advance() {
 }
 
 void Engine::CarryOutEffects() {
-  for (const Effect& effect : ledger_.TakeEffects()) {
-    std::visit([this](const auto& what) { CarryOut(what); }, effect);
+  for (Effects effects; !(effects = ledger_.TakeEffects()).empty();) {
+    unrecorded_ = record_.Update(effects, ledger_, slabs_);
+    for (const Effect& effect : effects) {
+      std::visit([this](const auto& what) { CarryOut(what); }, effect);
+    }
   }
 }
 
@@ -78,14 +135,47 @@ void Engine::CarryOut(const FreeSlab& free) {
 }
 
 void Engine::CarryOut(const Event& event) {
-  if (event.cause == Cause::kGranted) unanswered_.extract(event.lease.id).mapped()(&event.lease);
+  KeepFds(event.lease);
+  if (event.cause == Cause::kGranted) Grant(event.lease.id, event.lease);
   LogEvent(event, device(event.lease.pool).info().name);
   if (listener_) listener_(event);
 }
 
+void Engine::CarryOut(const Amendment& amendment) {
+  const auto lease = ledger_.leases().find(amendment.lease);
+  if (lease != ledger_.leases().end()) KeepFds(lease->second);
+}
+
+void Engine::CarryOut(const Opened& opened) { Grant(opened.request, opened.lease); }
+
 void Engine::CarryOut(const Refusal& refusal) {
-  unanswered_.extract(refusal.lease).mapped()(&refusal.why);
+  unanswered_.extract(refusal.lease).mapped().on_answer(&refusal.why);
   Log(Level::kDebug, "refused a request: ", refusal.why.what());
+}
+
+// A hold that the next daemon would not know of is taken back.
+void Engine::Grant(LeaseId request, const Lease& lease) {
+  const Asker asker = std::move(unanswered_.extract(request).mapped());
+  if (!unrecorded_) return asker.on_answer(&lease);
+  asker.on_answer(&*unrecorded_);
+  if (!ledger_.leases().contains(lease.id)) return;
+  if (asker.session) {
+    const SlabReturn slab{lease.id};
+    ledger_.Release(*asker.session, {&slab, 1});
+  } else {
+    ledger_.Revoke(lease.id);
+  }
+}
+
+// Keeps the fds that a lease needs only while it is published, and lets go of them after.
+void Engine::KeepFds(const Lease& lease) {
+  if (!lease.named()) return;
+  if (!lease.published) slabs_.CloseDoor(lease.slab);
+  if (lease.held_by_ttl() && lease.has_slab) {
+    fd_store_.Keep(lease.id, slabs_.Find(lease.slab));
+  } else {
+    fd_store_.Drop(lease.id);
+  }
 }
 
 }  // namespace commpool::daemon

@@ -1,7 +1,9 @@
 // Joins the ledger to the world: gives it the time, and carries out its effects.
 #pragma once
 
+#include <filesystem>
 #include <functional>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <variant>
@@ -9,6 +11,8 @@
 #include "daemon/event_loop.h"
 #include "daemon/ledger/awake_clock.h"
 #include "daemon/ledger/ledger.h"
+#include "daemon/record/record.h"
+#include "daemon/service_manager.h"
 #include "daemon/slabs/device.h"
 #include "daemon/slabs/slab_store.h"
 
@@ -18,17 +22,23 @@ namespace commpool::daemon {
 // ledger, but must not change it.
 class Engine {
  public:
-  // The lease that was granted, or why none was. Valid during the callback.
+  // The lease that was granted or opened, or why none was. Valid during the callback.
   using Answer = std::variant<const Lease*, const Failure*>;
   using OnAnswer = std::function<void(Answer)>;
   using OnEvent = std::function<void(const Event&)>;
 
-  // `devices` are those of `options.pools`, in the same order.
-  Engine(EventLoop& loop, const LedgerOptions& options, Devices devices);
+  // `devices` are those of `options.pools`, in the same order. Restores the accounts in `record`;
+  // a Roster then finds out which of their holders are dead.
+  Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
+         const std::filesystem::path& record, FdStore fd_store);
 
   const Ledger& ledger() const { return ledger_; }
+  const Devices& devices() const { return devices_; }
   const Device& device(PoolId pool) const { return *devices_.at(Number(pool)); }
   SlabStore& slabs() { return slabs_; }
+  std::uint64_t daemon_id() const { return record_.daemon_id(); }
+  std::chrono::system_clock::time_point start_time() const { return start_time_; }
+  bool has_fd_store() const { return fd_store_.available(); }
 
   // Brings the ledger up to the present.
   void Advance();
@@ -41,32 +51,56 @@ class Engine {
     CarryOutEffects();
   }
 
-  // Either throws, or calls `on_answer` exactly once: at once or later.
+  // Either throws, or calls `on_answer` exactly once: at once, or later if it returns an id.
   template <typename LeaseRequest>
-  void Request(LeaseRequest request, OnAnswer on_answer) {
+  std::optional<LeaseId> Request(LeaseRequest request, OnAnswer on_answer) {
+    LeaseId id{};
     Apply([&](Ledger& ledger) {
-      const LeaseId id = ledger.Request(std::move(request));
-      unanswered_.emplace(id, std::move(on_answer));
+      std::optional<SessionId> session;
+      if constexpr (requires { request.session; }) session = request.session;
+      id = ledger.Request(std::move(request));
+      unanswered_.emplace(id, Asker{session, std::move(on_answer)});
     });
+    return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
   }
+
+  // As Ledger::Configure.
+  void Configure(const LedgerOptions& options);
 
   // Sets who hears of every change of a lease's state. May be null.
   void SetListener(OnEvent listener) { listener_ = std::move(listener); }
 
  private:
+  struct Asker {
+    std::optional<SessionId> session;
+    OnAnswer on_answer;
+  };
+
+  void Restore();
+  void StartTicking(Duration lease_ttl);
   void CarryOutEffects();
   void CarryOut(const CreateSlab& create);
   void CarryOut(const FreeSlab& free);
   void CarryOut(const Event& event);
+  void CarryOut(const Amendment& amendment);
+  void CarryOut(const Opened& opened);
   void CarryOut(const Refusal& refusal);
+  void CarryOut(const NewRules& /*rules*/) {}
+  void Grant(LeaseId request, const Lease& lease);
+  void KeepFds(const Lease& lease);
 
+  const std::chrono::system_clock::time_point start_time_ = std::chrono::system_clock::now();
+  EventLoop& loop_;
   Ledger ledger_;
   AwakeClock clock_;
   Devices devices_;
   SlabStore slabs_;
-  std::unordered_map<LeaseId, OnAnswer> unanswered_;
+  Record record_;
+  std::optional<Failure> unrecorded_;  // Why the record lacks the effects in hand, if it does.
+  FdStore fd_store_;
+  std::unordered_map<LeaseId, Asker> unanswered_;
   OnEvent listener_;
-  Ticker ticker_;
+  std::unique_ptr<Ticker> ticker_;
 };
 
 }  // namespace commpool::daemon

@@ -17,6 +17,10 @@
 namespace commpool::daemon {
 namespace {
 
+// For gRPC, the driver and the sockets, and those that are kept from slabs.
+constexpr int kOwnFds = 320;
+constexpr unsigned kExitSeconds = 5;
+
 // REQUIRES: no other thread exists yet, so that all inherit the mask.
 Fd CatchStopSignals() {
   std::signal(SIGPIPE, SIG_IGN);
@@ -28,14 +32,16 @@ Fd CatchStopSignals() {
   return Fd(CheckErrno(::signalfd(-1, &signals, SFD_CLOEXEC), "cannot catch signals"));
 }
 
-// Every slab takes an fd, and the usual soft limit is 1,024.
-void RaiseFileLimit() {
+// Every slab takes an fd, and the usual soft limit is 1,024. Returns the limit.
+int RaiseFileLimit() {
   rlimit limit{};
   CheckErrno(::getrlimit(RLIMIT_NOFILE, &limit), "cannot read the limit on open files");
-  limit.rlim_cur = limit.rlim_max;
+  const rlim_t before = std::exchange(limit.rlim_cur, limit.rlim_max);
   if (::setrlimit(RLIMIT_NOFILE, &limit) != 0) {
     Log(Level::kWarning, ErrnoFailure(errno, "cannot raise the limit on open files").what());
+    limit.rlim_cur = before;
   }
+  return static_cast<int>(std::min<rlim_t>(limit.rlim_cur, 1 << 30));
 }
 
 Devices FindDevices(const PoolFlags& flags) {
@@ -44,9 +50,11 @@ Devices FindDevices(const PoolFlags& flags) {
   return devices;
 }
 
-LedgerOptions OptionsFor(const PoolFlags& flags, const Devices& devices) {
+LedgerOptions OptionsFor(const PoolFlags& flags, const Devices& devices, int fds) {
   LedgerOptions options{.lease_ttl = ParseDuration(flags.lease_ttl),
                         .warm_for = ParseDuration(flags.warm_for)};
+  // What one tenant leaves is more than the daemon keeps for itself, so others still get some.
+  options.limits.fds = std::max(fds - kOwnFds, fds / 2) / 3 * 2;
   for (const auto& device : devices) {
     const DeviceInfo& info = device->info();
     const Bytes limit = ParseLimit(info.is_gpu ? flags.gpu_limit : flags.host_limit, info.total);
@@ -73,24 +81,40 @@ void RunUntilReadable(EventLoop& loop, const Fd& fd) {
 }
 
 void Serve(const DaemonFlags& flags) {
+  FdStore fd_store;
   const Fd stop_signals = CatchStopSignals();
   const Logging logging(flags.pools.log_level);
-  RaiseFileLimit();
+  const int fds = RaiseFileLimit();
   const RuntimeDir dir(flags.dir);
 
   Devices devices = FindDevices(flags.pools);
-  const LedgerOptions options = OptionsFor(flags.pools, devices);
+  const LedgerOptions options = OptionsFor(flags.pools, devices, fds);
   EventLoop loop;
-  Engine engine(loop, options, std::move(devices));
+  Engine engine(loop, options, std::move(devices), dir.record(), std::move(fd_store));
+  Roster roster(loop, engine);
+  if (const std::size_t leases = engine.ledger().leases().size()) {
+    Log(Level::kInfo, "leases taken over from the last daemon: ", leases);
+  }
   ControlServer control(loop, engine, dir.control_socket());
   // Last, so that whoever sees client.sock can use both sockets.
-  const SessionServer sessions(loop, engine, dir.ListenForClients());
+  const SessionServer sessions(loop, engine, roster, dir.ListenForClients());
 
   Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", flags.dir);
   if (const Fd ready(flags.ready_fd); ready) {
     CheckErrno(::write(ready.get(), "\n", 1), "cannot write to --ready-fd ", ready.get());
   }
+  Notify("READY=1");
+  // On the loop, so that it is fed only while the ledger answers.
+  std::optional<Ticker> watchdog;
+  if (const auto period = WatchdogPeriod()) {
+    watchdog.emplace(loop, *period, [] { Notify("WATCHDOG=1"); });
+  }
   RunUntilReadable(loop, stop_signals);
+  Notify("STOPPING=1");
+  // A thread may be stuck in the driver, or writing to a log that nobody reads. The record is
+  // already up to date.
+  std::signal(SIGALRM, [](int) { ::_exit(0); });
+  ::alarm(kExitSeconds);
   Log(Level::kInfo, "stopping; leases still held: ", engine.ledger().leases().size());
   control.Shutdown();
 }

@@ -18,6 +18,9 @@ class RuntimeDir {
 
   const std::filesystem::path& control_socket() const { return control_socket_; }
 
+  // It outlasts the daemon.
+  std::filesystem::path record() const { return control_socket_.parent_path() / "record"; }
+
   // Creates the session socket, open to every user. It is already listening when its name appears.
   Fd ListenForClients() const;
 

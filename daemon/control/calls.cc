@@ -2,23 +2,15 @@
 
 #include <google/protobuf/util/time_util.h>
 
-#include <charconv>
+#include <algorithm>
+#include <filesystem>
 
+#include "common/packet_socket.h"
+#include "daemon/control/messages.h"
 #include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {
-
-using google::protobuf::util::TimeUtil;
-
-constexpr int kMaxPageSize = 10'000;
-// gRPC clients refuse a message of more than 4 MiB unless told otherwise.
-constexpr std::size_t kMaxPageBytes = 3 << 20;
-
-static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
-static_assert(Number(Cause::kLost) == v1::EventCause_MAX);
-static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
-static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
 
 Duration TtlFromProto(const google::protobuf::Duration& ttl) {
   const bool in_range = ttl.seconds() >= 0 && ttl.nanos() >= 0 && ttl.nanos() < 1'000'000'000 &&
@@ -37,78 +29,42 @@ LeaseId IdFromProto(std::uint64_t id) {
   return LeaseId{id};
 }
 
-// A token is the id of the last lease of the page before, so no change between pages can make a
-// lease that lives throughout appear twice or not at all.
-LeaseId PageStart(const std::string& token) {
-  std::uint64_t last = 0;
-  const char* end = token.data() + token.size();
-  const auto [parsed_to, error] = std::from_chars(token.data(), end, last);
-  if (!token.empty() && (error != std::errc() || parsed_to != end)) {
-    throw Failure(Code::kInvalidArgument, "page_token is not a next_page_token of ListLeases");
-  }
-  return LeaseId{last};
-}
-
-// All but what depends on the moment of asking.
-v1::Lease Describe(const Ledger& ledger, const Lease& lease) {
-  v1::Lease out;
-  out.set_id(Number(lease.id));
-  out.set_pool(ledger.pool(lease.pool).spec().name);
-  out.set_name(lease.name);
-  out.set_group(lease.group.name);
-  out.set_size_bytes(lease.size);
-  out.set_state(static_cast<v1::LeaseState>(lease.state));
-  out.set_tenant(lease.tenant);
-  out.set_job(lease.group.job);
-  out.set_rank(lease.group.rank);
-  out.set_group_size(lease.group.size);
-  out.set_group_id(lease.group.id);
-  out.set_origin(static_cast<v1::SlabOrigin>(lease.origin));
-  out.set_registration(static_cast<v1::Registration>(lease.registration));
-  for (const std::string& name : lease.communicators) out.add_communicators(name);
-  *out.mutable_ttl() = TimeUtil::NanosecondsToDuration(lease.ttl.count());
-  return out;
-}
-
 }  // namespace
 
-void ListPools(Engine& engine, const v1::ListPoolsRequest& /*request*/,
-               v1::ListPoolsResponse& response) {
-  for (const Pool& pool : engine.ledger().pools()) {
-    const PoolUsage usage = pool.usage();
-    v1::Pool& out = *response.add_pools();
-    out.set_name(pool.spec().name);
-    out.set_limit_bytes(pool.spec().limit);
-    out.set_leased_bytes(usage.leased);
-    out.set_draining_bytes(usage.draining);
-    out.set_idle_bytes(usage.idle);
-    out.set_granularity_bytes(pool.spec().granularity);
-    out.set_lease_count(usage.leases);
-    out.set_waiter_count(usage.waiters);
-    out.set_description(pool.spec().description);
-  }
+void GetDaemon(Engine& engine, const v1::GetDaemonRequest& /*request*/, v1::Daemon& response) {
+  const Ledger& ledger = engine.ledger();
+  response.set_version(COMMPOOL_VERSION);
+  response.set_protocol_version(kProtocolVersion);
+  response.set_pid(::getpid());
+  std::error_code ignored;
+  response.set_pid_namespace(std::filesystem::read_symlink("/proc/self/ns/pid", ignored));
+  *response.mutable_start_time() = google::protobuf::util::TimeUtil::TimeTToTimestamp(
+      std::chrono::system_clock::to_time_t(engine.start_time()));
+  *response.mutable_lease_ttl() = ToProto(ledger.lease_ttl());
+  response.set_has_fd_store(engine.has_fd_store());
+  response.set_session_count(ledger.sessions().size());
+  response.set_unseen_session_count(std::ranges::count_if(
+      ledger.sessions(), [](const auto& entry) { return entry.second.process.pid == 0; }));
+  v1::TenantLimits& limits = *response.mutable_tenant_limits();
+  limits.set_max_sessions(ledger.limits().sessions);
+  limits.set_max_leases(ledger.limits().leases);
+  limits.set_max_waiters(ledger.limits().waiters);
+  limits.set_max_fds(ledger.limits().fds);
+  *limits.mutable_max_ttl() = ToProto(ledger.limits().ttl);
+  response.set_max_watchers(ledger.limits().watchers);
 }
 
-void ListLeases(Engine& engine, const v1::ListLeasesRequest& request,
-                v1::ListLeasesResponse& response) {
-  if (request.page_size() < 0) {
-    throw Failure(Code::kInvalidArgument, "page_size cannot be negative: ", request.page_size());
-  }
-  const int page_size =
-      request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
-  const Ledger& ledger = engine.ledger();
-  const std::optional<PoolId> pool = PoolFilter(ledger, request.pool());
+void DrainPool(Engine& engine, const v1::DrainPoolRequest& request, v1::Pool& response) {
+  const PoolId pool = engine.ledger().FindPool(request.pool());
+  const PoolState state = request.revoke() ? PoolState::kClosed : PoolState::kCordoned;
+  engine.Apply([&](Ledger& ledger) { ledger.SetState(pool, state); });
+  response = ToProto(engine.ledger(), pool);
+}
 
-  std::size_t bytes = 0;
-  const auto& leases = ledger.leases();
-  for (auto it = leases.upper_bound(PageStart(request.page_token())); it != leases.end(); ++it) {
-    if (pool && it->second.pool != *pool) continue;
-    if (response.leases_size() == page_size || bytes > kMaxPageBytes) {
-      response.set_next_page_token(Cat(response.leases().rbegin()->id()));
-      return;
-    }
-    bytes += (*response.add_leases() = ToProto(ledger, it->second)).ByteSizeLong();
-  }
+void UndrainPool(Engine& engine, const v1::UndrainPoolRequest& request, v1::Pool& response) {
+  const PoolId pool = engine.ledger().FindPool(request.pool());
+  engine.Apply([&](Ledger& ledger) { ledger.SetState(pool, PoolState::kOpen); });
+  response = ToProto(engine.ledger(), pool);
 }
 
 void GetLease(Engine& engine, const v1::GetLeaseRequest& request, v1::Lease& response) {
@@ -146,31 +102,30 @@ OperatorRequest FromProto(const Ledger& ledger, const v1::AcquireLeaseRequest& r
           .ttl = request.has_ttl() ? TtlFromProto(request.ttl()) : ledger.lease_ttl()};
 }
 
-v1::Lease ToProto(const Ledger& ledger, const Lease& lease) {
-  v1::Lease out = Describe(ledger, lease);
-  if (lease.holder && lease.state != LeaseState::kDraining) {
-    out.add_holders()->set_pid(lease.holder->pid);
-  }
-  if (const std::optional<Duration> left = ledger.TtlRemaining(lease)) {
-    *out.mutable_ttl_remaining() =
-        TimeUtil::MillisecondsToDuration(*left / std::chrono::milliseconds(1));
-  }
-  return out;
+void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& response) {
+  engine.Apply([&](Ledger& ledger) {
+    ledger.SetQuota(ledger.FindPool(request.pool()), request.tenant(), request.limit_bytes());
+  });
+  response = QuotaToProto(engine.ledger(), {request.pool(), request.tenant()});
 }
 
-v1::Event ToProto(const Ledger& ledger, const Event& event) {
-  v1::Event out;
-  *out.mutable_event_time() = TimeUtil::GetCurrentTime();
-  out.set_cause(static_cast<v1::EventCause>(event.cause));
-  *out.mutable_lease() = Describe(ledger, event.lease);
-  if (event.lease.holder && event.cause != Cause::kDrained) {
-    out.mutable_lease()->add_holders()->set_pid(event.lease.holder->pid);
-  }
-  return out;
+void DeleteQuota(Engine& engine, const v1::DeleteQuotaRequest& request,
+                 google::protobuf::Empty& /*response*/) {
+  engine.Apply([&](Ledger& ledger) {
+    ledger.SetQuota(ledger.FindPool(request.pool()), request.tenant(), std::nullopt);
+  });
 }
 
-std::optional<PoolId> PoolFilter(const Ledger& ledger, const std::string& name) {
-  return name.empty() ? std::nullopt : std::optional(ledger.FindPool(name));
+void CreateShare(Engine& engine, const v1::CreateShareRequest& request, v1::Share& response) {
+  const Rules::Share share = Rules::ShareOf(request.tenant(), request.other_tenant());
+  engine.Apply([&](Ledger& ledger) { ledger.SetShare(share.first, share.second, true); });
+  response = ShareToProto(engine.ledger(), share);
+}
+
+void DeleteShare(Engine& engine, const v1::DeleteShareRequest& request,
+                 google::protobuf::Empty& /*response*/) {
+  engine.Apply(
+      [&](Ledger& ledger) { ledger.SetShare(request.tenant(), request.other_tenant(), false); });
 }
 
 }  // namespace commpool::daemon

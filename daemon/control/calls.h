@@ -1,7 +1,6 @@
 // What the calls of allocator.proto mean. Each runs on the loop, and throws Failure to refuse.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "commpool/v1/allocator.pb.h"
@@ -9,8 +8,11 @@
 
 namespace commpool::daemon {
 
+void GetDaemon(Engine& engine, const v1::GetDaemonRequest& request, v1::Daemon& response);
 void ListPools(Engine& engine, const v1::ListPoolsRequest& request,
                v1::ListPoolsResponse& response);
+void DrainPool(Engine& engine, const v1::DrainPoolRequest& request, v1::Pool& response);
+void UndrainPool(Engine& engine, const v1::UndrainPoolRequest& request, v1::Pool& response);
 void ListLeases(Engine& engine, const v1::ListLeasesRequest& request,
                 v1::ListLeasesResponse& response);
 void GetLease(Engine& engine, const v1::GetLeaseRequest& request, v1::Lease& response);
@@ -18,15 +20,23 @@ void RenewLease(Engine& engine, const v1::RenewLeaseRequest& request, v1::Lease&
 void ReleaseLease(Engine& engine, const v1::ReleaseLeaseRequest& request,
                   google::protobuf::Empty& response);
 void RevokeLease(Engine& engine, const v1::RevokeLeaseRequest& request, v1::Lease& response);
+void ListWaiters(Engine& engine, const v1::ListWaitersRequest& request,
+                 v1::ListWaitersResponse& response);
+void ListGroups(Engine& engine, const v1::ListGroupsRequest& request,
+                v1::ListGroupsResponse& response);
+void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
+                v1::ListQuotasResponse& response);
+void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& response);
+void DeleteQuota(Engine& engine, const v1::DeleteQuotaRequest& request,
+                 google::protobuf::Empty& response);
+void ListShares(Engine& engine, const v1::ListSharesRequest& request,
+                v1::ListSharesResponse& response);
+void CreateShare(Engine& engine, const v1::CreateShareRequest& request, v1::Share& response);
+void DeleteShare(Engine& engine, const v1::DeleteShareRequest& request,
+                 google::protobuf::Empty& response);
 
-// AcquireLease is answered later, so it comes in two halves.
+// AcquireLease is answered later, so this is only its first half.
 OperatorRequest FromProto(const Ledger& ledger, const v1::AcquireLeaseRequest& request,
                           const std::string& default_tenant);
-v1::Lease ToProto(const Ledger& ledger, const Lease& lease);
-
-v1::Event ToProto(const Ledger& ledger, const Event& event);
-
-// The pool that a request's `pool` filter names; nullopt, for every pool, if it is empty.
-std::optional<PoolId> PoolFilter(const Ledger& ledger, const std::string& name);
 
 }  // namespace commpool::daemon

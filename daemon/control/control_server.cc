@@ -13,6 +13,7 @@
 #include "commpool/v1/allocator.grpc.pb.h"
 #include "daemon/control/address.h"
 #include "daemon/control/calls.h"
+#include "daemon/control/messages.h"
 #include "daemon/control/reflection.h"
 #include "daemon/log.h"
 #include "daemon/session/tenant.h"
@@ -27,7 +28,6 @@ constexpr std::size_t kMaxUnsentEvents = 32'768;
 constexpr std::chrono::milliseconds kShutdownGrace(250);
 
 grpc::StatusCode StatusCodeOf(const Failure& failure) {
-  if (dynamic_cast<const NameTaken*>(&failure) != nullptr) return grpc::ALREADY_EXISTS;
   switch (failure.code()) {
     case Code::kInvalidArgument:
       return grpc::INVALID_ARGUMENT;
@@ -39,6 +39,10 @@ grpc::StatusCode StatusCodeOf(const Failure& failure) {
       return grpc::UNAVAILABLE;
     case Code::kFailedPrecondition:
       return grpc::FAILED_PRECONDITION;
+    case Code::kAlreadyExists:
+      return grpc::ALREADY_EXISTS;
+    case Code::kTimeout:
+      return grpc::DEADLINE_EXCEEDED;
     default:
       return grpc::INTERNAL;
   }
@@ -53,14 +57,16 @@ class EventStream final : public grpc::ServerWriteReactor<v1::Event> {
  public:
   EventStream(EventLoop& loop, std::set<EventStream*>& open) : loop_(loop), open_(open) {}
 
-  void Open(std::optional<PoolId> pool) {
+  void Open(std::optional<PoolId> pool, std::string tenant) {
     pool_ = pool;
+    tenant_ = std::move(tenant);
     open_.insert(this);
     StartSendInitialMetadata();
   }
 
-  void Push(PoolId pool, const std::shared_ptr<const v1::Event>& event) {
-    if (last_status_ || (pool_ && *pool_ != pool)) return;
+  void Push(const Lease& lease, const std::shared_ptr<const v1::Event>& event) {
+    if (last_status_ || (pool_ && *pool_ != lease.pool)) return;
+    if (!tenant_.empty() && tenant_ != lease.tenant) return;
     if (unsent_.size() == kMaxUnsentEvents) {
       unsent_.clear();
       End({grpc::RESOURCE_EXHAUSTED, Cat("this watcher fell ", kMaxUnsentEvents,
@@ -116,6 +122,7 @@ class EventStream final : public grpc::ServerWriteReactor<v1::Event> {
   EventLoop& loop_;
   std::set<EventStream*>& open_;
   std::optional<PoolId> pool_;
+  std::string tenant_;
   std::deque<std::shared_ptr<const v1::Event>> unsent_;
   std::shared_ptr<const v1::Event> sending_;
   std::optional<grpc::Status> last_status_;
@@ -139,35 +146,30 @@ class AllocatorService final : public v1::Allocator::CallbackService {
   using Context = grpc::CallbackServerContext;
   using Reactor = grpc::ServerUnaryReactor;
 
-  Reactor* ListPools(Context* context, const v1::ListPoolsRequest* request,
-                     v1::ListPoolsResponse* response) override {
-    return Serve(daemon::ListPools, context, request, response);
+// Overrides the call of that name with its function in calls.h.
+#define COMMPOOL_SERVE(Call, Response)                               \
+  Reactor* Call(Context* context, const v1::Call##Request* request,  \
+                std::type_identity_t<Response>* response) override { \
+    return Serve(daemon::Call, context, request, response);          \
   }
-
-  Reactor* ListLeases(Context* context, const v1::ListLeasesRequest* request,
-                      v1::ListLeasesResponse* response) override {
-    return Serve(daemon::ListLeases, context, request, response);
-  }
-
-  Reactor* GetLease(Context* context, const v1::GetLeaseRequest* request,
-                    v1::Lease* response) override {
-    return Serve(daemon::GetLease, context, request, response);
-  }
-
-  Reactor* RenewLease(Context* context, const v1::RenewLeaseRequest* request,
-                      v1::Lease* response) override {
-    return Serve(daemon::RenewLease, context, request, response);
-  }
-
-  Reactor* ReleaseLease(Context* context, const v1::ReleaseLeaseRequest* request,
-                        google::protobuf::Empty* response) override {
-    return Serve(daemon::ReleaseLease, context, request, response);
-  }
-
-  Reactor* RevokeLease(Context* context, const v1::RevokeLeaseRequest* request,
-                       v1::Lease* response) override {
-    return Serve(daemon::RevokeLease, context, request, response);
-  }
+  COMMPOOL_SERVE(GetDaemon, v1::Daemon)
+  COMMPOOL_SERVE(ListPools, v1::ListPoolsResponse)
+  COMMPOOL_SERVE(DrainPool, v1::Pool)
+  COMMPOOL_SERVE(UndrainPool, v1::Pool)
+  COMMPOOL_SERVE(ListLeases, v1::ListLeasesResponse)
+  COMMPOOL_SERVE(GetLease, v1::Lease)
+  COMMPOOL_SERVE(RenewLease, v1::Lease)
+  COMMPOOL_SERVE(ReleaseLease, google::protobuf::Empty)
+  COMMPOOL_SERVE(RevokeLease, v1::Lease)
+  COMMPOOL_SERVE(ListWaiters, v1::ListWaitersResponse)
+  COMMPOOL_SERVE(ListGroups, v1::ListGroupsResponse)
+  COMMPOOL_SERVE(ListQuotas, v1::ListQuotasResponse)
+  COMMPOOL_SERVE(SetQuota, v1::Quota)
+  COMMPOOL_SERVE(DeleteQuota, google::protobuf::Empty)
+  COMMPOOL_SERVE(ListShares, v1::ListSharesResponse)
+  COMMPOOL_SERVE(CreateShare, v1::Share)
+  COMMPOOL_SERVE(DeleteShare, google::protobuf::Empty)
+#undef COMMPOOL_SERVE
 
   Reactor* AcquireLease(Context* context, const v1::AcquireLeaseRequest* request,
                         v1::Lease* response) override {
@@ -189,7 +191,11 @@ class AllocatorService final : public v1::Allocator::CallbackService {
     auto* stream = new EventStream(loop_, streams_);  // It deletes itself.
     loop_.Post([this, stream, request] {
       try {
-        stream->Open(PoolFilter(engine_.ledger(), request->pool()));
+        if (const int most = engine_.ledger().limits().watchers; std::ssize(streams_) >= most) {
+          throw Failure(Code::kOutOfMemory, "the daemon is at its limit of ", most,
+                        " watchers. End one, or raise limits.watchers.");
+        }
+        stream->Open(PoolFilter(engine_.ledger(), request->pool()), request->tenant());
       } catch (const Failure& failure) {
         stream->End(ToStatus(failure));
       }
@@ -223,7 +229,7 @@ class AllocatorService final : public v1::Allocator::CallbackService {
   void Publish(const Event& event) {
     if (streams_.empty()) return;
     const auto message = std::make_shared<const v1::Event>(ToProto(engine_.ledger(), event));
-    for (EventStream* stream : streams_) stream->Push(event.lease.pool, message);
+    for (EventStream* stream : streams_) stream->Push(event.lease, message);
   }
 
   EventLoop& loop_;

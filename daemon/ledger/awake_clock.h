@@ -19,6 +19,8 @@ class AwakeClock {
 
   AwakeClock(Real start, Duration longest_step) : last_(start), longest_step_(longest_step) {}
 
+  void SetLongestStep(Duration step) { longest_step_ = step; }
+
   Time Read(Real real) {
     awake_ += std::min<Duration>(real - last_, longest_step_);
     last_ = real;

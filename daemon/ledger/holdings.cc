@@ -8,41 +8,67 @@
 
 namespace commpool::daemon {
 
+namespace {
+
+template <typename Totals, typename Key>
+void Subtract(Totals& totals, const Key& key, Bytes size) {
+  const auto total = totals.find(key);
+  total->second -= size;
+  if (total->second == 0) totals.erase(total);
+}
+
+}  // namespace
+
 Holdings::Owner Holdings::Owner::Of(const Lease& lease) {
-  const int pid = lease.holder ? lease.holder->pid : 0;
-  const bool draining = lease.state == LeaseState::kDraining;
-  if (!lease.group.job.empty()) return {pid, draining, Kind::kJob, lease.group.job};
-  if (!lease.group.name.empty()) return {pid, draining, Kind::kGroup, lease.group.name};
-  if (!lease.name.empty()) return {pid, draining, Kind::kLease, lease.name};
-  return {pid, draining, Kind::kTenant, lease.tenant};
+  // A named lease outlives its writer.
+  const int pid = lease.holder && !lease.named() ? lease.holder->pid : 0;
+  const auto owner = [&](By by, const std::string& name) {
+    return Owner{pid, lease.state == LeaseState::kDraining, by, name, lease.tenant};
+  };
+  if (!lease.group.job.empty()) return owner(By::kJob, lease.group.job);
+  if (!lease.group.name.empty()) return owner(By::kGroup, lease.group.name);
+  if (!lease.name.empty()) return owner(By::kName, lease.name);
+  return owner(lease.kind == Kind::kClaim ? By::kClaim : By::kTenant, lease.tenant);
 }
 
 std::string Holdings::Owner::Describe(Bytes bytes) const {
-  constexpr std::array kKinds = {"job ", "group ", "lease ", "tenant "};
-  std::string text = Cat(kKinds.at(static_cast<std::size_t>(kind)), Printable(name), " (");
+  constexpr std::array kWords = {"job ", "group ", "lease ", "a claim of ", "tenant "};
+  std::string text = Cat(kWords.at(static_cast<std::size_t>(by)), Printable(name), " (");
   if (draining) text += "draining after ";
   if (pid != 0 || draining) text += Cat("pid ", pid, ", ");
   return Cat(text, FormatBytes(bytes), ")");
 }
 
-void Holdings::Add(const Lease& lease) { totals_[Owner::Of(lease)] += lease.size; }
-
-void Holdings::Remove(const Lease& lease) {
-  const auto total = totals_.find(Owner::Of(lease));
-  total->second -= lease.size;
-  if (total->second == 0) totals_.erase(total);
+void Holdings::Add(const Lease& lease) {
+  if (lease.size == 0) return;
+  by_owner_[Owner::Of(lease)] += lease.size;
+  by_tenant_[lease.tenant] += lease.size;
 }
 
-std::string Holdings::Describe() const {
-  constexpr std::size_t kNamed = 3;
-  std::vector<std::pair<Owner, Bytes>> largest(std::min(kNamed, totals_.size()));
-  std::partial_sort_copy(totals_.begin(), totals_.end(), largest.begin(), largest.end(),
-                         [](const auto& a, const auto& b) { return a.second > b.second; });
-  std::string text;
-  for (const auto& [owner, bytes] : largest) {
-    text += Cat(text.empty() ? "" : ", then ", owner.Describe(bytes));
+void Holdings::Remove(const Lease& lease) {
+  if (lease.size == 0) return;
+  Subtract(by_owner_, Owner::Of(lease), lease.size);
+  Subtract(by_tenant_, lease.tenant, lease.size);
+}
+
+Bytes Holdings::Of(const std::string& tenant) const {
+  const auto found = by_tenant_.find(tenant);
+  return found == by_tenant_.end() ? 0 : found->second;
+}
+
+std::string Holdings::Describe(const std::string& tenant) const {
+  std::vector<std::pair<const Owner*, Bytes>> owners;
+  for (const auto& [owner, bytes] : by_owner_) {
+    if (tenant.empty() || owner.tenant == tenant) owners.emplace_back(&owner, bytes);
   }
-  if (totals_.size() > kNamed) text += Cat(", and ", totals_.size() - kNamed, " more");
+  const std::size_t named = std::min<std::size_t>(3, owners.size());
+  std::partial_sort(owners.begin(), owners.begin() + static_cast<std::ptrdiff_t>(named),
+                    owners.end(), [](const auto& a, const auto& b) { return a.second > b.second; });
+  std::string text;
+  for (std::size_t i = 0; i < named; ++i) {
+    text += Cat(i == 0 ? "" : ", then ", owners[i].first->Describe(owners[i].second));
+  }
+  if (owners.size() > named) text += Cat(", and ", owners.size() - named, " more");
   return text;
 }
 

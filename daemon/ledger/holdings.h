@@ -1,8 +1,9 @@
-// Who holds a pool's bytes, for the error of a request that finds no room.
+// Who holds a pool's bytes, for quotas and for the error of a request that finds no room.
 #pragma once
 
 #include <map>
 #include <string>
+#include <unordered_map>
 
 #include "daemon/ledger/lease.h"
 
@@ -15,12 +16,15 @@ class Holdings {
   void Add(const Lease& lease);
   void Remove(const Lease& lease);
 
-  // The largest few: "job rollout (pid 4121, 6.0 GiB), then group dp (pid 4130, 1.1 GiB)".
-  std::string Describe() const;
+  Bytes Of(const std::string& tenant) const;
+
+  // The largest few: "job rollout (pid 4121, 6.0 GiB), then group dp (pid 4130, 1.1 GiB)". Only
+  // those of `tenant`, unless that is empty.
+  std::string Describe(const std::string& tenant) const;
 
  private:
   struct Owner {
-    enum class Kind { kJob, kGroup, kLease, kTenant };
+    enum class By { kJob, kGroup, kName, kClaim, kTenant };
 
     static Owner Of(const Lease& lease);
     std::string Describe(Bytes bytes) const;
@@ -28,11 +32,13 @@ class Holdings {
 
     int pid;
     bool draining;
-    Kind kind;
+    By by;
     std::string name;
+    std::string tenant;
   };
 
-  std::map<Owner, Bytes> totals_;
+  std::map<Owner, Bytes> by_owner_;
+  std::unordered_map<std::string, Bytes> by_tenant_;
 };
 
 }  // namespace commpool::daemon

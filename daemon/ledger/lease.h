@@ -28,10 +28,14 @@ constexpr std::uint64_t Number(Id id) {
 // An instant of the time that the daemon has spent awake. See AwakeClock.
 using Time = std::chrono::time_point<class AwakeClock, Duration>;
 
-// The numbers of these four are those of the enums in proto/.
+// The numbers of these are those of the enums in proto/.
+enum class Kind { kGroup = 1, kClaim, kBuffer, kHandoff, kManual };
 enum class LeaseState { kActive = 1, kExpired, kRevoked, kDraining, kReleased };
-enum class Origin { kDaemon = 1, kClient };
+enum class Origin { kNone, kDaemon, kClient };
 enum class Registration { kNone = 1, kLocal, kSymmetric };
+enum class OpenMode { kRead = 1, kAttach, kReceive };
+enum class PoolState { kOpen = 1, kCordoned, kClosed };
+enum class Obstacle { kNone, kRoom, kQuota, kTurn, kPeers, kName };
 enum class Cause {
   kGranted = 1,
   kReleased,
@@ -52,27 +56,50 @@ struct GroupLabel {
   std::uint32_t size = 0;
 };
 
+// The process behind a session.
+struct Process {
+  int pid = 0;  // 0 if it cannot be seen from here.
+  std::string tenant;
+  std::uint64_t start_time = 0;  // Tells it from a later process with its pid. 0 if unknown.
+  std::uint64_t token = 0;       // Names its session across restarts.
+};
+
 struct Holder {
   SessionId session;
   int pid;
 };
 
+struct Hold : Holder {
+  std::uint32_t count = 1;  // A session may open one named buffer many times.
+};
+
 struct Lease {
+  bool named() const { return kind >= Kind::kBuffer; }
+  // Publishing is itself a hold.
+  bool held_by_ttl() const { return published && kind != Kind::kHandoff; }
+
   LeaseId id{};
   PoolId pool{};
-  SlabId slab{};  // Set at the grant.
-  Bytes size = 0;
+  SlabId slab{};     // Set at the grant.
+  Bytes size = 0;    // What is charged.
+  Bytes length = 0;  // What was asked for.
+  Kind kind = Kind::kGroup;
   LeaseState state = LeaseState::kActive;
   std::string tenant;
-  std::string name;
-  // Whom it was granted to, kept while it drains. None if only its TTL holds it.
-  std::optional<Holder> holder;
+  std::optional<Holder> holder;  // Whom it was granted to, who may have let go since.
+  std::vector<Hold> holds;       // Only a named lease can have more than one.
   GroupLabel group;
   Origin origin = Origin::kDaemon;
-  bool deposited = false;
+  bool has_slab = false;  // The daemon has its fd: not before a deposit, nor after most restarts.
+  bool tainted = false;   // Its slab must not be used again.
   Registration registration = Registration::kNone;
   std::vector<std::string> communicators;
   Duration ttl{};
+
+  std::string name;
+  bool linked = false;     // The name is taken.
+  bool published = false;  // The name opens it.
+  bool writable = false;   // By those who open it.
 };
 
 // Create this slab, and then call Ledger::SlabCreated or Ledger::SlabFailed.
@@ -94,13 +121,27 @@ struct Event {
   Lease lease;
 };
 
+// A lease has changed in a way that is no event, but must outlast a restart.
+struct Amendment {
+  LeaseId lease;
+};
+
+// So have the rules that operators set.
+struct NewRules {};
+
+// Answers a request to open a named lease, which now has one more hold.
+struct Opened {
+  LeaseId request;
+  Lease lease;
+};
+
 // The other answer to a request.
 struct Refusal {
   LeaseId lease;
   Failure why;
 };
 
-using Effect = std::variant<CreateSlab, FreeSlab, Event, Refusal>;
+using Effect = std::variant<CreateSlab, FreeSlab, Event, Amendment, NewRules, Opened, Refusal>;
 using Effects = std::vector<Effect>;
 
 }  // namespace commpool::daemon

@@ -7,34 +7,56 @@
 #include "daemon/text.h"
 
 namespace commpool::daemon {
+namespace {
 
-Ledger::Ledger(const LedgerOptions& options)
-    : lease_ttl_(options.lease_ttl), warm_for_(options.warm_for) {
+template <typename Counts, typename Key>
+void Count(Counts& counts, const Key& key, int sign) {
+  const auto entry = counts.try_emplace(key).first;
+  entry->second += sign;
+  if (entry->second == 0) counts.erase(entry);
+}
+
+auto FindHold(Lease& lease, SessionId session) {
+  return std::ranges::find(lease.holds, session, &Hold::session);
+}
+
+}  // namespace
+
+Ledger::Ledger(const LedgerOptions& options) {
   for (const PoolSpec& spec : options.pools) {
     pools_.emplace_back(PoolId{pools_.size()}, spec, effects_);
   }
+  Configure(options);
 }
 
 void Ledger::Advance(Time now) {
   now_ = now;
+  for (Pool& pool : pools_) pool.Advance(now);
   while (const std::optional<SessionId> id = session_deadlines_.TakeDue(now)) {
     SetExpired(sessions_.at(*id), true, Cause::kTtlPassed);
   }
   while (const std::optional<LeaseId> id = lease_deadlines_.TakeDue(now)) {
-    End(leases_.at(*id), Slab::kDestroy, Cause::kTtlPassed);
+    EndPublication(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
   }
-  for (Pool& pool : pools_) pool.FreeStaleSlabs(now);
   Settle();
   // Last, and one at a time, so that no waiter times out on room that has just come free.
-  while (const std::optional<LeaseId> id = wait_deadlines_.TakeDue(now)) {
+  while (const std::optional<LeaseId> id = request_deadlines_.TakeDue(now)) {
     TimeOut(*id);
     Settle();
   }
 }
 
-SessionId Ledger::OpenSession(int pid, std::string tenant) {
+SessionId Ledger::OpenSession(Process process) {
+  if (const auto refusal = tenants_.Refusal(process.tenant, Tenants::kSession)) {
+    throw Failure(*refusal);
+  }
+  return AddSession(std::move(process));
+}
+
+SessionId Ledger::AddSession(Process process) {
   const SessionId id{++last_session_};
-  sessions_.emplace(id, Session{pid, std::move(tenant)});
+  tenants_.Add(process.tenant, Tenants::kSession);
+  sessions_.emplace(id, Session{std::move(process)});
   Heard(id);
   return id;
 }
@@ -50,7 +72,10 @@ bool Ledger::Disconnect(SessionId id) {
     CloseSession(id, Cause::kDisconnected);
     return false;
   }
-  RefuseAll(session);
+  while (!session.requests.empty()) {
+    Withdraw(*session.requests.begin(),
+             Failure(Code::kFailedPrecondition, "the connection ended before the grant"));
+  }
   session_deadlines_.Clear(id);
   SetExpired(session, true, Cause::kDisconnected);
   Settle();
@@ -59,19 +84,36 @@ bool Ledger::Disconnect(SessionId id) {
 
 void Ledger::CloseSession(SessionId id, Cause cause) {
   Session& session = sessions_.at(id);
-  RefuseAll(session);
-  for (Lease* lease : InOrder(session)) LetGo(*lease, /*clean=*/false, Slab::kDestroy, cause);
+  while (!session.requests.empty()) {
+    Withdraw(*session.requests.begin(),
+             Failure(Code::kFailedPrecondition, "the session ended before the grant"));
+  }
+  for (Lease* lease : InOrder(session)) {
+    FindHold(*lease, id)->count = 1;
+    LetGo(*lease, id, /*clean=*/false, Slab::kDestroy, cause);
+  }
   session_deadlines_.Clear(id);
+  tenants_.Remove(session.process.tenant, Tenants::kSession);
   sessions_.erase(id);
   Settle();
 }
 
-SlabId Ledger::Deposit(SessionId session, LeaseId id) {
-  Lease& lease = HeldBy(session, id);
-  if (lease.origin != Origin::kClient || lease.deposited) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " already has its slab");
+const Lease& Ledger::CheckDeposit(SessionId session, LeaseId id) const {
+  const Lease& lease = HeldBy(session, id);
+  if (lease.has_slab || (lease.origin != Origin::kClient && !lease.named())) {
+    throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
+                  lease.has_slab ? " already has its slab" : " takes no slab from its holder");
   }
-  lease.deposited = true;
+  return lease;
+}
+
+SlabId Ledger::Deposit(SessionId session, LeaseId id) {
+  Lease& lease = leases_.at(CheckDeposit(session, id).id);
+  lease.has_slab = true;
+  if (lease.published) {
+    effects_.emplace_back(Amendment{id});
+    WakeOpeners(lease.pool, lease.name);
+  }
   return lease.slab;
 }
 
@@ -81,15 +123,19 @@ void Ledger::Register(SessionId session, LeaseId id, Registration registration,
   if (registration != Registration::kLocal && registration != Registration::kSymmetric) {
     throw Failure(Code::kInvalidArgument, "a registration must be local or symmetric");
   }
+  if (lease.named()) {
+    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is not a group's");
+  }
   if (lease.registration == Registration::kNone) drains_.Registered(lease);
   lease.registration = registration;
   lease.communicators = std::move(communicators);
+  effects_.emplace_back(Amendment{id});
 }
 
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
   CheckReturns(session, slabs);
   for (const auto [id, unclean] : slabs) {
-    LetGo(HeldBy(session, id), !unclean, Slab::kMayKeep, Cause::kReleased);
+    LetGo(HeldBy(session, id), session, !unclean, Slab::kMayKeep, Cause::kReleased);
   }
   Settle();
 }
@@ -98,25 +144,29 @@ void Ledger::Renew(LeaseId id, std::optional<Duration> ttl) {
   Lease& lease = HeldByTtl(id, "Only that process's heartbeats renew it.");
   lease.ttl = ttl.value_or(lease.ttl);
   lease_deadlines_.Set(id, now_ + lease.ttl);
+  effects_.emplace_back(Amendment{id});
 }
 
 void Ledger::Release(LeaseId id) {
-  End(HeldByTtl(id, "Memory is never taken from a live process: revoke the lease to ask for it."),
-      Slab::kDestroy, Cause::kReleased);
+  EndPublication(
+      HeldByTtl(id, "Memory is never taken from a live process: revoke the lease to ask for it."),
+      Cause::kReleased, "an operator has released it");
   Settle();
 }
 
 Lease Ledger::Revoke(LeaseId id) {
   Lease& lease = NotDraining(id);
-  if (!lease.holder) {
+  lease.tainted = true;
+  DropName(lease, "an operator has revoked it");
+  if (lease.holds.empty()) {
     Lease ended = lease;
     End(lease, Slab::kDestroy, Cause::kRevoked);
     Settle();
     ended.state = LeaseState::kReleased;
     return ended;
   }
-  if (sessions_.at(lease.holder->session).revoked.insert(id).second) {
-    lease.state = LeaseState::kRevoked;
+  if (std::exchange(lease.state, LeaseState::kRevoked) != LeaseState::kRevoked) {
+    for (const Hold& hold : lease.holds) sessions_.at(hold.session).revoked.insert(id);
     effects_.emplace_back(Event{Cause::kRevoked, lease});
   }
   return lease;
@@ -144,18 +194,18 @@ const Lease& Ledger::FindLease(LeaseId id) const {
 }
 
 std::optional<Duration> Ledger::TtlRemaining(const Lease& lease) const {
-  if (lease.state == LeaseState::kDraining) return std::nullopt;
-  const std::optional<Time> deadline = lease.holder ? session_deadlines_.Find(lease.holder->session)
-                                                    : lease_deadlines_.Find(lease.id);
+  std::optional<Time> deadline = lease_deadlines_.Find(lease.id);
+  if (!deadline) {
+    for (const Hold& hold : lease.holds) {
+      deadline = std::max(deadline, session_deadlines_.Find(hold.session));
+    }
+  }
   return deadline ? std::optional(*deadline - now_) : std::nullopt;
 }
 
-Ledger::RankKey Ledger::RankOf(const Lease& lease) {
-  return {lease.pool, lease.group.id, lease.group.rank};
-}
-
-Ledger::NameKey Ledger::NameOf(const Lease& lease) {
-  return {lease.pool, lease.tenant, lease.name};
+Ledger::ProcessKey Ledger::ProcessOf(const Lease& lease, Kind kind) {
+  const auto [session, pid] = *lease.holder;
+  return {pid != 0 ? pid : -static_cast<std::int64_t>(session), lease.pool, kind};
 }
 
 std::vector<Lease*> Ledger::InOrder(const Session& session) {
@@ -167,7 +217,7 @@ std::vector<Lease*> Ledger::InOrder(const Session& session) {
 }
 
 // Another session's lease gets the same answer as one that does not exist.
-Lease& Ledger::HeldBy(SessionId session, LeaseId id) {
+Lease& Ledger::HeldBy(SessionId session, LeaseId id) const {
   const auto& held = sessions_.at(session).leases;
   const auto found = held.find(id);
   if (found == held.end()) {
@@ -189,18 +239,17 @@ Lease& Ledger::NotDraining(LeaseId id) {
 
 Lease& Ledger::HeldByTtl(LeaseId id, std::string_view advice) {
   Lease& lease = NotDraining(id);
-  if (lease.holder) {
+  if (!lease.held_by_ttl()) {
     throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is held by pid ",
-                  lease.holder->pid, ". ", advice);
+                  lease.holds.front().pid, ". ", advice);
   }
   return lease;
 }
 
-void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) {
-  std::set<LeaseId> seen;
+void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) const {
+  std::map<LeaseId, std::uint32_t> returns;
   for (const SlabReturn& slab : slabs) {
-    HeldBy(session, slab.lease);
-    if (!seen.insert(slab.lease).second) {
+    if (++returns[slab.lease] > FindHold(HeldBy(session, slab.lease), session)->count) {
       throw Failure(Code::kInvalidArgument, "lease ", Number(slab.lease), " is given back twice");
     }
   }
@@ -208,41 +257,95 @@ void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) 
 
 void Ledger::SetExpired(Session& session, bool expired, Cause cause) {
   if (std::exchange(session.expired, expired) == expired) return;
-  for (Lease* lease : InOrder(session)) {
-    if (lease->state == LeaseState::kRevoked) continue;
-    lease->state = expired ? LeaseState::kExpired : LeaseState::kActive;
-    effects_.emplace_back(Event{cause, *lease});
+  for (Lease* lease : InOrder(session)) Restate(*lease, cause);
+}
+
+LeaseState Ledger::StateOf(const Lease& lease) const {
+  if (lease.state == LeaseState::kRevoked) return lease.state;
+  const auto heard = [this](const Hold& hold) { return !sessions_.at(hold.session).expired; };
+  const bool active = lease.held_by_ttl() || std::ranges::any_of(lease.holds, heard);
+  return active ? LeaseState::kActive : LeaseState::kExpired;
+}
+
+void Ledger::Restate(Lease& lease, Cause cause) {
+  const LeaseState state = StateOf(lease);
+  if (std::exchange(lease.state, state) != state) effects_.emplace_back(Event{cause, lease});
+}
+
+void Ledger::AddHold(Lease& lease, SessionId session, std::uint32_t count) {
+  if (const auto hold = FindHold(lease, session); hold != lease.holds.end()) {
+    hold->count += count;
+    return;
+  }
+  lease.holds.push_back({{session, sessions_.at(session).process.pid}, count});
+  Index(lease, session, 1);
+}
+
+// Notes everywhere but in the lease that the session has begun, or ceased, to hold it.
+void Ledger::Index(Lease& lease, SessionId session_id, int sign) {
+  Session& session = sessions_.at(session_id);
+  if (sign > 0) {
+    session.leases.emplace(lease.id, &lease);
+    if (lease.state == LeaseState::kRevoked) session.revoked.insert(lease.id);
+  } else {
+    session.leases.erase(lease.id);
+    session.revoked.erase(lease.id);
+  }
+  if (!lease.named()) {
+    Count(leases_by_process_, ProcessOf(lease, lease.kind), sign);
+    const bool of_group = lease.kind == Kind::kGroup || lease.group.id != 0;
+    if (of_group) Count(session.leases_by_rank, RankOf(lease), sign);
+  } else if (!lease.holder || lease.holder->session != session_id) {
+    sign > 0 ? tenants_.Add(session.process.tenant, Tenants::kOpened)
+             : tenants_.Remove(session.process.tenant, Tenants::kOpened);
   }
 }
 
-// Ends a process's hold. The lease ends with it, unless it has to drain.
-void Ledger::LetGo(Lease& lease, bool clean, Slab slab, Cause cause) {
-  Session& session = sessions_.at(lease.holder->session);
-  session.leases.erase(lease.id);
-  session.revoked.erase(lease.id);
-  if (--session.slabs_by_rank.at(RankOf(lease)) == 0) session.slabs_by_rank.erase(RankOf(lease));
-
+// Ends one hold of a process. The lease ends with the last, unless it has to drain.
+void Ledger::LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {
+  const auto hold = FindHold(lease, session);
+  lease.tainted |= !clean;
+  if (hold->count > 1) {
+    --hold->count;
+    effects_.emplace_back(Amendment{lease.id});
+    return;
+  }
+  Index(lease, session, -1);
+  if (lease.linked && !lease.held_by_ttl() && lease.holder->session == session) {
+    DropName(lease, Cat("its writer (pid ", hold->pid, ") ",
+                        cause == Cause::kHolderDied ? "died" : "let go", " before publishing it"));
+  }
+  // A TTL cannot hold a slab that only this process still had.
+  if (lease.holds.size() > 1 || (lease.held_by_ttl() && lease.has_slab)) {
+    lease.holds.erase(hold);
+    effects_.emplace_back(Amendment{lease.id});
+    Restate(lease, cause);
+    return;
+  }
   if (lease.registration == Registration::kNone) {
-    const bool reusable =
-        clean && lease.origin == Origin::kDaemon && lease.state != LeaseState::kRevoked;
-    End(lease, reusable ? slab : Slab::kDestroy, cause);
+    End(lease, slab, cause);
     return;
   }
   const Drains::Outcome outcome = drains_.LetGo(lease, clean);
   if (outcome.drains) {
     PoolOf(lease).Drain(lease);
     effects_.emplace_back(Event{cause, lease});
+    lease.holds.clear();
   } else {
     End(lease, Slab::kDestroy, cause);
   }
   for (const LeaseId id : outcome.drained) End(leases_.at(id), Slab::kDestroy, Cause::kDrained);
 }
 
+// The event shows the holds that the lease still has, which are those of just before.
 void Ledger::End(Lease& lease, Slab slab, Cause cause) {
-  const bool keep = slab == Slab::kMayKeep && warm_for_ > Duration::zero();
-  PoolOf(lease).Return(lease, keep ? std::optional(now_ + warm_for_) : std::nullopt);
-  lease_deadlines_.Clear(lease.id);
-  if (!lease.name.empty()) names_.erase(NameOf(lease));
+  DropName(lease, "it was lost in a restart of the daemon");
+  Pool& pool = PoolOf(lease);
+  const bool keep = slab == Slab::kMayKeep && lease.origin == Origin::kDaemon && lease.has_slab &&
+                    !lease.tainted && warm_for_ > Duration::zero() &&
+                    policy_.StateOf(pool.spec().name) == PoolState::kOpen;
+  pool.Return(lease, keep ? std::optional(now_ + warm_for_) : std::nullopt);
+  tenants_.Remove(lease.tenant, Tenants::UseOf(lease));
   lease.state = LeaseState::kReleased;
   effects_.emplace_back(Event{cause, std::move(leases_.extract(lease.id).mapped())});
 }

@@ -1,4 +1,6 @@
-// The ledger's way from a request to its answer: who may wait, and who may pass those who do.
+// The ledger's way from a request for room to its answer: who may wait, and who may pass those who
+// do.
+#include <algorithm>
 #include <utility>
 
 #include "daemon/ledger/ledger.h"
@@ -8,81 +10,57 @@ namespace commpool::daemon {
 namespace {
 
 std::string CannotLease(const Lease& request, const Pool& pool) {
-  return Cat("cannot lease ", FormatBytes(request.size), " on ", pool.spec().name, ": ");
-}
-
-// Why a request that the limit allows cannot have its room now.
-std::string WhatIsInTheWay(const Lease& request, const Pool& pool) {
-  if (!pool.HasRoom(request.size)) return pool.DescribeHeld();
-  return Cat(pool.DescribeHeld(), ", and an earlier request is waiting for the rest");
+  return Cat(request.kind == Kind::kClaim ? "cannot claim " : "cannot lease ",
+             FormatBytes(request.size), " on ", pool.spec().name, ": ");
 }
 
 }  // namespace
 
 LeaseId Ledger::Request(SessionRequest request) {
-  CheckSize(request.size);
-  if (request.origin == Origin::kClient && !pool(request.pool).spec().is_gpu) {
-    throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
-  }
-  CheckReturns(request.session, request.trade);
-
+  CheckRequest(request);
   Session& session = sessions_.at(request.session);
-  Lease& lease = NewRequest(request.pool, request.size, session.tenant);
+  Lease& lease = NewRequest(request.pool, request.size, request.kind, session.process.tenant,
+                            std::move(request.name));
   const LeaseId id = lease.id;
-  lease.holder = Holder{request.session, session.pid};
+  lease.holder = Holder{request.session, session.process.pid};
   lease.group = std::move(request.group);
-  lease.origin = request.origin;
-  lease.ttl = lease_ttl_;
+  lease.origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin;
+  lease.ttl = request.kind == Kind::kBuffer ? request.ttl : lease_ttl_;
   session.requests.insert(id);
 
-  // A rank that holds memory grows at once or fails: two that waited for each other would deadlock.
-  // Since it cannot join the queue, it may pass it. So may one that trades in its last slabs.
-  const bool may_pass = session.slabs_by_rank.contains(RankOf(lease));
-  EndTraded(lease, request.trade);
-  const bool may_wait = !session.slabs_by_rank.contains(RankOf(lease));
-
-  Pool& pool = PoolOf(lease);
-  if (pool.HasRoom(lease.size) && (may_pass || !pool.HasWaiters())) {
-    pool.Admit(lease);
-  } else if (!may_wait) {
-    RefuseForRoom(lease,
-                  "A group that holds memory cannot wait for more: reserve it all at the start, "
-                  "or raise the limit.");
-  } else if (request.timeout <= Duration::zero() || lease.size > pool.spec().limit) {
-    RefuseForRoom(lease, "Pass timeout= to wait, or raise the limit.");
-  } else if (session.requests.size() > kMaxWaitersPerSession) {
-    RefuseForRoom(lease,
-                  Cat("At most ", kMaxWaitersPerSession, " requests of a session may wait."));
-  } else {
-    pool.Enqueue(lease);
-    wait_deadlines_.Set(id, now_ + request.timeout);
+  const bool passes = MayPass(lease);
+  if (request.claim) {
+    Lease& claim = leases_.at(*request.claim);
+    PoolOf(claim).Shrink(claim, std::min(claim.size, lease.size));
+    effects_.emplace_back(Amendment{claim.id});
   }
-  Settle();
+  EndTraded(lease, request.trade);
+  // A rank that holds memory grows at once or fails: two that waited for each other would deadlock.
+  if (!lease.named() && session.leases_by_rank.contains(RankOf(lease))) {
+    Seek(lease, request.party, passes, Duration::zero(),
+         "A group that holds memory cannot wait for more: reserve it all at the start, or raise");
+  } else {
+    Seek(lease, request.party, passes, request.timeout, "Pass timeout= to wait, or raise");
+  }
   return id;
 }
 
 LeaseId Ledger::Request(OperatorRequest request) {
   CheckSize(request.size);
-  const NameKey name{request.pool, request.tenant, request.name};
-  if (const auto taken = names_.find(name); taken != names_.end()) {
-    throw NameTaken(Code::kFailedPrecondition, "tenant ", Printable(request.tenant),
-                    " already has a lease named ", Quoted(request.name), " on ",
-                    pool(request.pool).spec().name, ": lease ", Number(taken->second));
-  }
-
-  Lease& lease = NewRequest(request.pool, request.size, std::move(request.tenant));
+  CheckNameIsFree(request.pool, request.tenant, request.name);
+  Lease& lease = NewRequest(request.pool, request.size, Kind::kManual, std::move(request.tenant),
+                            std::move(request.name));
   const LeaseId id = lease.id;
-  lease.name = std::move(request.name);
   lease.ttl = request.ttl;
-  if (!lease.name.empty()) names_.emplace(name, id);
-
-  if (Pool& pool = PoolOf(lease); pool.HasRoom(lease.size) && !pool.HasWaiters()) {
-    pool.Admit(lease);
-  } else {
-    RefuseForRoom(lease, "Release or revoke a lease, or raise the limit.");
-  }
-  Settle();
+  lease.tainted = true;  // An operator can give it to any tenant.
+  Seek(lease, {}, /*passes=*/false, Duration::zero(), "Release or revoke a lease, or raise");
   return id;
+}
+
+void Ledger::Cancel(SessionId session, LeaseId request) {
+  if (!sessions_.at(session).requests.contains(request)) return;
+  Withdraw(request, Failure(Code::kTimeout, "the wait was cancelled"));
+  Settle();
 }
 
 void Ledger::SlabCreated(PoolId pool, SlabId slab) {
@@ -107,14 +85,71 @@ void Ledger::SlabFreed(PoolId pool, SlabId slab) {
   Settle();
 }
 
-Lease& Ledger::NewRequest(PoolId pool_id, Bytes size, std::string tenant) {
+std::size_t Ledger::WaitingForRoom(PoolId pool) const {
+  return std::ranges::count_if(waiters_, [&](const auto& entry) {
+    return entry.second.request.pool == pool && queue_.Contains(entry.first);
+  });
+}
+
+Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {
+  return queue_.Contains(waiter.request.id) ? queue_.ObstacleOf(waiter.request) : Obstacle::kName;
+}
+
+std::string Ledger::Explain(const Waiter& waiter) const {
+  return Explain(waiter.request, ObstacleOf(waiter));
+}
+
+void Ledger::CheckRequest(const SessionRequest& request) const {
+  // A rank with nothing to ask for must still come, or its party would never be whole.
+  if (request.size != 0 || request.party.size <= 1) CheckSize(request.size);
+  if (request.origin == Origin::kClient && !pool(request.pool).spec().is_gpu) {
+    throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
+  }
+  if (request.party.size > std::max(request.group.size, 1U)) {
+    throw Failure(Code::kInvalidArgument, "a party of ", request.party.size,
+                  " is larger than its group");
+  }
+  if (request.kind == Kind::kBuffer && (request.ttl <= Duration() || request.ttl > limits().ttl)) {
+    throw Failure(Code::kInvalidArgument, "a buffer's time to live must be above zero and at most ",
+                  FormatDuration(limits().ttl), ", which is the daemon's limits.ttl");
+  }
+  CheckNameIsFree(request.pool, sessions_.at(request.session).process.tenant, request.name);
+  CheckReturns(request.session, request.trade);
+  if (!request.claim) return;
+  const Lease& claim = HeldBy(request.session, *request.claim);
+  if (claim.kind != Kind::kClaim || claim.pool != request.pool) {
+    throw Failure(Code::kInvalidArgument, "lease ", Number(claim.id), " is not a claim on ",
+                  pool(request.pool).spec().name);
+  }
+}
+
+Lease& Ledger::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string tenant,
+                          std::string name) {
   const LeaseId id{++last_lease_};
   Lease& lease = requests_[id];
   lease.id = id;
   lease.pool = pool_id;
   lease.size = RoundUp(size, pool(pool_id).spec().granularity);
+  lease.length = size;
+  lease.kind = kind;
   lease.tenant = std::move(tenant);
+  lease.name = std::move(name);
+  Link(lease);
+  tenants_.Add(lease.tenant, Tenants::UseOf(lease));
   return lease;
+}
+
+// A rank that holds memory cannot join the queue, so it may pass it. And the first in line may be
+// waiting for this very process to end its turn: so a process that holds a claim may go on to lease
+// slabs, and one that holds either may hand something over. One claim never lets another pass.
+bool Ledger::MayPass(const Lease& request) const {
+  const auto holds = [&](Kind kind) {
+    return leases_by_process_.contains(ProcessOf(request, kind));
+  };
+  if (request.named()) return holds(Kind::kClaim) || holds(Kind::kGroup);
+  if (request.kind == Kind::kClaim && request.group.id == 0) return false;
+  return holds(Kind::kClaim) ||
+         sessions_.at(request.holder->session).leases_by_rank.contains(RankOf(request));
 }
 
 // A trade is meant to keep its holder's memory from growing, so the old slabs do not linger beside
@@ -125,49 +160,174 @@ void Ledger::EndTraded(const Lease& request, std::span<const SlabReturn> trade) 
     Lease& lease = leases_.at(id);
     const bool keep = wanted && lease.pool == request.pool && lease.size == request.size;
     if (keep) wanted = false;
-    LetGo(lease, !unclean, keep ? Slab::kMayKeep : Slab::kDestroy, Cause::kReleased);
+    LetGo(lease, request.holder->session, !unclean, keep ? Slab::kMayKeep : Slab::kDestroy,
+          Cause::kReleased);
   }
 }
 
-void Ledger::RefuseForRoom(const Lease& request, std::string_view advice) {
-  const Pool& pool = PoolOf(request);
-  const std::string reason = request.size > pool.spec().limit
-                                 ? Cat("that is more than the pool's limit; ", pool.DescribeHeld(),
-                                       ". Ask for less, or raise the limit.")
-                                 : Cat(WhatIsInTheWay(request, pool), ". ", advice);
-  Refuse(request, Failure(Code::kOutOfMemory, CannotLease(request, pool), reason));
+// Admits the request, has it wait, or refuses it. `advice` lacks only what to raise.
+void Ledger::Seek(Lease& request, Party party, bool passes, Duration timeout,
+                  std::string_view advice) {
+  const LeaseId id = request.id;
+  Pool& pool = PoolOf(request);
+  const Tenants::Use use = Tenants::UseOf(request);
+  std::optional<Failure> refusal = tenants_.Refusal(request.tenant, use, /*counted=*/true);
+  if (!refusal && party.size <= 1) refusal = Hopeless({&request}, passes);
+  if (refusal) {
+    Refuse(request, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
+  } else if (party.size <= 1 && (passes || queue_.empty()) &&
+             queue_.Fit(request.pool, request.tenant, {request.size, request.size}) ==
+                 Obstacle::kNone) {
+    pool.Admit(request);  // Before Settle(), so that no waiter takes the room of its trade.
+  } else {
+    queue_.Add(request, party, passes);
+    if (party.size > 1) RefuseIfHopeless(id);
+  }
+  Settle();
+
+  if (!requests_.contains(id)) return;
+  if (!queue_.Contains(id)) return request_deadlines_.Set(id, now_ + kSlabWorkLimit);
+  refusal = tenants_.Refusal(request.tenant, Tenants::kWaiter);
+  if (timeout <= Duration::zero()) {
+    const Obstacle obstacle = queue_.ObstacleOf(request);
+    refusal = Failure(Code::kOutOfMemory, Explain(request, obstacle), ". ", advice,
+                      obstacle == Obstacle::kQuota ? " the quota." : " the limit.");
+  }
+  if (!refusal) return StartWaiting(request, timeout);
+  Withdraw(id, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
+  Settle();
+}
+
+// Why no wait could bring these requests their room, if that is so.
+std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests, bool passes) const {
+  for (const auto& [place, need] : Queue::Needs(requests)) {
+    const auto& [id, tenant] = place;
+    const PoolSpec& spec = pool(id).spec();
+    const PoolState state = policy_.StateOf(spec.name);
+    if (state == PoolState::kClosed || (state == PoolState::kCordoned && !passes)) {
+      return Failure(Code::kUnavailable, "an operator is draining ", spec.name,
+                     ". `commpoolctl drain --undo` opens it again.");
+    }
+    const std::optional<Bytes> quota = policy_.QuotaOf(spec.name, tenant);
+    if (need.of_pool <= spec.limit && need.of_tenant <= quota.value_or(need.of_tenant)) continue;
+    const std::string that = requests.size() == 1
+                                 ? "that is"
+                                 : Cat("the group's ranks need ", FormatBytes(need.of_pool), " of ",
+                                       spec.name, " together, which is");
+    if (need.of_pool > spec.limit) {
+      return Failure(Code::kOutOfMemory, that, " more than the pool's limit; ",
+                     pool(id).DescribeHeld(), ". Ask for less, or raise the limit.");
+    }
+    return Failure(Code::kOutOfMemory, that, " more than the quota of tenant ", Printable(tenant),
+                   ", ", FormatBytes(*quota), ". Ask for less, or raise the quota.");
+  }
+  return std::nullopt;
+}
+
+// REQUIRES: the request is in the queue.
+void Ledger::RefuseIfHopeless(LeaseId id) {
+  if (queue_.Missing(id) > 0) return;
+  const std::optional<Failure> why = Hopeless(queue_.PartyOf(id), queue_.Passes(id));
+  if (!why) return;
+  for (const Lease* request : queue_.Remove(id)) {
+    Refuse(*request, Failure(why->code(), CannotLease(*request, PoolOf(*request)), why->what()));
+  }
+}
+
+std::string Ledger::Explain(const Lease& request, Obstacle obstacle) const {
+  const Pool& in = pool(request.pool);
+  switch (obstacle) {
+    case Obstacle::kQuota: {
+      const Bytes quota = policy_.QuotaOf(in.spec().name, request.tenant).value();
+      const std::string holders = in.holdings().Describe(request.tenant);
+      return Cat("tenant ", Printable(request.tenant), " holds ",
+                 FormatBytes(in.holdings().Of(request.tenant)), " of its quota of ",
+                 FormatBytes(quota), holders.empty() ? "" : ", most by ", holders);
+    }
+    case Obstacle::kTurn:
+      return Cat(in.DescribeHeld(), ", and an earlier request is waiting for the rest");
+    case Obstacle::kPeers:
+      if (const std::uint32_t missing = queue_.Missing(request.id)) {
+        return Cat(missing, " more of its group's ranks on this node must ask first");
+      }
+      for (const Lease* peer : queue_.PartyOf(request.id)) {
+        const Obstacle theirs = queue_.ObstacleOf(*peer);
+        if (theirs == Obstacle::kPeers) continue;
+        return Cat("rank ", peer->group.rank, " of its group has no room on ",
+                   pool(peer->pool).spec().name, ", where ", Explain(*peer, theirs));
+      }
+      break;
+    case Obstacle::kName:
+      return ExplainName(request);
+    case Obstacle::kRoom:
+    case Obstacle::kNone:
+      break;
+  }
+  return in.DescribeHeld();
+}
+
+void Ledger::StartWaiting(const Lease& request, Duration timeout) {
+  waiters_.emplace(request.id, Waiter{request, now_, now_ + timeout});
+  tenants_.Add(request.tenant, Tenants::kWaiter);
+  request_deadlines_.Set(request.id, now_ + timeout);
+}
+
+void Ledger::StopWaiting(LeaseId id) {
+  request_deadlines_.Clear(id);
+  if (const auto waiter = waiters_.extract(id)) {
+    tenants_.Remove(waiter.mapped().request.tenant, Tenants::kWaiter);
+  }
 }
 
 void Ledger::TimeOut(LeaseId id) {
-  const Lease& request = requests_.at(id);
-  Pool& pool = PoolOf(request);
-  // Once it is admitted, it waits only for the daemon's own work.
-  if (!pool.IsWaiting(id)) return;
-  pool.Withdraw(request);
-  Refuse(request, Failure(Code::kTimeout, "timed out waiting for ", FormatBytes(request.size),
-                          " on ", pool.spec().name, ": ", WhatIsInTheWay(request, pool),
-                          ". Wait longer, or raise the limit."));
-}
-
-void Ledger::RefuseAll(Session& session) {
-  while (!session.requests.empty()) {
-    const Lease& request = requests_.at(*session.requests.begin());
-    PoolOf(request).Withdraw(request);
-    Refuse(request, Failure(Code::kFailedPrecondition, "the session ended before the grant"));
+  const auto waiter = waiters_.find(id);
+  const Lease& request = waiter != waiters_.end() ? waiter->second.request : requests_.at(id);
+  const bool for_name = !requests_.contains(id);
+  const std::string what =
+      Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(request.size),
+          " on ", PoolOf(request).spec().name, ": ");
+  if (waiter == waiters_.end()) {
+    Withdraw(id, Failure(Code::kTimeout, what, "it has its room, but the daemon has been creating ",
+                         "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
+                         ". The driver may be hung."));
+  } else {
+    Withdraw(id, Failure(Code::kTimeout, what, Explain(waiter->second),
+                         for_name ? "." : ". Wait longer, or raise the limit."));
   }
 }
 
-// REQUIRES: the pool does not know `request`.
+// Refuses a request, whatever its stage. The rest of its party fall with it.
+void Ledger::Withdraw(LeaseId id, const Failure& why) {
+  const auto request = requests_.find(id);
+  if (request == requests_.end()) {
+    StopOpening(id);
+    effects_.emplace_back(Refusal{id, why});
+  } else if (queue_.Contains(id)) {
+    const Failure theirs(why.code(), "rank ", request->second.group.rank,
+                         " of the group has stopped waiting: ", why.what());
+    for (const Lease* member : queue_.Remove(id)) Refuse(*member, member->id == id ? why : theirs);
+  } else {
+    PoolOf(request->second).Withdraw(request->second);
+    Refuse(request->second, why);
+  }
+}
+
+// REQUIRES: neither the queue nor the pool knows `request`.
 void Ledger::Refuse(const Lease& request, Failure why) {
   const LeaseId id = request.id;
   if (request.holder) sessions_.at(request.holder->session).requests.erase(id);
-  if (!request.name.empty()) names_.erase(NameOf(request));
-  wait_deadlines_.Clear(id);
+  if (request.linked) names_.erase({request.pool, request.tenant, request.name});
+  tenants_.Remove(request.tenant, Tenants::UseOf(request));
+  StopWaiting(id);
   requests_.erase(id);
   effects_.emplace_back(Refusal{id, std::move(why)});
 }
 
 void Ledger::Settle() {
+  for (const Lease* request : queue_.Admit()) {
+    StopWaiting(request->id);
+    request_deadlines_.Set(request->id, now_ + kSlabWorkLimit);
+  }
   for (Pool& pool : pools_) {
     for (const Pool::Ready ready : pool.Settle()) Grant(ready);
   }
@@ -176,17 +336,18 @@ void Ledger::Settle() {
 void Ledger::Grant(Pool::Ready ready) {
   Lease& lease = leases_.insert(leases_.end(), requests_.extract(ready.lease))->second;
   lease.slab = ready.slab;
-  wait_deadlines_.Clear(lease.id);
+  lease.has_slab = lease.origin == Origin::kDaemon;
+  request_deadlines_.Clear(lease.id);
   if (lease.holder) {
-    Session& session = sessions_.at(lease.holder->session);
-    session.requests.erase(lease.id);
-    session.leases.emplace(lease.id, &lease);
-    ++session.slabs_by_rank[RankOf(lease)];
-    if (session.expired) lease.state = LeaseState::kExpired;
+    sessions_.at(lease.holder->session).requests.erase(lease.id);
+    AddHold(lease, lease.holder->session);
   } else {
+    lease.published = true;
     lease_deadlines_.Set(lease.id, now_ + lease.ttl);
   }
+  lease.state = StateOf(lease);
   effects_.emplace_back(Event{Cause::kGranted, lease});
+  if (lease.published) WakeOpeners(lease.pool, lease.name);
 }
 
 }  // namespace commpool::daemon

@@ -1,5 +1,6 @@
 #include "daemon/ledger/pool.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace commpool::daemon {
@@ -17,18 +18,19 @@ Pool::Pool(PoolId id, PoolSpec spec, Effects& effects)
     : id_(id), spec_(std::move(spec)), effects_(&effects) {}
 
 PoolUsage Pool::usage() const {
-  return {leased_, draining_, warm_.bytes() + freeing_bytes_, leases_, waiting_.size()};
+  return {leased_, draining_, claimed_, warm_.bytes() + freeing_bytes_, leases_};
 }
 
 std::string Pool::DescribeHeld() const {
   const Bytes held = leased_ + promised_;
   std::string text = Cat(FormatBytes(held), " of ", FormatBytes(spec_.limit), " are held");
-  if (held > 0) text += Cat(", most by ", holdings_.Describe());
+  if (held > 0) text += Cat(", most by ", holdings_.Describe(""));
   return text;
 }
 
 void Pool::Admit(const Lease& request) {
   holdings_.Add(request);
+  ++changes_;
   if (request.holder && request.origin == Origin::kDaemon) {
     if (const std::optional<SlabId> slab = warm_.Take(request.tenant, request.size)) {
       leased_ += request.size;
@@ -40,13 +42,11 @@ void Pool::Admit(const Lease& request) {
   admitted_.emplace(request.id, &request);
 }
 
-void Pool::Enqueue(const Lease& request) { waiting_.emplace(request.id, &request); }
-
 void Pool::Withdraw(const Lease& request) {
-  if (waiting_.erase(request.id) != 0) return;
   if (admitted_.erase(request.id) != 0) {
     promised_ -= request.size;
     holdings_.Remove(request);
+    ++changes_;
     return;
   }
   Uncharge(request);
@@ -56,8 +56,22 @@ void Pool::Withdraw(const Lease& request) {
     return;
   }
   creating_.at(slab).request = nullptr;
-  freeing_.emplace(slab, request.size);
-  freeing_bytes_ += request.size;
+  NoteFreeing(slab, request.size);
+}
+
+void Pool::Restore(const Lease& lease) {
+  holdings_.Add(lease);
+  leased_ += lease.size;
+  if (lease.kind == Kind::kClaim) claimed_ += lease.size;
+  ++leases_;
+}
+
+void Pool::Shrink(Lease& claim, Bytes size) {
+  Uncharge(claim);
+  claim.size -= size;
+  claimed_ -= size;
+  leased_ += claim.size;
+  holdings_.Add(claim);
 }
 
 void Pool::Drain(Lease& lease) {
@@ -71,7 +85,9 @@ void Pool::Return(const Lease& lease, std::optional<Time> warm_until) {
   Uncharge(lease);
   --leases_;
   if (lease.state == LeaseState::kDraining) draining_ -= lease.size;
-  if (warm_until) {
+  if (lease.kind == Kind::kClaim) {
+    claimed_ -= lease.size;
+  } else if (warm_until) {
     warm_.Keep(lease.tenant, {lease.slab, lease.size}, *warm_until);
   } else {
     Free({lease.slab, lease.size});
@@ -105,10 +121,16 @@ std::optional<LeaseId> Pool::SlabFailed(SlabId slab, bool out_of_memory) {
 }
 
 void Pool::SlabFreed(SlabId slab) {
-  freeing_bytes_ -= freeing_.extract(slab).mapped();
+  const Freeing freed = freeing_.extract(slab).mapped();
+  freeing_bytes_ -= freed.size;
+  if (freed.slow) slow_bytes_ -= freed.size;
   ++frees_;
+  StopWaitingFor(slab);
+}
+
+void Pool::StopWaitingFor(SlabId freeing) {
   for (auto entry = held_back_.begin(); entry != held_back_.end();) {
-    entry->second.erase(slab);
+    entry->second.erase(freeing);
     if (entry->second.empty()) {
       Attempt(entry->first);
       entry = held_back_.erase(entry);
@@ -118,20 +140,38 @@ void Pool::SlabFreed(SlabId slab) {
   }
 }
 
+void Pool::Advance(Time now) {
+  now_ = now;
+  FreeStaleSlabs(now);
+  if (admitted_.empty() && held_back_.empty()) return;
+  for (auto& [slab, freeing] : freeing_) {
+    if (freeing.slow || now - freeing.since < kSlowFree) continue;
+    freeing.slow = true;
+    slow_bytes_ += freeing.size;
+    StopWaitingFor(slab);
+  }
+}
+
 void Pool::FreeStaleSlabs(Time now) {
   while (const std::optional<WarmSlabs::Slab> slab = warm_.TakeStale(now)) Free(*slab);
 }
 
 std::vector<Pool::Ready> Pool::Settle() {
-  while (!waiting_.empty() && HasRoom(waiting_.begin()->second->size)) {
-    Admit(*waiting_.extract(waiting_.begin()).mapped());
-  }
-  while (leased_ + promised_ + warm_.bytes() > spec_.limit || warm_.count() > kMaxWarmSlabs) {
+  while (warm_.count() > kMaxWarmSlabs ||
+         (warm_.count() > 0 && leased_ + promised_ + slow_bytes_ + warm_.bytes() > spec_.limit)) {
     Free(*warm_.TakeOldest());
   }
-  while (!admitted_.empty() &&
-         leased_ + usage().idle + admitted_.begin()->second->size <= spec_.limit) {
-    Start(*admitted_.extract(admitted_.begin()).mapped());
+  // Each has been promised its room, so one that goes first takes nothing from another. A limit
+  // that has been lowered since does not take the promise back.
+  const Bytes limit = std::max(spec_.limit, leased_ + promised_);
+  for (auto entry = admitted_.begin(); entry != admitted_.end();) {
+    const Lease& request = *entry->second;
+    if (leased_ + usage().idle + request.size <= limit) {
+      entry = admitted_.erase(entry);
+      Start(request);
+    } else {
+      ++entry;
+    }
   }
   return std::exchange(ready_, {});
 }
@@ -141,17 +181,20 @@ void Pool::Start(const Lease& request) {
   leased_ += request.size;
   const SlabId slab = NewSlabFor(request);
   creating_.emplace(slab, Creation{&request});
-  if (request.origin == Origin::kDaemon) {
-    Attempt(slab);
-  } else {
-    // If the device is full, only the client will hear so: too late for idle slabs to give way.
+  // If a GPU is full, only the client will hear so: too late for idle slabs to give way. A group's
+  // claim only holds the place of the slabs that it asks for next.
+  const bool client_allocates =
+      request.origin == Origin::kClient || (request.kind == Kind::kClaim && request.group.id == 0);
+  if (client_allocates && spec_.is_gpu) {
     AttemptWhenIdleSlabsAreGone(slab);
+  } else {
+    Attempt(slab);
   }
 }
 
 void Pool::Attempt(SlabId slab) {
   Creation& creation = creating_.at(slab);
-  if (creation.request->origin == Origin::kClient) {
+  if (creation.request->origin != Origin::kDaemon) {
     SlabCreated(slab);
     return;
   }
@@ -161,29 +204,34 @@ void Pool::Attempt(SlabId slab) {
 }
 
 void Pool::AttemptWhenIdleSlabsAreGone(SlabId slab) {
-  FreeStaleSlabs(Time::max());
-  if (freeing_.empty()) {
-    Attempt(slab);
-    return;
-  }
+  FreeWarmSlabs();
   // Only these: in a busy pool there might never be a moment when nothing is being freed.
-  for (const auto& [awaited, size] : freeing_) held_back_[slab].insert(awaited);
+  for (const auto& [awaited, freeing] : freeing_) {
+    if (!freeing.slow) held_back_[slab].insert(awaited);
+  }
+  if (!held_back_.contains(slab)) Attempt(slab);
 }
 
 void Pool::Finish(const Lease& request, SlabId slab) {
   ++leases_;
+  if (request.kind == Kind::kClaim) claimed_ += request.size;
   ready_.push_back({request.id, slab});
 }
 
 void Pool::Free(WarmSlabs::Slab slab) {
-  freeing_.emplace(slab.id, slab.size);
-  freeing_bytes_ += slab.size;
+  NoteFreeing(slab.id, slab.size);
   effects_->emplace_back(FreeSlab{id_, slab.id});
+}
+
+void Pool::NoteFreeing(SlabId slab, Bytes size) {
+  freeing_.emplace(slab, Freeing{size, now_});
+  freeing_bytes_ += size;
 }
 
 void Pool::Uncharge(const Lease& lease) {
   leased_ -= lease.size;
   holdings_.Remove(lease);
+  ++changes_;
 }
 
 }  // namespace commpool::daemon

@@ -25,15 +25,14 @@ struct PoolSpec {
 struct PoolUsage {
   Bytes leased;    // Charged to leases in any state, and to slabs that are being created.
   Bytes draining;  // Part of `leased`.
+  Bytes claimed;   // Part of `leased`.
   Bytes idle;      // Warm, or being freed.
   std::size_t leases;
-  std::size_t waiters;
 };
 
 // Keeps leased plus idle bytes within the limit at every instant. A slab is charged from before its
 // creation starts until after its destruction ends, so a request passes through these stages:
 //
-//   waiting    other leases have the room that it needs. First come, first served.
 //   admitted   the room is promised to it, but idle slabs are still in the way.
 //   creating   it is charged, and its slab is being made.
 //   ready      it has a slab. Settle() returns it.
@@ -43,27 +42,36 @@ class Pool {
  public:
   // Each warm slab costs the daemon an fd, however small it is.
   static constexpr std::size_t kMaxWarmSlabs = 1024;
+  // After this, nothing waits for a free that it could do without.
+  static constexpr std::chrono::seconds kSlowFree{1};
 
   // Appends what it wants done to `effects`, which must outlive it.
   Pool(PoolId id, PoolSpec spec, Effects& effects);
 
   const PoolSpec& spec() const { return spec_; }
   PoolUsage usage() const;
+  const Holdings& holdings() const { return holdings_; }
+  // Rises whenever what is held does.
+  std::uint64_t changes() const { return changes_; }
+
+  // Below what is held, it takes nothing away, and nothing is admitted until enough has ended.
+  void SetLimit(Bytes limit) { spec_.limit = limit; }
 
   // Whether `size` fits beside the leases, once idle slabs have given way.
   bool HasRoom(Bytes size) const { return leased_ + promised_ + size <= spec_.limit; }
-  bool HasWaiters() const { return !waiting_.empty(); }
-  bool IsWaiting(LeaseId request) const { return waiting_.contains(request); }
 
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string DescribeHeld() const;
 
   // REQUIRES: HasRoom(request.size).
   void Admit(const Lease& request);
-  void Enqueue(const Lease& request);
   // Forgets a request that is not yet ready, whatever its stage.
   void Withdraw(const Lease& request);
 
+  // Charges a lease of an earlier daemon, room or not.
+  void Restore(const Lease& lease);
+  // Takes `size` off a claim that was ready.
+  void Shrink(Lease& claim, Bytes size);
   // Makes `lease`, which was ready, LeaseState::kDraining.
   void Drain(Lease& lease);
   // Ends a lease that was ready. Its slab is kept until `warm_until`, or else freed.
@@ -74,7 +82,8 @@ class Pool {
   std::optional<LeaseId> SlabFailed(SlabId slab, bool out_of_memory);
   void SlabFreed(SlabId slab);
 
-  void FreeStaleSlabs(Time now);
+  void Advance(Time now);
+  void FreeWarmSlabs() { FreeStaleSlabs(Time::max()); }
 
   struct Ready {
     LeaseId lease;
@@ -91,11 +100,20 @@ class Pool {
     std::uint64_t frees_before = 0;  // The value of frees_ when the last attempt began.
   };
 
+  struct Freeing {
+    Bytes size;
+    Time since;
+    bool slow = false;
+  };
+
   void Start(const Lease& request);
   void Attempt(SlabId slab);
   void AttemptWhenIdleSlabsAreGone(SlabId slab);
   void Finish(const Lease& request, SlabId slab);
   void Free(WarmSlabs::Slab slab);
+  void NoteFreeing(SlabId slab, Bytes size);
+  void FreeStaleSlabs(Time now);
+  void StopWaitingFor(SlabId freeing);
   void Uncharge(const Lease& lease);
 
   PoolId id_;
@@ -104,19 +122,21 @@ class Pool {
 
   Bytes leased_ = 0;
   Bytes draining_ = 0;
+  Bytes claimed_ = 0;
   Bytes promised_ = 0;  // To the admitted.
   Bytes freeing_bytes_ = 0;
+  Bytes slow_bytes_ = 0;  // Part of freeing_bytes_.
+  Time now_;
+  std::uint64_t changes_ = 0;
   std::size_t leases_ = 0;
   std::uint64_t frees_ = 0;  // How many have ended.
   Holdings holdings_;        // Of leased_ and promised_.
   WarmSlabs warm_;
 
-  // Ids rise, so both are in the order of arrival.
-  std::map<LeaseId, const Lease*> waiting_;
-  std::map<LeaseId, const Lease*> admitted_;
+  std::map<LeaseId, const Lease*> admitted_;  // Ids rise, so in the order of arrival.
   std::map<SlabId, Creation> creating_;
   std::map<SlabId, std::set<SlabId>> held_back_;  // Creations, and the frees that they wait for.
-  std::map<SlabId, Bytes> freeing_;
+  std::map<SlabId, Freeing> freeing_;
   std::vector<Ready> ready_;
 };
 

@@ -1,21 +1,32 @@
 #include "daemon/session/connection.h"
 
+#include <sys/socket.h>
+
 #include <utility>
 
 #include "daemon/log.h"
 
 namespace commpool::daemon {
 
-Connection::Connection(Shared& shared, Fd socket, Task on_end)
-    : shared_(shared), on_end_(std::move(on_end)), socket_(std::move(socket)) {
+Connection::Connection(Shared& shared, Fd socket, Task on_session, Task on_end)
+    : shared_(shared),
+      on_session_(std::move(on_session)),
+      on_end_(std::move(on_end)),
+      socket_(std::move(socket)) {
   watch_.emplace(shared_.loop, socket_.get(), [this] { OnReady(); });
 }
+
+Connection::~Connection() { CloseSocket(); }
 
 // One request at a time, so that a busy client cannot keep the loop from the others.
 void Connection::OnReady() {
   bool open = true;
   try {
-    if (!peer_) Identify();
+    if (!calls_) {
+      calls_.emplace(
+          shared_.engine, shared_.roster, Peer::Of(socket_.get()),
+          [this](Outgoing message) { Send(std::move(message)); }, on_end_);
+    }
     if (outbox_.empty() && unsent_.empty()) {
       open = ReadOne();
     } else {
@@ -27,13 +38,17 @@ void Connection::OnReady() {
         "dropping a connection: ", failure.what());
     open = false;
   }
-  if (!open) OnDisconnect();
-}
-
-void Connection::Identify() {
-  peer_.emplace(shared_.loop, socket_.get(), [this] { OnDeath(); });
-  calls_.emplace(shared_.engine, shared_.daemon_id, peer_->pid(), peer_->tenant(),
-                 [this](v1::SessionReply reply) { Send(std::move(reply)); });
+  if (open && on_session_ && calls_->has_session()) std::exchange(on_session_, nullptr)();
+  // Nothing counts a connection whose session has ended, so it must not stay.
+  if (open && !(calls_->ended() && outbox_.empty())) return;
+  CloseSocket();
+  if (calls_) {
+    TakeBackUnsent();
+    calls_->Disconnected();
+    TakeBackUnsent();  // Bringing the ledger up to date may have granted one more.
+  }
+  const Task end = on_end_;
+  end();
 }
 
 bool Connection::ReadOne() {
@@ -45,37 +60,45 @@ bool Connection::ReadOne() {
   if (io == Io::kDone) {
     calls_->Handle(packet);
     shared_.engine.slabs().Discard(std::move(packet.fd));
+    if (calls_->ended()) outbox_.clear();  // A client that does not read needs no last word.
   }
   return io != Io::kClosed;
 }
 
 // This runs inside the engine's callbacks, so whatever changes the ledger is left to Flush().
-void Connection::Send(v1::SessionReply reply) {
+void Connection::Send(Outgoing message) {
   if (!socket_) {
-    if (reply.has_grant()) unsent_.push_back(LeaseId{reply.grant().lease_id()});
+    if (message.reply.has_grant()) unsent_.push_back(message.lease);
     return;
   }
-  if (!outbox_.empty() || !TrySend(reply)) outbox_.push_back(std::move(reply));
-  if (!outbox_.empty() || !unsent_.empty()) watch_->WaitFor(Watch::For::kWriting);
+  if (!outbox_.empty() || !TrySend(message)) outbox_.push_back(std::move(message));
+  try {
+    if (!outbox_.empty() || !unsent_.empty()) watch_->WaitFor(Watch::For::kWriting);
+  } catch (const Failure&) {
+    ::shutdown(socket_.get(), SHUT_RDWR);  // The client reconnects, and counts its holds again.
+  }
 }
 
-bool Connection::TrySend(v1::SessionReply& reply) {
-  const bool is_grant = reply.has_grant();
-  const LeaseId lease{reply.grant().lease_id()};
+bool Connection::TrySend(Outgoing& message) {
+  const bool is_grant = message.reply.has_grant();
   try {
-    // Looked up now, since the lease may have ended while the reply was in the outbox.
-    const int fd =
-        is_grant ? shared_.engine.slabs().Find(shared_.engine.ledger().FindLease(lease).slab) : -1;
-    const Io io = SendPacket(socket_.get(), reply.SerializeAsString(), fd);
-    if (io == Io::kClosed && is_grant) unsent_.push_back(lease);
+    Fd copy;
+    const int fd = message.FindFd(shared_.engine, copy);
+    const Io io = SendPacket(socket_.get(), message.reply.SerializeAsString(), fd);
+    if (io == Io::kClosed && is_grant) unsent_.push_back(message.lease);
     return io != Io::kWouldBlock;
   } catch (const Failure& failure) {
-    Log(Level::kWarning, "cannot answer pid ", peer_->pid(), ": ", failure.what());
-    if (!is_grant) return true;
+    if (is_grant) unsent_.push_back(message.lease);
+    if (failure.code() != Code::kNotFound) {
+      Log(Level::kWarning, "cannot answer a client: ", failure.what());
+    }
+    if (message.attachment == Outgoing::Attachment::kNone) {
+      ::shutdown(socket_.get(), SHUT_RDWR);  // Otherwise it would wait for the answer in vain.
+      return true;
+    }
     // The kernel limits the fds in flight, so a reply without one may still get through.
-    unsent_.push_back(lease);
-    reply = ErrorReply(reply.id(), failure);
-    return TrySend(reply);
+    message = {ErrorReply(message.reply.id(), failure)};
+    return TrySend(message);
   }
 }
 
@@ -95,28 +118,7 @@ void Connection::CloseSocket() {
   watch_.reset();
   // Unread requests may have fds attached.
   shared_.engine.slabs().Discard(std::move(socket_));
-  for (v1::SessionReply& reply : std::exchange(outbox_, {})) Send(std::move(reply));
-}
-
-void Connection::OnDisconnect() {
-  CloseSocket();
-  if (calls_) {
-    TakeBackUnsent();
-    if (calls_->Disconnected()) {
-      TakeBackUnsent();  // Bringing the ledger up to date may have granted one more.
-      if (peer_->watched()) return;
-      Log(Level::kWarning, "a client's process cannot be seen from here, so the closing of its ",
-          "socket counts as its death. Run the daemon in the host's PID namespace.");
-      calls_->Died();
-    }
-  }
-  std::exchange(on_end_, nullptr)();
-}
-
-void Connection::OnDeath() {
-  CloseSocket();
-  calls_->Died();
-  std::exchange(on_end_, nullptr)();
+  for (Outgoing& message : std::exchange(outbox_, {})) Send(std::move(message));
 }
 
 }  // namespace commpool::daemon

@@ -1,16 +1,15 @@
 #include "daemon/session/peer.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include <array>
 #include <cstring>
 #include <iterator>
 #include <sstream>
 #include <vector>
 
+#include "daemon/files.h"
 #include "daemon/session/tenant.h"
 
 namespace commpool::daemon {
@@ -40,11 +39,16 @@ std::optional<ucred> PeekAtSender(int socket) {
   return sender;
 }
 
-ucred Credentials(int socket) {
+ucred ConnectedAs(int socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   CheckErrno(::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size),
              "cannot read SO_PEERCRED");
+  return peer;
+}
+
+ucred Credentials(int socket) {
+  ucred peer = ConnectedAs(socket);
   // A sandboxed kernel may answer with the caller's own. The daemon is never its own client.
   if (peer.pid == ::getpid()) peer = PeekAtSender(socket).value_or(ucred{0, peer.uid, peer.gid});
   PassCredentials(socket, 0);  // They would take the place of an attached fd.
@@ -53,29 +57,37 @@ ucred Credentials(int socket) {
 
 Failure Gone(pid_t pid) { return Failure(Code::kNotFound, "pid ", pid, " has already ended"); }
 
-// No fd where the kernel, or a seccomp filter, has no pidfds.
+// After a call for a pidfd has failed: throws, unless the kernel or a seccomp filter has none.
+Fd NoPidfd(pid_t pid) {
+  if (errno == ESRCH) throw Gone(pid);
+  if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
+    throw ErrnoFailure(errno, "cannot watch pid ", pid);
+  }
+  return {};
+}
+
+Fd OpenPidfd(pid_t pid) {
+  Fd pidfd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  return pidfd ? std::move(pidfd) : NoPidfd(pid);
+}
+
 Fd OpenPidfd(int socket, pid_t pid) {
   int fd = -1;
   socklen_t size = sizeof fd;
   if (::getsockopt(socket, SOL_SOCKET, kPeerPidfd, &fd, &size) == 0) return Fd(fd);
-  if (errno != ESRCH && errno != EMFILE && pid != 0) {
-    fd = static_cast<int>(::syscall(SYS_pidfd_open, pid, 0));
-    if (fd >= 0) return Fd(fd);
-  }
-  if (errno == ESRCH) throw Gone(pid);
-  if (errno == EMFILE) throw ErrnoFailure(errno, "cannot watch pid ", pid);
-  return {};
+  return errno == ENOPROTOOPT && pid != 0 ? OpenPidfd(pid) : NoPidfd(pid);
+}
+
+bool HasEnded(const Fd& pidfd) {
+  pollfd ended{.fd = pidfd.get(), .events = POLLIN};
+  return CheckErrno(::poll(&ended, 1, 0), "cannot poll a pidfd") > 0;
 }
 
 // When the process started, which tells it from a later one with its pid. Nullopt once it has
-// ended. Throws if that cannot be told now.
-std::optional<std::string> StartTime(pid_t pid) {
-  const Fd file(::open(Cat("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
-  std::array<char, 2048> buffer{};
-  const ssize_t size = file ? ::read(file.get(), buffer.data(), buffer.size()) : -1;
-  if (size == 0 || (size < 0 && (errno == ENOENT || errno == ESRCH))) return std::nullopt;
-  const std::string text(buffer.data(), CheckErrno(size, "cannot read the state of pid ", pid));
-
+// ended, or if /proc hides it. Throws if that cannot be told now.
+std::optional<std::uint64_t> StartTime(pid_t pid) {
+  const std::string text = ReadFile(Cat("/proc/", pid, "/stat")).value_or("");
+  if (text.empty()) return std::nullopt;
   // The second field is the program's name in parentheses, and can hold anything.
   std::istringstream rest(text.substr(text.rfind(')') + 1));
   const std::vector<std::string> fields(std::istream_iterator<std::string>{rest}, {});
@@ -84,14 +96,15 @@ std::optional<std::string> StartTime(pid_t pid) {
   // A main thread that has exited shows as a zombie while the others run.
   const bool last_thread = fields[kThreads] == "0" || fields[kThreads] == "1";
   if (fields[kState] == "X" || (fields[kState] == "Z" && last_thread)) return std::nullopt;
-  return fields[kStartTime];
+  return std::stoull(fields[kStartTime]);
 }
 
-bool HasEnded(pid_t pid, const std::string& start_time) {
+// Memory is never taken on a guess, so this is false if it cannot be told now.
+bool HasEnded(const Process& process) {
   try {
-    return StartTime(pid) != start_time;
+    return StartTime(process.pid) != process.start_time;
   } catch (const Failure&) {
-    return false;  // Memory is never taken on a guess. The next poll may know.
+    return false;
   }
 }
 
@@ -99,21 +112,37 @@ bool HasEnded(pid_t pid, const std::string& start_time) {
 
 void Peer::Prepare(int listener) { PassCredentials(listener, 1); }
 
-Peer::Peer(EventLoop& loop, int socket, Task on_death) {
+uid_t Peer::UidOf(int socket) { return ConnectedAs(socket).uid; }
+
+Peer Peer::Of(int socket) {
   const ucred credentials = Credentials(socket);
-  pid_ = credentials.pid;
-  tenant_ = TenantOfProcess(credentials.uid, pid_);
-  pidfd_ = OpenPidfd(socket, pid_);
+  const pid_t pid = credentials.pid;
+  Peer peer{{pid, TenantOfProcess(credentials.uid, pid)}, OpenPidfd(socket, pid)};
+  const std::optional<std::uint64_t> start_time = pid != 0 ? StartTime(pid) : std::nullopt;
+  // Had it ended before now, what /proc said might be of a later process with its pid.
+  if (peer.pidfd ? HasEnded(peer.pidfd) : pid != 0 && !start_time) throw Gone(pid);
+  peer.process.start_time = start_time.value_or(0);
+  return peer;
+}
+
+std::optional<Peer> Peer::Find(const Process& process) {
+  Peer peer{process};
+  try {
+    peer.pidfd = OpenPidfd(process.pid);
+  } catch (const Failure& failure) {
+    if (failure.code() == Code::kNotFound) return std::nullopt;
+  }
+  // After the pidfd is open, so that it is known to be of this very process.
+  if (process.start_time != 0 && HasEnded(process)) return std::nullopt;
+  return peer;
+}
+
+DeathWatch::DeathWatch(EventLoop& loop, Peer peer, Task on_death) : pidfd_(std::move(peer.pidfd)) {
   if (pidfd_) {
-    // Had it ended before now, the cgroup above might be that of a later process with its pid.
-    pollfd ended{.fd = pidfd_.get(), .events = POLLIN};
-    if (::poll(&ended, 1, 0) > 0) throw Gone(pid_);
-    pidfd_watch_.emplace(loop, pidfd_.get(), std::move(on_death));
-  } else if (pid_ != 0) {
-    const std::optional<std::string> start_time = StartTime(pid_);
-    if (!start_time) throw Gone(pid_);
-    poll_.emplace(loop, kPollPeriod, [pid = pid_, start_time, on_death = std::move(on_death)] {
-      if (HasEnded(pid, *start_time)) on_death();
+    watch_.emplace(loop, pidfd_.get(), std::move(on_death));
+  } else if (peer.process.pid != 0) {
+    poll_.emplace(loop, kPollPeriod, [process = peer.process, on_death = std::move(on_death)] {
+      if (HasEnded(process)) on_death();
     });
   }
 }

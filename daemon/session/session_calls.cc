@@ -10,8 +10,12 @@ namespace commpool::daemon {
 namespace {
 
 constexpr int kMaxCommunicators = 256;
-// As many ids as surely fit in a packet. The rest follow as these are released.
+// The names are only for operators to read, and must not be a way to fill the daemon's memory.
+constexpr std::size_t kMaxCommunicatorBytes = 2048;
+// As many as surely fit in a packet. The rest of the revoked follow as these are released.
 constexpr int kMaxRevokedInNews = 6000;
+constexpr std::size_t kMaxHoldsInPage = 2000;
+constexpr int kMaxGroupUses = 256;
 
 std::vector<SlabReturn> FromProto(const google::protobuf::RepeatedPtrField<v1::SlabReturn>& slabs) {
   std::vector<SlabReturn> returns;
@@ -39,32 +43,40 @@ Origin FromProto(v1::SlabOrigin origin) {
   return origin == v1::SLAB_ORIGIN_CLIENT ? Origin::kClient : Origin::kDaemon;
 }
 
-Duration TimeoutOf(std::uint64_t milliseconds) {
+OpenMode FromProto(v1::OpenMode mode) {
+  if (!v1::OpenMode_IsValid(mode)) {
+    throw Failure(Code::kInvalidArgument, "unknown open mode ", static_cast<int>(mode));
+  }
+  return mode == v1::OPEN_MODE_UNSPECIFIED ? OpenMode::kRead : static_cast<OpenMode>(mode);
+}
+
+Duration DurationOf(std::uint64_t milliseconds) {
   constexpr std::uint64_t kLongest = kMaxDuration / std::chrono::milliseconds(1);
   return std::chrono::milliseconds(std::min(milliseconds, kLongest));
 }
 
-}  // namespace
-
-v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
-  v1::SessionReply reply;
-  reply.set_id(id);
-  reply.mutable_error()->set_code(static_cast<v1::ErrorCode>(failure.code()));
-  reply.mutable_error()->set_message(Printable(failure.what()));
-  return reply;
+std::optional<LeaseId> OptionalId(std::uint64_t id) {
+  return id == 0 ? std::nullopt : std::optional(LeaseId{id});
 }
 
-SessionCalls::SessionCalls(Engine& engine, std::uint64_t daemon_id, int pid, std::string tenant,
-                           Send send)
+const std::string& CheckedName(const std::string& name) {
+  if (name.empty()) throw Failure(Code::kInvalidArgument, "a buffer needs a name");
+  CheckLabel("the buffer's name", name);
+  return name;
+}
+
+}  // namespace
+
+SessionCalls::SessionCalls(Engine& engine, Roster& roster, Peer peer, Send send, Task evict)
     : engine_(engine),
-      daemon_id_(daemon_id),
-      pid_(pid),
-      tenant_(std::move(tenant)),
-      send_(std::move(send)) {}
+      roster_(roster),
+      peer_(std::move(peer)),
+      send_(std::move(send)),
+      evict_(std::move(evict)) {}
 
 void SessionCalls::Handle(Packet& packet) {
   v1::SessionRequest request;
-  v1::SessionReply reply;
+  Outgoing answer;
   try {
     // Even if it fails, this usually finds the id, which comes first.
     const bool parsed =
@@ -81,45 +93,39 @@ void SessionCalls::Handle(Packet& packet) {
     if (packet.fd_lost) {
       throw Failure(Code::kInternal, "the daemon has too many open files to take the attached fd");
     }
-    if (!Dispatch(request, packet.fd, reply)) return;
-    reply.set_id(request.id());
+    if (!Dispatch(request, packet.fd, answer)) return;
+    answer.reply.set_id(request.id());
   } catch (const Failure& failure) {
-    reply = ErrorReply(request.id(), failure);
+    answer = {ErrorReply(request.id(), failure)};
   }
-  send_(std::move(reply));
+  send_(std::move(answer));
 }
 
 void SessionCalls::TakeBack(LeaseId lease) {
-  const auto& leases = engine_.ledger().leases();
-  const auto found = leases.find(lease);
-  if (!session_ || found == leases.end() || found->second.state == LeaseState::kDraining) return;
+  if (!session_) return;
+  const auto session = engine_.ledger().sessions().find(*session_);
+  if (session == engine_.ledger().sessions().end() || !session->second.leases.contains(lease)) {
+    return;
+  }
   const SlabReturn slab{lease, /*unclean=*/true};
   engine_.Apply([&](Ledger& ledger) { ledger.Release(*session_, {&slab, 1}); });
 }
 
-bool SessionCalls::Disconnected() {
-  if (!session_) return false;
-  engine_.Apply([&](Ledger& ledger) {
-    if (!ledger.Disconnect(*session_)) session_.reset();
-  });
-  return session_.has_value();
+void SessionCalls::Disconnected() {
+  if (session_) roster_.Disconnected(*session_);
 }
 
-void SessionCalls::Died() {
-  if (session_) Close(Cause::kHolderDied);
-}
-
-bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, v1::SessionReply& reply) {
+bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing& answer) {
   if (!session_ && !request.has_hello()) {
-    throw Failure(Code::kFailedPrecondition,
-                  greeted_ ? "the session has ended" : "the first request must be hello");
+    throw Failure(Code::kFailedPrecondition, "the first request must be hello");
   }
+  v1::SessionReply& reply = answer.reply;
   switch (request.call_case()) {
     case v1::SessionRequest::kHello:
       Hello(request.hello(), *reply.mutable_welcome());
       return true;
     case v1::SessionRequest::kHeartbeat:
-      Heartbeat(*reply.mutable_news());
+      Heartbeat(request.heartbeat(), *reply.mutable_news());
       return true;
     case v1::SessionRequest::kOpenPool:
       OpenPool(request.open_pool(), fd, *reply.mutable_pool());
@@ -127,9 +133,29 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, v1::Sessi
     case v1::SessionRequest::kLeaseSlab:
       LeaseSlab(request.id(), request.lease_slab());
       return false;
-    case v1::SessionRequest::kDepositSlab:
-      DepositSlab(request.deposit_slab(), fd);
+    case v1::SessionRequest::kClaimRoom:
+      ClaimRoom(request.id(), request.claim_room());
+      return false;
+    case v1::SessionRequest::kCreateBuffer:
+      CreateBuffer(request.id(), request.create_buffer());
+      return false;
+    case v1::SessionRequest::kOpenBuffer:
+      OpenBuffer(request.id(), request.open_buffer());
+      return false;
+    case v1::SessionRequest::kPublishBuffer:
+      PublishBuffer(request.publish_buffer(), fd);
       return true;
+    case v1::SessionRequest::kUnlinkBuffer:
+      UnlinkBuffer(request.unlink_buffer());
+      return true;
+    case v1::SessionRequest::kFetchDoor:
+      answer.lease =
+          engine_.ledger().FindHeld(*session_, LeaseId{request.fetch_door().lease_id()}).id;
+      answer.attachment = Outgoing::Attachment::kDoor;
+      return true;
+    case v1::SessionRequest::kDepositSlab:
+      DepositSlab(request.id(), request.deposit_slab(), fd);
+      return false;
     case v1::SessionRequest::kRegisterSlab:
       RegisterSlab(request.register_slab());
       return true;
@@ -138,8 +164,15 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, v1::Sessi
         ledger.Release(*session_, FromProto(request.release_slabs().slabs()));
       });
       return true;
+    case v1::SessionRequest::kListHolds:
+      ListHolds(request.list_holds(), *reply.mutable_holds());
+      return true;
+    case v1::SessionRequest::kCancel:
+      Cancel(request.cancel());
+      return true;
     case v1::SessionRequest::kGoodbye:
-      Close(Cause::kReleased);
+      roster_.Goodbye(*session_);
+      session_.reset();
       return true;
     case v1::SessionRequest::CALL_NOT_SET:
       break;
@@ -148,94 +181,199 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, v1::Sessi
 }
 
 void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
-  if (greeted_) throw Failure(Code::kFailedPrecondition, "a connection says hello only once");
+  if (!peer_) throw Failure(Code::kFailedPrecondition, "a connection says hello only once");
   if (hello.protocol_version() == 0) {
     throw Failure(Code::kUnsupported, "there is no protocol version 0: commpoold ",
                   COMMPOOL_VERSION, " speaks version ", kProtocolVersion);
   }
-  greeted_ = true;
-  engine_.Apply([&](Ledger& ledger) { session_ = ledger.OpenSession(pid_, tenant_); });
+  session_ = roster_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(), evict_);
   welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
-  welcome.set_daemon_id(daemon_id_);
+  welcome.set_daemon_id(engine_.daemon_id());
+  welcome.set_session_token(engine_.ledger().sessions().at(*session_).process.token);
 }
 
-void SessionCalls::Heartbeat(v1::News& news) {
-  for (const LeaseId lease : engine_.ledger().RevokedLeases(*session_)) {
+void SessionCalls::Heartbeat(const v1::Heartbeat& heartbeat, v1::News& news) {
+  GroupUses uses;
+  for (int i = 0; i < std::min(heartbeat.groups_size(), kMaxGroupUses); ++i) {
+    const v1::GroupUse& use = heartbeat.groups(i);
+    uses[{use.group_id(), use.rank()}] = {use.live_bytes(), use.peak_live_bytes()};
+  }
+  engine_.Apply([&](Ledger& ledger) { ledger.NoteUses(*session_, std::move(uses)); });
+  for (const LeaseId lease : engine_.ledger().sessions().at(*session_).revoked) {
     if (news.revoked_lease_ids_size() == kMaxRevokedInNews) break;
     news.add_revoked_lease_ids(Number(lease));
   }
+  news.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
 }
 
 void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolAccess& access) {
   const PoolId pool = engine_.ledger().FindPool(open.pool());
   const Device& device = engine_.device(pool);
-  if (shown && !MayLease(pool)) {
+  if (shown && !MayUse(pool)) {
     device.CheckAccess(shown.get());
     shown_.insert(pool);
   }
   access.set_granularity_bytes(device.info().granularity);
   access.set_limit_bytes(engine_.ledger().pool(pool).spec().limit);
-  if (!MayLease(pool)) access.set_device_node(device.Node());
+  if (!MayUse(pool)) access.set_device_node(device.Node());
+}
+
+template <typename Request>
+void SessionCalls::Ask(std::uint64_t id, Request request, bool to_read) {
+  const std::optional<LeaseId> unanswered =
+      engine_.Request(std::move(request), [this, id, to_read](Engine::Answer answer) {
+        waiting_.erase(id);
+        if (const auto* failure = std::get_if<const Failure*>(&answer)) {
+          return send_({ErrorReply(id, **failure)});
+        }
+        const Lease& lease = *std::get<const Lease*>(answer);
+        send_(GrantReply(id, lease, to_read && !lease.writable));
+      });
+  if (unanswered) waiting_[id] = *unanswered;
 }
 
 void SessionCalls::LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease) {
-  const PoolId pool = engine_.ledger().FindPool(lease.pool());
-  if (!MayLease(pool)) {
-    throw Failure(Code::kPermissionDenied, "cannot lease on ", lease.pool(),
-                  ": this session has not shown an fd of ", engine_.device(pool).Node().native());
-  }
-  SessionRequest request{.session = *session_,
-                         .pool = pool,
-                         .size = lease.size_bytes(),
-                         .group = FromProto(lease.group()),
-                         .origin = FromProto(lease.origin()),
-                         .timeout = TimeoutOf(lease.timeout_ms()),
-                         .trade = FromProto(lease.trade())};
-  engine_.Request(std::move(request), [this, id](Engine::Answer answer) {
-    if (const auto* failure = std::get_if<const Failure*>(&answer)) {
-      send_(ErrorReply(id, **failure));
-      return;
-    }
-    const Lease& granted = *std::get<const Lease*>(answer);
-    v1::SessionReply reply;
-    reply.set_id(id);
-    reply.mutable_grant()->set_lease_id(Number(granted.id));
-    reply.mutable_grant()->set_size_bytes(granted.size);
-    send_(std::move(reply));
+  Ask(id,
+      SessionRequest{.session = *session_,
+                     .pool = UsablePool(lease.pool()),
+                     .size = lease.size_bytes(),
+                     .group = FromProto(lease.group()),
+                     .origin = FromProto(lease.origin()),
+                     .timeout = DurationOf(lease.timeout_ms()),
+                     .trade = FromProto(lease.trade()),
+                     .claim = OptionalId(lease.claim_id())},
+      /*to_read=*/false);
+}
+
+void SessionCalls::ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim) {
+  GroupLabel group = FromProto(claim.group());
+  if (group.id == 0) group = {.job = group.job};
+  Ask(id,
+      SessionRequest{.session = *session_,
+                     .pool = UsablePool(claim.pool()),
+                     .size = claim.size_bytes(),
+                     .group = std::move(group),
+                     .timeout = DurationOf(claim.timeout_ms()),
+                     .kind = Kind::kClaim,
+                     .party = {claim.party_size(), claim.party_ticket()}},
+      /*to_read=*/false);
+}
+
+void SessionCalls::CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create) {
+  Ask(id,
+      SessionRequest{.session = *session_,
+                     .pool = UsablePool(create.pool()),
+                     .size = create.size_bytes(),
+                     .timeout = DurationOf(create.timeout_ms()),
+                     .kind = create.handoff() ? Kind::kHandoff : Kind::kBuffer,
+                     .name = CheckedName(create.name()),
+                     .ttl = DurationOf(create.ttl_ms())},
+      /*to_read=*/false);
+}
+
+void SessionCalls::OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open) {
+  const OpenMode mode = FromProto(open.mode());
+  Ask(id,
+      OpenRequest{*session_, UsablePool(open.pool()), CheckedName(open.name()), mode,
+                  DurationOf(open.timeout_ms())},
+      /*to_read=*/mode != OpenMode::kAttach);
+}
+
+void SessionCalls::PublishBuffer(const v1::PublishBuffer& publish, Fd& door) {
+  engine_.Apply([&](Ledger& ledger) {
+    const Lease& lease = ledger.FindHeld(*session_, LeaseId{publish.lease_id()});
+    const bool needs_door = lease.kind == Kind::kHandoff && !lease.published;
+    if (needs_door && !door) throw Failure(Code::kInvalidArgument, "a hand-off needs a door");
+    ledger.Publish(*session_, lease.id, publish.writable());
+    if (needs_door) engine_.slabs().AdoptDoor(lease.slab, std::move(door));
   });
 }
 
-void SessionCalls::DepositSlab(const v1::DepositSlab& deposit, Fd& fd) {
-  if (!fd) throw Failure(Code::kInvalidArgument, "a deposit needs the slab's fd attached");
+void SessionCalls::UnlinkBuffer(const v1::UnlinkBuffer& unlink) {
   engine_.Apply([&](Ledger& ledger) {
-    const SlabId slab = ledger.Deposit(*session_, LeaseId{deposit.lease_id()});
-    engine_.slabs().Adopt(slab, std::move(fd));
+    ledger.Unlink(*session_, UsablePool(unlink.pool()), CheckedName(unlink.name()),
+                  OptionalId(unlink.lease_id()));
   });
+}
+
+void SessionCalls::DepositSlab(std::uint64_t id, const v1::DepositSlab& deposit, Fd& fd) {
+  if (!fd) throw Failure(Code::kInvalidArgument, "a deposit needs the slab's fd attached");
+  const Lease& lease = engine_.ledger().CheckDeposit(*session_, LeaseId{deposit.lease_id()});
+  if (!checking_->insert(lease.id).second) {
+    throw Failure(Code::kFailedPrecondition, "lease ", Number(lease.id), " already has its slab");
+  }
+  const auto checked = [this, id, lease = lease.id, alive = std::weak_ptr(checking_)](
+                           Fd& slab, const std::optional<Failure>& wrong) {
+    if (alive.expired()) return;
+    checking_->erase(lease);
+    try {
+      if (wrong) throw Failure(*wrong);
+      engine_.Apply([&](Ledger& ledger) {
+        engine_.slabs().Adopt(ledger.Deposit(*session_, lease), std::move(slab));
+      });
+      Outgoing answer;
+      answer.reply.set_id(id);
+      send_(std::move(answer));
+    } catch (const Failure& failure) {
+      send_({ErrorReply(id, failure)});
+    }
+  };
+  engine_.slabs().Check(lease.slab, engine_.device(lease.pool), lease.size, std::move(fd), checked);
 }
 
 void SessionCalls::RegisterSlab(const v1::RegisterSlab& registration) {
-  const auto& names = registration.communicators();
-  if (names.size() > kMaxCommunicators) {
+  if (registration.communicators_size() > kMaxCommunicators) {
     throw Failure(Code::kInvalidArgument, "a slab may have at most ", kMaxCommunicators,
-                  " communicators, not ", names.size());
+                  " communicators, not ", registration.communicators_size());
   }
-  for (const std::string& name : names) CheckLabel("a communicator's name", name);
+  std::vector<std::string> names;
+  std::size_t bytes = 0;
+  for (const std::string& name : registration.communicators()) {
+    CheckLabel("a communicator's name", name);
+    bytes += sizeof name + name.size();
+    if (bytes <= kMaxCommunicatorBytes) names.push_back(name);
+  }
   engine_.Apply([&](Ledger& ledger) {
     ledger.Register(*session_, LeaseId{registration.lease_id()},
-                    static_cast<Registration>(registration.registration()),
-                    {names.begin(), names.end()});
+                    static_cast<Registration>(registration.registration()), std::move(names));
   });
 }
 
-void SessionCalls::Close(Cause cause) {
-  engine_.Apply([&](Ledger& ledger) { ledger.CloseSession(*session_, cause); });
-  session_.reset();
+void SessionCalls::ListHolds(const v1::ListHolds& list, v1::Holds& holds) const {
+  std::vector<const Lease*> leases;
+  for (const auto& [id, lease] : engine_.ledger().sessions().at(*session_).leases) {
+    if (Number(id) > list.after_lease_id()) leases.push_back(lease);
+  }
+  std::ranges::sort(leases, {}, &Lease::id);
+  leases.resize(std::min(leases.size(), kMaxHoldsInPage));
+  for (const Lease* lease : leases) {
+    v1::Hold& hold = *holds.add_holds();
+    hold.set_lease_id(Number(lease->id));
+    hold.set_count(std::ranges::find(lease->holds, *session_, &Hold::session)->count);
+    hold.set_wants_fd(lease->linked && !lease->has_slab);
+  }
 }
 
-bool SessionCalls::MayLease(PoolId pool) const {
+void SessionCalls::Cancel(const v1::Cancel& cancel) {
+  const auto found = waiting_.find(cancel.request_id());
+  if (found == waiting_.end()) return;
+  engine_.Apply(
+      [&, request = found->second](Ledger& ledger) { ledger.Cancel(*session_, request); });
+}
+
+bool SessionCalls::MayUse(PoolId pool) const {
   return !engine_.device(pool).info().is_gpu || shown_.contains(pool);
+}
+
+PoolId SessionCalls::UsablePool(const std::string& name) const {
+  const PoolId pool = engine_.ledger().FindPool(name);
+  if (!MayUse(pool)) {
+    throw Failure(Code::kPermissionDenied, "cannot lease on ", name,
+                  ": this session has not shown an fd of ", engine_.device(pool).Node().native());
+  }
+  return pool;
 }
 
 }  // namespace commpool::daemon

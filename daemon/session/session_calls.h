@@ -3,60 +3,74 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
 #include "common/packet_socket.h"
-#include "commpool/v1/session.pb.h"
 #include "daemon/engine.h"
+#include "daemon/session/outgoing.h"
+#include "daemon/session/roster.h"
 
 namespace commpool::daemon {
 
-v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure);
-
-// Translates one client's requests onto the engine.
+// Translates one connection's requests onto the engine.
 class SessionCalls {
  public:
-  // Sends a reply. For a grant, the sender attaches the slab's fd.
-  using Send = std::function<void(v1::SessionReply)>;
+  using Send = std::function<void(Outgoing)>;
 
-  SessionCalls(Engine& engine, std::uint64_t daemon_id, int pid, std::string tenant, Send send);
+  // `evict` is as for Roster::Join.
+  SessionCalls(Engine& engine, Roster& roster, Peer peer, Send send, Task evict);
   SessionCalls(const SessionCalls&) = delete;
 
   // Answers the packet exactly once, whatever is in it. Takes its fd if the call keeps one.
   void Handle(Packet& packet);
 
-  // Takes back a lease whose grant could not be sent.
+  // Takes back a hold whose grant could not be sent.
   void TakeBack(LeaseId lease);
 
-  // The socket has closed. Returns whether the process still holds leases.
-  bool Disconnected();
+  // The socket has closed. Unless it is evicted or the loop has stopped, call this before
+  // destroying one that has a session.
+  void Disconnected();
 
-  // The process has died. One of these two must end an open session before this is destroyed,
-  // unless the loop has stopped.
-  void Died();
+  bool has_session() const { return session_.has_value(); }
+  // It has said goodbye, or has been refused a session.
+  bool ended() const { return !peer_ && !session_; }
 
  private:
   // Returns false if the reply is sent by other means.
-  bool Dispatch(const v1::SessionRequest& request, Fd& fd, v1::SessionReply& reply);
+  bool Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing& answer);
   void Hello(const v1::Hello& hello, v1::Welcome& welcome);
-  void Heartbeat(v1::News& news);
+  void Heartbeat(const v1::Heartbeat& heartbeat, v1::News& news);
   void OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolAccess& access);
   void LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease);
-  void DepositSlab(const v1::DepositSlab& deposit, Fd& fd);
+  void ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim);
+  void CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create);
+  void OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open);
+  void PublishBuffer(const v1::PublishBuffer& publish, Fd& door);
+  void UnlinkBuffer(const v1::UnlinkBuffer& unlink);
+  void DepositSlab(std::uint64_t id, const v1::DepositSlab& deposit, Fd& fd);
   void RegisterSlab(const v1::RegisterSlab& registration);
-  void Close(Cause cause);
-  bool MayLease(PoolId pool) const;
+  void ListHolds(const v1::ListHolds& list, v1::Holds& holds) const;
+  void Cancel(const v1::Cancel& cancel);
+
+  template <typename Request>
+  void Ask(std::uint64_t id, Request request, bool to_read);
+  bool MayUse(PoolId pool) const;
+  PoolId UsablePool(const std::string& name) const;
 
   Engine& engine_;
-  const std::uint64_t daemon_id_;
-  const int pid_;
-  const std::string tenant_;
+  Roster& roster_;
+  std::optional<Peer> peer_;  // Until hello.
   const Send send_;
-  bool greeted_ = false;
-  std::optional<SessionId> session_;  // From hello to the end of the session.
-  std::set<PoolId> shown_;            // The GPUs that the client has shown it can open.
+  const Task evict_;
+  std::optional<SessionId> session_;          // From hello to goodbye.
+  std::set<PoolId> shown_;                    // The GPUs that the client has shown it can open.
+  std::map<std::uint64_t, LeaseId> waiting_;  // By the id of the request.
+  // Leases whose deposits are being checked. A check that outlives this finds the pointer dead.
+  const std::shared_ptr<std::set<LeaseId>> checking_ = std::make_shared<std::set<LeaseId>>();
 };
 
 }  // namespace commpool::daemon

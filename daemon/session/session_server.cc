@@ -2,7 +2,8 @@
 
 #include <sys/socket.h>
 
-#include <random>
+#include <map>
+#include <set>
 #include <unordered_map>
 
 #include "daemon/log.h"
@@ -12,18 +13,14 @@ namespace commpool::daemon {
 namespace {
 
 constexpr std::chrono::milliseconds kAcceptPause(250);
-
-std::uint64_t RandomId() {
-  std::random_device source;
-  return std::uniform_int_distribution<std::uint64_t>(1)(source);
-}
+constexpr int kMaxStrangers = 1024;
 
 }  // namespace
 
 class SessionServer::Impl {
  public:
-  Impl(EventLoop& loop, Engine& engine, Fd listener)
-      : shared_{loop, engine, RandomId()},
+  Impl(EventLoop& loop, Engine& engine, Roster& roster, Fd listener)
+      : shared_{loop, engine, roster},
         listener_(std::move(listener)),
         resume_(loop, kAcceptPause, [this] { Listen(); }) {
     Peer::Prepare(listener_.get());
@@ -32,7 +29,11 @@ class SessionServer::Impl {
 
  private:
   void Listen() {
-    if (!watch_) watch_.emplace(shared_.loop, listener_.get(), [this] { Accept(); });
+    try {
+      if (!watch_) watch_.emplace(shared_.loop, listener_.get(), [this] { Accept(); });
+    } catch (const Failure& failure) {
+      Log(Level::kWarning, failure.what());
+    }
   }
 
   void Accept() {
@@ -40,9 +41,15 @@ class SessionServer::Impl {
       const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
       if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;
       Fd owned(CheckErrno(socket, "cannot accept a client"));
+      const uid_t uid = Peer::UidOf(socket);
       const std::uint64_t id = ++last_connection_;
-      connections_.try_emplace(id, shared_, std::move(owned),
-                               [this, id] { connections_.erase(id); });
+      connections_.try_emplace(
+          id, shared_, std::move(owned), [this, uid, id] { NoStranger(uid, id); },
+          [this, uid, id] { End(uid, id); });
+      std::set<std::uint64_t>& strangers = strangers_[uid];
+      strangers.insert(id);
+      const int most = std::clamp(shared_.engine.ledger().limits().fds / 16, 1, kMaxStrangers);
+      if (std::ssize(strangers) > most) End(uid, *strangers.begin());
     } catch (const Failure& failure) {
       // Out of fds, the listener stays readable, and watching it would spin.
       Log(Level::kWarning, failure.what());
@@ -50,16 +57,31 @@ class SessionServer::Impl {
     }
   }
 
+  void NoStranger(uid_t uid, std::uint64_t id) {
+    const auto strangers = strangers_.find(uid);
+    if (strangers == strangers_.end()) return;
+    strangers->second.erase(id);
+    if (strangers->second.empty()) strangers_.erase(strangers);
+  }
+
+  void End(uid_t uid, std::uint64_t id) {
+    NoStranger(uid, id);
+    connections_.erase(id);
+  }
+
   Connection::Shared shared_;
   Fd listener_;
   std::optional<Watch> watch_;
   Ticker resume_;
   std::unordered_map<std::uint64_t, Connection> connections_;
+  // Connections that have yet to say hello, which no tenant's limit counts. A user's oldest gives
+  // way to a new one.
+  std::map<uid_t, std::set<std::uint64_t>> strangers_;
   std::uint64_t last_connection_ = 0;
 };
 
-SessionServer::SessionServer(EventLoop& loop, Engine& engine, Fd listener)
-    : impl_(std::make_unique<Impl>(loop, engine, std::move(listener))) {}
+SessionServer::SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd listener)
+    : impl_(std::make_unique<Impl>(loop, engine, roster, std::move(listener))) {}
 
 SessionServer::~SessionServer() = default;
 

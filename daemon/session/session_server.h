@@ -6,13 +6,14 @@
 #include "common/posix.h"
 #include "daemon/engine.h"
 #include "daemon/event_loop.h"
+#include "daemon/session/roster.h"
 
 namespace commpool::daemon {
 
 // Runs on the loop. Destroy it only after the loop has stopped.
 class SessionServer {
  public:
-  SessionServer(EventLoop& loop, Engine& engine, Fd listener);
+  SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd listener);
   ~SessionServer();
 
  private:

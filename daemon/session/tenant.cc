@@ -1,11 +1,11 @@
 #include "daemon/session/tenant.h"
 
 #include <algorithm>
-#include <fstream>
 #include <optional>
 #include <sstream>
 
-#include "common/posix.h"
+#include "common/failure.h"
+#include "daemon/files.h"
 
 namespace commpool::daemon {
 namespace {
@@ -57,12 +57,8 @@ std::string TenantOf(uid_t uid, std::string_view cgroups) {
 }
 
 std::string TenantOfProcess(uid_t uid, pid_t pid) {
-  std::ifstream file(Cat("/proc/", pid, "/cgroup"));
-  // Guessing the uid alone could hand one job the warm slabs of another.
-  if (!file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) {
-    throw ErrnoFailure(errno, "cannot read the cgroup of pid ", pid);
-  }
-  return TenantOf(uid, Cat(file.rdbuf()));
+  // This throws if it cannot tell: the uid alone could hand one job the warm slabs of another.
+  return TenantOf(uid, ReadFile(Cat("/proc/", pid, "/cgroup")).value_or(""));
 }
 
 }  // namespace commpool::daemon

@@ -7,6 +7,20 @@
 namespace commpool::daemon {
 namespace {
 
+// Growing would pass the limit, and shrinking would kill whoever has the slab mapped.
+constexpr int kSeals = F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
+
+Fd Reopen(int fd, int access) {
+  return Fd(CheckErrno(::open(Cat("/proc/self/fd/", fd).c_str(), access | O_CLOEXEC),
+                       "cannot open a slab again"));
+}
+
+struct stat Inspect(int fd) {
+  struct stat file{};
+  CheckErrno(::fstat(fd, &file), "cannot inspect an fd");
+  return file;
+}
+
 class Host final : public Device {
  public:
   using Device::Device;
@@ -16,11 +30,25 @@ class Host final : public Device {
     Fd slab(CheckErrno(::memfd_create("commpool-slab", MFD_CLOEXEC | MFD_ALLOW_SEALING),
                        "cannot create a memfd"));
     CheckErrno(::ftruncate(slab.get(), static_cast<off_t>(size)), "cannot size a memfd");
-    // Growing would pass the limit, and shrinking would kill whoever has the slab mapped.
-    CheckErrno(::fcntl(slab.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL),
-               "cannot seal a memfd");
+    CheckErrno(::fcntl(slab.get(), F_ADD_SEALS, kSeals), "cannot seal a memfd");
+    // A memfd's mode lets anyone who has an fd of it open another for writing.
+    CheckErrno(::fchmod(slab.get(), 0600), "cannot set the mode of a memfd");
     return slab;
   }
+
+  std::uint64_t InodeOf(int slab) const override { return Inspect(slab).st_ino; }
+
+  Fd Recognize(Fd fd, Bytes size, std::uint64_t inode) const override {
+    // The seals first: any other kind of file could make fstat block.
+    const int seals = ::fcntl(fd.get(), F_GET_SEALS);
+    if (seals < 0 || (seals & kSeals) != kSeals || InodeOf(fd.get()) != inode ||
+        static_cast<Bytes>(Inspect(fd.get()).st_size) != size) {
+      throw Failure(Code::kInvalidArgument, "the fd is not that of the lease's slab");
+    }
+    return Reopen(fd.get(), O_RDWR);
+  }
+
+  Fd ForReading(int slab) const override { return Reopen(slab, O_RDONLY); }
 
   std::filesystem::path Node() const override { return {}; }
 };

@@ -32,6 +32,16 @@ class Device {
   // REQUIRES: `size` is a multiple of the granularity.
   virtual Fd CreateSlab(Bytes size) const = 0;
 
+  // What tells the slab from every other, or 0 if nothing does.
+  virtual std::uint64_t InodeOf(int /*slab*/) const { return 0; }
+
+  // Takes an fd that is said to be a slab of this device, size and inode, and returns one for
+  // reading and writing it. Throws kInvalidArgument where that can be seen to be untrue. May block.
+  virtual Fd Recognize(Fd fd, Bytes size, std::uint64_t inode) const = 0;
+
+  // An fd through which the slab cannot be written, if the device has such a thing.
+  virtual Fd ForReading(int /*slab*/) const { return {}; }
+
   // The file that a client must be able to open to lease here; empty if anyone may. Throws
   // kPermissionDenied if there is one and it cannot be found.
   virtual std::filesystem::path Node() const = 0;

@@ -51,6 +51,23 @@ class GpuDevice final : public Device {
   // The handle is dropped here, so the fd alone keeps the memory.
   Fd CreateSlab(Bytes size) const override { return GpuAllocation::Create(gpu_, size).Export(); }
 
+  // All exported fds share one inode, and only a mapping, which needs a context, shows a size.
+  Fd Recognize(Fd fd, Bytes /*size*/, std::uint64_t /*inode*/) const override {
+    CUmemAllocationProp properties{};
+    try {
+      COMMPOOL_CUDA(cuMemGetAllocationPropertiesFromHandle, &properties,
+                    GpuAllocation::Import(fd.get()).handle());
+    } catch (const Failure& failure) {
+      throw Failure(Code::kInvalidArgument,
+                    "the driver does not take the fd for GPU memory: ", failure.what());
+    }
+    if (properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
+        properties.location.id != gpu_.device) {
+      throw Failure(Code::kInvalidArgument, "the fd is of memory that is not on ", gpu_.uuid);
+    }
+    return fd;
+  }
+
   std::filesystem::path Node() const override {
     if (node_.empty()) throw Failure(Code::kPermissionDenied, no_node_);
     return node_;

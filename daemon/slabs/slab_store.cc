@@ -26,10 +26,11 @@ void SlabStore::Create(SlabId slab, const Device& device, Bytes size,
                        std::function<void(const std::optional<Failure>&)> done) {
   creators_.Post([this, slab, &device, size, done = std::move(done)] {
     try {
-      auto fd = std::make_shared<Fd>(device.CreateSlab(size));
-      CheckFdsAreLeft(*fd);
-      loop_.Post([this, slab, fd, done] {
-        Adopt(slab, std::move(*fd));
+      auto entry = std::make_shared<Entry>(Entry{device.CreateSlab(size)});
+      CheckFdsAreLeft(entry->fd);
+      entry->inode = device.InodeOf(entry->fd.get());
+      loop_.Post([this, slab, entry = std::move(entry), done] {
+        slabs_[slab] = std::move(*entry);
         done(std::nullopt);
       });
     } catch (const Failure& failure) {
@@ -38,14 +39,44 @@ void SlabStore::Create(SlabId slab, const Device& device, Bytes size,
   });
 }
 
-int SlabStore::Find(SlabId slab) const {
-  const auto found = fds_.find(slab);
-  return found == fds_.end() ? -1 : found->second.get();
+void SlabStore::Check(SlabId slab, const Device& device, Bytes size, Fd fd,
+                      std::function<void(Fd&, const std::optional<Failure>&)> done) {
+  creators_.Post([this, &device, size, inode = Inode(slab), done = std::move(done),
+                  fd = std::make_shared<Fd>(std::move(fd))] {
+    std::optional<Failure> wrong;
+    try {
+      *fd = device.Recognize(std::move(*fd), size, inode);
+    } catch (const Failure& failure) {
+      wrong = failure;
+    }
+    loop_.Post([this, fd, wrong, done] {
+      done(*fd, wrong);
+      Discard(std::move(*fd));
+    });
+  });
+}
+
+void SlabStore::AdoptDoor(SlabId slab, Fd door) {
+  const auto found = slabs_.find(slab);
+  if (found != slabs_.end()) std::swap(found->second.door, door);
+  Discard(std::move(door));
 }
 
 void SlabStore::Free(SlabId slab, Task done) {
-  auto entry = fds_.extract(slab);
-  Close(entry ? std::move(entry.mapped()) : Fd(), std::move(done));
+  CloseDoor(slab);
+  auto entry = slabs_.extract(slab);
+  Close(entry ? std::move(entry.mapped().fd) : Fd(), std::move(done));
+}
+
+void SlabStore::Relieve() {
+  creators_.Relieve();
+  closers_.Relieve();
+}
+
+const SlabStore::Entry& SlabStore::EntryOf(SlabId slab) const {
+  static const Entry none;
+  const auto found = slabs_.find(slab);
+  return found == slabs_.end() ? none : found->second;
 }
 
 void SlabStore::Discard(Fd fd) {

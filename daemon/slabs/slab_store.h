@@ -14,19 +14,30 @@ namespace commpool::daemon {
 
 // Creates and closes on other threads: a driver can block, and the last close of a filled 512 MiB
 // memfd takes 85 ms. Call it on the loop; `done` runs there too, always after the call returns.
+// Every `device` must outlive the store.
 class SlabStore {
  public:
   explicit SlabStore(EventLoop& loop) : loop_(loop) {}
 
-  // `done` gets the failure, if there was one. `device` must outlive the store.
+  // `done` gets the failure, if there was one.
   void Create(SlabId slab, const Device& device, Bytes size,
               std::function<void(const std::optional<Failure>&)> done);
 
-  // Takes a slab that a client created.
-  void Adopt(SlabId slab, Fd fd) { fds_.emplace(slab, std::move(fd)); }
+  // Notes a slab of an earlier daemon, whose fd may yet come.
+  void Expect(SlabId slab, std::uint64_t inode) { slabs_[slab].inode = inode; }
+  // Sees whether `fd` from a client can be the slab. `done` gets an fd to adopt, or why not.
+  void Check(SlabId slab, const Device& device, Bytes size, Fd fd,
+             std::function<void(Fd&, const std::optional<Failure>&)> done);
+  void Adopt(SlabId slab, Fd fd) { slabs_[slab].fd = std::move(fd); }
 
-  // The slab's fd, which stays the store's, or -1 if it has none.
-  int Find(SlabId slab) const;
+  // A hand-off's door stays with its slab for as long as that is published.
+  void AdoptDoor(SlabId slab, Fd door);
+  void CloseDoor(SlabId slab) { AdoptDoor(slab, Fd()); }
+
+  // The fds stay the store's. Each is -1, and the inode 0, if there is none.
+  int Find(SlabId slab) const { return EntryOf(slab).fd.get(); }
+  int FindDoor(SlabId slab) const { return EntryOf(slab).door.get(); }
+  std::uint64_t Inode(SlabId slab) const { return EntryOf(slab).inode; }
 
   // Closes the slab's fd, if it has one.
   void Free(SlabId slab, Task done);
@@ -34,11 +45,21 @@ class SlabStore {
   // Closes an fd that came from a client. It could be the last reference to anything.
   void Discard(Fd fd);
 
+  // Call it at every tick.
+  void Relieve();
+
  private:
+  struct Entry {
+    Fd fd;
+    Fd door;
+    std::uint64_t inode = 0;
+  };
+
+  const Entry& EntryOf(SlabId slab) const;
   void Close(Fd fd, Task done);
 
   EventLoop& loop_;
-  std::unordered_map<SlabId, Fd> fds_;
+  std::unordered_map<SlabId, Entry> slabs_;
   // Apart, so that no grant queues behind slow frees.
   Workers creators_{4};
   Workers closers_{2};

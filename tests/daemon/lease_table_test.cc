@@ -63,7 +63,8 @@ TEST_F(Leases, LeaseWithNoProcessEndsAtItsTtlUnlessRenewed) {
 
 TEST_F(Leases, NameIsUniqueWithinATenantAndPoolWhileItsLeaseLasts) {
   const LeaseId id = Ask(OperatorRequest{kHost, kMiB, "uid:0", "x", 3s});
-  EXPECT_THROW(Ask(OperatorRequest{kHost, kMiB, "uid:0", "x", 3s}), NameTaken);
+  EXPECT_EQ(CodeOf([&] { Ask(OperatorRequest{kHost, kMiB, "uid:0", "x", 3s}); }),
+            Code::kAlreadyExists);
   EXPECT_TRUE(State(Ask(OperatorRequest{kGpu0, kMiB, "uid:0", "x", 3s})));
   EXPECT_TRUE(State(Ask(OperatorRequest{kHost, kMiB, "uid:7", "x", 3s})));
   ledger_.Release(id);
@@ -121,10 +122,10 @@ TEST_F(Leases, RevokedLeaseStaysChargedAndRevokedUntilItsHolderLetsGo) {
   Pass(11s);
   ledger_.Heard(alice_);
   EXPECT_EQ(State(id), LeaseState::kRevoked);
-  EXPECT_THAT(ledger_.RevokedLeases(alice_), ElementsAre(id));
+  EXPECT_THAT(ledger_.sessions().at(alice_).revoked, ElementsAre(id));
   EXPECT_EQ(LeasedMiB(), 60);
   Give(alice_, id);
-  EXPECT_THAT(ledger_.RevokedLeases(alice_), IsEmpty());
+  EXPECT_THAT(ledger_.sessions().at(alice_).revoked, IsEmpty());
   EXPECT_EQ(LeasedMiB(), 0);
 }
 

@@ -133,9 +133,9 @@ class LedgerTest : public testing::Test {
   Bytes IdleMiB(PoolId pool = kHost) const { return ledger_.pool(pool).usage().idle / kMiB; }
 
   Ledger ledger_;
-  const SessionId alice_ = ledger_.OpenSession(101, "uid:1");
-  const SessionId also_alice_ = ledger_.OpenSession(102, "uid:1");
-  const SessionId bob_ = ledger_.OpenSession(201, "uid:2");
+  const SessionId alice_ = ledger_.OpenSession({101, "uid:1", 0, 1});
+  const SessionId also_alice_ = ledger_.OpenSession({102, "uid:1", 0, 2});
+  const SessionId bob_ = ledger_.OpenSession({201, "uid:2", 0, 3});
 
   Time now_;
   std::deque<CreateSlab> creates_;  // In flight.

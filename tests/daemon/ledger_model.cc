@@ -174,7 +174,7 @@ void LedgerModel::Check(const Ledger& ledger, const Effects& effects) {
   ASSERT_TRUE(refusals_due_.empty()) << "a request was not refused";
   CheckLeases(ledger);
   for (std::size_t i = 0; i < options_.pools.size(); ++i) {
-    CheckPool(PoolId{i}, ledger.pools()[i].usage());
+    CheckPool(PoolId{i}, ledger);
   }
 }
 
@@ -238,7 +238,8 @@ void LedgerModel::CheckLeases(const Ledger& ledger) const {
   ASSERT_EQ(told_, expected);
 }
 
-void LedgerModel::CheckPool(PoolId pool, const PoolUsage& usage) const {
+void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) const {
+  const PoolUsage usage = ledger.pool(pool).usage();
   std::map<Slab::Stage, Bytes> slabs;
   Bytes existing = 0;
   for (const auto& [id, slab] : slabs_) {
@@ -260,7 +261,7 @@ void LedgerModel::CheckPool(PoolId pool, const PoolUsage& usage) const {
   ASSERT_LE(usage.leased, slabs[Slab::Stage::kLeased] + leases[Stage::kAdmitted]);
   ASSERT_EQ(usage.draining, leases[Stage::kDraining]);
   const auto waits = [&](const Entry& e) { return e.pool == pool && e.stage == Stage::kWaiting; };
-  ASSERT_EQ(usage.waiters, Where(waits).size());
+  ASSERT_EQ(ledger.WaitingForRoom(pool), Where(waits).size());
   if (slabs[Slab::Stage::kCreating] + slabs[Slab::Stage::kFreeing] == 0) {
     ASSERT_EQ(leases[Stage::kAdmitted], 0) << "a request is stuck";
     ASSERT_EQ(usage.leased, slabs[Slab::Stage::kLeased]);

@@ -85,8 +85,9 @@ class LedgerModel {
   void Observe(const FreeSlab& free);
   void Observe(const Event& event);
   void Observe(const Refusal& refusal);
+  void Observe(const auto& /*other*/) {}
   void CheckLeases(const Ledger& ledger) const;
-  void CheckPool(PoolId pool, const PoolUsage& usage) const;
+  void CheckPool(PoolId pool, const Ledger& ledger) const;
 
   LedgerOptions options_;
   Time now_;

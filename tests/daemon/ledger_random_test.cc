@@ -119,7 +119,7 @@ class RandomLedger : public testing::TestWithParam<int> {
   void SessionComesOrGoes() {
     if (model_.sessions().size() <= Below(10)) {
       const std::string tenant = Tenant();
-      model_.Open(ledger_.OpenSession(static_cast<int>(Below(1000)), tenant), tenant);
+      model_.Open(ledger_.OpenSession({static_cast<int>(Below(1000)), tenant}), tenant);
       return;
     }
     const SessionId id = *Pick(model_.sessions(), [](const auto&) { return true; });

@@ -95,11 +95,11 @@ TEST_F(Waiting, HolderGrowsAtOnceOrFails) {
   EXPECT_EQ(Refused(Wait(alice_, 20)), Code::kOutOfMemory);
 }
 
-TEST_F(Waiting, IsBoundedForEachSession) {
+TEST_F(Waiting, IsBoundedForEachTenant) {
   Take(alice_, 80);
-  for (std::size_t i = 0; i < Ledger::kMaxWaitersPerSession; ++i) Wait(bob_, 1);
+  for (int i = 0; i < Limits().waiters; ++i) Wait(bob_, 1);
   EXPECT_THAT(refusals_, IsEmpty());
-  EXPECT_THAT(Message(Wait(bob_, 1)), HasSubstr("At most 1024"));
+  EXPECT_THAT(Message(Wait(bob_, 1)), HasSubstr("limit of 4096 waiting requests"));
 }
 
 class Trade : public LedgerTest {

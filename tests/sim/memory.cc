@@ -181,6 +181,16 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
   });
 }
 
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* prop,
+                                                CUmemGenericAllocationHandle handle) {
+  return EnterCuda(__func__, [&] {
+    const int device = DeviceOf(AllocationOf(handle)->gpu());
+    *prop = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};
+    prop->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    prop->location.id = device;
+  });
+}
+
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* addr) {
   return EnterCuda(__func__, [&] {
     const Mapping* mapping = FindMapping({reinterpret_cast<CUdeviceptr>(addr), 1});

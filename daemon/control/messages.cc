@@ -1,0 +1,134 @@
+#include "daemon/control/messages.h"
+
+#include <google/protobuf/util/time_util.h>
+
+#include <algorithm>
+
+#include "daemon/text.h"
+
+namespace commpool::daemon {
+namespace {
+
+using google::protobuf::util::TimeUtil;
+
+static_assert(Number(Kind::kManual) == v1::LeaseKind_MAX);
+static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
+static_assert(Number(Cause::kLost) == v1::EventCause_MAX);
+static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
+static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
+static_assert(Number(PoolState::kClosed) == v1::PoolState_MAX);
+static_assert(Number(Obstacle::kName) == v1::WaitReason_MAX);
+
+google::protobuf::Duration Milliseconds(Duration duration) {
+  return ToProto(std::chrono::floor<std::chrono::milliseconds>(duration));
+}
+
+// All but what depends on the moment of asking.
+v1::Lease Describe(const Ledger& ledger, const Lease& lease) {
+  v1::Lease out;
+  out.set_id(Number(lease.id));
+  out.set_pool(ledger.pool(lease.pool).spec().name);
+  out.set_name(lease.name);
+  out.set_group(lease.group.name);
+  out.set_size_bytes(lease.size);
+  out.set_state(static_cast<v1::LeaseState>(lease.state));
+  for (const Hold& hold : lease.holds) out.add_holders()->set_pid(hold.pid);
+  out.set_tenant(lease.tenant);
+  out.set_job(lease.group.job);
+  out.set_rank(lease.group.rank);
+  out.set_group_size(lease.group.size);
+  out.set_group_id(lease.group.id);
+  out.set_origin(static_cast<v1::SlabOrigin>(lease.origin));
+  out.set_registration(static_cast<v1::Registration>(lease.registration));
+  for (const std::string& name : lease.communicators) out.add_communicators(name);
+  *out.mutable_ttl() = ToProto(lease.ttl);
+  out.set_kind(static_cast<v1::LeaseKind>(lease.kind));
+  out.set_published(lease.published);
+  return out;
+}
+
+}  // namespace
+
+google::protobuf::Duration ToProto(Duration duration) {
+  return TimeUtil::NanosecondsToDuration(duration.count());
+}
+
+v1::Pool ToProto(const Ledger& ledger, PoolId pool) {
+  const PoolSpec& spec = ledger.pool(pool).spec();
+  const PoolUsage usage = ledger.pool(pool).usage();
+  v1::Pool out;
+  out.set_name(spec.name);
+  out.set_limit_bytes(spec.limit);
+  out.set_leased_bytes(usage.leased);
+  out.set_draining_bytes(usage.draining);
+  out.set_idle_bytes(usage.idle);
+  out.set_granularity_bytes(spec.granularity);
+  out.set_lease_count(usage.leases);
+  out.set_waiter_count(ledger.WaitingForRoom(pool));
+  out.set_description(spec.description);
+  out.set_state(static_cast<v1::PoolState>(ledger.policy().StateOf(spec.name)));
+  out.set_claimed_bytes(usage.claimed);
+  return out;
+}
+
+v1::Lease ToProto(const Ledger& ledger, const Lease& lease) {
+  v1::Lease out = Describe(ledger, lease);
+  if (const std::optional<Duration> left = ledger.TtlRemaining(lease)) {
+    *out.mutable_ttl_remaining() = Milliseconds(*left);
+  }
+  return out;
+}
+
+v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter) {
+  const Lease& request = waiter.request;
+  const Obstacle obstacle = ledger.ObstacleOf(waiter);
+  v1::Waiter out;
+  out.set_id(Number(request.id));
+  out.set_pool(ledger.pool(request.pool).spec().name);
+  out.set_size_bytes(request.size);
+  out.set_tenant(request.tenant);
+  out.set_pid(request.holder->pid);
+  out.set_job(request.group.job);
+  out.set_group(request.group.name);
+  out.set_rank(request.group.rank);
+  out.set_name(request.name);
+  if (obstacle != Obstacle::kName) out.set_kind(static_cast<v1::LeaseKind>(request.kind));
+  out.set_reason(static_cast<v1::WaitReason>(obstacle));
+  out.set_explanation(ledger.Explain(waiter));
+  *out.mutable_waited() = Milliseconds(ledger.now() - waiter.since);
+  *out.mutable_timeout_remaining() = Milliseconds(waiter.until - ledger.now());
+  return out;
+}
+
+v1::Event ToProto(const Ledger& ledger, const Event& event) {
+  v1::Event out;
+  *out.mutable_event_time() = TimeUtil::GetCurrentTime();
+  out.set_cause(static_cast<v1::EventCause>(event.cause));
+  *out.mutable_lease() = Describe(ledger, event.lease);
+  return out;
+}
+
+v1::Quota QuotaToProto(const Ledger& ledger, const Rules::QuotaKey& key) {
+  const auto& [pool, tenant] = key;
+  v1::Quota out;
+  out.set_pool(pool);
+  out.set_tenant(tenant);
+  out.set_limit_bytes(ledger.policy().QuotaOf(pool, tenant).value());
+  out.set_used_bytes(ledger.pool(ledger.FindPool(pool)).holdings().Of(tenant));
+  out.set_from_config(!ledger.policy().live.quotas.contains(key));
+  return out;
+}
+
+v1::Share ShareToProto(const Ledger& ledger, const Rules::Share& share) {
+  v1::Share out;
+  out.set_tenant(share.first);
+  out.set_other_tenant(share.second);
+  out.set_from_config(ledger.policy().configured.shares.contains(share));
+  return out;
+}
+
+std::optional<PoolId> PoolFilter(const Ledger& ledger, const std::string& name) {
+  return name.empty() ? std::nullopt : std::optional(ledger.FindPool(name));
+}
+
+}  // namespace commpool::daemon

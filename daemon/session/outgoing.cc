@@ -1,0 +1,42 @@
+#include "daemon/session/outgoing.h"
+
+#include "daemon/text.h"
+
+namespace commpool::daemon {
+
+int Outgoing::FindFd(Engine& engine, Fd& copy) const {
+  if (attachment == Attachment::kNone) return -1;
+  const Lease& found = engine.ledger().FindLease(lease);
+  if (attachment == Attachment::kDoor) {
+    const int door = engine.slabs().FindDoor(found.slab);
+    if (door < 0) throw Failure(Code::kNotFound, "the hand-off takes no more readers");
+    return door;
+  }
+  const int slab = engine.slabs().Find(found.slab);
+  if (attachment == Attachment::kSlabToRead) copy = engine.device(found.pool).ForReading(slab);
+  return copy ? copy.get() : slab;
+}
+
+v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
+  v1::SessionReply reply;
+  reply.set_id(id);
+  reply.mutable_error()->set_code(static_cast<v1::ErrorCode>(failure.code()));
+  reply.mutable_error()->set_message(Printable(failure.what()));
+  return reply;
+}
+
+Outgoing GrantReply(std::uint64_t id, const Lease& lease, bool reader) {
+  Outgoing message{.lease = lease.id};
+  if (lease.has_slab) {
+    message.attachment = reader ? Outgoing::Attachment::kSlabToRead : Outgoing::Attachment::kSlab;
+  }
+  message.reply.set_id(id);
+  v1::Grant& grant = *message.reply.mutable_grant();
+  grant.set_lease_id(Number(lease.id));
+  grant.set_size_bytes(lease.size);
+  grant.set_length_bytes(lease.length);
+  grant.set_read_only(reader);
+  return message;
+}
+
+}  // namespace commpool::daemon
