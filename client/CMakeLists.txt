@@ -28,7 +28,10 @@ target_compile_options(commpool_placement PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1
 
 # The calls to the daemon, apart so that they can be measured without mapping a slab.
 add_library(commpool_session OBJECT
+  src/calls.cc
   src/channel.cc
+  src/holds.cc
+  src/link.cc
   src/process.cc
   src/session.cc
   ${generated}/commpool/v1/session.pb-c.c)
@@ -36,18 +39,26 @@ target_include_directories(commpool_session SYSTEM PUBLIC ${generated})
 target_link_libraries(commpool_session PUBLIC commpool_common ${PROTOBUF_C_ARCHIVE})
 
 add_library(commpool SHARED
+  src/admission.cc
   src/advice.cc
   src/agreement.cc
   src/c_api.cc
+  src/c_api_groups.cc
+  src/c_api_sharing.cc
   src/cuda_device.cc
   src/group.cc
   src/host_mapping.cc
+  src/named.cc
   src/nccl.cc
   src/nccl_exchange.cc
+  src/pipe.cc
   src/placement.cc
   src/placement_steps.cc
+  src/placement_turns.cc
+  src/receiver.cc
   src/registrar.cc
   src/segments.cc
+  src/sender.cc
   src/slabs.cc
   src/stream_order.cc)
 add_library(commpool::commpool ALIAS commpool)

@@ -10,6 +10,7 @@ add_library(commpool_python MODULE
   native/dlpack.cc
   native/group.cc
   native/module.cc
+  native/sharing.cc
   native/tensors.cc)
 target_include_directories(commpool_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(commpool_python PRIVATE commpool Python::Module)

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <random>
 #include <tuple>
 
 #include "common/failure.h"
+#include "common/random.h"
 
 namespace commpool::client {
 
@@ -40,6 +40,12 @@ struct Agreement::Vote {
         return Cat("closing or giving back ", bytes, " of registered slabs");
       case Topic::kDeregister:
         return Cat("deregistering ", bytes);
+      case Topic::kAdmit:
+        return "asking for room for the whole group";
+      case Topic::kSuspend:
+        return "suspending";
+      case Topic::kResume:
+        return "resuming";
     }
     return "in a call that this release does not know";
   }
@@ -76,27 +82,37 @@ Agreement::Agreement(std::string group, int rank, int size, Exchange exchange, b
       binding_(binding && size > 1),
       limit_(limit) {
   if (binding_ && !exchange_) {
-    throw Failure(Code::kInvalidArgument, "group ", group_, " has ", size,
+    throw Failure(Code::kInvalidArgument, "group ", group_, " has ", size_,
                   " ranks that must agree, since it registers or checks: give it an exchange");
   }
 }
 
-Agreement::Opening Agreement::Open(std::uint64_t settings, std::uint64_t daemon_id,
-                                   const std::function<void()>& work) {
+std::uint64_t Agreement::Open(std::uint64_t settings, std::uint64_t daemon_id,
+                              const std::function<void()>& work) {
+  settings_ = settings;
   Vote mine({.topic = Topic::kOpen, .layout = settings});
   mine.daemon_id = daemon_id;
-  const bool exchange = exchange_ && size_ > 1;
-  if (rank_ == 0 || !exchange) {
-    std::random_device entropy;
-    mine.note = std::uniform_int_distribution<std::uint64_t>(1)(entropy);
+  if (rank_ == 0 || !connected()) mine.note = RandomId();
+  const std::vector<Vote> votes = Meet(mine, connected(), work);
+  daemons_.resize(votes.size());
+  std::ranges::transform(votes, daemons_.begin(), &Vote::daemon_id);
+  local_ranks_ = static_cast<int>(std::ranges::count(daemons_, daemon_id));
+  return votes.front().note;
+}
+
+void Agreement::Reopen(Exchange exchange, std::uint64_t daemon_id) {
+  if (connected() != (exchange && size_ > 1)) {
+    throw Failure(Code::kInvalidArgument, "group ", group_, " was opened ",
+                  connected() ? "with" : "without", " an exchange, and must stay so");
   }
-  const std::vector<Vote> votes = Meet(mine, exchange, work);
-  return {votes.front().note,
-          static_cast<int>(std::ranges::count(votes, daemon_id, &Vote::daemon_id))};
+  exchange_ = std::move(exchange);
+  round_ = 0;
+  Open(settings_, daemon_id, {});
 }
 
 void Agreement::Together(const Claim& claim, const std::function<void()>& work) {
-  Meet(Vote(claim), binding_, work);
+  Vote mine(claim);
+  Meet(mine, binding_, work);
 }
 
 bool Agreement::Any(const Claim& claim, bool flag) {
@@ -105,8 +121,19 @@ bool Agreement::Any(const Claim& claim, bool flag) {
   return std::ranges::any_of(Meet(mine, binding_, {}), [](const Vote& vote) { return vote.note; });
 }
 
-std::vector<Agreement::Vote> Agreement::Meet(Vote mine, bool exchange,
-                                             const std::function<void()>& work) {
+std::vector<int> Agreement::Poll(const Claim& claim, const std::function<bool()>& work,
+                                 Seconds wait) {
+  Vote mine(claim);
+  const auto votes = Meet(mine, connected(), [&] { mine.note = work() ? 1 : 0; }, wait);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(votes); ++rank) {
+    if (votes[rank].note != 0) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::vector<Agreement::Vote> Agreement::Meet(Vote& mine, bool exchange,
+                                             const std::function<void()>& work, Seconds wait) {
   static_assert(sizeof(Vote) == 48 && std::has_unique_object_representations_v<Vote>);
   std::exception_ptr own_failure;
   try {
@@ -122,9 +149,10 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote mine, bool exchange,
   std::vector<Vote> votes(size_);
   std::vector<std::uint8_t> came(size_);
   rank_lost_ = true;
+  ++exchanges_;
   try {
     exchange_(round_++, std::as_bytes(std::span(&mine, 1)),
-              std::as_writable_bytes(std::span(votes)), came, limit_);
+              std::as_writable_bytes(std::span(votes)), came, limit_ + wait);
   } catch (const Failure& failure) {
     throw Failure(failure.code(), "rank ", rank_, " of group ", group_, " was ", mine.Activity(),
                   ": ", failure.what());
@@ -135,11 +163,12 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote mine, bool exchange,
   if (own_failure) std::rethrow_exception(own_failure);
   for (int rank = 0; rank < size_; ++rank) {
     if (votes[rank].failure == 0) continue;
-    const auto code =
-        static_cast<Code>(std::min(votes[rank].failure, static_cast<unsigned>(Code::kInternal)));
+    const Code code = ToCode(votes[rank].failure);
     throw Failure(code, "rank ", rank, " of group ", group_,
-                  code == Code::kOutOfMemory ? " ran out of memory" : " failed", " while ",
-                  mine.Activity(), ". Its own error has the details.");
+                  code == Code::kOutOfMemory ? " ran out of memory"
+                  : code == Code::kTimeout   ? " timed out"
+                                             : " failed",
+                  " while ", mine.Activity(), ". Its own error has the details.");
   }
   return votes;
 }

@@ -22,6 +22,9 @@ enum class Topic : std::uint32_t {
   kRegister = 8,
   kQuiesce = 9,
   kDeregister = 10,
+  kAdmit = 11,
+  kSuspend = 12,
+  kResume = 13,
 };
 
 // What must be equal on every rank.
@@ -36,17 +39,15 @@ struct Claim {
 // or read each other's windows at the wrong offset. Not thread-safe.
 class Agreement {
  public:
-  struct Opening {
-    std::uint64_t group_id;
-    int local_ranks;
-  };
-
   // `exchange` may be empty for a rank that never meets the others. Unless `binding`, the ranks
-  // meet in Open() only, and everything else is decided by each alone.
+  // meet in Open() and Poll() only, and everything else is decided by each alone.
   Agreement(std::string group, int rank, int size, Exchange exchange, bool binding, Seconds limit);
 
-  // The first exchange. `settings` must be equal on all ranks. Rank 0 draws the id.
-  Opening Open(std::uint64_t settings, std::uint64_t daemon_id, const std::function<void()>& work);
+  // The first exchange. `settings` must be equal on all ranks. Returns the id that rank 0 drew.
+  std::uint64_t Open(std::uint64_t settings, std::uint64_t daemon_id,
+                     const std::function<void()>& work);
+  // The first exchange over another transport, which replaces the old one.
+  void Reopen(Exchange exchange, std::uint64_t daemon_id);
 
   // Runs `work`, then meets the other ranks. Returns on all of them, or throws on all that came:
   // kTimeout for a missing rank, kRankMismatch for an odd claim, or the code of the failed work.
@@ -55,25 +56,40 @@ class Agreement {
   // The same with no work. Returns whether any rank raised `flag`.
   bool Any(const Claim& claim, bool flag);
 
+  // As Together(), but binding or not, and `work` may take `wait` on top of the usual limit.
+  // Returns the ranks on which it returned true.
+  std::vector<int> Poll(const Claim& claim, const std::function<bool()>& work, Seconds wait = {});
+
   bool binding() const { return binding_; }
+  // Whether there are other ranks, and a way to them.
+  bool connected() const { return exchange_ && size_ > 1; }
+  // The id of each rank's daemon. Without a connection, only that of this one.
+  const std::vector<std::uint64_t>& daemons() const { return daemons_; }
+  std::uint64_t own_daemon() const { return daemons_[connected() ? rank_ : 0]; }
+  int local_ranks() const { return local_ranks_; }
   // Whether the latest exchange lacked a rank. NCCL must not be called then: it would wait for it.
   bool rank_lost() const { return rank_lost_; }
-  std::uint64_t exchanges() const { return round_; }
+  std::uint64_t exchanges() const { return exchanges_; }
 
  private:
   struct Vote;
 
-  std::vector<Vote> Meet(Vote mine, bool exchange, const std::function<void()>& work);
+  std::vector<Vote> Meet(Vote& mine, bool exchange, const std::function<void()>& work,
+                         Seconds wait = {});
   void CheckAllCame(const Vote& mine, const std::vector<std::uint8_t>& came) const;
   void CheckAllAlike(const std::vector<Vote>& votes) const;
 
   const std::string group_;
   const int rank_;
   const int size_;
-  const Exchange exchange_;
+  Exchange exchange_;
   const bool binding_;
   const Seconds limit_;
-  std::uint64_t round_ = 0;
+  std::uint64_t settings_ = 0;
+  std::vector<std::uint64_t> daemons_ = {0};
+  int local_ranks_ = 1;
+  std::uint64_t round_ = 0;  // On this transport.
+  std::uint64_t exchanges_ = 0;
   bool rank_lost_ = false;
 };
 

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "client/src/messages.h"
 #include "common/packet_socket.h"
 
 namespace commpool::client {
@@ -19,12 +20,6 @@ std::string Serialize(const Request& request) {
   std::string payload(commpool__v1__session_request__get_packed_size(&request), '\0');
   commpool__v1__session_request__pack(&request, reinterpret_cast<std::uint8_t*>(payload.data()));
   return payload;
-}
-
-// A newer daemon may know codes that this library does not.
-Code ToCode(int code) {
-  const bool known = code >= 1 && code <= static_cast<int>(Code::kInternal);
-  return known ? static_cast<Code>(code) : Code::kInternal;
 }
 
 }  // namespace
@@ -48,20 +43,18 @@ Channel::Channel(std::filesystem::path socket)
   }
 }
 
-Reply Channel::Call(Request& request, Seconds limit, int fd) {
+Reply Channel::Call(Request& request, Wait wait, int fd) {
   {
     const std::lock_guard lock(mutex_);
     request.id = ++last_id_;
     calls_[request.id];
   }
-  Patience patience(limit);
   Reply reply;
   try {
-    Send(request, fd, patience);
-    reply = Await(request.id, patience);
+    Send(request, fd, std::max(wait.timeout, wait.silence));
+    reply = Await(request.id, wait);
   } catch (...) {
-    const std::lock_guard lock(mutex_);
-    calls_.erase(request.id);
+    GiveUp(request.id);
     throw;
   }
   if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
@@ -72,54 +65,75 @@ Reply Channel::Call(Request& request, Seconds limit, int fd) {
 
 void Channel::Shut() { ::shutdown(socket_.get(), SHUT_RDWR); }
 
-bool Channel::IsShut() const {
+bool Channel::AwaitShut(Seconds limit) const {
   pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};
-  return ::poll(&hang_up, 1, 0) > 0;
+  return ::poll(&hang_up, 1, static_cast<int>(Milliseconds(limit))) > 0;
 }
 
-void Channel::Send(const Request& request, int fd, Patience& patience) {
+// A request that cannot be sent ends the connection, so that the next one's recount makes up for
+// it.
+void Channel::Send(const Request& request, int fd, Seconds limit) {
   const std::string payload = Serialize(request);
-  for (;;) {
-    const Io result = SendPacket(socket_.get(), payload, fd);
+  for (Patience patience(limit);; Poll(socket_.get(), POLLOUT)) {
+    Io result = Io::kWouldBlock;
+    try {
+      result = SendPacket(socket_.get(), payload, fd);
+    } catch (const Failure& failure) {
+      Lose(failure.what());
+    }
     if (result == Io::kDone) return;
-    if (result == Io::kClosed) throw Gone();
-    if (patience.Spent()) throw Silent();
-    Poll(socket_.get(), POLLOUT);
+    if (result == Io::kClosed) Lose("it has hung up");
+    if (patience.Spent()) Lose("it has stopped reading");
   }
 }
 
-Reply Channel::Await(std::uint64_t id, Patience& patience) {
+Reply Channel::Await(std::uint64_t id, Wait wait) {
+  Patience timeout(wait.timeout);
+  Patience answer(wait.timeout + Wait::kAnswerLimit);
+  Patience silence(wait.silence);
   std::unique_lock lock(mutex_);
-  while (!calls_[id].message) {
-    if (patience.Spent()) {
-      calls_.erase(id);  // Under this lock, so that a late grant is refused and not lost.
-      throw Silent();
+  for (std::uint64_t replies = replies_;;) {
+    if (calls_[id].message) return std::move(calls_.extract(id).mapped());
+    if (std::exchange(replies, replies_) != replies_) silence = Patience(wait.silence);
+    const bool silent = silence.Spent();
+    if ((timeout.Spent() && silent) || answer.Spent()) {
+      throw DaemonSilent(Code::kUnavailable, "commpoold at ", path_,
+                         " did not answer in time: see whether it is stopped");
     }
     if (reading_) {
       changed_.wait_for(lock, Patience::kSlice);
-      continue;
+    } else {
+      reading_ = true;
+      lock.unlock();
+      std::optional<Reply> reply;
+      std::exception_ptr failure;
+      try {
+        reply = Read();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      lock.lock();
+      reading_ = false;
+      changed_.notify_all();
+      if (failure) std::rethrow_exception(failure);
+      if (reply) Deliver(std::move(*reply));
     }
-    reading_ = true;
-    lock.unlock();
-    std::optional<Reply> reply;
-    std::exception_ptr failure;
-    try {
-      reply = Read();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    lock.lock();
-    reading_ = false;
-    changed_.notify_all();
-    if (failure) std::rethrow_exception(failure);
-    if (!reply) continue;
-    if (const auto call = calls_.find(reply->message->id); call != calls_.end()) {
-      call->second = std::move(*reply);
-    } else if (reply->message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_GRANT) {
-      Refuse(reply->message->grant->lease_id);
+    if (wait.timeout > Seconds::zero() && !calls_[id].message) {
+      lock.unlock();
+      CheckInterrupt();
+      lock.lock();
     }
   }
-  return std::move(calls_.extract(id).mapped());
+}
+
+// REQUIRES: the lock is held.
+void Channel::Deliver(Reply reply) {
+  ++replies_;
+  if (const auto call = calls_.find(reply.message->id); call != calls_.end()) {
+    call->second = std::move(reply);
+  } else {
+    Refuse(reply);
+  }
 }
 
 std::optional<Reply> Channel::Read() {
@@ -127,47 +141,58 @@ std::optional<Reply> Channel::Read() {
   Packet packet;
   Io result = Io::kWouldBlock;
   Reply reply;
-  reply.fd = PrivateFd([&] {
-    result = ReceivePacket(socket_.get(), storage_, packet);
-    return std::move(packet.fd);
-  });
+  try {
+    reply.fd = PrivateFd([&] {
+      result = ReceivePacket(socket_.get(), storage_, packet);
+      return std::move(packet.fd);
+    });
+  } catch (const Failure& failure) {
+    Lose(failure.what());
+  }
   if (result == Io::kWouldBlock) return std::nullopt;
-  if (result == Io::kClosed) throw Gone();
+  if (result == Io::kClosed) Lose("it has hung up");
   reply.message.reset(commpool__v1__session_reply__unpack(
       nullptr, packet.payload.size(),
       reinterpret_cast<const std::uint8_t*>(packet.payload.data())));
   if (!reply.message || packet.too_long) {
-    Shut();
-    throw Failure(Code::kUnavailable, "what listens at ", path_,
-                  " does not speak commpool's session protocol");
+    Lose("what listens there does not speak commpool's session protocol");
   }
   return reply;
 }
 
-// Gives back a lease that came after its caller had given up. Nobody waits for the reply.
-void Channel::Refuse(std::uint64_t lease_id) {
-  Commpool__V1__SlabReturn slab = COMMPOOL__V1__SLAB_RETURN__INIT;
-  slab.lease_id = lease_id;
-  Commpool__V1__SlabReturn* slabs = &slab;
+void Channel::GiveUp(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const Reply reply = std::move(calls_.extract(id).mapped());
+  if (reply.message) return Refuse(reply);
+  Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
+  cancel.request_id = id;
+  COMMPOOL_REQUEST(CANCEL, cancel, cancel);
+  Post(request);
+}
+
+// Gives back a hold that came after its caller had given up. REQUIRES: the lock is held.
+void Channel::Refuse(const Reply& reply) {
+  if (reply.message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_GRANT) return;
+  auto returns = ToProto({{{LeaseId{reply.message->grant->lease_id}, /*unclean=*/false}}});
   Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
-  release.n_slabs = 1;
-  release.slabs = &slabs;
-  Request request = COMMPOOL__V1__SESSION_REQUEST__INIT;
+  returns.LendTo(release.slabs, release.n_slabs);
+  COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
+  Post(request);
+}
+
+// Sends a request whose reply nobody waits for. REQUIRES: the lock is held.
+void Channel::Post(Request& request) {
   request.id = ++last_id_;
-  request.call_case = COMMPOOL__V1__SESSION_REQUEST__CALL_RELEASE_SLABS;
-  request.release_slabs = &release;
-  SendPacket(socket_.get(), Serialize(request));
+  try {
+    Send(request, -1, {});
+  } catch (const ConnectionLost&) {  // NOLINT(bugprone-empty-catch): which has the same effect.
+  }
 }
 
-Failure Channel::Gone() const {
-  return Failure(Code::kUnavailable, "commpoold at ", path_,
-                 " has closed the session. Slabs already leased stay usable; for new ones, start "
-                 "it and connect again.");
-}
-
-Failure Channel::Silent() const {
-  return Failure(Code::kUnavailable, "commpoold at ", path_,
-                 " did not answer in time: see whether it is stopped");
+void Channel::Lose(std::string_view why) {
+  Shut();
+  throw ConnectionLost(Code::kUnavailable, "lost the connection to commpoold at ", path_, ": ",
+                       why);
 }
 
 }  // namespace commpool::client

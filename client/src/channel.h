@@ -28,6 +28,41 @@ struct Reply {
   PrivateFd fd;
 };
 
+// So that a call fits in one packet.
+inline constexpr std::size_t kMaxReturnsInCall = 2048;
+
+// How long a call may take. It is given up once its timeout has passed and nothing at all, not even
+// the answer to a heartbeat, has come from the daemon for `silence`.
+struct Wait {
+  // Longer than the daemon lets a request wait for its own work.
+  static constexpr Seconds kAnswerLimit{60};
+  static constexpr Seconds kBriefSilence{3};
+
+  // A caller who names no timeout would rather sit out a stall than fail.
+  static Wait For(Seconds timeout) {
+    return {timeout, timeout > Seconds::zero() ? kBriefSilence : kAnswerLimit};
+  }
+
+  Seconds timeout{};  // That the request carries. Only such a wait can be interrupted.
+  Seconds silence = kAnswerLimit;
+};
+
+// The connection has ended, and the call may or may not have taken effect.
+class ConnectionLost : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+// The request was sent, and has not been answered in time.
+class DaemonSilent : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+inline Failure NoFdToSpare() {
+  return Failure(Code::kInternal, "cannot receive an fd: this process has too many open files");
+}
+
 // Matches replies to requests. There is no reader thread: whichever caller is waiting reads for all
 // of them, so a call alone costs no thread switch. Thread-safe.
 class Channel {
@@ -36,23 +71,24 @@ class Channel {
   explicit Channel(std::filesystem::path socket);
 
   // Sends `request`, with `fd` unless that is -1, and waits for the reply. Throws the daemon's
-  // error, or kUnavailable if it is gone or silent for `limit`.
-  Reply Call(Request& request, Seconds limit, int fd = -1);
+  // error, ConnectionLost or DaemonSilent.
+  Reply Call(Request& request, Wait wait, int fd = -1);
 
   // Makes every call fail, those in progress too.
   void Shut();
   // Whether either side has ended the connection.
-  bool IsShut() const;
-
-  const std::filesystem::path& path() const { return path_; }
+  bool IsShut() const { return AwaitShut({}); }
+  bool AwaitShut(Seconds limit) const;
 
  private:
-  void Send(const Request& request, int fd, Patience& patience);
-  Reply Await(std::uint64_t id, Patience& patience);
+  void Send(const Request& request, int fd, Seconds limit);
+  Reply Await(std::uint64_t id, Wait wait);
+  void Deliver(Reply reply);
   std::optional<Reply> Read();
-  void Refuse(std::uint64_t lease_id);
-  Failure Gone() const;
-  Failure Silent() const;
+  void GiveUp(std::uint64_t id);
+  void Refuse(const Reply& reply);
+  void Post(Request& request);
+  [[noreturn]] void Lose(std::string_view why);
 
   const std::filesystem::path path_;
   const PrivateFd socket_;
@@ -62,6 +98,7 @@ class Channel {
   std::condition_variable changed_;
   bool reading_ = false;
   std::uint64_t last_id_ = 0;
+  std::uint64_t replies_ = 0;
   std::map<std::uint64_t, Reply> calls_;  // In progress. The message is null until it comes.
 };
 

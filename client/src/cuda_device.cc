@@ -37,7 +37,7 @@ class CudaMapping final : public Mapping {
 };
 
 // As ncclMemAlloc grants it: NCCL reaches a rank in the same process by plain pointers.
-std::vector<CUmemAccessDesc> AccessFor(CUdevice owner) {
+std::vector<CUmemAccessDesc> AccessFor(CUdevice owner, CUmemAccess_flags flags) {
   int count = 0;
   COMMPOOL_CUDA(cuDeviceGetCount, &count);
   std::vector<CUmemAccessDesc> access;
@@ -50,7 +50,7 @@ std::vector<CUmemAccessDesc> AccessFor(CUdevice owner) {
     CUmemAccessDesc& entry = access.emplace_back();
     entry.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     entry.location.id = device;
-    entry.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    entry.flags = flags;
   }
   return access;
 }
@@ -78,9 +78,12 @@ CudaDevice::CudaDevice(int ordinal) : ordinal_(ordinal), gpu_(FindGpu(ordinal)) 
 
 CudaDevice::~CudaDevice() { Cuda().cuDevicePrimaryCtxRelease(gpu_.device); }
 
-std::unique_ptr<Mapping> CudaDevice::Map(const GpuAllocation& allocation, Bytes size) const {
+std::unique_ptr<Mapping> CudaDevice::Map(const GpuAllocation& allocation, Bytes size,
+                                         Access access) const {
   auto mapping = std::make_unique<CudaMapping>(size, gpu_.granularity);
-  mapping->Map(allocation, AccessFor(gpu_.device));
+  mapping->Map(allocation,
+               AccessFor(gpu_.device, access == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                               : CU_MEM_ACCESS_FLAGS_PROT_READ));
   return mapping;
 }
 

@@ -38,7 +38,8 @@ class CudaDevice {
   int ordinal() const { return ordinal_; }
 
   // Maps the whole allocation, for this GPU and the peers that can reach it.
-  std::unique_ptr<Mapping> Map(const GpuAllocation& allocation, Bytes size) const;
+  std::unique_ptr<Mapping> Map(const GpuAllocation& allocation, Bytes size,
+                               Access access = Access::kWrite) const;
 
   // The re-export probe: whether the driver exports the memory behind `mapping`, as NCCL will ask
   // it to. If it does not, a window registration hangs, so this is asked first.

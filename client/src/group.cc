@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "client/src/advice.h"
 
@@ -48,7 +49,12 @@ Group::Group(std::shared_ptr<Session> session, GroupConfig config)
       slabs_(Open(std::move(session), config)),
       registrar_(config.mode, gpu_ ? &*gpu_ : nullptr, config.label.size, config.limit, slabs_,
                  *agreement_),
-      placement_(slabs_, registrar_, *agreement_, config.check) {}
+      placement_(slabs_, registrar_, *agreement_, config.check),
+      reporting_(slabs_.source().session->Report([this] {
+        const commpool_stats stats = Stats();
+        const GroupLabel& label = slabs_.source().group;
+        return GroupUse{label.id, label.rank, stats.live_bytes, stats.peak_live_bytes};
+      })) {}
 
 Group::Group(Bytes granularity)
     : name_("dry run"),
@@ -62,22 +68,18 @@ Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config)
     if (config.gpu && !gpu_) streams_.emplace(gpu_.emplace(*config.gpu));
   };
   GroupLabel& label = config.label;
-  if (config.exchange_communicator != nullptr) {
-    open_gpu();
-    config.exchange = ExchangeOverNccl(*gpu_, config.exchange_communicator, label.rank, label.size);
-  }
-  agreement_.emplace(name_, label.rank, label.size, std::move(config.exchange),
+  if (config.transport.communicator != nullptr) open_gpu();
+  agreement_.emplace(name_, label.rank, label.size,
+                     ExchangeOver(std::move(config.transport), label),
                      config.check || config.mode != Mode::kNone, config.limit);
   Hash settings;
   settings.Add(label.size).Add(config.gpu ? 1 : 0);
   settings.Add(static_cast<std::uint64_t>(config.mode)).Add(config.check ? 1 : 0);
   PoolInfo pool;
-  const Agreement::Opening opening = agreement_->Open(settings.value(), session->daemon_id(), [&] {
+  label.id = agreement_->Open(settings.value(), session->daemon_id(), [&] {
     open_gpu();
     pool = session->OpenPool(gpu_ ? gpu_->gpu().uuid : "host");
   });
-  label.id = opening.group_id;
-  local_ranks_ = opening.local_ranks;
   return {.session = std::move(session),
           .pool = std::move(pool),
           .group = label,
@@ -86,13 +88,22 @@ Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config)
           .stream_limit = config.limit};
 }
 
+Exchange Group::ExchangeOver(Transport transport, const GroupLabel& label) {
+  if (transport.communicator == nullptr) return std::move(transport.exchange);
+  if (transport.exchange || !gpu_) {
+    throw Failure(Code::kInvalidArgument,
+                  "exchange_communicator is for a GPU group that has no exchange callback");
+  }
+  return ExchangeOverNccl(*gpu_, transport.communicator, label.rank, label.size);
+}
+
 void Group::AddCommunicator(void* communicator, std::string name) {
   Lock lock = AwaitOpen();
   const Busy busy(*this, lock);
   if (!registrar_.Add(Communicator(communicator), std::move(name))) return;
   // A communicator with more ranks than share this daemon must leave the node.
   AdviseOnRegistration(registrar_.mode(), NcclVersion(),
-                       Communicator(communicator).Size() > local_ranks_);
+                       Communicator(communicator).Size() > agreement_->local_ranks());
 }
 
 void Group::Reserve(Bytes size, Seconds timeout) {
@@ -107,7 +118,7 @@ Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
   Lock lock = AwaitOpen();
   const bool in_graph = streams_ && streams_->IsCapturing(stream);
-  if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{.group = this});
+  if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
   // Straight into the handle: copying a ticket that was just written stalls the processor.
   if (in_graph || !placement_.TryAcquire(size, unused_->ticket)) {
     Ticket ticket{};
@@ -193,6 +204,57 @@ void Group::Unpin(void* stream) {
   if (closed_) Settle(std::move(lock));
 }
 
+void Group::Suspend() {
+  Lock lock = AwaitOpen();
+  RefuseInCapture("suspend");
+  const std::string live = DescribeLive();
+  const Busy busy(*this, lock);
+  placement_.Suspend([&] {
+    if (live.empty()) return;
+    throw Failure(Code::kFailedPrecondition, "cannot suspend group ", name_, ": ", live);
+  });
+}
+
+// Empty if nothing is.
+std::string Group::DescribeLive() const {
+  std::set<const Buffer*> unused;
+  for (const Buffer* buffer = unused_; buffer != nullptr; buffer = buffer->next_unused) {
+    unused.insert(buffer);
+  }
+  constexpr std::size_t kNamed = 3;
+  std::size_t count = 0;
+  std::string text;
+  for (const Buffer& buffer : handles_) {
+    if (unused.contains(&buffer) || ++count > kNamed) continue;
+    const Ticket& ticket = buffer.ticket;
+    text += Cat(count == 1 ? "" : "; ", "buffer ", ticket.serial + 1, " of ", ticket.size,
+                " bytes (", FormatBytes(ticket.size), "), at offset ", ticket.offset, " of slab ",
+                static_cast<std::uint64_t>(ticket.slab->id), ", is ",
+                buffer.in_graph ? "pinned by a CUDA graph" : "still live");
+  }
+  if (count > kNamed) text += Cat("; so are ", count - kNamed, " more");
+  if (count > 0) return Cat(text, ". Release each, and drop its tensors and views.");
+  if (!segments_ || segments_->bytes() == 0) return "";
+  return Cat("a MemPool still has ", FormatBytes(segments_->bytes()),
+             " of it. Destroy that first.");
+}
+
+void Group::Resume(Seconds timeout) {
+  Lock lock = AwaitOpen();
+  RefuseInCapture("resume");
+  const Busy busy(*this, lock);
+  placement_.Resume(timeout);
+}
+
+void Group::Rebind(Transport transport) {
+  Lock lock = AwaitOpen();
+  const Busy busy(*this, lock);
+  const Slabs::Source& source = slabs_.source();
+  agreement_->Reopen(ExchangeOver(std::move(transport), source.group),
+                     source.session ? source.session->daemon_id() : 0);
+  registrar_.Clear();
+}
+
 commpool_allocator Group::Allocator() {
   const Lock lock = AwaitOpen();
   if (!gpu_) throw Failure(Code::kUnsupported, "only a group on a GPU has a segment allocator");
@@ -225,7 +287,6 @@ commpool_stats Group::Stats() {
   birthplace_.Check();
   const Lock lock(mutex_);
   commpool_stats stats = busy_ == std::thread::id() ? placement_.Stats() : stats_before_busy_;
-  stats.local_ranks = local_ranks_;
   stats.pinned_buffers = pinned_.size();
   stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
@@ -270,7 +331,7 @@ void Group::RefuseInCapture(const char* call) const {
 void Group::GiveBack(Buffer& buffer) noexcept {
   if (!buffer.streams.empty()) {
     const bool ordered = !buffer.in_graph && Order(buffer, poison_);
-    if (buffer.in_graph) buffer.ticket.slab->captured = true;
+    if (buffer.in_graph) buffer.ticket.slab->discard = true;
     if (buffer.in_graph || (!ordered && !closed_)) return pinned_.push_back(&buffer);
     buffer.streams.clear();
   }

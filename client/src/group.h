@@ -6,19 +6,17 @@
 #include <mutex>
 #include <thread>
 
+#include "client/src/handle.h"
 #include "client/src/placement.h"
 #include "client/src/segments.h"
 
 namespace commpool::client {
 
-class Group;
-
-struct Buffer {
+struct Buffer : Handle {
   std::byte* data() const {
     return ticket.slab->data ? ticket.slab->data + ticket.offset : nullptr;
   }
 
-  Group* group;
   Ticket ticket{};
   // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
   // while the handle is unused.
@@ -27,14 +25,19 @@ struct Buffer {
   Buffer* next_unused = nullptr;
 };
 
+// How the ranks reach each other: by at most one of these.
+struct Transport {
+  Exchange exchange;
+  void* communicator = nullptr;
+};
+
 struct GroupConfig {
   GroupLabel label;
   std::optional<int> gpu;  // Its ordinal. None for the host.
   Mode mode = Mode::kNone;
   bool check = false;
   bool poison = false;
-  Exchange exchange;
-  void* exchange_communicator = nullptr;
+  Transport transport;
   Seconds limit{};
 };
 
@@ -60,6 +63,13 @@ class Group {
   void MarkStep();
   void Trim();
   void Unpin(void* stream);
+  void Suspend();
+  void Resume(Seconds timeout);
+  void Rebind(Transport transport);
+  bool IsRevoked(const Buffer& buffer) const {
+    birthplace_.Check();
+    return slabs_.IsRevoked(*buffer.ticket.slab);
+  }
   commpool_allocator Allocator();
   void Close(bool deregister);
   void Destroy() noexcept;
@@ -74,6 +84,8 @@ class Group {
   ~Group() = default;
 
   Slabs::Source Open(std::shared_ptr<Session> session, GroupConfig& config);
+  Exchange ExchangeOver(Transport transport, const GroupLabel& label);
+  std::string DescribeLive() const;
   // These three are on the path of every buffer.
   [[gnu::always_inline]] inline Lock AwaitIdle();
   [[gnu::always_inline]] inline Lock AwaitOpen();
@@ -89,7 +101,6 @@ class Group {
   const Birthplace birthplace_;
   const std::string name_;
   const bool poison_ = false;
-  int local_ranks_ = 1;
   std::optional<CudaDevice> gpu_;
   std::optional<StreamOrder> streams_;
   std::optional<Agreement> agreement_;
@@ -108,6 +119,7 @@ class Group {
   Buffer* unused_ = nullptr;
   bool closed_ = false;
   bool destroyed_ = false;
+  std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.
 };
 
 }  // namespace commpool::client

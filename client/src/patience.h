@@ -2,8 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <thread>
+
+#include "common/failure.h"
 
 namespace commpool::client {
 
@@ -28,6 +31,33 @@ class Patience {
  private:
   Seconds left_;
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+// See commpool_set_interrupt_handler.
+inline std::atomic<int (*)()> interrupt_handler{nullptr};
+
+// Throws if the application wants this thread's wait to end. REQUIRES: no lock is held.
+inline void CheckInterrupt() {
+  const auto handler = interrupt_handler.load();
+  if (handler != nullptr && handler() != 0) {
+    throw Failure(Code::kTimeout, "the wait was interrupted");
+  }
+}
+
+// What is left of one timeout that several waits share.
+class Countdown {
+ public:
+  explicit Countdown(Seconds timeout) : timeout_(timeout) {}
+
+  bool over() const { return Passed() >= timeout_; }
+  // 0 only if the timeout was, since to the daemon 0 means that the caller does not wait.
+  Seconds left() const { return std::min(timeout_, std::max(timeout_ - Passed(), Seconds(0.001))); }
+
+ private:
+  Seconds Passed() const { return std::chrono::steady_clock::now() - start_; }
+
+  Seconds timeout_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
 // Polls `done` until it is true, or returns false after `limit`. For CUDA and NCCL, whose own waits

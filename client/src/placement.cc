@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "client/src/admission.h"
+
 namespace commpool::client {
 
 bool Placement::TryAcquire(Bytes size, Ticket& ticket) {
@@ -22,8 +24,14 @@ bool Placement::TryAcquire(Bytes size, Ticket& ticket) {
 }
 
 Ticket Placement::Acquire(Bytes size, Seconds timeout) {
+  RefuseIfSuspended("acquire");
   HeedRevocations();
   const Bytes span = RoundUp(size, kAlignment);
+  std::optional<Admission> admission;
+  if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
+      counts_.acquires == acquires_at_trim_) {
+    admission.emplace(slabs_, agreement_, RoundUp(size, slabs_.pool().granularity), timeout);
+  }
   const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
   std::optional<Range> range = reserved_.Take(span);
   if (node != Plan::kNone && !plan_.IsCarried(node)) {
@@ -97,6 +105,10 @@ void Placement::Release(const Ticket& ticket) {
 
 Range Placement::TakeLoose(Bytes size, Seconds timeout) {
   if (const std::optional<Range> range = loose_.Take(size)) return *range;
+  const Countdown countdown(timeout);
+  slabs_.AwaitDaemon(timeout);
+  // A rank that waited alone could hold up its own group's peers, and they another group's.
+  timeout = agreement_.connected() ? Seconds::zero() : countdown.left();
   const LooseArena::Growth best = loose_.Grow(size);
   const LooseArena::Growth least = loose_.GrowLeast(size);
   try {
@@ -166,10 +178,14 @@ commpool_stats Placement::Stats() const {
     stats.registered_bytes += took ? slab.size : 0;
     stats.deposited_slabs += slab.origin == Origin::kClient ? 1 : 0;
   }
+  stats.local_ranks = agreement_.local_ranks();
   stats.communicators = registrar_.communicators();
   stats.daemon_calls = slabs_.daemon_calls();
   stats.registrations = registrar_.registrations();
   stats.exchanges = agreement_.exchanges();
+  if (parked_) {
+    for (const Parked::Shape& slab : parked_->slabs) stats.suspended_bytes += slab.size;
+  }
   return stats;
 }
 

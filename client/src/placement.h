@@ -48,12 +48,27 @@ class Placement {
   void MarkStep();
   void Trim();
   void Close(bool deregister);
+  // `check` throws if this rank cannot.
+  void Suspend(const std::function<void()>& check);
+  void Resume(Seconds timeout);
 
-  // All but `struct_size` and `local_ranks`.
+  // All but `struct_size`, and what only the Group knows.
   commpool_stats Stats() const;
   const std::vector<Plan::Entry>& plan() const { return plan_.entries(); }
 
  private:
+  // What a suspended group had, and takes again.
+  struct Parked {
+    struct Shape {
+      Bytes size;
+      Role role;
+      bool of_plan;
+    };
+
+    std::vector<Shape> slabs;
+    bool following = false;
+  };
+
   // In placement.cc: buffers.
   [[gnu::always_inline]] inline Ticket Issue(Slab& slab, Bytes offset, Bytes size,
                                              Plan::NodeId node);
@@ -75,6 +90,9 @@ class Placement {
   void DeregisterSpent();
   void CleanUpAfterFailure();
 
+  // In placement_turns.cc: taking turns with other processes.
+  void RefuseIfSuspended(const char* call) const;
+
   Slabs& slabs_;
   Registrar& registrar_;
   Agreement& agreement_;
@@ -93,6 +111,8 @@ class Placement {
   Hash layout_;  // Of this step's sizes, and its offsets outside the loose arena.
   unsigned revocations_heeded_ = 0;
   bool sweep_due_ = false;
+  std::uint64_t acquires_at_trim_ = 0;
+  std::optional<Parked> parked_;
   commpool_stats counts_{};
 };
 

@@ -1,16 +1,24 @@
 // The part of Placement that every rank runs at the same point: reserve, mark_step, trim and close.
 #include <algorithm>
 
+#include "client/src/admission.h"
 #include "client/src/placement.h"
 
 namespace commpool::client {
 
 void Placement::Reserve(Bytes size, Seconds timeout) {
+  RefuseIfSuspended("reserve");
   HeedRevocations();
   agreement_.Together({.topic = Topic::kReserve, .size = size, .layout = recorder_.sequence()});
   const Bytes whole = RoundUp(size, slabs_.pool().granularity);
   if (slabs_.MightLease(whole)) Retire(loose_.Empty());
+  std::optional<Admission> admission;
+  if (timeout > Seconds::zero() && agreement_.connected()) {
+    DeregisterSpent();
+    admission.emplace(slabs_, agreement_, whole, std::exchange(timeout, Seconds::zero()));
+  }
   Slab& slab = Establish(whole, timeout);
+  admission.reset();
   slab.role = Role::kReserved;
   reserved_.Add(slab.id, slab.size);
   ++reserved_slabs_;
@@ -22,6 +30,7 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
 }
 
 void Placement::MarkStep() {
+  RefuseIfSuspended("mark a step");
   HeedRevocations();
   const Claim claim{
       .topic = Topic::kStep, .sequence = recorder_.sequence(), .layout = layout_.value()};
@@ -47,8 +56,7 @@ void Placement::MarkStep() {
         return slab.laid_out() ? registrar_.Owes(slab) : slab.spent() && slab.registered;
       });
   if ((must_meet || !agreement_.binding()) && Convene(claim)) replan = false;
-  // Without a daemon, the slabs in hand are worth more than a plan.
-  if (replan && (agreement_.binding() || slabs_.MightLease(1))) Replan();
+  if (replan) Replan();
   DeregisterSpent();
   slabs_.Sweep();
   RegisterLateCommunicators();
@@ -59,6 +67,8 @@ void Placement::Trim() {
   Convene({.topic = Topic::kTrim, .sequence = recorder_.sequence(), .layout = layout_.value()});
   DropPlan();
   learner_ = {};
+  if (parked_) parked_.emplace();
+  acquires_at_trim_ = counts_.acquires;
   for (Slab* slab : slabs_.Where([](const Slab& s) { return s.live == 0; })) Retire(*slab);
   BeginStep();
   DeregisterSpent();
@@ -66,6 +76,7 @@ void Placement::Trim() {
 }
 
 void Placement::Close(bool deregister) {
+  parked_.reset();
   DropPlan();
   for (Slab* slab : slabs_.Where([](const Slab&) { return true; })) Retire(*slab);
   const auto registered = slabs_.Where([](const Slab& slab) { return slab.registered; });
@@ -122,9 +133,14 @@ bool Placement::Convene(Claim claim) {
 }
 
 void Placement::Replan() {
+  // Without a daemon, on any rank, the slabs in hand are worth more than a plan.
+  const bool no_daemon = !slabs_.MightLease(1);
+  if (no_daemon && !agreement_.binding()) return;
   Plan plan = learner_.MakePlan();
   const Bytes size = RoundUp(plan.extent(), slabs_.pool().granularity);
-  agreement_.Together({.topic = Topic::kPlan, .size = size, .layout = plan.hash()});
+  if (agreement_.Any({.topic = Topic::kPlan, .size = size, .layout = plan.hash()}, no_daemon)) {
+    return learner_.Invalidate();
+  }
   // A slab that fits the new plan to within 1% saves a lease and a registration.
   const bool fits = following_ && size <= plan_slab_->size && plan_slab_->size - size <= size / 128;
   if (!fits) DropPlan();

@@ -1,6 +1,7 @@
 // What the library must know of its process: whether it has forked, and whether it is exiting.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <concepts>
 #include <mutex>
@@ -51,6 +52,15 @@ class PrivateFd {
   explicit PrivateFd(std::invocable auto open) {
     const auto no_fork = HoldOffFork();
     Track(open());
+  }
+
+  // The same for an `open` that returns an array.
+  static auto Several(std::invocable auto open) {
+    std::array<PrivateFd, std::tuple_size_v<decltype(open())>> owned;
+    const auto no_fork = HoldOffFork();
+    auto fds = open();
+    for (std::size_t i = 0; i < fds.size(); ++i) owned[i].Track(std::move(fds[i]));
+    return owned;
   }
 
   PrivateFd(PrivateFd&& other) noexcept = default;

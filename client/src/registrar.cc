@@ -79,6 +79,12 @@ void Registrar::Deregister(const std::vector<Slab*>& slabs) {
   for (Slab* slab : slabs) slab->registered = false;
 }
 
+void Registrar::Clear() {
+  for (Slab* slab : slabs_.Where([](const Slab& s) { return s.registered; })) Abandon(*slab);
+  communicators_.clear();
+  names_.clear();
+}
+
 void Registrar::Abandon(Slab& slab) {
   slab.mapping->RetireAddresses();
   slab.registrations.clear();

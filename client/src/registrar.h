@@ -37,6 +37,9 @@ class Registrar {
   // gone. They end with their communicators.
   static void Abandon(Slab& slab);
 
+  // Forgets every communicator, and abandons the registrations with them.
+  void Clear();
+
   Mode mode() const { return mode_; }
   bool enabled() const { return mode_ != Mode::kNone; }
   std::size_t communicators() const { return communicators_.size(); }

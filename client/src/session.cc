@@ -1,62 +1,20 @@
 #include "client/src/session.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 
 #include <algorithm>
-#include <cmath>
 #include <csignal>
 
-#include "common/packet_socket.h"
+#include "client/src/calls.h"
+#include "client/src/messages.h"
 #include "common/paths.h"
 
 namespace commpool::client {
-namespace {
 
-// How long the daemon may take over a call, on top of any wait for room. Freeing 100 GiB of host
-// pages takes it about 20 s.
-constexpr Seconds kAnswerLimit{60};
-constexpr Seconds kGreetingLimit{10};
-constexpr Seconds kGoodbyeLimit{2};
+using Attempt = Link::Attempt;
 
-// protobuf-c's messages only borrow their fields, and packing does not write to them.
-char* Borrow(const std::string& text) { return const_cast<char*>(text.c_str()); }
-
-ProtobufCBinaryData BorrowBytes(const std::string& text) {
-  return {text.size(), reinterpret_cast<std::uint8_t*>(Borrow(text))};
-}
-
-// A repeated SlabReturn field.
-struct Returns {
-  explicit Returns(std::span<const SlabReturn> slabs) : messages(slabs.size()) {
-    for (std::size_t i = 0; i < slabs.size(); ++i) {
-      commpool__v1__slab_return__init(&messages[i]);
-      messages[i].lease_id = static_cast<std::uint64_t>(slabs[i].lease);
-      messages[i].unclean = slabs[i].unclean ? 1 : 0;
-      pointers.push_back(&messages[i]);
-    }
-  }
-
-  std::vector<Commpool__V1__SlabReturn> messages;
-  std::vector<Commpool__V1__SlabReturn*> pointers;
-};
-
-void Expect(const Reply& reply, Commpool__V1__SessionReply__ResultCase result) {
-  if (reply.message->result_case != result) {
-    throw Failure(Code::kUnavailable, "commpoold answered with the wrong kind of reply");
-  }
-}
-
-}  // namespace
-
-// Declares `request`, with `body` as its call.
-#define COMMPOOL_REQUEST(CASE, field, body)                       \
-  Request request = COMMPOOL__V1__SESSION_REQUEST__INIT;          \
-  request.call_case = COMMPOOL__V1__SESSION_REQUEST__CALL_##CASE; \
-  request.field = &(body)
-
-Session::Session(const std::filesystem::path& dir) : channel_(ClientSocketPath(dir)) {
-  Greet();
+Session::Session(const std::filesystem::path& dir)
+    : link_(std::make_shared<Link>(ClientSocketPath(dir))) {
   // The thread starts with every signal blocked, so that they go to the application's threads.
   sigset_t all;
   sigset_t before;
@@ -64,146 +22,202 @@ Session::Session(const std::filesystem::path& dir) : channel_(ClientSocketPath(d
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
       &before, [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  heartbeat_ = std::thread(&Session::KeepAlive, this);
+  thread_ = std::thread([link = link_] {
+    ::pthread_setname_np(::pthread_self(), "commpool-beat");
+    link->Run();
+  });
 }
 
-Session::~Session() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  stop_requested_.notify_one();
-  try {
-    Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
-    COMMPOOL_REQUEST(GOODBYE, goodbye, goodbye);
-    channel_.Call(request, kGoodbyeLimit);
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): a daemon that is gone needs none.
-  }
-  channel_.Shut();
-  heartbeat_.join();
+Session::~Session() { link_->Close() ? thread_.join() : thread_.detach(); }
+
+PoolInfo Session::OpenPool(const std::string& name, Seconds timeout) {
+  PoolInfo pool;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    pool = calls::OpenPool(attempt.channel, name, attempt.wait);
+    link_->Remember(name);
+  });
+  return pool;
 }
 
-void Session::Greet() {
-  Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
-  hello.protocol_version = kProtocolVersion;
-  COMMPOOL_REQUEST(HELLO, hello, hello);
-  const Reply reply = channel_.Call(request, kGreetingLimit);
-  Expect(reply, COMMPOOL__V1__SESSION_REPLY__RESULT_WELCOME);
-  const Commpool__V1__Welcome& welcome = *reply.message->welcome;
-  if (welcome.protocol_version < kProtocolVersion) {
-    throw Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", channel_.path(),
-                  " is older than this library: it speaks session protocol version ",
-                  welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
-                  kProtocolVersion, ". Upgrade the daemon.");
-  }
-  daemon_id_ = welcome.daemon_id;
-  // Three beats can be late before a lease expires, and a revocation is heard within a second.
-  beat_interval_ =
-      Seconds(std::clamp(static_cast<double>(welcome.lease_ttl_ms) / 4000, 0.005, 1.0));
-}
-
-void Session::KeepAlive() {
-  ::pthread_setname_np(::pthread_self(), "commpool-beat");
-  std::unique_lock lock(mutex_);
-  while (!stop_requested_.wait_for(lock, beat_interval_, [this] { return stopping_; })) {
-    lock.unlock();
-    try {
-      Beat();
-    } catch (const std::exception&) {
-      if (channel_.IsShut()) return;  // Steady steps do not need the daemon, so training goes on.
+Grant Session::Lease(const std::string& pool, const GroupLabel& group, const SlabOrder& order,
+                     Seconds timeout) {
+  std::vector<SlabReturn> traded;
+  const std::uint64_t connection = link_->Forget(order.trade, traded);
+  Grant grant;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    if (attempt.connection != connection) traded.clear();
+    auto trade = ToProto(traded);
+    Commpool__V1__GroupLabel label = Borrow(group);
+    Commpool__V1__LeaseSlab lease = COMMPOOL__V1__LEASE_SLAB__INIT;
+    lease.pool = Borrow(pool);
+    lease.size_bytes = order.size;
+    lease.group = &label;
+    lease.origin = order.origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
+                                                   : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT;
+    lease.timeout_ms = Milliseconds(attempt.wait.timeout);
+    trade.LendTo(lease.trade, lease.n_trade);
+    if (order.claim) {
+      lease.claim_id =
+          static_cast<std::uint64_t>(link_->holds().Find(*order.claim).value_or(LeaseId{}));
     }
-    lock.lock();
-  }
+    COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
+    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
+  });
+  return grant;
 }
 
-void Session::Beat() {
-  Commpool__V1__Heartbeat heartbeat = COMMPOOL__V1__HEARTBEAT__INIT;
-  COMMPOOL_REQUEST(HEARTBEAT, heartbeat, heartbeat);
-  const Reply reply = channel_.Call(request, kAnswerLimit);
-  Expect(reply, COMMPOOL__V1__SESSION_REPLY__RESULT_NEWS);
-  const Commpool__V1__News& news = *reply.message->news;
-  std::vector<std::uint64_t> revoked(news.revoked_lease_ids,
-                                     news.revoked_lease_ids + news.n_revoked_lease_ids);
-  std::ranges::sort(revoked);
-  const std::lock_guard lock(mutex_);
-  if (revoked == revoked_) return;
-  revoked_ = std::move(revoked);
-  ++revocations_;
-}
-
-bool Session::IsRevoked(LeaseId lease) {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::binary_search(revoked_, static_cast<std::uint64_t>(lease));
-}
-
-PoolInfo Session::OpenPool(const std::string& name) {
-  Commpool__V1__OpenPool open = COMMPOOL__V1__OPEN_POOL__INIT;
-  open.pool = Borrow(name);
-  COMMPOOL_REQUEST(OPEN_POOL, open_pool, open);
-  const Reply reply = channel_.Call(request, kAnswerLimit);
-  Expect(reply, COMMPOOL__V1__SESSION_REPLY__RESULT_POOL);
-  const Commpool__V1__PoolAccess& access = *reply.message->pool;
-  if (*access.device_node != '\0') {
-    const PrivateFd node([&] {
-      return Fd(CheckErrno(::open(access.device_node, O_RDWR | O_CLOEXEC | O_NOCTTY),
-                           "cannot lease on ", name, " without opening ", access.device_node));
-    });
-    channel_.Call(request, kAnswerLimit, node.get());
-  }
-  return {name, access.granularity_bytes, access.limit_bytes};
-}
-
-Grant Session::Lease(const std::string& pool, Bytes size, const GroupLabel& group, Origin origin,
-                     std::span<const SlabReturn> trade, Seconds timeout) {
-  Commpool__V1__GroupLabel label = COMMPOOL__V1__GROUP_LABEL__INIT;
-  label.id = group.id;
-  label.name = BorrowBytes(group.name);
-  label.job = BorrowBytes(group.job);
-  label.rank = group.rank;
-  label.size = group.size;
-  Returns returns(trade);
-  Commpool__V1__LeaseSlab lease = COMMPOOL__V1__LEASE_SLAB__INIT;
-  lease.pool = Borrow(pool);
-  lease.size_bytes = size;
-  lease.group = &label;
-  lease.origin = origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
-                                           : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT;
-  lease.timeout_ms = static_cast<std::uint64_t>(std::ceil(timeout.count() * 1000));
-  lease.n_trade = trade.size();
-  lease.trade = returns.pointers.data();
-  COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
-  Reply reply = channel_.Call(request, timeout + kAnswerLimit);
-  Expect(reply, COMMPOOL__V1__SESSION_REPLY__RESULT_GRANT);
-  return {LeaseId{reply.message->grant->lease_id}, std::move(reply.fd)};
-}
-
+// In these two, a lease that the daemon has lost is only counted, so it has nothing to be told.
 void Session::Deposit(LeaseId lease, int fd) {
-  Commpool__V1__DepositSlab deposit = COMMPOOL__V1__DEPOSIT_SLAB__INIT;
-  deposit.lease_id = static_cast<std::uint64_t>(lease);
-  COMMPOOL_REQUEST(DEPOSIT_SLAB, deposit_slab, deposit);
-  channel_.Call(request, kAnswerLimit, fd);
+  link_->Call({}, [&](const Attempt& attempt) {
+    try {
+      if (const auto id = link_->holds().Find(lease)) calls::Deposit(attempt.channel, *id, fd);
+    } catch (const Failure& failure) {
+      if (!attempt.again || failure.code() != Code::kFailedPrecondition) throw;
+    }
+  });
 }
 
 void Session::AnnounceRegistration(LeaseId lease, Mode mode,
                                    std::span<const std::string> communicators) {
   std::vector<ProtobufCBinaryData> names(communicators.size());
   std::ranges::transform(communicators, names.begin(), BorrowBytes);
-  Commpool__V1__RegisterSlab announcement = COMMPOOL__V1__REGISTER_SLAB__INIT;
-  announcement.lease_id = static_cast<std::uint64_t>(lease);
-  announcement.registration = static_cast<Commpool__V1__Registration>(mode);
-  announcement.n_communicators = names.size();
-  announcement.communicators = names.data();
-  COMMPOOL_REQUEST(REGISTER_SLAB, register_slab, announcement);
-  channel_.Call(request, kAnswerLimit);
+  link_->Call({}, [&](const Attempt& attempt) {
+    const std::optional<LeaseId> id = link_->holds().Find(lease);
+    if (!id) return;
+    Commpool__V1__RegisterSlab announcement = COMMPOOL__V1__REGISTER_SLAB__INIT;
+    announcement.lease_id = static_cast<std::uint64_t>(*id);
+    announcement.registration = static_cast<Commpool__V1__Registration>(mode);
+    announcement.n_communicators = names.size();
+    announcement.communicators = names.data();
+    COMMPOOL_REQUEST(REGISTER_SLAB, register_slab, announcement);
+    attempt.channel.Call(request, attempt.wait);
+  });
 }
 
-void Session::Release(std::span<const SlabReturn> slabs) {
-  Returns returns(slabs);
-  Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
-  release.n_slabs = slabs.size();
-  release.slabs = returns.pointers.data();
-  COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
-  channel_.Call(request, kAnswerLimit);
+LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group, Party party,
+                       Seconds timeout) {
+  LeaseId hold{};
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    const LeaseId id = calls::ClaimRoom(attempt.channel, pool, size, group, party, attempt.wait);
+    hold = link_->holds().Add({id, pool, size, group});
+  });
+  return hold;
+}
+
+Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,
+                      std::optional<Seconds> ttl, Seconds timeout) {
+  Grant grant;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
+    create.pool = Borrow(pool);
+    create.name = BorrowBytes(name);
+    create.size_bytes = size;
+    create.timeout_ms = Milliseconds(attempt.wait.timeout);
+    create.ttl_ms = Milliseconds(ttl.value_or(Seconds::zero()));
+    create.handoff = ttl ? 0 : 1;
+    COMMPOOL_REQUEST(CREATE_BUFFER, create_buffer, create);
+    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
+  });
+  return grant;
+}
+
+void Session::Publish(LeaseId lease, int door, bool writable, Seconds timeout) {
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    const std::optional<LeaseId> id = link_->holds().Find(lease);
+    if (!id) {
+      throw Failure(Code::kUnavailable,
+                    "cannot publish the buffer: the daemon restarted without its record, and no "
+                    "longer knows the name. Create it again.");
+    }
+    Commpool__V1__PublishBuffer publish = COMMPOOL__V1__PUBLISH_BUFFER__INIT;
+    publish.lease_id = static_cast<std::uint64_t>(*id);
+    publish.writable = writable ? 1 : 0;
+    COMMPOOL_REQUEST(PUBLISH_BUFFER, publish_buffer, publish);
+    attempt.channel.Call(request, attempt.wait, door);
+  });
+}
+
+Grant Session::Open(const std::string& pool, const std::string& name, OpenMode mode,
+                    Seconds timeout) {
+  Grant grant;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    Commpool__V1__OpenBuffer open = COMMPOOL__V1__OPEN_BUFFER__INIT;
+    open.pool = Borrow(pool);
+    open.name = BorrowBytes(name);
+    open.mode = static_cast<Commpool__V1__OpenMode>(mode);
+    open.timeout_ms = Milliseconds(attempt.wait.timeout);
+    COMMPOOL_REQUEST(OPEN_BUFFER, open_buffer, open);
+    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
+  });
+  return grant;
+}
+
+PrivateFd Session::FetchDoor(LeaseId lease, Seconds timeout) {
+  PrivateFd door;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    Commpool__V1__FetchDoor fetch = COMMPOOL__V1__FETCH_DOOR__INIT;
+    fetch.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
+    COMMPOOL_REQUEST(FETCH_DOOR, fetch_door, fetch);
+    try {
+      door = attempt.channel.Call(request, attempt.wait).fd;
+      if (!door) throw NoFdToSpare();
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kNotFound) throw;
+    }
+  });
+  return door;
+}
+
+namespace {
+
+void CallUnlink(Channel& channel, const std::string& pool, const std::string& name, LeaseId only,
+                Wait wait, bool must_exist) {
+  Commpool__V1__UnlinkBuffer unlink = COMMPOOL__V1__UNLINK_BUFFER__INIT;
+  unlink.pool = Borrow(pool);
+  unlink.name = BorrowBytes(name);
+  unlink.lease_id = static_cast<std::uint64_t>(only);
+  COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
+  try {
+    channel.Call(request, wait);
+  } catch (const Failure& failure) {
+    if (must_exist || failure.code() != Code::kNotFound) throw;
+  }
+}
+
+}  // namespace
+
+void Session::Unlink(const std::string& pool, const std::string& name) {
+  link_->Call({}, [&](const Attempt& attempt) {
+    CallUnlink(attempt.channel, pool, name, {}, attempt.wait, /*must_exist=*/!attempt.again);
+  });
+}
+
+void Session::TryUnlink(const std::string& pool, const std::string& name, LeaseId lease) noexcept {
+  link_->CallNow(link_->connection(), [&](Channel& channel) {
+    if (const std::optional<LeaseId> id = link_->holds().Find(lease)) {
+      CallUnlink(channel, pool, name, *id, {.silence = Wait::kBriefSilence}, /*must_exist=*/false);
+    }
+  });
+}
+
+void Session::Release(std::span<const SlabReturn> slabs) noexcept {
+  std::vector<SlabReturn> returns;
+  link_->CallNow(link_->Forget(slabs, returns),
+                 [&](Channel& channel) { calls::Release(channel, returns); });
+}
+
+void Session::AwaitDaemon(Seconds timeout) {
+  link_->Call(timeout, [](const Attempt& attempt) {
+    if (attempt.channel.IsShut()) throw ConnectionLost(Code::kUnavailable, "commpoold is gone");
+  });
+}
+
+Grant Session::Accept(Reply reply, const std::string& pool, const GroupLabel& group, bool named) {
+  const auto& granted = COMMPOOL_RESULT(GRANT, grant, reply);
+  const auto fd = reply.fd ? std::make_shared<const PrivateFd>(std::move(reply.fd)) : nullptr;
+  const LeaseId hold = link_->holds().Add(
+      {LeaseId{granted.lease_id}, pool, granted.size_bytes, group, named ? fd : nullptr});
+  return {hold, fd, granted.size_bytes, granted.length_bytes, granted.read_only != 0};
 }
 
 }  // namespace commpool::client

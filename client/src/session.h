@@ -1,89 +1,84 @@
 // The client's side of session.proto.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <thread>
-#include <vector>
 
-#include "client/src/channel.h"
-#include "common/bytes.h"
+#include "client/src/link.h"
 
 namespace commpool::client {
 
-enum class LeaseId : std::uint64_t {};
-
-enum class Origin { kDaemon, kClient };
-
-// The numbers are those of commpool_registration and of session.proto.
-enum class Mode { kNone = 1, kLocal = 2, kSymmetric = 3 };
-
-struct GroupLabel {
-  std::uint64_t id = 0;
-  std::string name;
-  std::string job;
-  int rank = 0;
-  int size = 1;
-};
-
-struct PoolInfo {
-  std::string name;
-  Bytes granularity = 0;
-  Bytes limit = 0;
-};
-
-struct SlabReturn {
-  LeaseId lease;
-  bool unclean;
-};
-
 struct Grant {
   LeaseId lease;
-  PrivateFd fd;  // Empty for Origin::kClient, or if this process had no fd to spare.
+  // Empty for Origin::kClient, or if this process had no fd to spare.
+  std::shared_ptr<const PrivateFd> fd;
+  Bytes size = 0;
+  Bytes length = 0;  // As its creator asked.
+  bool read_only = false;
 };
 
-// One connection to the daemon, with the thread that keeps its leases alive. Thread-safe.
+// A session with the daemon, and the thread that keeps it alive, through restarts too. A call that
+// takes a timeout waits that long for the daemon as well; see Link::Call. Thread-safe.
 class Session {
  public:
+  struct SlabOrder {
+    Bytes size;
+    Origin origin = Origin::kDaemon;
+    std::span<const SlabReturn> trade;  // These end first, even if the new lease is refused.
+    std::optional<LeaseId> claim;       // This shrinks first.
+  };
+
   explicit Session(const std::filesystem::path& dir);
   ~Session();
 
-  std::uint64_t daemon_id() const { return daemon_id_; }
+  std::uint64_t daemon_id() const { return link_->daemon_id(); }
 
-  // Shows the daemon an fd of the device where it asks for one.
-  PoolInfo OpenPool(const std::string& name);
+  PoolInfo OpenPool(const std::string& name, Seconds timeout = {});
 
-  // The leases in `trade` end first, even if the new one is refused.
-  Grant Lease(const std::string& pool, Bytes size, const GroupLabel& group, Origin origin,
-              std::span<const SlabReturn> trade, Seconds timeout);
+  Grant Lease(const std::string& pool, const GroupLabel& group, const SlabOrder& order,
+              Seconds timeout);
   void Deposit(LeaseId lease, int fd);
   void AnnounceRegistration(LeaseId lease, Mode mode, std::span<const std::string> communicators);
-  void Release(std::span<const SlabReturn> slabs);
 
-  // False once the daemon is gone.
-  bool reachable() const { return !channel_.IsShut(); }
+  LeaseId Claim(const std::string& pool, Bytes size, const GroupLabel& group, Party party,
+                Seconds timeout);
 
-  // Changes whenever the set of revoked leases does. Cheap enough for every acquire.
-  unsigned revocations() const { return revocations_.load(std::memory_order_relaxed); }
-  bool IsRevoked(LeaseId lease);
+  // With no `ttl`, the slab is for a hand-off, which is published with its `door`.
+  Grant Create(const std::string& pool, const std::string& name, Bytes size,
+               std::optional<Seconds> ttl, Seconds timeout);
+  void Publish(LeaseId lease, int door = -1, bool writable = false, Seconds timeout = {});
+  Grant Open(const std::string& pool, const std::string& name, OpenMode mode, Seconds timeout);
+  // Empty once the hand-off takes no more readers.
+  PrivateFd FetchDoor(LeaseId lease, Seconds timeout);
+  void Unlink(const std::string& pool, const std::string& name);
+  // Unlinks only this lease, and only if the daemon is there.
+  void TryUnlink(const std::string& pool, const std::string& name, LeaseId lease) noexcept;
+
+  // A daemon that is away hears of it when it is back.
+  void Release(std::span<const SlabReturn> slabs) noexcept;
+
+  bool reachable() const { return link_->connected(); }
+  // Returns once it is, or throws kUnavailable.
+  void AwaitDaemon(Seconds timeout);
+  // Changes with each new connection.
+  std::uint64_t connection() const { return link_->connection(); }
+
+  unsigned revocations() const { return link_->holds().revocations(); }
+  bool IsRevoked(LeaseId lease) const { return link_->holds().IsRevoked(lease); }
+
+  // As Link::Report. Destroy the result before the session.
+  [[nodiscard]] std::shared_ptr<void> Report(Link::Reporter reporter) {
+    return link_->Report(std::move(reporter));
+  }
 
  private:
-  void Greet();
-  void KeepAlive();
-  void Beat();
+  Grant Accept(Reply reply, const std::string& pool, const GroupLabel& group, bool named);
 
-  Channel channel_;
-  std::uint64_t daemon_id_ = 0;
-  Seconds beat_interval_{};
-  std::atomic<unsigned> revocations_{0};
-
-  std::mutex mutex_;
-  std::condition_variable stop_requested_;
-  bool stopping_ = false;
-  std::vector<std::uint64_t> revoked_;  // Sorted.
-  std::thread heartbeat_;
+  const std::shared_ptr<Link> link_;
+  std::thread thread_;
 };
 
 }  // namespace commpool::client

@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace commpool::client {
-namespace {
-
-// So that a call fits in one packet.
-constexpr std::size_t kMaxReturnsInCall = 2048;
-
-}  // namespace
 
 Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
   if (frozen_) {
@@ -28,6 +22,17 @@ Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
   reserved_bytes_ += size;
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes_);
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
+}
+
+void Slabs::ClaimRoom(Bytes size, Party party, Seconds timeout) {
+  if (size == 0 && party.size == 1) return;
+  ++daemon_calls_;
+  if (!source_.session) return;
+  room_ = source_.session->Claim(source_.pool.name, size, source_.group, party, timeout);
+}
+
+void Slabs::ReleaseRoom() noexcept {
+  if (room_) Return({{{*std::exchange(room_, std::nullopt), /*unclean=*/false}}});
 }
 
 void Slabs::Sweep() {
@@ -62,7 +67,7 @@ std::vector<SlabReturn> Slabs::UnmapSpent() {
   }
   std::vector<SlabReturn> returns;
   for (const Slab* slab : spent) {
-    returns.push_back({slab->lease, slab->unclean || (slab->captured && !slab->announced)});
+    returns.push_back({slab->lease, slab->unclean || (slab->discard && !slab->announced)});
     reserved_bytes_ -= slab->size;
     slabs_.erase(SlabId{slab->id});
   }
@@ -74,11 +79,11 @@ void Slabs::Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> tra
   const bool deposit = to_register && !reexports_.value_or(true);
   slab.origin = deposit ? Origin::kClient : Origin::kDaemon;
   ++daemon_calls_;
-  Grant grant = source_.session->Lease(source_.pool.name, slab.size, source_.group, slab.origin,
-                                       trade, timeout);
+  Grant grant = source_.session->Lease(source_.pool.name, source_.group,
+                                       {slab.size, slab.origin, trade, room_}, timeout);
   slab.lease = grant.lease;
   try {
-    Map(slab, PrivateFd(std::move(grant.fd)));
+    Map(slab, std::exchange(grant.fd, nullptr).get());
     if (!to_register || reexports_.has_value()) return;
     reexports_ = source_.gpu->CanExport(*slab.mapping);
   } catch (...) {
@@ -91,17 +96,16 @@ void Slabs::Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> tra
   Obtain(slab, to_register, {{{slab.lease, false}}}, timeout);
 }
 
-void Slabs::Map(Slab& slab, const PrivateFd& fd) {
-  if (slab.origin == Origin::kDaemon && !fd) {
-    throw Failure(Code::kInternal, "cannot receive a slab: this process has too many open files");
-  }
+void Slabs::Map(Slab& slab, const PrivateFd* fd) {
+  if (slab.origin == Origin::kDaemon && fd == nullptr) throw NoFdToSpare();
   if (source_.gpu == nullptr) {
-    slab.mapping = MapHostSlab(fd.get(), slab.size);
+    slab.mapping = MapHostSlab(fd->get(), slab.size, Access::kWrite);
+    slab.mapping->Fill(0, slab.size);
     return;
   }
   const CudaDevice::Scope scope(*source_.gpu);
   if (slab.origin == Origin::kDaemon) {
-    slab.mapping = source_.gpu->Map(GpuAllocation::Import(fd.get()), slab.size);
+    slab.mapping = source_.gpu->Map(GpuAllocation::Import(fd->get()), slab.size);
     return;
   }
   const GpuAllocation allocation = GpuAllocation::Create(source_.gpu->gpu(), slab.size);
@@ -112,16 +116,9 @@ void Slabs::Map(Slab& slab, const PrivateFd& fd) {
 }
 
 void Slabs::Return(std::span<const SlabReturn> slabs) {
-  for (std::size_t done = 0; done < slabs.size(); done += kMaxReturnsInCall) {
-    ++daemon_calls_;
-    if (!source_.session) continue;
-    try {
-      source_.session->Release(
-          slabs.subspan(done, std::min(kMaxReturnsInCall, slabs.size() - done)));
-    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
-      // Freeing cannot fail. The slabs are unmapped, and their leases end with the session.
-    }
-  }
+  if (slabs.empty()) return;
+  ++daemon_calls_;
+  if (source_.session) source_.session->Release(slabs);
 }
 
 }  // namespace commpool::client

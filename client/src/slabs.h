@@ -29,7 +29,7 @@ struct Slab {
   Origin origin = Origin::kDaemon;
   std::unique_ptr<Mapping> mapping;
   bool unclean = false;
-  bool captured = false;   // A graph had its addresses, so the daemon must not reuse it.
+  bool discard = false;    // The daemon is not to keep it warm: a graph had it, or room is wanted.
   bool announced = false;  // As registered, which also keeps the daemon from reusing it.
 
   // True on all ranks or on none, from the agreement to register it until it is deregistered.
@@ -55,6 +55,15 @@ class Slabs {
   // Trades the spent, unregistered slabs for a new one, which is retired until it is given a role.
   // They go back even if this fails. REQUIRES: `size` is a multiple of the granularity.
   Slab& Lease(Bytes size, bool to_register, Seconds timeout);
+
+  // Holds room for the next leases, until ReleaseRoom().
+  void ClaimRoom(Bytes size, Party party, Seconds timeout);
+  void ReleaseRoom() noexcept;
+
+  // Returns once the daemon is there, or throws kUnavailable.
+  void AwaitDaemon(Seconds timeout) const {
+    if (source_.session && !frozen_) source_.session->AwaitDaemon(timeout);
+  }
 
   // Gives back the spent, unregistered slabs. Throws only if their streams do not finish.
   void Sweep();
@@ -96,12 +105,13 @@ class Slabs {
  private:
   std::vector<SlabReturn> UnmapSpent();
   void Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> trade, Seconds timeout);
-  void Map(Slab& slab, const PrivateFd& fd);
+  void Map(Slab& slab, const PrivateFd* fd);
   void Return(std::span<const SlabReturn> slabs);
 
   const Source source_;
   std::map<SlabId, Slab> slabs_;
   std::uint64_t last_id_ = 0;
+  std::optional<LeaseId> room_;
   bool frozen_ = false;
   // Whether the driver exports an imported slab again. Unknown until the first one to register.
   std::optional<bool> reexports_;

@@ -90,7 +90,7 @@ class Lessee {
     client::Grant grant;
     const double lease = SecondsOf([&] { grant = Lease(kSlabBytes); });
     struct stat file{};
-    CheckErrno(::fstat(grant.fd.get(), &file), "the grant has no fd");
+    CheckErrno(::fstat(grant.fd->get(), &file), "the grant has no fd");
     if (inode_ == 0) inode_ = file.st_ino;
     Require(file.st_ino == inode_, "the slab was not kept warm");
     grant.fd = {};
@@ -99,9 +99,7 @@ class Lessee {
   }
 
  private:
-  client::Grant Lease(Bytes size) {
-    return session_.Lease(pool_.name, size, label_, client::Origin::kDaemon, {}, {});
-  }
+  client::Grant Lease(Bytes size) { return session_.Lease(pool_.name, label_, {size}, {}); }
 
   client::Session session_;
   const client::PoolInfo pool_;

@@ -4,18 +4,24 @@
  * - A call that can fail returns a commpool_status. On failure it writes to no output, and
  *   commpool_last_error() says what failed.
  * - Handles are opaque. Each is freed by exactly one call, named beside it, which takes NULL.
- *   Sessions, groups and buffers may be freed in any order.
- * - Every call is thread-safe, except that a handle must not be used once it is being freed.
+ *   They may be freed in any order.
+ * - Every call is thread-safe, except that a handle must not be used once it is being freed, and
+ *   that a sender or a receiver is for one thread at a time.
  * - A forked child inherits no slab and no session. There, closing or freeing an inherited handle
  *   does nothing and other calls on it fail. The child may connect for itself.
  * - Structs begin with their own size, so that they can grow: zero them, then set `struct_size`.
  * - Times are in seconds. Labels are UTF-8, of at most 256 bytes, and are copied.
+ * - A `device` is "cpu" or "cuda:N". NULL means "cpu".
+ * - While the daemon is away, as in a restart, a call that needs it waits out its `timeout`, or one
+ *   lease TTL if that is 0, and then fails with COMMPOOL_UNAVAILABLE. Sessions reconnect by
+ *   themselves and keep what they hold.
  * - A `stream` is a cudaStream_t or CUstream of the device's primary context, and must outlive the
  *   group. NULL is the legacy default stream. Host groups ignore streams.
  * - "Collective" means that every rank of the group makes the call at the same point. Such a call
  *   fails on every rank that came or on none: with COMMPOOL_RANK_MISMATCH, COMMPOOL_TIMEOUT or the
  *   failure of one rank, naming that rank. Ranks wait for each other only if the group registers
- *   its slabs or has `check` set. */
+ *   its slabs or has `check` set; but if it has an exchange, always to suspend, resume or wait for
+ *   room. */
 #ifndef COMMPOOL_COMMPOOL_H_
 #define COMMPOOL_COMMPOOL_H_
 
@@ -29,15 +35,16 @@ extern "C" {
 typedef enum commpool_status {
   COMMPOOL_OK = 0,
   COMMPOOL_INVALID_ARGUMENT = 1,
-  COMMPOOL_NOT_FOUND = 2,           /* No such device or pool. */
-  COMMPOOL_OUT_OF_MEMORY = 3,       /* The message names who holds the pool's bytes. */
+  COMMPOOL_NOT_FOUND = 2,           /* No such device, pool or name. */
+  COMMPOOL_OUT_OF_MEMORY = 3,       /* It names who holds the bytes, or the limit. */
   COMMPOOL_TIMEOUT = 4,             /* The message says what was waited for. */
-  COMMPOOL_UNAVAILABLE = 5,         /* The daemon is missing, gone or too old. */
+  COMMPOOL_UNAVAILABLE = 5,         /* The daemon, the pool or the other side is gone. */
   COMMPOOL_RANK_MISMATCH = 6,       /* The ranks of a group did different things. */
-  COMMPOOL_FAILED_PRECONDITION = 7, /* The group is closed, or this is a forked child. */
+  COMMPOOL_FAILED_PRECONDITION = 7, /* Closed, suspended, still in use, or a forked child. */
   COMMPOOL_PERMISSION_DENIED = 8,
-  COMMPOOL_UNSUPPORTED = 9, /* The driver, NCCL or the daemon lacks something. */
-  COMMPOOL_INTERNAL = 10    /* A system, driver or NCCL call failed. */
+  COMMPOOL_UNSUPPORTED = 9,    /* The driver, NCCL or the daemon lacks something. */
+  COMMPOOL_INTERNAL = 10,      /* A system, driver or NCCL call failed. */
+  COMMPOOL_ALREADY_EXISTS = 11 /* The name is in use. */
 } commpool_status;
 
 /* The message of this thread's latest failure. Valid until its next one. Never NULL. */
@@ -53,6 +60,13 @@ typedef void (*commpool_warning_handler)(const char* message);
 /* NULL restores the default, which writes to stderr. */
 void commpool_set_warning_handler(commpool_warning_handler handler);
 
+/* Is called about ten times a second by a thread that is waiting out a `timeout` for room, a name,
+ * the daemon or the other side of a hand-off. Nonzero ends that wait with COMMPOOL_TIMEOUT. */
+typedef int (*commpool_interrupt_handler)(void);
+
+/* NULL, the default, interrupts nothing. */
+void commpool_set_interrupt_handler(commpool_interrupt_handler handler);
+
 /* ---- Sessions ---- */
 
 /* A connection to the daemon. A thread of its own keeps all its leases alive. */
@@ -61,7 +75,7 @@ typedef struct commpool_session commpool_session;
 /* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool. */
 commpool_status commpool_connect(const char* dir, commpool_session** session);
 
-/* Frees the handle. The connection ends when the session's last group and buffer are gone. */
+/* Frees the handle. The connection ends when all that was made from the session is gone. */
 void commpool_session_destroy(commpool_session* session);
 
 /* ---- Groups ---- */
@@ -129,7 +143,8 @@ commpool_status commpool_group_add_communicator(commpool_group* group, void* com
 
 /* Leases and registers one more slab of `size` bytes, for callers who know what they need. From
  * then on buffers are cut from the reserved slabs, and steps are compared but not planned. Waits up
- * to `timeout` for room if the group holds nothing yet. Collective. */
+ * to `timeout` for room if the group holds nothing yet; with an exchange, all ranks get theirs or
+ * none does, so two groups never deadlock. Collective. */
 commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, double timeout);
 
 /* Hands out `size` bytes, aligned to 512, with undefined contents, for use on `stream`. That stream
@@ -138,7 +153,8 @@ commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, dou
  * A buffer that neither the plan nor a reserved slab has room for comes from an unregistered slab,
  * which may take a call to the daemon. That call waits up to `timeout` for room if the group holds
  * nothing else, and otherwise succeeds or fails at once. If the group has registered slabs, such a
- * departure is collective.
+ * departure is collective. Ranks with an exchange wait only together: for their first buffer since
+ * opening or trimming, which a `timeout` makes collective.
  *
  * While `stream` is capturing a graph, no slab is leased: a buffer that the group's slabs have no
  * room for is COMMPOOL_UNSUPPORTED. The buffer is pinned: after its release nothing reuses it until
@@ -158,6 +174,22 @@ commpool_status commpool_group_trim(commpool_group* group);
 /* Says that the graphs captured so far will not be launched again, after the launches now on
  * `stream`. Their buffers can then be reused. Every rank calls it at the same point. */
 commpool_status commpool_group_unpin(commpool_group* group, void* stream);
+
+/* Gives back every slab, and keeps the plan. Until it resumes the group hands out nothing. Fails
+ * with COMMPOOL_FAILED_PRECONDITION, naming it, if a buffer is live. Suspending twice does nothing.
+ * Collective. */
+commpool_status commpool_group_suspend(commpool_group* group);
+
+/* Waits up to `timeout` for room for the slabs that the group had, leases them on all ranks or on
+ * none, and registers them. After a failure it is still suspended, and holds nothing. Does nothing
+ * to a group that is not suspended. Collective. */
+commpool_status commpool_group_resume(commpool_group* group, double timeout);
+
+/* For when the ranks' communicators have been destroyed and made again, best while the group is
+ * suspended. Replaces the exchange, given as in commpool_group_options, and forgets every
+ * communicator without calling NCCL: add the new ones. Collective, over the new exchange. */
+commpool_status commpool_group_rebind(commpool_group* group, commpool_exchange exchange,
+                                      void* exchange_context, void* exchange_communicator);
 
 /* The two functions of a torch.cuda.memory.CUDAPluggableAllocator. Any thread may call them. */
 typedef struct commpool_allocator {
@@ -211,6 +243,7 @@ typedef struct commpool_stats {
   uint64_t daemon_calls;  /* Not counting heartbeats. */
   uint64_t registrations; /* One for each slab and communicator. */
   uint64_t exchanges;
+  uint64_t suspended_bytes; /* What commpool_group_resume will wait for. */
 } commpool_stats;
 
 /* Never waits for a call in progress on another thread: it reports the state before that call. */
@@ -233,9 +266,13 @@ commpool_status commpool_group_plan(commpool_group* group, commpool_plan_entry* 
 
 void* commpool_buffer_data(const commpool_buffer* buffer);
 uint64_t commpool_buffer_size(const commpool_buffer* buffer);
-/* Which slab the buffer is in (a group numbers its slabs from 1), and where in that slab. */
+/* Which slab the buffer is in (a group numbers its slabs from 1; 0 for a shared one), and where in
+ * that slab. */
 uint64_t commpool_buffer_slab(const commpool_buffer* buffer);
 uint64_t commpool_buffer_offset(const commpool_buffer* buffer);
+
+/* Whether an operator has asked for the buffer's slab back. A holder hears within a second. */
+commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* revoked);
 
 /* Notes that the buffer is also used on `stream`. Its memory's next user will wait for all the work
  * that is on that stream when the buffer is released. */
@@ -246,8 +283,112 @@ commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* st
 
 /* Frees the handle and returns the memory to the group. Its next user will wait for the work that
  * is now on `stream`, on the stream it was acquired on and on the recorded ones. Cannot fail, and
- * does not wait, unless the group is closed and this gives a slab back. */
+ * does not wait, unless the group is closed and this gives a slab back.
+ *
+ * The next user of a named buffer or a parcel is another process, so for those this call itself
+ * waits for the streams. If they take more than 300 s the memory stays held. */
 void commpool_buffer_release(commpool_buffer* buffer, void* stream);
+
+/* ---- Claims ---- */
+
+/* Room in a pool for memory that its holder allocates elsewhere, such as weights or a KV cache. */
+typedef struct commpool_claim commpool_claim;
+
+/* Waits up to `timeout` for `size` bytes of room, and holds them until the claim is released or the
+ * process dies. On a GPU, the pool's idle slabs have been freed when it returns. It creates no CUDA
+ * context. `job` is for operators, and may be NULL.
+ *
+ * Take all that a turn needs in one claim, before any slab: a second claim queues behind others. */
+commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
+                                       const char* job, double timeout, commpool_claim** claim);
+
+/* As commpool_buffer_revoked. */
+commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* revoked);
+
+/* Frees the handle and gives the room back. Free the memory that it stood for first. */
+void commpool_claim_release(commpool_claim* claim);
+
+/* ---- Named buffers ---- */
+
+/* A name belongs to a pool and a tenant, and is also seen by tenants that an operator lets share
+ * names. Each of these buffers is a slab of its own, which goes when its last hold does. */
+
+/* Makes a buffer of `size` bytes, with undefined contents, that nobody else can open until it is
+ * published. Waits up to `timeout` for room. If it is released first, or this process dies, nothing
+ * is left of it, and those who wait to open it get COMMPOOL_UNAVAILABLE. */
+commpool_status commpool_session_create(commpool_session* session, const char* device,
+                                        const char* name, uint64_t size, double ttl, double timeout,
+                                        commpool_buffer** buffer);
+
+/* Waits for the work now on `stream` and on the buffer's recorded streams, then lets others open
+ * it. Publishing is itself a hold, which outlives this process and ends, with the name, after the
+ * buffer's `ttl` or at commpool_session_unlink. Publishing twice does nothing. */
+commpool_status commpool_buffer_publish(commpool_buffer* buffer, void* stream);
+
+/* Opens a published buffer for reading, waiting up to `timeout` for it to be. On the host a write
+ * changes only this process's copy of the page; on a GPU it is a fault. */
+commpool_status commpool_session_open(commpool_session* session, const char* device,
+                                      const char* name, double timeout, commpool_buffer** buffer);
+
+/* The same for a lease that an operator made with AcquireLease, and for writing too. */
+commpool_status commpool_session_attach(commpool_session* session, const char* device,
+                                        const char* name, double timeout, commpool_buffer** buffer);
+
+/* Takes the name away, and ends the hold that publishing was. What is open stays valid. */
+commpool_status commpool_session_unlink(commpool_session* session, const char* device,
+                                        const char* name);
+
+/* ---- Hand-offs ---- */
+
+/* Streams any amount of data to a known number of readers through two reused buckets, in parcels.
+ * Each parcel has a note, in host memory, that says what is in it. A bucket is reused only once
+ * every reader has released every parcel in it. If one side dies or stops early the other gets
+ * COMMPOOL_UNAVAILABLE. Once begun, a hand-off does not need the daemon. */
+typedef struct commpool_sender commpool_sender;
+typedef struct commpool_receiver commpool_receiver;
+
+#define COMMPOOL_MAX_NOTE_BYTES 61440
+#define COMMPOOL_MAX_READERS 256
+
+/* Leases the buckets under `name` and waits for `readers` receivers, after which the name is free
+ * again. A `bucket_bytes` of 0 means 256 MiB, or an eighth of the pool if that is less. `timeout`,
+ * which must be above 0, bounds this call and each later one. */
+commpool_status commpool_sender_open(commpool_session* session, const char* device,
+                                     const char* name, int32_t readers, uint64_t bucket_bytes,
+                                     double timeout, commpool_sender** sender);
+
+/* The most that a parcel can hold: what was asked, rounded up to the pool's granularity. */
+uint64_t commpool_sender_bucket_bytes(const commpool_sender* sender);
+
+/* Waits for room for a parcel of at least `least` bytes. Fill as much of `room` as you like, post
+ * it, and release it. */
+commpool_status commpool_sender_next(commpool_sender* sender, uint64_t least,
+                                     commpool_buffer** room);
+
+/* Waits for the work now on `stream` and on the room's recorded streams, then hands the first
+ * `size` bytes of the latest room, and a copy of the note, to every reader. */
+commpool_status commpool_sender_post(commpool_sender* sender, commpool_buffer* room, uint64_t size,
+                                     const void* note, size_t note_size, void* stream);
+
+/* Says that there is no more, and waits until every reader has reached the end. */
+commpool_status commpool_sender_finish(commpool_sender* sender);
+
+/* Frees the handle. Before commpool_sender_finish, that is an error for the readers. */
+void commpool_sender_destroy(commpool_sender* sender);
+
+/* Waits for a sender of `name`. `timeout`, which must be above 0, bounds this call and each later
+ * one. */
+commpool_status commpool_receiver_open(commpool_session* session, const char* device,
+                                       const char* name, double timeout,
+                                       commpool_receiver** receiver);
+
+/* Waits for the next parcel, which is for reading and stays right until it is released. `note` is
+ * valid until the next call. Once the sender has finished, `parcel` is set to NULL. */
+commpool_status commpool_receiver_next(commpool_receiver* receiver, commpool_buffer** parcel,
+                                       const void** note, size_t* note_size);
+
+/* Frees the handle. Before the end, that is an error for the sender. */
+void commpool_receiver_destroy(commpool_receiver* receiver);
 
 #ifdef __cplusplus
 }

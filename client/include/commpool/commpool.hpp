@@ -12,9 +12,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -71,12 +73,26 @@ class Buffer {
     detail::Check(commpool_buffer_hand_to_stream(handle_.get(), stream));
   }
 
+  bool revoked() const {
+    std::int32_t revoked = 0;
+    detail::Check(commpool_buffer_revoked(handle_.get(), &revoked));
+    return revoked != 0;
+  }
+
+  // For a buffer from Session::Create.
+  void Publish(void* stream = nullptr) {
+    detail::Check(commpool_buffer_publish(handle_.get(), stream));
+  }
+
   // Both leave the Buffer empty. Releasing an empty one does nothing.
   void Release() noexcept { handle_.reset(); }
   void Release(void* stream) noexcept { commpool_buffer_release(handle_.release(), stream); }
 
  private:
   friend class Group;
+  friend class Receiver;
+  friend class Sender;
+  friend class Session;
 
   struct Releaser {
     void* stream;
@@ -123,7 +139,7 @@ class Group {
   static Group DryRun(std::uint64_t granularity) {
     commpool_group* handle = nullptr;
     detail::Check(commpool_group_open_dry_run(granularity, &handle));
-    return {nullptr, handle};
+    return {std::make_unique<BoundExchange>(), handle};
   }
 
   // `communicator` is an ncclComm_t.
@@ -144,6 +160,18 @@ class Group {
   void MarkStep() { detail::Check(commpool_group_mark_step(handle_.get())); }
   void Trim() { detail::Check(commpool_group_trim(handle_.get())); }
   void Unpin(void* stream) { detail::Check(commpool_group_unpin(handle_.get(), stream)); }
+  void Suspend() { detail::Check(commpool_group_suspend(handle_.get())); }
+  void Resume(Seconds timeout = {}) {
+    detail::Check(commpool_group_resume(handle_.get(), timeout.count()));
+  }
+
+  void Rebind(Exchange exchange, void* exchange_communicator = nullptr) {
+    const commpool_exchange call = exchange ? &BoundExchange::Call : nullptr;
+    if (exchange) exchange_->exchange = std::move(exchange);
+    detail::Check(
+        commpool_group_rebind(handle_.get(), call, exchange_.get(), exchange_communicator));
+  }
+
   void Close() { detail::Check(commpool_group_close(handle_.get())); }
   void Abandon() { detail::Check(commpool_group_abandon(handle_.get())); }
 
@@ -175,7 +203,7 @@ class Group {
 
   struct BoundExchange {
     Exchange exchange;
-    std::size_t ranks;
+    std::size_t ranks = 1;
 
     static int Call(void* context, std::uint64_t round, const void* mine, std::size_t size,
                     void* all, std::uint8_t* came, double timeout) noexcept {
@@ -198,7 +226,92 @@ class Group {
   std::unique_ptr<commpool_group, detail::Deleter<commpool_group_destroy>> handle_;
 };
 
-// A connection to the daemon. Its groups and buffers may outlive it.
+// Room in a pool, until it is released or destroyed.
+class Claim {
+ public:
+  Claim() = default;
+
+  explicit operator bool() const { return handle_ != nullptr; }
+
+  bool revoked() const {
+    std::int32_t revoked = 0;
+    detail::Check(commpool_claim_revoked(handle_.get(), &revoked));
+    return revoked != 0;
+  }
+
+  // Leaves the Claim empty. Releasing an empty one does nothing.
+  void Release() noexcept { handle_.reset(); }
+
+ private:
+  friend class Session;
+
+  explicit Claim(commpool_claim* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_claim, detail::Deleter<commpool_claim_release>> handle_;
+};
+
+// One side of a hand-off. Destroying it before Finish() is an error for the readers.
+class Sender {
+ public:
+  std::uint64_t bucket_bytes() const { return commpool_sender_bucket_bytes(handle_.get()); }
+
+  // Room for a parcel that is to be filled on `stream`.
+  [[nodiscard]] Buffer Next(std::uint64_t least, void* stream = nullptr) {
+    commpool_buffer* room = nullptr;
+    detail::Check(commpool_sender_next(handle_.get(), least, &room));
+    return {room, stream};
+  }
+
+  void Post(Buffer room, std::uint64_t size, std::string_view note = {}) {
+    detail::Check(commpool_sender_post(handle_.get(), room.handle_.get(), size, note.data(),
+                                       note.size(), room.handle_.get_deleter().stream));
+  }
+
+  void Finish() { detail::Check(commpool_sender_finish(handle_.get())); }
+
+ private:
+  friend class Session;
+
+  explicit Sender(commpool_sender* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_sender, detail::Deleter<commpool_sender_destroy>> handle_;
+};
+
+struct Parcel {
+  Buffer buffer;
+  std::string note;
+};
+
+// The other side. Destroying it before Next() has returned nullopt is an error for the sender.
+class Receiver {
+ public:
+  // A parcel that is to be read on `stream`, or nullopt at the end.
+  [[nodiscard]] std::optional<Parcel> Next(void* stream = nullptr) {
+    commpool_buffer* parcel = nullptr;
+    const void* note = nullptr;
+    std::size_t size = 0;
+    detail::Check(commpool_receiver_next(handle_.get(), &parcel, &note, &size));
+    if (parcel == nullptr) return std::nullopt;
+    return Parcel{{parcel, stream}, {static_cast<const char*>(note), size}};
+  }
+
+ private:
+  friend class Session;
+
+  explicit Receiver(commpool_receiver* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_receiver, detail::Deleter<commpool_receiver_destroy>> handle_;
+};
+
+// See commpool_sender_open.
+struct SendOptions {
+  std::string device = "cpu";
+  int readers = 1;
+  std::uint64_t bucket_bytes = 0;
+  Seconds timeout{60};
+};
+
+// A connection to the daemon. What is made from it may outlive it.
 class Session {
  public:
   // An empty `dir` means $COMMPOOL_DIR, then /run/commpool.
@@ -209,11 +322,8 @@ class Session {
   }
 
   Group OpenGroup(const GroupOptions& options) {
-    std::unique_ptr<Group::BoundExchange> exchange;
-    if (options.exchange) {
-      exchange = std::make_unique<Group::BoundExchange>(
-          Group::BoundExchange{options.exchange, static_cast<std::size_t>(options.size)});
-    }
+    auto exchange = std::make_unique<Group::BoundExchange>(
+        Group::BoundExchange{options.exchange, static_cast<std::size_t>(options.size)});
     const commpool_group_options raw{
         .struct_size = sizeof raw,
         .name = options.name.c_str(),
@@ -224,7 +334,7 @@ class Session {
         .registration = static_cast<commpool_registration>(options.registration),
         .check = options.check,
         .poison = options.poison,
-        .exchange = exchange ? &Group::BoundExchange::Call : nullptr,
+        .exchange = options.exchange ? &Group::BoundExchange::Call : nullptr,
         .exchange_context = exchange.get(),
         .exchange_communicator = options.exchange_communicator,
         .timeout = options.timeout.count()};
@@ -233,8 +343,64 @@ class Session {
     return {std::move(exchange), handle};
   }
 
+  [[nodiscard]] commpool::Claim Claim(std::uint64_t size, const std::string& device = "cpu",
+                                      Seconds timeout = {}, const std::string& job = {}) {
+    commpool_claim* claim = nullptr;
+    detail::Check(commpool_session_claim(handle_.get(), device.c_str(), size, job.c_str(),
+                                         timeout.count(), &claim));
+    return commpool::Claim(claim);
+  }
+
+  // These three buffers belong to the default stream: record any other that they are used on.
+
+  [[nodiscard]] Buffer Create(const std::string& name, std::uint64_t size,
+                              const std::string& device = "cpu", Seconds ttl = Seconds(60),
+                              Seconds timeout = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_session_create(handle_.get(), device.c_str(), name.c_str(), size,
+                                          ttl.count(), timeout.count(), &buffer));
+    return {buffer, nullptr};
+  }
+
+  [[nodiscard]] Buffer Open(const std::string& name, const std::string& device = "cpu",
+                            Seconds timeout = {}) {
+    return Find(commpool_session_open, name, device, timeout);
+  }
+
+  [[nodiscard]] Buffer Attach(const std::string& name, const std::string& device = "cpu",
+                              Seconds timeout = {}) {
+    return Find(commpool_session_attach, name, device, timeout);
+  }
+
+  void Unlink(const std::string& name, const std::string& device = "cpu") {
+    detail::Check(commpool_session_unlink(handle_.get(), device.c_str(), name.c_str()));
+  }
+
+  Sender Send(const std::string& name, const SendOptions& options = {}) {
+    commpool_sender* sender = nullptr;
+    detail::Check(commpool_sender_open(handle_.get(), options.device.c_str(), name.c_str(),
+                                       options.readers, options.bucket_bytes,
+                                       options.timeout.count(), &sender));
+    return Sender(sender);
+  }
+
+  Receiver Receive(const std::string& name, const std::string& device = "cpu",
+                   Seconds timeout = Seconds(60)) {
+    commpool_receiver* receiver = nullptr;
+    detail::Check(commpool_receiver_open(handle_.get(), device.c_str(), name.c_str(),
+                                         timeout.count(), &receiver));
+    return Receiver(receiver);
+  }
+
  private:
   explicit Session(commpool_session* handle) : handle_(handle) {}
+
+  Buffer Find(decltype(commpool_session_open)* call, const std::string& name,
+              const std::string& device, Seconds timeout) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(call(handle_.get(), device.c_str(), name.c_str(), timeout.count(), &buffer));
+    return {buffer, nullptr};
+  }
 
   std::unique_ptr<commpool_session, detail::Deleter<commpool_session_destroy>> handle_;
 };

@@ -12,6 +12,7 @@ import atexit
 
 from commpool import _native
 from commpool._errors import (
+    AlreadyExists,
     Error,
     FailedPrecondition,
     InvalidArgument,
@@ -23,13 +24,16 @@ from commpool._errors import (
     Unavailable,
     Unsupported,
 )
-from commpool._group import Group, dry_run
+from commpool._group import Exchange, Group, dry_run
+from commpool._handoff import Receiver, Sender
 from commpool._native import Buffer
-from commpool._session import Exchange, Registration, Session, connect
+from commpool._session import Claim, Registration, Session, connect
 from commpool._stats import PlanEntry, Stats
 
 __all__ = [
+    "AlreadyExists",
     "Buffer",
+    "Claim",
     "Error",
     "Exchange",
     "FailedPrecondition",
@@ -40,7 +44,9 @@ __all__ = [
     "PermissionDenied",
     "PlanEntry",
     "RankMismatch",
+    "Receiver",
     "Registration",
+    "Sender",
     "Session",
     "Stats",
     "Timeout",

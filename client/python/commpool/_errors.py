@@ -14,25 +14,25 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error):
-    """There is no such device or pool."""
+    """There is no such device, pool or name."""
 
     __module__ = "commpool"
 
 
 class OutOfMemory(Error):
-    """The pool has no room. The message names who holds its bytes."""
+    """The pool or the quota has no room. The message names who holds the bytes, or the limit."""
 
     __module__ = "commpool"
 
 
 class Timeout(Error):
-    """A wait for room, for a rank or for a stream ran out."""
+    """A wait for room, a name, a rank, a stream or the other side of a hand-off ran out."""
 
     __module__ = "commpool"
 
 
 class Unavailable(Error):
-    """The daemon is missing, gone or too old, or the way to the other ranks broke."""
+    """The daemon is away or too old, the pool is being drained, or the other side is gone."""
 
     __module__ = "commpool"
 
@@ -44,7 +44,7 @@ class RankMismatch(Error):
 
 
 class FailedPrecondition(Error):
-    """The object is closed or released, or belongs to the parent of this forked process."""
+    """The object is closed, released, suspended or still in use, or is a forked parent's."""
 
     __module__ = "commpool"
 
@@ -61,6 +61,12 @@ class Unsupported(Error):
     __module__ = "commpool"
 
 
+class AlreadyExists(Error):
+    """The name is in use."""
+
+    __module__ = "commpool"
+
+
 # By commpool_status.
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidArgument,
@@ -72,6 +78,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     7: FailedPrecondition,
     8: PermissionDenied,
     9: Unsupported,
+    11: AlreadyExists,
 }
 
 

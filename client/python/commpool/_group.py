@@ -2,11 +2,16 @@
 
 import struct
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from commpool import _native
 from commpool._native import Buffer
 from commpool._stats import PlanEntry, Stats
+
+Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
+"""An all-gather between the ranks: ``exchange(round, mine, timeout)`` returns each rank's bytes for
+that round, or None for a rank that did not come within ``timeout`` seconds."""
 
 
 class Group:
@@ -24,6 +29,7 @@ class Group:
         """Return ``size`` bytes, aligned to 512, with undefined contents.
 
         If the pool is full and the group holds nothing, wait up to ``timeout`` seconds for room.
+        Ranks with an exchange wait only together, and only for their first buffer.
         On a GPU, ``stream`` (a raw handle) is made to wait for the memory's earlier users.
         """
         buffer = self._handle.acquire(self, size, stream, timeout or 0.0)
@@ -49,6 +55,27 @@ class Group:
     def trim(self) -> None:
         """Give back every slab that has no live buffer, and forget the plan. Collective."""
         self._handle.trim()
+
+    def suspend(self) -> None:
+        """Give back every slab, and keep the plan. Collective.
+
+        Raises ``FailedPrecondition``, which names it, if a buffer or a view of one is still live.
+        """
+        self._handle.suspend()
+
+    def resume(self, timeout: float | None = None) -> None:
+        """Wait for room for the slabs that it had, then lease and register them. Collective.
+
+        If it raises, the group is still suspended on every rank, and holds nothing.
+        """
+        self._handle.resume(timeout or 0.0)
+
+    def rebind(self, exchange: Exchange | None = None, *, exchange_communicator: int = 0) -> None:
+        """Replace the exchange and forget every communicator, after those have been made again.
+
+        Collective, over the new exchange. Add the new communicators next.
+        """
+        self._handle.rebind(exchange, exchange_communicator)
 
     def unpin(self, stream: int = 0) -> None:
         """Let go of the buffers of CUDA graphs, whose last launches are on ``stream``."""

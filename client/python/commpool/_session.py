@@ -2,30 +2,67 @@
 
 import contextlib
 import os
+import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeVar
 
 from commpool import _native
-from commpool._errors import FailedPrecondition, InvalidArgument
-from commpool._group import Group
+from commpool._errors import FailedPrecondition, InvalidArgument, Unavailable
+from commpool._group import Exchange, Group
+from commpool._handoff import Receiver, Sender
+from commpool._native import Buffer
 
 Registration = Literal["none", "local", "symmetric"]
-
-Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
-"""An all-gather between the ranks: ``exchange(round, mine, timeout)`` returns each rank's bytes for
-that round, or None for a rank that did not come within ``timeout`` seconds."""
 
 # By commpool_registration.
 _REGISTRATIONS = {None: 0, "none": 1, "local": 2, "symmetric": 3}
 
 
+_T = TypeVar("_T")
+
+
+class Claim:
+    """Room in a pool. Made by ``Session.claim``, and held until it is released, even if dropped."""
+
+    def __init__(self, handle: object) -> None:
+        self._handle = handle
+        _CLAIMS.add(self)
+
+    @property
+    def revoked(self) -> bool:
+        """Whether an operator has asked for the room back."""
+        return self._handle is not None and _native.claim_revoked(self._handle)
+
+    def release(self) -> None:
+        """Give the room back, once the memory it stood for is free. Twice does nothing."""
+        self._handle = None
+        _CLAIMS.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+# The memory that a claim stands for does not go when a variable does, so neither may the claim.
+_CLAIMS: set[Claim] = set()
+
+
 class Session:
-    """A connection to the daemon, whose thread keeps all its leases alive. Made by ``connect``."""
+    """A connection to the daemon, whose thread keeps all its leases alive. Made by ``connect``.
+
+    It reconnects by itself after a restart of the daemon. Meanwhile a call that needs the daemon
+    waits out its timeout, or one lease TTL if it has none, and then raises ``Unavailable``.
+
+    A ``device`` is ``"cpu"`` or ``"cuda:N"``, or a ``torch.device`` that prints as one.
+    """
 
     def __init__(self, handle: object) -> None:
         self._handle = handle
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+        self._holds: weakref.WeakSet[Buffer | Claim] = weakref.WeakSet()
 
     def group(
         self,
@@ -46,7 +83,7 @@ class Session:
 
         Args:
             name: What operators see it as.
-            device: ``"cpu"`` or ``"cuda:N"``, or a ``torch.device`` that prints as one.
+            device: Whose pool its slabs come from.
             rank: This process's place among the group's ranks.
             size: How many ranks there are.
             job: The job that operators see it under.
@@ -57,38 +94,121 @@ class Session:
             exchange_communicator: In its place, an ``ncclComm_t`` that nothing else uses.
             timeout: The longest wait for the other ranks or for a stream, in seconds.
         """
-        if self._handle is None:
-            raise FailedPrecondition("the session is closed")
         if registration not in _REGISTRATIONS:
             raise InvalidArgument(
                 f"unknown registration {registration!r}: expected 'none', 'local' or 'symmetric'"
             )
         if size < 1:
             raise InvalidArgument(f"a group has at least 1 rank, not {size}")
-        try:
-            handle = _native.open_group(
-                self._handle,
-                name,
-                str(device),
-                job or "",
-                rank,
-                size,
-                _REGISTRATIONS[registration],
-                check,
-                poison,
-                exchange,
-                exchange_communicator,
-                timeout,
-            )
-        except InvalidArgument:
-            raise
-        except (ValueError, OverflowError) as error:  # A NUL, a lone surrogate, a huge rank.
-            raise InvalidArgument(f"cannot open group {name!r}: {error}") from None
+        handle = self._call(
+            _native.open_group,
+            name,
+            str(device),
+            job or "",
+            rank,
+            size,
+            _REGISTRATIONS[registration],
+            check,
+            poison,
+            exchange,
+            exchange_communicator,
+            timeout,
+        )
         group = self._groups[id(handle)] = Group(handle)
         return group
 
+    def claim(
+        self,
+        size: int,
+        device: object = "cpu",
+        timeout: float | None = None,
+        *,
+        job: str | None = None,
+    ) -> Claim:
+        """Wait up to ``timeout`` seconds for room for memory that the caller allocates itself.
+
+        Take all that a turn needs in one claim, before any slab: a second claim queues behind
+        others. ``job`` is what operators see it under, by default $COMMPOOL_JOB.
+        """
+        job = job or os.environ.get("COMMPOOL_JOB", "")
+        claim = Claim(self._call(_native.claim, str(device), size, job, timeout or 0.0))
+        self._holds.add(claim)
+        return claim
+
+    def create(
+        self,
+        name: str,
+        size: int,
+        device: object = "cpu",
+        *,
+        ttl: float = 60.0,
+        timeout: float | None = None,
+    ) -> Buffer:
+        """Make a buffer, with undefined contents, that others can open after its ``publish()``.
+
+        From then on it outlives this process for ``ttl`` seconds, and those for as long as anyone
+        has it open. ``timeout`` is how long to wait for room.
+        """
+        return self._hold(_native.create, str(device), name, size, ttl, timeout or 0.0)
+
+    def open(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
+        """Open a buffer for reading, waiting up to ``timeout`` seconds for it to be published.
+
+        On the host a write changes only this process's copy of the page. On a GPU it is a fault.
+        """
+        return self._hold(_native.open, str(device), name, timeout or 0.0)
+
+    def attach(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
+        """Open a lease that an operator made with ``AcquireLease``, for writing too."""
+        return self._hold(_native.attach, str(device), name, timeout or 0.0)
+
+    def unlink(self, name: str, device: object = "cpu") -> None:
+        """Take a name away, and the hold that publishing was. What is open stays valid."""
+        self._call(_native.unlink, str(device), name)
+
+    def send(
+        self,
+        name: str,
+        device: object = "cpu",
+        *,
+        readers: int = 1,
+        bucket_bytes: int | None = None,
+        timeout: float = 60.0,
+    ) -> Sender:
+        """Begin a hand-off of raw bytes, once ``readers`` have come to ``receive`` it.
+
+        A bucket is by default 256 MiB, or an eighth of the pool if that is less. ``timeout`` bounds
+        each wait. For tensors there is ``commpool.torch.send``.
+        """
+        if bucket_bytes == 0:
+            raise InvalidArgument("a bucket needs at least 1 byte")
+        arguments = (str(device), name, readers, bucket_bytes or 0, timeout)
+        return Sender(*self._call(_native.open_sender, *arguments), str(device))
+
+    def receive(self, name: str, device: object = "cpu", *, timeout: float = 60.0) -> Receiver:
+        """Wait for a sender of ``name``. ``timeout`` bounds each wait."""
+        return Receiver(self._call(_native.open_receiver, str(device), name, timeout), str(device))
+
+    def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
+        buffer = self._call(function, *arguments)
+        self._holds.add(buffer)
+        return buffer
+
+    def _call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        if self._handle is None:
+            raise FailedPrecondition("the session is closed")
+        try:
+            return function(self._handle, *arguments)
+        except InvalidArgument:
+            raise
+        except (ValueError, OverflowError) as error:  # A NUL, a lone surrogate, a huge rank.
+            raise InvalidArgument(f"cannot {function.__name__}: {error}") from None
+
     def close(self) -> None:
-        """Close the session's groups, newest first, and disconnect once their last view is gone."""
+        """Close its groups, release its claims and named buffers, and disconnect.
+
+        A view that is still alive stays valid, and keeps the connection until it dies.
+        """
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -96,13 +216,26 @@ class Session:
 
     def __exit__(self, *exception: Any) -> None:
         self._handle = None
-        groups = contextlib.ExitStack()
+        endings = contextlib.ExitStack()
+        for hold in list(self._holds):
+            endings.callback(hold.release)
         for group in list(self._groups.values()):
-            groups.push(group)
+            endings.push(group)
         self._groups.clear()
-        groups.__exit__(*exception)
+        endings.__exit__(*exception)
 
 
-def connect(dir: str | os.PathLike[str] | None = None) -> Session:
-    """Connect to the daemon that serves ``dir``: by default $COMMPOOL_DIR, then /run/commpool."""
-    return Session(_native.connect() if dir is None else _native.connect(os.fsencode(dir)))
+def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float = 0.0) -> Session:
+    """Connect to the daemon that serves ``dir``: by default $COMMPOOL_DIR, then /run/commpool.
+
+    If there is none, wait up to ``timeout`` seconds for one.
+    """
+    where = () if dir is None else (os.fsencode(dir),)
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return Session(_native.connect(*where))
+        except Unavailable:
+            if not time.monotonic() < deadline:
+                raise
+        time.sleep(0.02)

@@ -33,6 +33,8 @@ class Stats:
     """Of the live buffers, those that only a CUDA graph still holds."""
     segment_bytes: int
     """Leased for a ``torch.cuda.MemPool``, on top of the reserved bytes."""
+    suspended_bytes: int
+    """What ``resume`` will wait for."""
     slabs: int
     deposited_slabs: int
     """Of the slabs, those that this process created for the daemon."""

@@ -47,8 +47,15 @@ SharedHold Usable(PyObject* self) {
   return Cast(self).hold;
 }
 
+// Releasing a named buffer or a parcel waits for its streams, and may call the daemon.
+void LetGo(PyObject* self) {
+  SharedHold hold = std::move(Cast(self).hold);
+  if (hold && Cast(self).group == Py_None) Unlocked([&] { hold.reset(); });
+}
+
 void Dealloc(PyObject* self) {
   if (Cast(self).weak_references != nullptr) PyObject_ClearWeakRefs(self);
+  LetGo(self);
   Cast(self).hold.~SharedHold();
   Py_DECREF(Cast(self).group);
   FreeObject(self);
@@ -66,8 +73,19 @@ PyObject* Release(PyObject* self, PyObject* args, PyObject* keywords) {
     if (ToPointer(stream, &handle) == 0) return nullptr;
     hold->stream = handle;
   }
-  hold.reset();
+  LetGo(self);
   Py_RETURN_NONE;
+}
+
+PyObject* Publish(PyObject* self, PyObject* args, PyObject* keywords) {
+  const char* names[] = {"stream", nullptr};
+  void* stream = nullptr;
+  if (PyArg_ParseTupleAndKeywords(args, keywords, "|O&", const_cast<char**>(names), ToPointer,
+                                  &stream) == 0) {
+    return nullptr;
+  }
+  const SharedHold hold = Usable(self);
+  return NoneIf(hold && Call([&] { return commpool_buffer_publish(hold->handle, stream); }));
 }
 
 PyObject* RecordStream(PyObject* self, PyObject* argument) {
@@ -83,7 +101,7 @@ PyObject* RecordStream(PyObject* self, PyObject* argument) {
 PyObject* Enter(PyObject* self, PyObject* /*unused*/) { return Py_NewRef(self); }
 
 PyObject* Exit(PyObject* self, PyObject* /*exception*/) {
-  Cast(self).hold.reset();
+  LetGo(self);
   Py_RETURN_NONE;
 }
 
@@ -157,6 +175,15 @@ PyObject* Released(PyObject* self, void* /*closure*/) {
   return PyBool_FromLong(Cast(self).hold ? 0 : 1);
 }
 
+PyObject* Revoked(PyObject* self, void* /*closure*/) {
+  std::int32_t revoked = 0;
+  const SharedHold hold = Usable(self);
+  if (!hold || !Call([&] { return commpool_buffer_revoked(hold->handle, &revoked); })) {
+    return nullptr;
+  }
+  return PyBool_FromLong(revoked);
+}
+
 Py_ssize_t Length(PyObject* self) { return static_cast<Py_ssize_t>(Cast(self).size); }
 
 PyObject* Repr(PyObject* self) {
@@ -169,6 +196,8 @@ PyObject* Repr(PyObject* self) {
 PyMethodDef methods[] = {
     {"release", Erase(Release), METH_VARARGS | METH_KEYWORDS,
      "Give the memory back once no view of it is left. Releasing twice does nothing."},
+    {"publish", Erase(Publish), METH_VARARGS | METH_KEYWORDS,
+     "Wait for the writer's streams, then let others open a buffer from Session.create."},
     {"record_stream", RecordStream, METH_O, "Note that the buffer is also used on a stream."},
     {"__enter__", Enter, METH_NOARGS, nullptr},
     {"__exit__", Exit, METH_VARARGS, nullptr},
@@ -184,6 +213,7 @@ PyMemberDef members[] = {
     {}};
 
 PyGetSetDef properties[] = {{"address", Address, nullptr, "The host or device pointer."},
+                            {"revoked", Revoked, nullptr, "Whether an operator wants it back."},
                             {"released", Released, nullptr, "Whether release() has been called."},
                             {}};
 
@@ -202,6 +232,12 @@ PyObject* NewBuffer(PyObject* group, commpool_buffer* handle, Device device, voi
   buffer.slab = commpool_buffer_slab(handle);
   buffer.offset = commpool_buffer_offset(handle);
   return self;
+}
+
+std::shared_ptr<commpool_buffer> HandleOf(PyObject* buffer) {
+  if (Py_TYPE(buffer) != buffer_type) return Raise(COMMPOOL_INVALID_ARGUMENT, "expected a Buffer");
+  const SharedHold hold = Usable(buffer);
+  return hold ? std::shared_ptr<commpool_buffer>(hold, hold->handle) : nullptr;
 }
 
 bool AddBufferType(PyObject* module) {

@@ -1,7 +1,6 @@
 #include "client/python/native/group.h"
 
 #include <cstring>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -50,8 +49,6 @@ void Dealloc(PyObject* self) {
   Py_XDECREF(Group::Of(self).exchange);
   FreeObject(self);
 }
-
-PyObject* NoneIf(bool done) { return done ? Py_NewRef(Py_None) : nullptr; }
 
 template <commpool_status (*function)(commpool_group*)>
 PyObject* Plain(PyObject* self, PyObject* /*unused*/) {
@@ -103,6 +100,24 @@ PyObject* Unpin(PyObject* self, PyObject* argument) {
                 Call([&] { return commpool_group_unpin(Group::Of(self).handle, stream); }));
 }
 
+PyObject* Resume(PyObject* self, PyObject* args) {
+  double timeout = 0;
+  return NoneIf(PyArg_ParseTuple(args, "d", &timeout) != 0 &&
+                Call([&] { return commpool_group_resume(Group::Of(self).handle, timeout); }));
+}
+
+PyObject* Rebind(PyObject* self, PyObject* args) {
+  Group& group = Group::Of(self);
+  PyObject* exchange = nullptr;
+  void* communicator = nullptr;
+  if (PyArg_ParseTuple(args, "OO&", &exchange, ToPointer, &communicator) == 0) return nullptr;
+  const bool callback = exchange != Py_None;
+  if (callback) Py_DecRef(std::exchange(group.exchange, Py_NewRef(exchange)));
+  return NoneIf(Call([&] {
+    return commpool_group_rebind(group.handle, callback ? Exchange : nullptr, &group, communicator);
+  }));
+}
+
 PyObject* Allocator(PyObject* self, PyObject* /*unused*/) {
   commpool_allocator functions{};
   if (!Call([&] { return commpool_group_allocator(Group::Of(self).handle, &functions); })) {
@@ -136,7 +151,8 @@ PyObject* Stats(PyObject* self, PyObject* /*unused*/) {
                        COMMPOOL_FIELD(registrations),
                        COMMPOOL_FIELD(exchanges),
                        COMMPOOL_FIELD(pinned_buffers),
-                       COMMPOOL_FIELD(segment_bytes)};
+                       COMMPOOL_FIELD(segment_bytes),
+                       COMMPOOL_FIELD(suspended_bytes)};
 #undef COMMPOOL_FIELD
   Ref dictionary(PyDict_New());
   if (!dictionary) return nullptr;
@@ -170,6 +186,9 @@ PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nul
                          {"trim", Plain<commpool_group_trim>, METH_NOARGS, nullptr},
                          {"close", Closing<commpool_group_close>, METH_NOARGS, nullptr},
                          {"abandon", Closing<commpool_group_abandon>, METH_NOARGS, nullptr},
+                         {"suspend", Plain<commpool_group_suspend>, METH_NOARGS, nullptr},
+                         {"resume", Resume, METH_VARARGS, nullptr},
+                         {"rebind", Rebind, METH_VARARGS, nullptr},
                          {"unpin", Unpin, METH_O, nullptr},
                          {"allocator", Allocator, METH_NOARGS, nullptr},
                          {"stats", Stats, METH_NOARGS, nullptr},
@@ -189,18 +208,17 @@ Ref NewGroup() {
 
 PyObject* OpenGroup(PyObject* /*module*/, PyObject* args) {
   commpool_group_options options{.struct_size = sizeof options};
-  PyObject* capsule = nullptr;
+  commpool_session* session = nullptr;
   PyObject* exchange = nullptr;
   int registration = 0;
-  if (PyArg_ParseTuple(args, "OsssiiippOO&d", &capsule, &options.name, &options.device,
+  if (PyArg_ParseTuple(args, "O&sssiiippOO&d", ToSession, &session, &options.name, &options.device,
                        &options.job, &options.rank, &options.size, &registration, &options.check,
                        &options.poison, &exchange, ToPointer, &options.exchange_communicator,
                        &options.timeout) == 0) {
     return nullptr;
   }
   options.registration = static_cast<commpool_registration>(registration);
-  auto* session = static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule));
-  Ref self = session != nullptr ? NewGroup() : nullptr;
+  Ref self = NewGroup();
   if (!self) return nullptr;
   Group& group = Group::Of(self.get());
   group.ranks = options.size;
@@ -210,9 +228,7 @@ PyObject* OpenGroup(PyObject* /*module*/, PyObject* args) {
     options.exchange_context = &group;
   }
   if (!Call([&] { return commpool_group_open(session, &options, &group.handle); })) return nullptr;
-  if (const char* colon = std::strchr(options.device, ':')) {  // The library has checked the form.
-    group.device = {Device::kCuda, std::stoi(colon + 1)};
-  }
+  group.device = DeviceOf(options.device);
   return self.release();
 }
 

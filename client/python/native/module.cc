@@ -1,11 +1,17 @@
 // commpool._native: the C interface for Python. _native.pyi has the signatures.
+#include <unistd.h>
+
 #include <atomic>
 #include <bit>
+#include <cstring>
+#include <string>
 
 #include "client/python/native/native.h"
 
 namespace commpool::python {
 namespace {
+
+constexpr const char* kSessionCapsule = "commpool.session";
 
 std::atomic<bool> finalizing{false};
 
@@ -39,6 +45,15 @@ void Warn(const char* message) {
   PyGILState_Release(gil);
 }
 
+// Runs signal handlers, so that Ctrl-C ends a wait. What they raise stays set for Raise() to find.
+int Interrupted() {
+  if (::gettid() != ::getpid() || finalizing) return 0;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const bool raised = PyErr_Occurred() == nullptr && PyErr_CheckSignals() < 0;
+  PyGILState_Release(gil);
+  return raised ? 1 : 0;
+}
+
 PyMethodDef functions[] = {
     {"connect", Connect, METH_VARARGS, nullptr},   {"open_group", OpenGroup, METH_VARARGS, nullptr},
     {"open_dry_run", OpenDryRun, METH_O, nullptr}, {"dlpack_type", DlpackType, METH_O, nullptr},
@@ -63,7 +78,7 @@ Ref TakeException() {
 bool Finalizing() { return finalizing; }
 
 std::nullptr_t Raise(commpool_status status, const char* message) {
-  // A KeyboardInterrupt in the exchange callback stays what it is.
+  // A KeyboardInterrupt in a wait or in the exchange callback stays what it is.
   if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) return nullptr;
   Ref cause = TakeException();
   const Ref errors(PyImport_ImportModule("commpool._errors"));
@@ -73,6 +88,16 @@ std::nullptr_t Raise(commpool_status status, const char* message) {
   if (cause) PyException_SetCause(error.get(), cause.release());
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
   return nullptr;
+}
+
+Device DeviceOf(const char* name) {
+  const char* colon = std::strchr(name, ':');
+  return colon != nullptr ? Device{Device::kCuda, std::stoi(colon + 1)} : Device{};
+}
+
+int ToSession(PyObject* capsule, void* session) {
+  *static_cast<void**>(session) = PyCapsule_GetPointer(capsule, kSessionCapsule);
+  return *static_cast<void**>(session) != nullptr ? 1 : 0;
 }
 
 int ToSize(PyObject* object, void* size) {
@@ -105,9 +130,11 @@ PyMODINIT_FUNC PyInit__native() {
   namespace python = commpool::python;
   python::Ref module(PyModule_Create(&python::definition));
   if (!module || !python::AddBufferType(module.get()) || !python::AddGroupType(module.get()) ||
+      !python::AddSharingFunctions(module.get()) ||
       PyModule_AddStringConstant(module.get(), "version", commpool_version()) < 0) {
     return nullptr;
   }
   commpool_set_warning_handler(python::Warn);
+  commpool_set_interrupt_handler(python::Interrupted);
   return module.release();
 }

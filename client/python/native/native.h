@@ -29,6 +29,14 @@ bool Call(auto call) {
   return status == COMMPOOL_OK;
 }
 
+// Runs `call`, which may wait but cannot fail, without the GIL.
+void Unlocked(auto call) {
+  Call([&] {
+    call();
+    return COMMPOOL_OK;
+  });
+}
+
 // Converters for PyArg_Parse's "O&": a size to a uint64_t, and an address to a void*.
 int ToSize(PyObject* object, void* size);
 int ToPointer(PyObject* object, void* pointer);
@@ -63,8 +71,17 @@ PyObject* ExportDlpack(std::shared_ptr<void> owner, void* data, Device device, D
 // The element type in an unconsumed DLPack capsule. Returns false, having raised, if it is not one.
 bool ReadDlpackType(PyObject* capsule, DataType& type);
 
-// Takes over `handle`, acquired on `stream`. The buffer keeps `group` alive.
+// REQUIRES: the library has accepted `name`.
+Device DeviceOf(const char* name);
+
+inline PyObject* NoneIf(bool done) { return done ? Py_NewRef(Py_None) : nullptr; }
+
+// Takes over `handle`, acquired on `stream`. The buffer keeps `group` alive, which is None for a
+// named buffer or a parcel.
 PyObject* NewBuffer(PyObject* group, commpool_buffer* handle, Device device, void* stream);
+
+// The handle of a Buffer, kept for as long as the result. Null, having raised, if it has none.
+std::shared_ptr<commpool_buffer> HandleOf(PyObject* buffer);
 
 // Each adds its type to the module, and returns false, having raised, if it cannot.
 bool AddBufferType(PyObject* module);
@@ -74,7 +91,11 @@ bool AddGroupType(PyObject* module);
 PyObject* OpenGroup(PyObject* module, PyObject* args);
 PyObject* OpenDryRun(PyObject* module, PyObject* granularity);
 
-inline constexpr const char* kSessionCapsule = "commpool.session";
+// Adds the functions for claims, named buffers and hand-offs.
+bool AddSharingFunctions(PyObject* module);
+
+// A converter from what `connect` returns to its commpool_session*.
+int ToSession(PyObject* capsule, void* session);
 
 // True once the interpreter has begun to shut down, when no thread may ask for the GIL.
 bool Finalizing();

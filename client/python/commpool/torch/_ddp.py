@@ -61,5 +61,6 @@ def install_ddp(model: DistributedDataParallel, options: dict[str, Any]) -> Pool
     except RuntimeError as error:
         pool.close()
         raise commpool.InvalidArgument(f"cannot hook the DDP model: {error}") from None
+    pool._end_step = staging.end_step
     pool._undo += [staging.stop, model.register_forward_pre_hook(staging.end_step).remove]
     return pool

@@ -14,6 +14,7 @@ import commpool
 from commpool import _native
 from commpool._stats import format_bytes
 from commpool.torch import _baselines, _internals
+from commpool.torch._device import resolve_device
 from commpool.torch._exchange import StoreExchange
 from commpool.torch._internals import from_dlpack
 from commpool.torch._journal import Journal
@@ -27,23 +28,6 @@ def _dlpack_type(dtype: torch.dtype) -> int:
         raise commpool.Unsupported(
             f"DLPack cannot describe {dtype}: ask for torch.uint8 and view that"
         ) from error
-
-
-def _resolve(device: torch.device | str | None, group: dist.ProcessGroup | None) -> torch.device:
-    if device is None:
-        on_gpu = group is not None and "nccl" in dist.get_backend_config(group)
-        device = "cuda" if on_gpu else "cpu"
-    try:
-        device = torch.device(device)
-    except RuntimeError as error:
-        raise commpool.InvalidArgument(f"unknown device {device!r}: {error}") from None
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
-    if not torch.cuda.is_available():
-        raise commpool.NotFound(f"no device '{device}': torch sees no GPU")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def label(group: dist.ProcessGroup) -> str:
@@ -84,7 +68,7 @@ class Pool:
     ) -> None:
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
-        self.device = _resolve(device, process_group)
+        self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
         self._session = commpool.connect(dir)
         rank, size, exchange, default_timeout = 0, 1, None, 300.0
@@ -113,6 +97,12 @@ class Pool:
         # In the order of first use, which is the same on every rank: whether each has been added.
         self._process_groups: dict[dist.ProcessGroup, bool] = {}
         self._undo: list[Callable[[], None]] = []
+        self._process_group = process_group if exchange else None  # The one whose store it uses.
+        self._place = rank, size
+        self._spans_world = process_group is dist.group.WORLD or (
+            process_group is not None and size == dist.get_world_size()
+        )
+        self._end_step: Callable[[], None] | None = None  # Drops what a hook holds between steps.
         self._journal: Journal | None = None  # Of FSDP2's first steps, for report().
         if process_group is not None:
             self._serve(process_group)
@@ -162,6 +152,59 @@ class Pool:
         """Give back every slab that has no live tensor, and forget the plan. Collective."""
         self._add_communicators(create=False)
         self._group.trim()
+
+    def suspend(self) -> None:
+        """Give every slab back, so that another process can have its turn. Collective.
+
+        The plan is kept. Raises ``FailedPrecondition``, which names it, if a tensor is still alive.
+        Suspend first, and destroy the process group after.
+        """
+        if self._lost_process_group():
+            self._rebind(None)
+        if self._end_step:
+            self._end_step()
+        if self._registers:
+            torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
+        self._group.suspend()
+
+    def resume(
+        self, timeout: float | None = None, *, process_group: dist.ProcessGroup | None = None
+    ) -> None:
+        """Wait up to ``timeout`` seconds for room, then lease and register again. Collective.
+
+        If it raises, the pool is still suspended on every rank. If the pool's process group has
+        been destroyed, it moves to ``process_group``, or to the default one if it had all ranks.
+        """
+        groups = filter(None, [self._process_group, *self._process_groups])
+        if process_group is not None or any(map(_internals.is_destroyed, groups)):
+            self._rebind(process_group)
+        self._add_communicators(create=True)
+        self._group.resume(timeout)
+
+    def _rebind(self, group: dist.ProcessGroup | None) -> None:
+        """Move to a new process group, and forget those that have been destroyed."""
+        if group is None and self._process_group is not None:
+            group = self._process_group
+            if _internals.is_destroyed(group):
+                if not (self._spans_world and dist.group.WORLD):
+                    raise commpool.FailedPrecondition(
+                        f"the process group of pool {self.name} has been destroyed: make it "
+                        "again, and pass it to resume() as process_group="
+                    )
+                group = dist.group.WORLD
+        if group is not None and (group.rank(), group.size()) != self._place:
+            raise commpool.InvalidArgument(
+                "pool {} is rank {} of {}, but in the new process group this is rank {} of {}".format(
+                    self.name, *self._place, group.rank(), group.size()
+                )
+            )
+        exchange = None
+        if group is not None and group.size() > 1:
+            exchange = StoreExchange(group.get_group_store(), *self._place)
+        self._group.rebind(exchange)
+        self._process_group = group if exchange else None
+        served = filter(None, [group, *self._process_groups])
+        self._process_groups = {g: False for g in served if not _internals.is_destroyed(g)}
 
     def unpin(self) -> None:
         """Let go of the tensors made while CUDA graphs were captured. Call it on every rank.

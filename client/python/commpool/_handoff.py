@@ -1,0 +1,73 @@
+"""Hand-offs: any amount of data, from one process to others, through two reused buckets."""
+
+from typing import Self
+
+from commpool import _native
+from commpool._errors import FailedPrecondition
+from commpool._native import Buffer
+
+
+class _Side:
+    def __init__(self, handle: object, device: str) -> None:
+        self._open = handle
+        self._device = device
+
+    @property
+    def _handle(self) -> object:
+        if self._open is None:
+            raise FailedPrecondition("the hand-off is closed")
+        return self._open
+
+    def close(self) -> None:
+        """Let go. Before the end, that is an error on the other side."""
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Sender(_Side):
+    """Made by ``Session.send``, for one thread at a time. A ``stream`` is a raw handle."""
+
+    def __init__(self, handle: object, bucket_bytes: int, device: str) -> None:
+        super().__init__(handle, device)
+        self.bucket_bytes = bucket_bytes
+        """The most that a parcel can hold."""
+
+    def next(self, least: int, *, stream: int = 0) -> Buffer:
+        """Wait for room for a parcel of at least ``least`` bytes, to be filled on ``stream``."""
+        return _native.sender_next(self._handle, self._device, least, stream)
+
+    def post(self, room: Buffer, size: int, note: bytes = b"", *, stream: int = 0) -> None:
+        """Hand the first ``size`` bytes of the latest room to every reader, and release it.
+
+        It waits for the room's streams first. The note, of at most 60 KiB, says what is in it.
+        """
+        _native.sender_post(self._handle, room, size, note, stream)
+        room.release()
+
+    def finish(self) -> None:
+        """Say that there is no more, and wait until every reader has reached the end."""
+        _native.sender_finish(self._handle)
+
+
+class Receiver(_Side):
+    """Made by ``Session.receive``, for one thread at a time. It yields each parcel and its note.
+
+    A parcel stays right until it is released, and its bucket is not reused before that.
+    """
+
+    def next(self, *, stream: int = 0) -> tuple[Buffer, bytes] | None:
+        """Wait for a parcel, to be read on ``stream``. Return None once the sender has finished."""
+        return _native.receiver_next(self._handle, self._device, stream)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Buffer, bytes]:
+        if (parcel := self.next()) is None:
+            raise StopIteration
+        return parcel

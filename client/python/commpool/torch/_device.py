@@ -1,0 +1,25 @@
+"""Which pool a torch device means."""
+
+import torch
+import torch.distributed as dist
+
+import commpool
+
+
+def resolve_device(
+    device: torch.device | str | None, group: dist.ProcessGroup | None = None
+) -> torch.device:
+    if device is None:
+        on_gpu = group is not None and "nccl" in dist.get_backend_config(group)
+        device = "cuda" if on_gpu else "cpu"
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise commpool.InvalidArgument(f"unknown device {device!r}: {error}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
+    if not torch.cuda.is_available():
+        raise commpool.NotFound(f"no device '{device}': torch sees no GPU")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

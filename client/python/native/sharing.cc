@@ -1,0 +1,202 @@
+// Claims, named buffers and hand-offs. Their classes are in Python, over the capsules made here.
+#include <typeinfo>
+
+#include "client/python/native/native.h"
+
+namespace commpool::python {
+namespace {
+
+template <typename Handle>
+const char* CapsuleName() {
+  return typeid(Handle*).name();
+}
+
+template <typename Handle, void (*destroy)(Handle*)>
+PyObject* NewCapsule(Handle* handle) {
+  PyObject* capsule = PyCapsule_New(handle, CapsuleName<Handle>(), [](PyObject* self) {
+    auto* owned = static_cast<Handle*>(PyCapsule_GetPointer(self, CapsuleName<Handle>()));
+    // At exit the memory that a claim stands for is still there. The daemon sees the death.
+    if (!Finalizing()) Unlocked([&] { destroy(owned); });
+  });
+  if (capsule == nullptr) destroy(handle);
+  return capsule;
+}
+
+template <typename Handle>
+int To(PyObject* capsule, void* handle) {
+  *static_cast<void**>(handle) = PyCapsule_GetPointer(capsule, CapsuleName<Handle>());
+  return *static_cast<void**>(handle) != nullptr ? 1 : 0;
+}
+
+PyObject* Claim(PyObject* /*module*/, PyObject* args) {
+  commpool_session* session = nullptr;
+  const char* device = nullptr;
+  std::uint64_t size = 0;
+  const char* job = nullptr;
+  double timeout = 0;
+  commpool_claim* claim = nullptr;
+  const bool done =
+      PyArg_ParseTuple(args, "O&sO&sd", ToSession, &session, &device, ToSize, &size, &job,
+                       &timeout) != 0 &&
+      Call([&] { return commpool_session_claim(session, device, size, job, timeout, &claim); });
+  return done ? NewCapsule<commpool_claim, commpool_claim_release>(claim) : nullptr;
+}
+
+PyObject* ClaimRevoked(PyObject* /*module*/, PyObject* capsule) {
+  commpool_claim* claim = nullptr;
+  std::int32_t revoked = 0;
+  const bool done = To<commpool_claim>(capsule, static_cast<void*>(&claim)) != 0 &&
+                    Call([&] { return commpool_claim_revoked(claim, &revoked); });
+  return done ? PyBool_FromLong(revoked) : nullptr;
+}
+
+PyObject* Create(PyObject* /*module*/, PyObject* args) {
+  commpool_session* session = nullptr;
+  const char* device = nullptr;
+  const char* name = nullptr;
+  std::uint64_t size = 0;
+  double ttl = 0;
+  double timeout = 0;
+  commpool_buffer* buffer = nullptr;
+  const bool done =
+      PyArg_ParseTuple(args, "O&ssO&dd", ToSession, &session, &device, &name, ToSize, &size, &ttl,
+                       &timeout) != 0 &&
+      Call([&] {
+        return commpool_session_create(session, device, name, size, ttl, timeout, &buffer);
+      });
+  return done ? NewBuffer(Py_None, buffer, DeviceOf(device), nullptr) : nullptr;
+}
+
+// The arguments of a call that waits for a name.
+struct Lookup {
+  bool Parse(PyObject* args) {
+    return PyArg_ParseTuple(args, "O&ssd", ToSession, &session, &device, &name, &timeout) != 0;
+  }
+
+  template <typename Result>
+  bool Run(auto function, Result*& result) const {
+    return Call([&] { return function(session, device, name, timeout, &result); });
+  }
+
+  commpool_session* session = nullptr;
+  const char* device = nullptr;
+  const char* name = nullptr;
+  double timeout = 0;
+};
+
+template <auto function>
+PyObject* Open(PyObject* /*module*/, PyObject* args) {
+  Lookup lookup;
+  commpool_buffer* buffer = nullptr;
+  if (!lookup.Parse(args) || !lookup.Run(function, buffer)) return nullptr;
+  return NewBuffer(Py_None, buffer, DeviceOf(lookup.device), nullptr);
+}
+
+PyObject* Unlink(PyObject* /*module*/, PyObject* args) {
+  commpool_session* session = nullptr;
+  const char* device = nullptr;
+  const char* name = nullptr;
+  return NoneIf(PyArg_ParseTuple(args, "O&ss", ToSession, &session, &device, &name) != 0 &&
+                Call([&] { return commpool_session_unlink(session, device, name); }));
+}
+
+PyObject* OpenSender(PyObject* /*module*/, PyObject* args) {
+  Lookup to;
+  int readers = 0;
+  std::uint64_t bucket = 0;
+  commpool_sender* sender = nullptr;
+  if (PyArg_ParseTuple(args, "O&ssiO&d", ToSession, &to.session, &to.device, &to.name, &readers,
+                       ToSize, &bucket, &to.timeout) == 0 ||
+      !Call([&] {
+        return commpool_sender_open(to.session, to.device, to.name, readers, bucket, to.timeout,
+                                    &sender);
+      })) {
+    return nullptr;
+  }
+  bucket = commpool_sender_bucket_bytes(sender);
+  return Py_BuildValue("NK", NewCapsule<commpool_sender, commpool_sender_destroy>(sender), bucket);
+}
+
+PyObject* SenderNext(PyObject* /*module*/, PyObject* args) {
+  commpool_sender* sender = nullptr;
+  const char* device = nullptr;
+  std::uint64_t least = 0;
+  void* stream = nullptr;
+  commpool_buffer* room = nullptr;
+  const bool done = PyArg_ParseTuple(args, "O&sO&O&", To<commpool_sender>, &sender, &device, ToSize,
+                                     &least, ToPointer, &stream) != 0 &&
+                    Call([&] { return commpool_sender_next(sender, least, &room); });
+  return done ? NewBuffer(Py_None, room, DeviceOf(device), stream) : nullptr;
+}
+
+PyObject* SenderPost(PyObject* /*module*/, PyObject* args) {
+  commpool_sender* sender = nullptr;
+  PyObject* buffer = nullptr;
+  std::uint64_t size = 0;
+  PyObject* note = nullptr;
+  void* stream = nullptr;
+  if (PyArg_ParseTuple(args, "O&OO&SO&", To<commpool_sender>, &sender, &buffer, ToSize, &size,
+                       &note, ToPointer, &stream) == 0) {
+    return nullptr;
+  }
+  const char* text = PyBytes_AsString(note);
+  const auto length = static_cast<std::size_t>(PyBytes_Size(note));
+  const std::shared_ptr<commpool_buffer> room = HandleOf(buffer);
+  return NoneIf(room && Call([&] {
+                  return commpool_sender_post(sender, room.get(), size, text, length, stream);
+                }));
+}
+
+PyObject* SenderFinish(PyObject* /*module*/, PyObject* capsule) {
+  commpool_sender* sender = nullptr;
+  return NoneIf(To<commpool_sender>(capsule, static_cast<void*>(&sender)) != 0 &&
+                Call([&] { return commpool_sender_finish(sender); }));
+}
+
+PyObject* OpenReceiver(PyObject* /*module*/, PyObject* args) {
+  Lookup lookup;
+  commpool_receiver* receiver = nullptr;
+  if (!lookup.Parse(args) || !lookup.Run(commpool_receiver_open, receiver)) return nullptr;
+  return NewCapsule<commpool_receiver, commpool_receiver_destroy>(receiver);
+}
+
+PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
+  commpool_receiver* receiver = nullptr;
+  const char* device = nullptr;
+  void* stream = nullptr;
+  commpool_buffer* parcel = nullptr;
+  const void* note = nullptr;
+  std::size_t size = 0;
+  if (PyArg_ParseTuple(args, "O&sO&", To<commpool_receiver>, &receiver, &device, ToPointer,
+                       &stream) == 0 ||
+      !Call([&] { return commpool_receiver_next(receiver, &parcel, &note, &size); })) {
+    return nullptr;
+  }
+  if (parcel == nullptr) Py_RETURN_NONE;
+  return Py_BuildValue(
+      "NN", NewBuffer(Py_None, parcel, DeviceOf(device), stream),
+      PyBytes_FromStringAndSize(static_cast<const char*>(note), static_cast<Py_ssize_t>(size)));
+}
+
+PyMethodDef functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
+                           {"claim_revoked", ClaimRevoked, METH_O, nullptr},
+                           {"create", Create, METH_VARARGS, nullptr},
+                           {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
+                           {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
+                           {"unlink", Unlink, METH_VARARGS, nullptr},
+                           {"open_sender", OpenSender, METH_VARARGS, nullptr},
+                           {"sender_next", SenderNext, METH_VARARGS, nullptr},
+                           {"sender_post", SenderPost, METH_VARARGS, nullptr},
+                           {"sender_finish", SenderFinish, METH_O, nullptr},
+                           {"open_receiver", OpenReceiver, METH_VARARGS, nullptr},
+                           {"receiver_next", ReceiverNext, METH_VARARGS, nullptr},
+                           {}};
+
+}  // namespace
+
+bool AddSharingFunctions(PyObject* module) {
+  return PyModule_AddFunctions(module, functions) == 0 &&
+         PyModule_AddIntConstant(module, "max_note_bytes", COMMPOOL_MAX_NOTE_BYTES) == 0;
+}
+
+}  // namespace commpool::python

@@ -1,0 +1,63 @@
+#include "client/src/admission.h"
+
+#include <algorithm>
+
+namespace commpool::client {
+namespace {
+
+// The ranks have just met, but still reach their daemon one by one.
+constexpr Seconds kLeastPartyWait{0.5};
+
+// Returns false if there is none now.
+bool TryForRoom(Slabs& slabs, Bytes size) {
+  try {
+    slabs.ClaimRoom(size, {}, {});
+    return true;
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kOutOfMemory) throw;
+    return false;
+  }
+}
+
+}  // namespace
+
+Admission::Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds timeout)
+    : release_(&slabs) {
+  const bool may_wait = timeout > Seconds::zero();
+  const Claim claim{.topic = Topic::kAdmit, .layout = may_wait ? 1U : 0U};
+  const auto holds_memory = [&] {
+    slabs.Sweep();
+    return !slabs.all().empty();
+  };
+  if (!agreement.Poll(claim, holds_memory).empty() || !may_wait) {
+    agreement.Poll(claim, [&] {
+      slabs.ClaimRoom(size, {}, {});
+      return false;
+    });
+    return;
+  }
+
+  const Countdown countdown(timeout);
+  const std::vector<std::uint64_t>& daemons = agreement.daemons();
+  const std::uint64_t mine = agreement.own_daemon();
+  const auto [lowest, highest] = std::ranges::minmax(daemons);
+  for (std::uint64_t turn = lowest;;) {
+    const auto wait_if_my_turn = [&] {
+      const Party party{agreement.local_ranks(), agreement.exchanges()};
+      const Seconds least = party.size > 1 ? kLeastPartyWait : Seconds::zero();
+      if (mine == turn) slabs.ClaimRoom(size, party, std::max(countdown.left(), least));
+      return false;
+    };
+    agreement.Poll(claim, wait_if_my_turn, timeout);
+    if (turn == highest) return;
+
+    const std::vector<int> refused =
+        agreement.Poll(claim, [&] { return mine > turn && !TryForRoom(slabs, size); });
+    if (refused.empty()) return;
+    turn = highest;
+    for (const int rank : refused) turn = std::min(turn, daemons[rank]);
+    if (mine >= turn) slabs.ReleaseRoom();
+  }
+}
+
+}  // namespace commpool::client

@@ -1,0 +1,65 @@
+// What the files behind commpool.h share. They check the arguments, and turn exceptions into
+// statuses.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <optional>
+#include <string>
+
+#include "client/src/handle.h"
+#include "client/src/session.h"
+#include "commpool/commpool.h"
+
+namespace commpool::client {
+
+// Sets this thread's last error.
+commpool_status Fail(Code code, const char* message);
+
+commpool_status Guard(auto call) noexcept {
+  try {
+    call();
+    return COMMPOOL_OK;
+  } catch (const Failure& failure) {
+    return Fail(failure.code(), failure.what());
+  } catch (const std::bad_alloc&) {
+    return Fail(Code::kOutOfMemory, "this process is out of host memory");
+  } catch (const std::exception& error) {
+    return Fail(Code::kInternal, error.what());
+  }
+}
+
+template <typename T>
+T& Require(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Failure(Code::kInvalidArgument, name, " is NULL");
+  return *pointer;
+}
+
+// Reads or writes a struct from an older or newer header, as far as both sides know it.
+template <typename T>
+std::size_t KnownSize(const T& value, const char* name) {
+  if (value.struct_size < sizeof value.struct_size) {
+    throw Failure(Code::kInvalidArgument, name, "->struct_size is not set");
+  }
+  return std::min(value.struct_size, sizeof value);
+}
+
+template <typename T>
+T ReadStruct(const T& given, const char* name) {
+  T value{};
+  std::memcpy(&value, &given, KnownSize(given, name));
+  return value;
+}
+
+// Each throws if its argument is no good.
+const std::shared_ptr<Session>& SessionOf(commpool_session* session);
+Seconds Timeout(double seconds, const char* what = "a timeout");
+std::string Label(const char* text, const char* what);
+// The GPU's ordinal, or nullopt for the host.
+std::optional<int> ParseDevice(const char* name);
+
+inline commpool_buffer* Wrap(Handle* handle) { return reinterpret_cast<commpool_buffer*>(handle); }
+
+}  // namespace commpool::client
