@@ -56,6 +56,18 @@ def run(*command, **options):
     )
 
 
+@contextlib.contextmanager
+def stopped(pid):
+    """Inside the block, every thread of this child process is stopped."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
 def find_grpcurl():
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     found = shutil.which("grpcurl", path=path)
@@ -109,18 +121,60 @@ class Daemon:
         self.address = f"unix://{self.control_socket}"
 
         self._log = scratch / "log"
+        self._flags = flags
+        try:
+            self.start()
+        except BaseException:
+            self._cleanup.close()
+            raise
+
+    def start(self, *flags, prefix=(), pass_fds=(), stderr=None):
+        """Starts a new daemon in the same directory, once the last has ended, and waits until it
+        serves. `flags` come after the first one's, and `prefix` is a command that execs it."""
         reader, writer = os.pipe()
-        command = [COMMPOOLD, "--dir", self.dir, "--ready-fd", writer, *flags]
+        command = [
+            *prefix,
+            COMMPOOLD,
+            "--dir",
+            self.dir,
+            "--ready-fd",
+            writer,
+            *self._flags,
+            *flags,
+        ]
         with open(reader, "rb") as ready:
-            with self._log.open("w") as log, open(writer, "wb"):
+            with self._log.open("a") as log, open(writer, "wb"):
                 self.process = subprocess.Popen(
-                    [str(word) for word in command], env=self.env, stderr=log, pass_fds=[writer]
+                    [str(word) for word in command],
+                    env=self.env,
+                    stderr=stderr or log,
+                    pass_fds=[writer, *pass_fds],
                 )
             started = ready.read()
         self.pid = self.process.pid
-        if not started:
-            with self._cleanup:
-                raise AssertionError(f"commpoold exited with {self.stop()}:\n{self.log()}")
+        assert started, f"commpoold exited with {self.stop()}:\n{self.log()}"
+
+    def end(self, how=signal.SIGKILL):
+        """Ends the daemon with SIGKILL or SIGTERM, and checks that nothing else ended it."""
+        if how == signal.SIGKILL:
+            self.process.kill()
+        status, expected = self.stop(), -how if how == signal.SIGKILL else 0
+        assert status == expected, f"commpoold exited with {status}:\n{self.log()}"
+
+    def restart(self, how=signal.SIGKILL):
+        self.end(how)
+        self.start()
+
+    @contextlib.contextmanager
+    def away(self, how=signal.SIGKILL):
+        """There is no daemon inside the block, or with SIGSTOP a stopped one, and one after it."""
+        if how == signal.SIGSTOP:
+            with stopped(self.pid):
+                yield
+        else:
+            self.end(how)
+            yield
+            self.start()
 
     def __enter__(self):
         return self
