@@ -2,12 +2,7 @@ version: v2
 lint:
   use:
     - STANDARD
-    - COMMENT_ENUM
-    - COMMENT_ENUM_VALUE
-    - COMMENT_FIELD
-    - COMMENT_MESSAGE
-    - COMMENT_RPC
-    - COMMENT_SERVICE
+    - COMMENTS
   # Google's API guide, which this API follows, answers with the resource itself or with Empty, and
   # gives a service no suffix.
   except:
