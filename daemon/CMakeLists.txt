@@ -66,11 +66,4 @@ add_executable(commpoold
   main.cc)
 target_link_libraries(commpoold PRIVATE commpool_engine commpool_flags commpool_protos)
 
-add_executable(commpoolctl
-  ctl/child.cc
-  ctl/control_client.cc
-  ctl/main.cc
-  ctl/report.cc
-  ctl/run.cc)
-target_link_libraries(commpoolctl PRIVATE
-  commpool_flags commpool_protos nlohmann_json::nlohmann_json)
+add_subdirectory(ctl)

@@ -1,80 +1,397 @@
 // commpoolctl: the operator's command line.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <charconv>
 #include <iostream>
+#include <map>
+#include <span>
 #include <string_view>
 
 #include "common/paths.h"
-#include "daemon/ctl/control_client.h"
+#include "daemon/ctl/commands.h"
+#include "daemon/ctl/completion.h"
+#include "daemon/ctl/exit_status.h"
+#include "daemon/ctl/json.h"
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/run.h"
+#include "daemon/ctl/table.h"
 #include "daemon/flags.h"
 #include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {
 
-int Main(int argc, char** argv) {
-  std::string dir;
-  bool json = false;
-  std::string pool;
-  PoolFlags daemon_flags;
-  std::vector<std::string> command;
+constexpr std::chrono::milliseconds kShortestInterval(100);
 
-  CLI::App app("Shows who holds a node's pooled memory, or runs a command with a private daemon.",
-               "commpoolctl");
-  app.set_version_flag("--version", "commpoolctl " COMMPOOL_VERSION);
-  app.require_subcommand(0, 1);
-  CLI::App* status = app.add_subcommand("status", "Show each pool's limit and use");
-  CLI::App* leases = app.add_subcommand("leases", "Show every lease and its holder");
-  CLI::App* run = app.add_subcommand("run", "Run a command with a private daemon");
-
-  for (CLI::App* level : {&app, status, leases}) {
-    level
-        ->add_option("--dir", dir,
-                     "The daemon's directory; by default $COMMPOOL_DIR, then /run/commpool")
-        ->type_name("DIR");
-    level->add_flag_callback("--json", [&json] { json = true; }, "Print JSON, not a table");
-  }
-  leases->add_option("--pool", pool, "Only this pool's leases")->type_name("NAME");
-  run->add_option("--dir", dir, "The daemon's directory; by default a new temporary one")
-      ->type_name("DIR");
-  daemon_flags.AddTo(*run);
-  run->add_option("command", command, "The command and its arguments, after --")->type_name("");
-  run->footer(
-      "Sets COMMPOOL_DIR for the command, and exits with its status. For example:\n"
-      "  commpoolctl run --gpu-limit 8GiB -- torchrun --nproc-per-node 2 train.py");
-
-  // What follows "--" is the command's, and no parser may touch it.
-  char** const end = argv + argc;
-  char** const dashes = std::find(argv, end, std::string_view("--"));
-  if (const auto exit = ParseCommandLine(app, static_cast<int>(dashes - argv), argv)) return *exit;
-  if (dashes != end) command.insert(command.end(), dashes + 1, end);
-
-  if (app.get_subcommands().empty()) {
-    std::cerr << app.help();
-    return kUsageError;
-  }
-  if (run->parsed() == command.empty()) {
-    std::cerr << "commpoolctl: a command goes with run: commpoolctl run [flags] -- COMMAND...\n";
-    return kUsageError;
-  }
-  if (run->parsed()) return RunWithDaemon(dir, daemon_flags.ToArguments(), command);
-
-  if (dir.empty()) dir = DefaultDir();
-  const auto print = [json](const auto& list) { std::cout << (json ? Json(list) : Table(list)); };
-  status->parsed() ? print(FetchPools(dir)) : print(FetchLeases(dir, pool));
-  return std::cout.flush() ? 0 : 1;
+// Turns a function that throws Failure into a check for CLI11.
+CLI::Validator Checked(const std::function<void(const std::string&)>& check) {
+  const auto explain = [check](const std::string& text) -> std::string {
+    try {
+      check(text);
+      return "";
+    } catch (const Failure& failure) {
+      return failure.what();
+    }
+  };
+  return {explain, ""};
 }
+
+// To the daemon an empty filter matches everything, so `revoke --job "$UNSET"` must not get there.
+void CheckName(const std::string& text) {
+  if (text.empty()) throw Failure(Code::kInvalidArgument, "it is empty");
+  CheckLabel("it", text);
+}
+
+// CLI11 alone would take "010" for 8, and "-1" for a huge number.
+template <typename Number>
+void CheckPositive(const std::string& text) {
+  Number number = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr != end || number <= 0 || text[0] == '0') {
+    throw Failure(Code::kInvalidArgument, Quoted(text), " is not a number from 1 to ",
+                  std::numeric_limits<Number>::max());
+  }
+}
+
+void CheckInterval(const std::string& text) {
+  if (ParseDuration(text) < kShortestInterval) {
+    throw Failure(Code::kInvalidArgument, Quoted(text), " is too short: the least is ",
+                  FormatDuration(kShortestInterval));
+  }
+}
+
+// `choices` is as "a|b|c".
+CLI::Option* OneOf(CLI::Option* option, const std::string& choices) {
+  return option->type_name(choices)->check(Checked([choices](const std::string& text) {
+    const std::vector<std::string> words = CLI::detail::split(choices, '|');
+    if (std::ranges::find(words, text) == words.end()) {
+      throw Failure(Code::kInvalidArgument, Quoted(text), " is not one of ", choices);
+    }
+  }));
+}
+
+Grammar GrammarOf(const CLI::App& app) {
+  Grammar grammar{app.get_name()};
+  for (const CLI::Option* option : app.get_options()) {
+    grammar.parameters.push_back(
+        {option->get_positional() ? "" : option->get_name(),
+         option->get_items_expected_max() > 0 ? option->get_type_name() : "",
+         option->get_items_expected_max() > 1});
+  }
+  for (const CLI::App* command : app.get_subcommands({})) {
+    grammar.commands.push_back(GrammarOf(*command));
+  }
+  return grammar;
+}
+
+// Without CLI11's remark on how many subcommands may be given, which it words as being of options.
+class HelpFormatter : public CLI::Formatter {
+ public:
+  std::string make_description(const CLI::App* app) const override {
+    return app->get_description() + "\n";
+  }
+};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.formatter(std::make_shared<HelpFormatter>());
+    app_.get_formatter()->column_width(28);
+    app_.set_help_flag("-h,--help", "Print this help");
+    app_.set_version_flag("--version", "commpoolctl " COMMPOOL_VERSION, "Print the version");
+    app_.require_subcommand(0, 1);
+    AddCommonOptions(app_);
+    AddViews();
+    AddReclaiming();
+    AddQuotas();
+    AddShares();
+    AddTools();
+    app_.footer(
+        "Who holds the memory, and why is my job waiting?\n"
+        "  commpoolctl status\n\n"
+        "DIR is $COMMPOOL_DIR by default, then /run/commpool. A POOL is host, gpu for\n"
+        "every GPU, or the start of a GPU's UUID, as in GPU-5f3a.\n\n"
+        "Exit status: 0 done; 1 the daemon is out of reach, or doctor found a problem;\n"
+        "2 a bad command line; 3 the daemon refused; 4 drain --wait ran out of time.");
+  }
+
+  int Run(int argc, char** argv) {
+    char** const end = argv + argc;
+    if (argc > 1 && argv[1] == std::string_view("__complete")) {
+      std::cout << Complete(GrammarOf(app_), {argv + 2, end});
+      return kDone;
+    }
+    // What follows "--" is the command's, and no parser may touch it.
+    char** const dashes = std::find(argv, end, std::string_view("--"));
+    if (const auto exit = ParseCommandLine(app_, static_cast<int>(dashes - argv), argv))
+      return *exit;
+    if (dashes != end) command_.insert(command_.end(), dashes + 1, end);
+
+    const CLI::App* chosen = &app_;
+    while (!chosen->get_subcommands().empty()) chosen = chosen->get_subcommands().front();
+    if (chosen == &app_) {
+      std::cerr << app_.help();
+      return kUsageError;
+    }
+    if (const char* mistake = Mistake(chosen->get_name(), {argv, dashes})) {
+      Complain(mistake);
+      return kUsageError;
+    }
+    if (options_.dir.empty() && chosen->get_name() != "run") options_.dir = DefaultDir();
+    return actions_.at(chosen)(options_);
+  }
+
+ private:
+  using Action = std::function<int(const Options&)>;
+
+  // What CLI11 has no rule for. Null if there is none.
+  const char* Mistake(const std::string& command, std::span<char* const> words) const {
+    if ((command == "run") == command_.empty()) {
+      return "a command goes with run: commpoolctl run [flags] -- COMMAND...";
+    }
+    const bool names_holder =
+        !options_.tenant.empty() || !options_.job.empty() || options_.pid != 0;
+    const bool by_id = !options_.ids.empty();
+    if (command == "revoke" && (by_id ? names_holder || !options_.pools.empty() : !names_holder)) {
+      return "revoke takes either ids, or filters with one of --tenant, --job and --pid among "
+             "them. "
+             "For all of a pool's leases, use drain --revoke.";
+    }
+    // CLI11 reads it as a list of no pools, which would mean all of them.
+    if (command == "drain" &&
+        std::ranges::any_of(words, [](const char* word) { return *word == '['; })) {
+      return "a list in brackets is not a pool";
+    }
+    if (options_.undo && (options_.revoke || !options_.wait.empty())) {
+      return "--undo goes with neither --revoke nor --wait";
+    }
+    return nullptr;
+  }
+
+  void AddCommonOptions(CLI::App& app) {
+    app.add_option("--dir", options_.dir, "The daemon's directory")->type_name("DIR");
+    app.add_flag_callback("--json", [this] { options_.json = true; }, "Print JSON");
+  }
+
+  CLI::App& Add(CLI::App& parent, const char* name, const char* summary, Action action,
+                const char* notes, const char* example) {
+    CLI::App& command = *parent.add_subcommand(name, summary);
+    command.footer(Cat(notes, "\n\nExample:\n  commpoolctl ", example));
+    AddCommonOptions(command);
+    actions_[&command] = std::move(action);
+    return command;
+  }
+
+  static CLI::Option* AddName(CLI::App& app, const char* name, std::string& value, const char* type,
+                              const char* help) {
+    return app.add_option(name, value, help)->type_name(type)->check(Checked(CheckName));
+  }
+
+  CLI::Option* AddPools(CLI::App& app, const char* name, const char* help) {
+    const auto add = [this](const std::vector<std::string>& names) {
+      options_.pools.insert(options_.pools.end(), names.begin(), names.end());
+    };
+    return app.add_option_function<std::vector<std::string>>(name, add, help)
+        ->type_name("POOL")
+        ->check(Checked(CheckName));
+  }
+
+  void AddPoolOption(CLI::App& app, const char* help = "Only this pool; may be repeated") {
+    AddPools(app, "--pool", help)->allow_extra_args(false)->option_text("POOL");
+  }
+
+  void AddTenantFilter(CLI::App& app) {
+    AddName(app, "--tenant", options_.tenant, "TENANT", "Only this tenant, such as uid:1000");
+  }
+
+  void AddJobFilters(CLI::App& app) {
+    AddPoolOption(app);
+    AddTenantFilter(app);
+    AddName(app, "--job", options_.job, "JOB", "Only this job");
+  }
+
+  void AddPidFilter(CLI::App& app) {
+    app.add_option("--pid", options_.pid, "Only what this process holds")
+        ->type_name("PID")
+        ->check(Checked(CheckPositive<std::int32_t>));
+  }
+
+  void AddViews() {
+    AddPoolOption(
+        Add(app_, "status", "Show the pools, who holds them and who waits", ShowStatus,
+            "Under the pools come the largest holders of each, then every waiter and why.",
+            "status --pool gpu"));
+
+    CLI::App& leases =
+        Add(app_, "leases", "Show every lease and its holder", ShowLeases,
+            "A lease must match every filter.", "leases --job rollout --state expired");
+    AddJobFilters(leases);
+    AddPidFilter(leases);
+    OneOf(leases.add_option("--state", options_.state, "Only those in this state"),
+          "active|expired|revoked|draining");
+    OneOf(leases.add_option("--kind", options_.kind, "Only those of this kind"),
+          "group|claim|buffer|handoff|manual");
+
+    AddJobFilters(
+        Add(app_, "waiters", "Show each request that is waiting, and why", ShowWaiters,
+            "FOR is room, quota, turn (an earlier request goes first), peers (other ranks of\n"
+            "its group) or name (a buffer that is not published yet).",
+            "waiters --job trainer"));
+
+    CLI::App& top =
+        Add(app_, "top", "Show pools, waiters, holders and leases, live", Top,
+            "Keys: q quits; Up, Down, PgUp, PgDn, Home and End scroll; Tab goes to the next\n"
+            "section. With --json, or without a terminal, it prints once and exits.",
+            "top --interval 250ms");
+    AddPoolOption(top);
+    top.add_option("--interval", options_.interval, "How often to ask the daemon")
+        ->type_name("DURATION")
+        ->capture_default_str()
+        ->check(Checked(CheckInterval));
+
+    CLI::App& watch =
+        Add(app_, "watch", "Print each change of a lease's state", WatchEvents,
+            "One line an event, also with --json. It says on standard error when it has begun\n"
+            "to listen, and exits with 1 if the daemon goes away.",
+            "watch --tenant uid:1000 --json");
+    AddJobFilters(watch);
+    watch.add_option("--count", options_.count, "Exit after this many events")
+        ->type_name("N")
+        ->check(Checked(CheckPositive<std::uint64_t>));
+  }
+
+  void AddReclaiming() {
+    CLI::App& revoke =
+        Add(app_, "revoke", "Ask for leases back", Revoke,
+            "Give ids, or filters. Memory is never taken from a live process: the bytes\n"
+            "return when the holder lets go or dies. Exits with 3 if an id is refused, having\n"
+            "tried the others, and with 0 if the filters match nothing.",
+            "revoke --job rollout --pool gpu");
+    revoke.add_option("ids", options_.ids, "The leases, as commpoolctl leases shows them")
+        ->type_name("ID")
+        ->check(Checked(CheckPositive<std::uint64_t>));
+    AddJobFilters(revoke);
+    AddPidFilter(revoke);
+
+    CLI::App& drain =
+        Add(app_, "drain", "Empty pools, as before maintenance", Drain,
+            "A drained pool refuses whoever holds nothing in it, until --undo. Exits with 4,\n"
+            "showing the holders, if --wait runs out.",
+            "drain GPU-5f3a --revoke --wait 5m");
+    AddPools(drain, "pools", "The pools; by default all of them");
+    AddPoolOption(drain, "The same, as an option");
+    drain.add_flag("--revoke", options_.revoke, "Also revoke every lease, and refuse holders too");
+    drain.add_option("--wait", options_.wait, "Wait this long for the pools to be empty")
+        ->type_name("DURATION")
+        ->check(Checked(ParseDuration));
+    drain.add_flag("--undo", options_.undo, "Open the pools again");
+  }
+
+  void AddQuotas() {
+    CLI::App& quota = Add(app_, "quota", "Show, set or clear tenants' quotas", ListQuotas,
+                          "Alone, it is the same as quota list.", "quota set uid:1000 25%");
+    CLI::App& list = Add(quota, "list", "Show the quotas in force", ListQuotas,
+                         "SOURCE is config for the daemon's file, and live for quota set.",
+                         "quota list --tenant uid:1000");
+    for (CLI::App* level : {&quota, &list}) {
+      AddPoolOption(*level);
+      AddTenantFilter(*level);
+    }
+
+    CLI::App& set =
+        Add(quota, "set", "Set the most that a tenant may hold in a pool", SetQuota,
+            "The tenant '*' stands for each that has no quota of its own. Lowering a quota\n"
+            "takes nothing from a holder. It lasts, across restarts, until quota clear.",
+            "quota set uid:1000/slurm:4242 8GiB");
+    AddName(set, "tenant", options_.tenant, "TENANT", "Such as uid:1000")->required();
+    set.add_option("limit", options_.limit, "A size, or a percentage of the pool's limit")
+        ->type_name("SIZE|PERCENT")
+        ->required()
+        ->check(Checked([](const std::string& text) { ParseLimit(text, kMaxSize); }));
+    AddPoolOption(set, "By default each GPU, or host if there is none");
+
+    CLI::App& clear =
+        Add(quota, "clear", "Undo quota set", ClearQuota,
+            "Exits with 0 if there was no quota, and with 3 for one from the config file.",
+            "quota clear uid:1000/slurm:4242");
+    AddName(clear, "tenant", options_.tenant, "TENANT", "Such as uid:1000")->required();
+    AddPoolOption(clear, "By default every pool");
+  }
+
+  void AddShares() {
+    CLI::App& share = Add(app_, "share", "Show or change which tenants share names", ListShares,
+                          "Alone, it is the same as share list.", "share add uid:1000 uid:1001");
+    CLI::App& list = Add(share, "list", "Show the pairs of tenants that share names", ListShares,
+                         "SOURCE is config for the daemon's file, and live for share add.",
+                         "share list --tenant uid:1000");
+    for (CLI::App* level : {&share, &list}) AddTenantFilter(*level);
+
+    CLI::App& add = Add(share, "add", "Let two tenants use each other's named buffers", AddShare,
+                        "It holds in every pool, and lasts, across restarts, until share remove.",
+                        "share add uid:1000 uid:1001");
+    CLI::App& remove = Add(share, "remove", "Undo share add", RemoveShare,
+                           "What is open stays open. Exits with 3 if they share no names.",
+                           "share remove uid:1000 uid:1001");
+    for (CLI::App* command : {&add, &remove}) {
+      AddName(*command, "tenant", options_.tenant, "TENANT", "One tenant")->required();
+      AddName(*command, "other", options_.other_tenant, "TENANT", "The other")->required();
+    }
+  }
+
+  void AddTools() {
+    Add(app_, "doctor", "Check this node, and say what to do", Doctor,
+        "Checks the sockets, permissions, the PID namespace, versions, the driver, the\n"
+        "re-export probe and NCCL's settings. Run it as the trainer's user, in its\n"
+        "environment; it needs neither control.sock nor a daemon. Exits with 1 if it\n"
+        "finds a problem, and with 0 for warnings alone.",
+        "doctor");
+
+    const auto launch = [this](const Options& options) {
+      return RunWithDaemon(options, daemon_flags_.ToArguments(), command_);
+    };
+    CLI::App& run =
+        Add(app_, "run", "Run a command with a private daemon", launch,
+            "Sets COMMPOOL_DIR for the command, and exits with its status. DIR is a new\n"
+            "temporary one by default. --json names it on standard error.",
+            "run --gpu-limit 8GiB -- torchrun --nproc-per-node 2 train.py");
+    daemon_flags_.AddTo(run);
+    run.add_option("command", command_, "The command and its arguments, after --")->type_name("");
+
+    const auto print = [this](const Options& options) {
+      const std::string script = CompletionScript(shell_);
+      std::cout << (options.json ? JsonLine({{"shell", shell_}, {"script", script}}) : script);
+      return kDone;
+    };
+    CLI::App& completion =
+        Add(app_, "completion", "Print a shell's completion script", print,
+            "The package installs these. Without it, source one from your shell's profile.",
+            "completion bash > ~/.commpoolctl.bash");
+    OneOf(completion.add_option("shell", shell_, "The shell")->required(), "bash|fish|zsh");
+  }
+
+  CLI::App app_{"Shows and manages who holds a node's pooled memory.", "commpoolctl"};
+  std::map<const CLI::App*, Action> actions_;
+  Options options_;
+  PoolFlags daemon_flags_;
+  std::vector<std::string> command_;
+  std::string shell_;
+};
 
 }  // namespace
 }  // namespace commpool::daemon
 
 int main(int argc, char** argv) {
+  namespace daemon = commpool::daemon;
   try {
-    return commpool::daemon::Main(argc, argv);
+    daemon::UseUtf8();
+    const int status = daemon::CommandLine().Run(argc, argv);
+    if (std::cout.flush()) return status;
+    daemon::Complain("cannot write to standard output");
+  } catch (const daemon::Refusal& refusal) {
+    daemon::Complain(refusal.what());
+    return daemon::kRefused;
   } catch (const std::exception& error) {
-    std::cerr << "commpoolctl: " << commpool::daemon::Printable(error.what()) << "\n";
-    return 1;
+    daemon::Complain(error.what());
   }
+  return daemon::kFailed;
 }

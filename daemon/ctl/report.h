@@ -1,18 +1,23 @@
-// What commpoolctl prints. Each text ends with a newline, and is safe to show on a terminal.
+// What commpoolctl prints for people. Each text ends with a newline, and is safe on a terminal.
 #pragma once
 
 #include <string>
 
-#include "commpool/v1/allocator.pb.h"
+#include "daemon/ctl/snapshot.h"
 
 namespace commpool::daemon {
 
-std::string Table(const v1::ListPoolsResponse& pools);
-std::string Table(const v1::ListLeasesResponse& leases);
+// The pools; then, if there are any, each pool's largest holders, and the waiters.
+std::string Table(const Snapshot& snapshot);
 
-// With the field names of allocator.proto. Unlike protobuf's own JSON, it has every field, and
-// sizes are numbers.
-std::string Json(const v1::ListPoolsResponse& pools);
-std::string Json(const v1::ListLeasesResponse& leases);
+std::string Table(const v1::ListLeasesResponse& leases);
+std::string Table(const v1::ListWaitersResponse& waiters);
+std::string Table(const v1::ListQuotasResponse& quotas);
+std::string Table(const v1::ListSharesResponse& shares);
+
+std::string Line(const v1::Event& event);
+
+// Writes "commpoolctl: ..." to standard error.
+void Complain(const std::string& message);
 
 }  // namespace commpool::daemon

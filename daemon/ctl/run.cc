@@ -9,8 +9,10 @@
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
+#include <tuple>
 
 #include "daemon/ctl/child.h"
+#include "daemon/ctl/json.h"
 
 namespace commpool::daemon {
 namespace {
@@ -22,9 +24,17 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kStartTimeout(120);
 constexpr std::chrono::seconds kStopTimeout(10);
 
+// The read end, then the write end.
+std::pair<Fd, Fd> NewPipe() {
+  std::array<int, 2> ends{};
+  CheckErrno(::pipe2(ends.data(), O_CLOEXEC), "cannot create a pipe");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+// Removed by the destructor or, if this process is killed, by a shell that waits for that.
 class TemporaryDir {
  public:
-  TemporaryDir() {
+  explicit TemporaryDir(const Signals& signals) {
     // A socket's path has room for only 107 bytes.
     constexpr std::size_t kLongestParent = 64;
     std::error_code error;
@@ -34,6 +44,16 @@ class TemporaryDir {
     if (::mkdtemp(path_.data()) == nullptr) {
       throw ErrnoFailure(errno, "cannot create a directory in ", parent);
     }
+    Fd reader;
+    std::tie(reader, in_use_) = NewPipe();
+    const std::vector<std::string> sweep = {"/bin/sh", "-c", R"(read _; command -p rm -rf "$0")",
+                                            path_};
+    sweeper_.emplace(signals, sweep, [&reader] {
+      ::setsid();  // So that it outlives a kill of the whole process group.
+      ::dup2(reader.get(), STDIN_FILENO);
+      ::close(STDOUT_FILENO);
+      ::close(STDERR_FILENO);
+    });
   }
   TemporaryDir(const TemporaryDir&) = delete;
   ~TemporaryDir() {
@@ -43,23 +63,28 @@ class TemporaryDir {
 
   const std::string& path() const { return path_; }
 
+  // The shell waits until every copy of this fd is closed.
+  int in_use() const { return in_use_.get(); }
+
  private:
   std::string path_;
+  Fd in_use_;
+  std::optional<Child> sweeper_;
 };
 
 class PrivateDaemon {
  public:
-  PrivateDaemon(const Signals& signals, const std::string& dir,
+  // The daemon inherits `keep_open`, unless that is -1.
+  PrivateDaemon(const Signals& signals, const std::string& dir, int keep_open,
                 const std::vector<std::string>& flags)
       : signals_(signals),
         log_(CheckErrno(::memfd_create("log", MFD_CLOEXEC), "cannot create the daemon's log")) {
-    std::array<int, 2> pipe{};
-    CheckErrno(::pipe2(pipe.data(), O_CLOEXEC), "cannot create a pipe");
-    ready_ = Fd(pipe[0]);
-    const Fd ready_writer(pipe[1]);
+    Fd ready_writer;
+    std::tie(ready_, ready_writer) = NewPipe();
 
     const fs::path program = fs::read_symlink("/proc/self/exe").replace_filename("commpoold");
-    std::vector<std::string> arguments = {program, "--dir", dir, "--ready-fd", Cat(pipe[1])};
+    std::vector<std::string> arguments = {program, "--dir", dir, "--ready-fd",
+                                          Cat(ready_writer.get())};
     arguments.insert(arguments.end(), flags.begin(), flags.end());
     process_.emplace(signals, arguments, [&, parent = ::getpid()] {
       // Out of the terminal's reach: after a Ctrl-C the command still has leases to give back.
@@ -67,6 +92,7 @@ class PrivateDaemon {
       ::prctl(PR_SET_PDEATHSIG, SIGTERM);
       if (::getppid() != parent) ::_exit(1);
       ::fcntl(ready_writer.get(), F_SETFD, 0);
+      if (keep_open >= 0) ::fcntl(keep_open, F_SETFD, 0);
       ::dup2(log_.get(), STDOUT_FILENO);
       ::dup2(log_.get(), STDERR_FILENO);
     });
@@ -134,14 +160,16 @@ bool CameFromKeyboard(const signalfd_siginfo& signal) {
 
 }  // namespace
 
-int RunWithDaemon(const std::string& dir, const std::vector<std::string>& daemon_flags,
+int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command) {
   const Signals signals;
   std::optional<TemporaryDir> temporary;
-  const std::string path = dir.empty() ? temporary.emplace().path() : fs::absolute(dir).native();
+  const std::string path =
+      options.dir.empty() ? temporary.emplace(signals).path() : fs::absolute(options.dir).native();
 
-  PrivateDaemon daemon(signals, path, daemon_flags);
+  PrivateDaemon daemon(signals, path, temporary ? temporary->in_use() : -1, daemon_flags);
   if (const std::optional<int> signal = daemon.WaitUntilReady()) return 128 + *signal;
+  if (options.json) std::cerr << JsonLine({{"dir", path}});  // Standard output is the command's.
 
   Child child(signals, command, [&] { ::setenv("COMMPOOL_DIR", path.c_str(), 1); });
   while (!child.Status()) {

@@ -4,15 +4,17 @@
 #include <string>
 #include <vector>
 
+#include "daemon/ctl/options.h"
+
 namespace commpool::daemon {
 
-// Starts the commpoold that lies beside this program, in `dir` or, if that is empty, in a new
-// temporary directory. Runs `command` with COMMPOOL_DIR set, passing signals on to it, and then
+// Starts the commpoold that lies beside this program, in `options.dir` or, if that is empty, in a
+// new temporary directory. Runs `command` with COMMPOOL_DIR set, passing signals on to it, and then
 // stops the daemon. Returns the command's exit status as a shell would. Throws if the daemon does
 // not start.
 //
 // REQUIRES: this process has one thread.
-int RunWithDaemon(const std::string& dir, const std::vector<std::string>& daemon_flags,
+int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command);
 
 }  // namespace commpool::daemon

@@ -1,0 +1,49 @@
+pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
+
+set(completions ${PROJECT_SOURCE_DIR}/daemon/completions)
+foreach(shell bash fish zsh)
+  file(READ ${completions}/commpoolctl.${shell} ${shell}_script)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${completions}/commpoolctl.${shell})
+endforeach()
+configure_file(completion_scripts.cc.in completion_scripts.cc @ONLY)
+
+add_executable(commpoolctl
+  child.cc
+  completion.cc
+  control_client.cc
+  doctor.cc
+  doctor_daemon.cc
+  doctor_gpu.cc
+  doctor_session.cc
+  json.cc
+  main.cc
+  reclaim.cc
+  reexport_probe.cc
+  report.cc
+  run.cc
+  screen.cc
+  selection.cc
+  show.cc
+  snapshot.cc
+  table.cc
+  tenants.cc
+  top.cc
+  top_view.cc
+  words.cc
+  ${CMAKE_CURRENT_BINARY_DIR}/completion_scripts.cc)
+# It spends its time waiting for the daemon, and compiles sooner this way.
+target_compile_options(commpoolctl PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(commpoolctl PRIVATE
+  commpool_flags commpool_protos nlohmann_json::nlohmann_json PkgConfig::NCURSES)
+
+install(FILES ${completions}/commpoolctl.bash RENAME commpoolctl
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions COMPONENT daemon)
+install(FILES ${completions}/commpoolctl.fish
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d COMPONENT daemon)
+install(FILES ${completions}/commpoolctl.zsh RENAME _commpoolctl
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions COMPONENT daemon)
+foreach(page commpoolctl.1 commpoold.8)
+  string(REGEX MATCH "[0-9]$" section ${page})
+  install(FILES ${PROJECT_SOURCE_DIR}/daemon/man/${page}
+    DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
+endforeach()

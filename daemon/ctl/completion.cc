@@ -1,0 +1,146 @@
+#include "daemon/ctl/completion.h"
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+#include <sstream>
+
+#include "common/failure.h"
+#include "common/paths.h"
+#include "daemon/ctl/control_client.h"
+#include "daemon/ctl/table.h"
+#include "daemon/ctl/words.h"
+
+namespace commpool::daemon {
+namespace {
+
+using Words = std::set<std::string>;
+
+constexpr std::chrono::seconds kPatience(2);
+
+// Any user can name a job, and the shell puts a candidate on root's command line as it is.
+bool IsInert(const std::string& word) {
+  return !word.empty() && std::ranges::all_of(word, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("-_.:/@+").find(static_cast<char>(letter)) != std::string_view::npos;
+  });
+}
+
+Words AskDaemon(const std::string& dir, const std::string& type) {
+  const Control control(dir, kPatience);
+  Words words;
+  if (type == "POOL") {
+    const v1::ListPoolsResponse pools = control.List(v1::ListPoolsRequest());
+    for (const v1::Pool& pool : pools.pools()) words.insert(ShortName(pool.name()));
+    if (pools.pools_size() > 1) words.insert("gpu");
+    return words;
+  }
+  const v1::ListLeasesResponse leases = control.List(v1::ListLeasesRequest());
+  for (const v1::Lease& lease : leases.leases()) {
+    if (type == "ID") words.insert(Cat(lease.id()));
+    if (type == "JOB") words.insert(lease.job());
+    if (type == "TENANT") words.insert(lease.tenant());
+    if (type != "PID") continue;
+    for (const std::int32_t pid : Pids(lease)) words.insert(Cat(pid));
+  }
+  if (type == "TENANT") {
+    const v1::ListQuotasResponse quotas = control.List(v1::ListQuotasRequest());
+    for (const v1::Quota& quota : quotas.quotas()) words.insert(quota.tenant());
+  }
+  // These would pass for an option, or for a word to the script.
+  std::erase_if(words, [](const std::string& word) { return word.find_first_of("-:") == 0; });
+  return words;
+}
+
+Words Values(const std::string& dir, const std::string& type) {
+  if (Words{"POOL", "ID", "JOB", "TENANT", "PID"}.contains(type)) {
+    try {
+      return AskDaemon(dir, type);
+    } catch (const Failure&) {
+      return {};  // The middle of a command line is no place for an error.
+    }
+  }
+  Words choices;
+  std::istringstream parts(type);
+  for (std::string part; std::getline(parts, part, '|');) {
+    if (std::islower(part.front()) != 0) choices.insert(part);
+  }
+  return choices;
+}
+
+// Where a command line stands after some of its words.
+struct Position {
+  const Grammar* command;
+  std::string dir = DefaultDir();
+  const Parameter* awaited = nullptr;  // The option whose value comes next.
+  std::size_t positionals = 0;
+
+  const Parameter* Option(const std::string& name) const {
+    const auto found = std::ranges::find(command->parameters, name, &Parameter::name);
+    return found == command->parameters.end() || found->type.empty() ? nullptr : &*found;
+  }
+
+  const Parameter* NextPositional() const {
+    std::size_t index = 0;
+    for (const Parameter& parameter : command->parameters) {
+      if (parameter.name.empty() && (parameter.repeats || index++ == positionals))
+        return &parameter;
+    }
+    return nullptr;
+  }
+
+  void Take(const std::string& word) {
+    const auto next = std::ranges::find(command->commands, word, &Grammar::name);
+    if (const Parameter* option = std::exchange(awaited, nullptr)) {
+      if (option->name == "--dir") dir = word;
+    } else if (word.starts_with('-')) {
+      const std::size_t equals = word.find('=');
+      awaited = Option(word.substr(0, equals));
+      if (awaited != nullptr && equals != std::string::npos) Take(word.substr(equals + 1));
+    } else if (next != command->commands.end()) {
+      command = &*next;
+    } else {
+      ++positionals;
+    }
+  }
+};
+
+}  // namespace
+
+std::string Complete(const Grammar& program, const std::vector<std::string>& words) {
+  if (words.empty()) return "";
+  Position position{&program};
+  for (std::size_t i = 0; i + 1 < words.size(); ++i) {
+    if (words[i] == "--") return i + 2 == words.size() ? ":commands\n" : ":files\n";
+    position.Take(words[i]);
+  }
+
+  const std::string& typed = words.back();
+  std::string lead;  // "--pool=", if the value is in the same word.
+  if (const std::size_t equals = typed.find('=');
+      typed.starts_with("--") && equals != std::string::npos) {
+    lead = typed.substr(0, equals + 1);
+    position.awaited = position.Option(typed.substr(0, equals));
+  }
+
+  Words candidates;
+  if (position.awaited == nullptr && typed.starts_with('-')) {
+    for (const Parameter& parameter : position.command->parameters)
+      candidates.insert(parameter.name);
+  } else if (const Parameter* value =
+                 position.awaited ? position.awaited : position.NextPositional()) {
+    if (value->type == "DIR" || value->type == "FILE") return ":files\n";
+    candidates = Values(position.dir, value->type);
+  } else {
+    for (const Grammar& command : position.command->commands) candidates.insert(command.name);
+  }
+
+  std::vector<std::string> lines;
+  for (const std::string& candidate : candidates) {
+    if (IsInert(candidate) && (lead + candidate).starts_with(typed))
+      lines.push_back(lead + candidate);
+  }
+  return JoinLines(lines);
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,136 @@
+#include "daemon/ctl/screen.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+
+#include "daemon/ctl/table.h"
+
+#define NCURSES_NOMACROS
+#include <curses.h>
+
+namespace commpool::daemon {
+namespace {
+
+std::atomic<bool> told_to_quit = false;
+
+void DefineColours() {
+  const char* refused = std::getenv("NO_COLOR");
+  if (!::has_colors() || (refused != nullptr && *refused != '\0')) return;
+  ::start_color();
+  const short background = ::use_default_colors() == OK ? -1 : COLOR_BLACK;
+  const auto define = [background](Style style, short colour) {
+    ::init_pair(static_cast<short>(style), colour, background);
+  };
+  define(Style::kTitle, COLOR_CYAN);
+  define(Style::kGood, COLOR_GREEN);
+  define(Style::kClaim, COLOR_MAGENTA);
+  define(Style::kIdle, COLOR_BLUE);
+  define(Style::kWarning, COLOR_YELLOW);
+  define(Style::kAlarm, COLOR_RED);
+}
+
+void Use(Style style) {
+  attr_t emphasis = A_NORMAL;
+  if (style == Style::kTitle) emphasis = A_REVERSE;
+  if (style == Style::kFaint) emphasis = A_DIM;
+  if (style == Style::kAlarm) emphasis = A_BOLD;
+  const bool coloured = COLOR_PAIRS > 0 && style > Style::kFaint;
+  ::attr_set(emphasis, coloured ? static_cast<short>(style) : short{0}, nullptr);
+}
+
+Key Translate(int key) {
+  switch (key) {
+    case 'q':
+    case 'Q':
+      return Key::kQuit;
+    case KEY_RESIZE:
+      return Key::kResize;
+    case KEY_UP:
+    case 'k':
+      return Key::kUp;
+    case KEY_DOWN:
+    case 'j':
+      return Key::kDown;
+    case KEY_PPAGE:
+      return Key::kPageUp;
+    case KEY_NPAGE:
+    case ' ':
+      return Key::kPageDown;
+    case KEY_HOME:
+    case 'g':
+      return Key::kHome;
+    case KEY_END:
+    case 'G':
+      return Key::kEnd;
+    case '\t':
+      return Key::kNextSection;
+    default:
+      return Key::kNone;
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Screen> Screen::Open() {
+  if (::isatty(STDIN_FILENO) == 0 || ::isatty(STDOUT_FILENO) == 0) return nullptr;
+  SCREEN* terminal = ::newterm(nullptr, stdout, stdin);
+  if (terminal == nullptr) return nullptr;
+  auto screen = std::make_unique<Screen>(terminal);
+  return ::tigetstr("cup") == nullptr ? nullptr : std::move(screen);
+}
+
+Screen::Screen(::screen* terminal) : terminal_(terminal) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    std::signal(number, [](int) { told_to_quit = true; });
+  }
+  ::cbreak();
+  ::noecho();
+  ::keypad(stdscr, true);
+  ::nodelay(stdscr, true);
+  ::curs_set(0);
+  DefineColours();
+}
+
+Screen::~Screen() {
+  ::endwin();
+  ::delscreen(terminal_);
+}
+
+std::size_t Screen::width() const { return std::max(::getmaxx(stdscr), 1); }
+std::size_t Screen::height() const { return std::max(::getmaxy(stdscr), 1); }
+
+void Screen::Draw(const std::vector<ScreenLine>& rows) {
+  ::erase();
+  for (std::size_t y = 0; y < std::min(rows.size(), height()); ++y) {
+    ::move(static_cast<int>(y), 0);
+    std::size_t room = width();
+    for (const Span& span : rows[y]) {
+      std::string text = Clip(span.text, room);
+      if (span.style == Style::kTitle) text.append(room - Width(text), ' ');
+      room -= Width(text);
+      Use(span.style);
+      ::addstr(text.c_str());
+    }
+  }
+  Use(Style::kPlain);
+  ::refresh();
+}
+
+Key Screen::ReadKey(std::chrono::milliseconds timeout) {
+  int key = ::getch();
+  if (key == ERR) {
+    // Not curses' own wait, which would spin on a terminal that has hung up.
+    pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+    ::poll(&input, 1, static_cast<int>(timeout.count()));
+    if ((input.revents & (POLLHUP | POLLERR | POLLNVAL)) != 0) return Key::kQuit;
+    key = ::getch();
+  }
+  return told_to_quit ? Key::kQuit : Translate(key);
+}
+
+}  // namespace commpool::daemon

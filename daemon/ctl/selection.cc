@@ -1,0 +1,90 @@
+#include "daemon/ctl/selection.h"
+
+#include <strings.h>
+
+#include <set>
+
+#include "daemon/ctl/exit_status.h"
+#include "daemon/ctl/words.h"
+#include "daemon/text.h"
+
+namespace commpool::daemon {
+namespace {
+
+std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::string& typed) {
+  const bool every_gpu = ::strcasecmp(typed.c_str(), "gpu") == 0;
+  const bool prefix = every_gpu || ::strncasecmp(typed.c_str(), "gpu-", 4) == 0;
+  std::vector<std::string> matches;
+  std::string known;
+  for (const v1::Pool& pool : all.pools()) {
+    // One more byte takes in the terminator, so that only the whole name matches.
+    const std::size_t length = typed.size() + (prefix ? 0 : 1);
+    if (::strncasecmp(pool.name().c_str(), typed.c_str(), length) == 0) {
+      matches.push_back(pool.name());
+    }
+    known += Cat(known.empty() ? "" : ", ", ShortName(pool.name()));
+  }
+  if (matches.empty()) {
+    throw Refusal(Code::kNotFound, "no pool ", Quoted(typed), ": this daemon has ", known);
+  }
+  if (matches.size() > 1 && !every_gpu) {
+    throw Refusal(Code::kInvalidArgument, Quoted(typed), " could be ", matches[0], " or ",
+                  matches[1], ". Type more of it, or \"gpu\" for every GPU.");
+  }
+  return matches;
+}
+
+}  // namespace
+
+PoolSelection::PoolSelection(const Control& control, const std::vector<std::string>& names) {
+  const v1::ListPoolsResponse all = control.List(v1::ListPoolsRequest());
+  std::set<std::string> chosen;
+  for (const std::string& typed : names) {
+    for (const std::string& name : Match(all, typed)) chosen.insert(name);
+  }
+  for (const v1::Pool& pool : all.pools()) {
+    if (names.empty() || chosen.contains(pool.name())) *pools_.add_pools() = pool;
+  }
+}
+
+bool PoolSelection::Has(const std::string& pool) const {
+  return std::ranges::any_of(pools_.pools(),
+                             [&pool](const v1::Pool& each) { return each.name() == pool; });
+}
+
+v1::ListLeasesResponse SelectLeases(const Control& control, const PoolSelection& pools,
+                                    const Options& options) {
+  v1::ListLeasesRequest request;
+  request.set_pool(pools.Filter());
+  request.set_tenant(options.tenant);
+  request.set_job(options.job);
+  request.set_pid(options.pid);
+  request.set_state(FromWord<v1::LeaseState>(options.state));
+  request.set_kind(FromWord<v1::LeaseKind>(options.kind));
+  v1::ListLeasesResponse response = control.List(request);
+  pools.Narrow(*response.mutable_leases());
+  return response;
+}
+
+v1::ListWaitersResponse SelectWaiters(const Control& control, const PoolSelection& pools,
+                                      const Options& options) {
+  v1::ListWaitersRequest request;
+  request.set_pool(pools.Filter());
+  request.set_tenant(options.tenant);
+  request.set_job(options.job);
+  v1::ListWaitersResponse response = control.List(request);
+  pools.Narrow(*response.mutable_waiters());
+  return response;
+}
+
+v1::ListQuotasResponse SelectQuotas(const Control& control, const PoolSelection& pools,
+                                    const Options& options) {
+  v1::ListQuotasRequest request;
+  request.set_pool(pools.Filter());
+  request.set_tenant(options.tenant);
+  v1::ListQuotasResponse response = control.List(request);
+  pools.Narrow(*response.mutable_quotas());
+  return response;
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,70 @@
+#include "daemon/ctl/snapshot.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "daemon/ctl/selection.h"
+#include "daemon/ctl/words.h"
+
+namespace commpool::daemon {
+namespace {
+
+std::vector<Holding> AddUp(const v1::ListLeasesResponse& leases) {
+  const auto key = [](const v1::Lease& lease) {
+    return std::tuple(lease.pool(), lease.tenant(), lease.job(), lease.group(), lease.group_id(),
+                      lease.rank(), lease.kind(), Pids(lease));
+  };
+  std::map<decltype(key(v1::Lease())), std::size_t> places;
+  std::vector<Holding> holdings;
+  for (const v1::Lease& lease : leases.leases()) {
+    const auto [place, is_new] = places.emplace(key(lease), holdings.size());
+    if (is_new) holdings.push_back({.first = lease});
+    Holding& holding = holdings[place->second];
+    ++holding.lease_count;
+    holding.reserved += lease.size_bytes();
+    holding.state = std::max(holding.state, lease.state());
+  }
+  return holdings;
+}
+
+void AddLiveBytes(const v1::ListGroupsResponse& groups, std::vector<Holding>& holdings) {
+  std::map<std::tuple<std::string, std::int32_t, std::uint64_t, std::uint32_t>, Bytes> live;
+  for (const v1::Group& group : groups.groups()) {
+    live[{group.pool(), group.pid(), group.group_id(), group.rank()}] = group.live_bytes();
+  }
+  for (Holding& holding : holdings) {
+    const v1::Lease& lease = holding.first;
+    if (lease.kind() != v1::LEASE_KIND_GROUP || lease.holders().empty()) continue;
+    const auto found =
+        live.find({lease.pool(), lease.holders(0).pid(), lease.group_id(), lease.rank()});
+    if (found != live.end()) holding.live = found->second;
+  }
+}
+
+}  // namespace
+
+std::string Holding::Name() const {
+  if (!first.group().empty()) return first.group();
+  if (lease_count == 1) return first.name();
+  return Count(lease_count, first.kind() == v1::LEASE_KIND_CLAIM ? "claim" : "buffer");
+}
+
+Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& pools) {
+  const PoolSelection selection(control, pools);
+  Snapshot snapshot{.pools = selection.pools(),
+                    .leases = SelectLeases(control, selection, {}),
+                    .waiters = SelectWaiters(control, selection, {})};
+  snapshot.holdings = AddUp(snapshot.leases);
+  AddLiveBytes(control.List(v1::ListGroupsRequest()), snapshot.holdings);
+
+  std::map<std::string, std::size_t> order;
+  for (const v1::Pool& pool : snapshot.pools.pools()) order.emplace(pool.name(), order.size());
+  std::ranges::stable_sort(snapshot.holdings, [&order](const Holding& a, const Holding& b) {
+    return std::pair(order.at(a.first.pool()), b.reserved) <
+           std::pair(order.at(b.first.pool()), a.reserved);
+  });
+  return snapshot;
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,37 @@
+// What `status` and `top` show.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/bytes.h"
+#include "daemon/ctl/control_client.h"
+
+namespace commpool::daemon {
+
+// The leases of one kind that the same processes hold in a pool for one job, group and rank.
+struct Holding {
+  v1::Lease first;  // For what they have in common.
+  std::size_t lease_count = 0;
+  Bytes reserved = 0;
+  std::optional<Bytes> live;                      // Only a group reports it.
+  v1::LeaseState state = v1::LEASE_STATE_ACTIVE;  // The furthest from active that any is in.
+
+  // The group's name, the buffer's, or "3 buffers".
+  std::string Name() const;
+};
+
+// Several calls make it, so its parts can be moments apart.
+struct Snapshot {
+  v1::ListPoolsResponse pools;
+  v1::ListLeasesResponse leases;
+  v1::ListWaitersResponse waiters;
+  std::vector<Holding> holdings;  // By pool, and then the largest first.
+};
+
+// `pools` is as for PoolSelection.
+Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& pools);
+
+}  // namespace commpool::daemon

@@ -1,0 +1,41 @@
+// Lays text out in a terminal's cells. Whatever goes in, what comes out is safe to show.
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <string>
+#include <vector>
+
+namespace commpool::daemon {
+
+inline constexpr std::size_t kAnyWidth = std::numeric_limits<std::size_t>::max();
+
+// Labels are UTF-8 whatever the user's locale is. Call it before any thread starts.
+void UseUtf8();
+
+// How many cells `text` takes. REQUIRES: it came from this file, or from Printable().
+std::size_t Width(const std::string& text);
+
+// `text`, ending in an ellipsis if it had to be cut to `width` cells.
+std::string Clip(const std::string& text, std::size_t width);
+
+// Breaks `text` at spaces into lines of at most `width` cells, `indent` of which are blank.
+std::vector<std::string> Wrap(const std::string& text, std::size_t indent, std::size_t width);
+
+struct Column {
+  enum Kind { kWord, kNumber, kLabel };
+
+  const char* title;
+  Kind kind = kWord;  // Numbers go to the right. Only labels are cut to make a table fit.
+};
+
+using Row = std::vector<std::string>;
+
+// The line of titles, then one for each row. An empty cell is "-".
+std::vector<std::string> Align(const std::vector<Column>& columns, std::vector<Row> rows,
+                               std::size_t width = kAnyWidth);
+
+// Ends each with a newline.
+std::string JoinLines(const std::vector<std::string>& lines);
+
+}  // namespace commpool::daemon

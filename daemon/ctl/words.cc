@@ -1,0 +1,53 @@
+#include "daemon/ctl/words.h"
+
+#include <cctype>
+#include <iomanip>
+
+#include "common/failure.h"
+
+namespace commpool::daemon {
+
+std::string Word(const google::protobuf::EnumDescriptor& type, int number) {
+  if (number == 0) return "";
+  const google::protobuf::EnumValueDescriptor* value = type.FindValueByNumber(number);
+  if (value == nullptr) return Cat(number);
+  // Every constant has the prefix of the first, which is PREFIX_UNSPECIFIED.
+  std::string word = value->name().substr(type.value(0)->name().rfind('_') + 1);
+  for (char& letter : word) letter = letter == '_' ? '-' : static_cast<char>(std::tolower(letter));
+  return word;
+}
+
+std::string ShortName(const std::string& pool) { return pool.substr(0, 12); }
+
+std::string Count(std::size_t number, const std::string& noun) {
+  return Cat(number, " ", noun, number == 1 ? "" : "s");
+}
+
+std::string Roughly(const google::protobuf::Duration& duration) {
+  const auto pair = [](std::int64_t small, int base, char large_unit, char small_unit) {
+    return Cat(small / base, large_unit, std::setfill('0'), std::setw(2), small % base, small_unit);
+  };
+  const std::int64_t seconds = duration.seconds();
+  if (seconds < 60) return Cat(seconds, "s");
+  if (seconds < 3600) return pair(seconds, 60, 'm', 's');
+  if (seconds < 86400) return pair(seconds / 60, 60, 'h', 'm');
+  return pair(seconds / 3600, 24, 'd', 'h');
+}
+
+std::vector<std::int32_t> Pids(const v1::Lease& lease) {
+  std::vector<std::int32_t> pids;
+  for (const v1::Holder& holder : lease.holders()) pids.push_back(holder.pid());
+  return pids;
+}
+
+std::string Join(const std::vector<std::int32_t>& pids) {
+  std::string text;
+  for (const std::int32_t pid : pids) text += (text.empty() ? "" : ",") + (pid ? Cat(pid) : "?");
+  return text;
+}
+
+std::string RankOf(std::uint32_t rank, std::uint32_t group_size) {
+  return group_size > 0 ? Cat(rank, "/", group_size) : "";
+}
+
+}  // namespace commpool::daemon

@@ -1,0 +1,48 @@
+// The short forms in which commpoolctl prints the API's values, and reads them back.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "commpool/v1/allocator.pb.h"
+
+namespace commpool::daemon {
+
+// "holder-died" for EVENT_CAUSE_HOLDER_DIED. Empty for 0; the number if this build has no name.
+std::string Word(const google::protobuf::EnumDescriptor& type, int number);
+
+template <typename Enum>
+std::string Word(Enum value) {
+  return Word(*google::protobuf::GetEnumDescriptor<Enum>(), value);
+}
+
+// The value that Word() prints as `word`, or 0.
+template <typename Enum>
+Enum FromWord(const std::string& word) {
+  const google::protobuf::EnumDescriptor& type = *google::protobuf::GetEnumDescriptor<Enum>();
+  for (int i = 0; i < type.value_count(); ++i) {
+    const auto value = static_cast<Enum>(type.value(i)->number());
+    if (Word(value) == word) return value;
+  }
+  return Enum{};
+}
+
+// "GPU-5f3a81c2": enough of a UUID to tell a node's GPUs apart.
+std::string ShortName(const std::string& pool);
+
+// "1 lease", "2 leases".
+std::string Count(std::size_t number, const std::string& noun);
+
+// "4s", "3m05s", "2h10m", "3d04h".
+std::string Roughly(const google::protobuf::Duration& duration);
+
+std::vector<std::int32_t> Pids(const v1::Lease& lease);
+
+// "4121,4122". A pid that the daemon cannot see is "?".
+std::string Join(const std::vector<std::int32_t>& pids);
+
+// "1/8". Empty outside a group.
+std::string RankOf(std::uint32_t rank, std::uint32_t group_size);
+
+}  // namespace commpool::daemon
