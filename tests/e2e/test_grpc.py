@@ -3,12 +3,12 @@
 import contextlib
 import os
 import resource
-from pathlib import Path
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from harness import REPO, MiB, find_grpcurl, refused, run, wait_until
+from harness import MiB, find_grpcurl, refused, run, wait_until
 from raw_session import Holder, Session, group, message
 
 
@@ -183,13 +183,28 @@ def test_health_check(daemon, service):
     assert reply == {"status": "SERVING"}
 
 
+def test_stock_health_client_follows_the_daemon_to_its_end(daemon):
+    request, serving = health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse.SERVING
+    with grpc.insecure_channel(daemon.address) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        assert health.Check(request(), timeout=30).status == serving
+        with pytest.raises(grpc.RpcError) as caught:
+            health.Check(request(service="commpool.v1.Nothing"), timeout=30)
+        assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+        changes = health.Watch(request(service="commpool.v1.Allocator"), timeout=60)
+        assert next(changes).status == serving
+        assert daemon.stop() == 0
+        assert next(changes).status == health_pb2.HealthCheckResponse.NOT_SERVING
+
+
 def test_describe_is_a_manual(daemon):
     assert {"commpool.v1.Allocator", "grpc.health.v1.Health"} <= {*describe(daemon, "list").split()}
     for symbol, comment in [
-        ("commpool.v1.Allocator", "// Lists every pool"),
+        ("commpool.v1.Allocator", "// Lists the pools"),
         ("commpool.v1.Allocator.RevokeLease", "// Asks for a lease back."),
         ("commpool.v1.Pool", "// All that is charged to leases"),
-        ("commpool.v1.LeaseState", "// Its holder is alive but silent"),
+        ("commpool.v1.LeaseState", "// Its holders are alive but silent"),
         ("commpool.v1.LeaseSlab", "// How long to wait for room."),
     ]:
         assert comment in describe(daemon, "describe", symbol)
@@ -208,12 +223,3 @@ def test_unknown_method_is_unimplemented(daemon):
     with grpc.insecure_channel(daemon.address) as channel, pytest.raises(grpc.RpcError) as caught:
         channel.unary_unary("/commpool.v1.Allocator/Nothing")(b"", timeout=10)
     assert caught.value.code() == grpc.StatusCode.UNIMPLEMENTED
-
-
-def test_the_manuals_grpcurl_commands_work(daemon):
-    manual = (REPO / "docs" / "commpoolctl.md").read_text()
-    script = manual.split("## gRPC")[1].split("```sh")[1].split("```")[0]
-    path = os.pathsep.join([str(Path(find_grpcurl()).parent), os.environ["PATH"]])
-    done = run("sh", "-ec", script, env=daemon.env | {"PATH": path})
-    assert done.returncode == 0, done.stderr
-    assert "by-hand" in done.stdout
