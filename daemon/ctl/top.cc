@@ -1,6 +1,7 @@
 // `commpoolctl top`: asks the daemon again and again, and scrolls through the answer.
 #include <algorithm>
 #include <condition_variable>
+#include <exception>
 #include <iostream>
 #include <mutex>
 #include <thread>
@@ -33,9 +34,10 @@ class Reader {
   explicit Reader(const Options& options)
       : thread_([this, &options](const std::stop_token& stop) { Run(options, stop); }) {}
 
-  // Nullopt if there is none since the last call.
+  // Nullopt if there is none since the last call. Throws a Refusal, which would only be repeated.
   std::optional<Reading> TakeNew() {
     const std::lock_guard lock(mutex_);
+    if (refusal_) std::rethrow_exception(refusal_);
     return std::exchange(latest_, std::nullopt);
   }
 
@@ -48,6 +50,10 @@ class Reader {
       try {
         if (!control) control.emplace(options.dir, kPatience, stop);
         reading = Read(*control, options);
+      } catch (const Refusal&) {
+        const std::lock_guard lock(mutex_);
+        refusal_ = std::current_exception();
+        return;
       } catch (const Failure& failure) {
         reading.trouble = failure.what();
         control.reset();
@@ -60,6 +66,7 @@ class Reader {
 
   std::mutex mutex_;
   std::optional<Reading> latest_;
+  std::exception_ptr refusal_;
   std::jthread thread_;  // Last, so that it ends first.
 };
 

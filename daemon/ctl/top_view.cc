@@ -25,6 +25,13 @@ std::string Compact(Bytes size) {
 
 std::string Percent(Bytes part, Bytes whole) { return whole ? Cat(part * 100 / whole, "%") : ""; }
 
+// "4121", or "4121+7" for a buffer with eight holders. Half a pid would be worse than none.
+std::string FirstPid(const v1::Lease& lease) {
+  const int others = lease.holders_size() - 1;
+  if (others < 0) return "";
+  return Join({lease.holders(0).pid()}) + (others > 0 ? Cat("+", others) : "");
+}
+
 Style StyleOf(v1::LeaseState state) {
   if (state == v1::LEASE_STATE_ACTIVE) return Style::kPlain;
   return state == v1::LEASE_STATE_EXPIRED ? Style::kWarning : Style::kAlarm;
@@ -137,14 +144,14 @@ void AddHolders(const std::vector<Holding>& holdings, std::size_t width, Lines& 
     const v1::Lease& lease = holding.first;
     const std::string name = holding.Name();
     rows.push_back({lease.job(), name.empty() ? Cat("(", Word(lease.kind()), ")") : name,
-                    RankOf(lease.rank(), lease.group_size()), Join(Pids(lease)),
+                    RankOf(lease.rank(), lease.group_size()), FirstPid(lease),
                     ShortName(lease.pool()), holding.live ? Compact(*holding.live) : "",
                     Compact(holding.reserved), lease.tenant()});
   }
   const std::vector<std::string> table = Begin({{"HOLDER", kLabel},
                                                 {"GROUP", kLabel},
                                                 {"RANK", kNumber},
-                                                {"PID", kLabel},
+                                                {"PID", kNumber},
                                                 {"POOL"},
                                                 {"LIVE", kNumber},
                                                 {"RESERVED", kNumber},
@@ -160,7 +167,7 @@ void AddLeases(const v1::ListLeasesResponse& leases, std::size_t width, Lines& l
   for (const v1::Lease& lease : leases.leases()) {
     rows.push_back({Cat(lease.id()), ShortName(lease.pool()), Compact(lease.size_bytes()),
                     Word(lease.state()), Word(lease.kind()), Word(lease.origin()),
-                    Word(lease.registration()), Join(Pids(lease)),
+                    Word(lease.registration()), FirstPid(lease),
                     lease.group().empty() ? lease.name() : lease.group()});
   }
   const std::vector<std::string> table = Begin({{"LEASE"},
@@ -170,7 +177,7 @@ void AddLeases(const v1::ListLeasesResponse& leases, std::size_t width, Lines& l
                                                 {"KIND"},
                                                 {"ORIGIN"},
                                                 {"REGISTERED"},
-                                                {"PID", kLabel},
+                                                {"PID", kNumber},
                                                 {"NAME", kLabel}},
                                                std::move(rows), width, lines);
   for (int i = 0; i < leases.leases_size(); ++i) {

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -259,6 +260,16 @@ def test_missing_daemon_is_a_clear_error(daemon, end):
         assert done.stderr.startswith(
             f"commpoolctl: no daemon is listening at {daemon.control_socket}"
         )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_user_who_is_no_operator_is_told_so(daemon):
+    program = shutil.copy(
+        COMMPOOLCTL, daemon.dir
+    )  # No other user may be able to read the checkout.
+    done = run(program, "status", env=daemon.env, user=65534)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"no permission to open {daemon.control_socket}" in done.stderr
 
 
 def test_output_that_cannot_be_written_is_an_error(daemon):

@@ -12,7 +12,7 @@ import pytest
 import commpool
 from ctl import HOSTILE, LONG_WAIT, Terminal, claim, is_only_text
 from harness import COMMPOOLCTL, MiB
-from raw_session import Session, group
+from raw_session import Holder, Session, group
 
 
 @pytest.fixture
@@ -62,6 +62,34 @@ def test_top_shows_the_live_bytes_that_a_real_client_reports(start_daemon):
         with trainer.acquire(3 * MiB):
             terminal.wait_for(r"^real +dp .* 3.0M +8.0M ")
         terminal.wait_for(r"^real +dp .* 0B +8.0M ")
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_top_marks_trouble_in_words_and_in_colour_unless_told_not_to(daemon, no_color):
+    daemon.env["NO_COLOR"] = no_color
+    with Session(daemon.client_socket) as peer, top(daemon) as terminal:
+        peer.register(peer.lease(10 * MiB, group=group(rank=0, size=2)))
+        with Holder(daemon.client_socket) as dying:
+            dying.register(dying.lease(10 * MiB, group=group(rank=1, size=2)))
+        peer.socket.close()
+        terminal.wait_for(r"^host +\[\|+!+ ", " expired +group", " draining +group")
+        colours = set(re.findall(r"\x1b\[(3[0-7])m\S*\d+ +host", terminal.screen("-e")))
+    assert colours == (set() if no_color else {"31", "33"})
+
+
+def test_top_counts_the_other_holders_of_a_buffer(daemon):
+    with commpool.connect(daemon.dir) as session, Holder(daemon.client_socket) as reader:
+        buffer = session.create("weights", MiB, device="cpu", ttl=600)
+        buffer.publish()
+        reader.send(open_buffer={"pool": "host", "name": b"weights"})
+        reader.grant()
+        with top(daemon) as terminal:
+            terminal.wait_for(rf" buffer .* ({os.getpid()}|{reader.pid})\+1 +weights$")
+
+
+def test_top_of_an_unknown_pool_gives_the_screen_back_and_says_so(daemon):
+    with Terminal(COMMPOOLCTL, "top", "--pool", "x", env=daemon.env) as terminal:
+        terminal.wait_for(r'\Acommpoolctl: no pool "x"', "^exit 3")
 
 
 def test_top_scrolls_through_more_rows_than_fit_and_keeps_their_titles_in_sight(daemon):
