@@ -8,6 +8,7 @@ find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
+pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
 
 include(Protos.cmake)
 
@@ -54,8 +55,15 @@ target_link_libraries(commpool_engine
   PUBLIC commpool_ledger commpool_messages
   PRIVATE spdlog::spdlog PkgConfig::SYSTEMD ZLIB::ZLIB)
 
-add_library(commpool_flags STATIC flags.cc)
+add_library(commpool_flags STATIC config/config.cc flags.cc)
 target_link_libraries(commpool_flags PUBLIC commpool_ledger CLI11::CLI11)
+
+add_library(commpool_config STATIC
+  config/config_file.cc
+  config/ledger_options.cc
+  config/reloader.cc
+  config/section.cc)
+target_link_libraries(commpool_config PUBLIC commpool_engine commpool_flags PRIVATE PkgConfig::TOML)
 
 add_executable(commpoold
   control/calls.cc
@@ -64,6 +72,6 @@ add_executable(commpoold
   control/messages.cc
   control/reflection.cc
   main.cc)
-target_link_libraries(commpoold PRIVATE commpool_engine commpool_flags commpool_protos)
+target_link_libraries(commpoold PRIVATE commpool_config commpool_protos)
 
 add_subdirectory(ctl)

@@ -1,87 +1,74 @@
 #include "daemon/flags.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 
 #include "common/failure.h"
-#include "common/paths.h"
+#include "daemon/config/config.h"
 #include "daemon/text.h"
-#include "daemon/units.h"
 
 namespace commpool::daemon {
 namespace {
 
-// Below this, ordinary scheduling delays would expire healthy holders.
-constexpr std::chrono::milliseconds kShortestTtl(50);
-
-// Turns a parser that throws into a check for CLI11.
-template <typename Parse>
-std::function<std::string(const std::string&)> ParsesWith(Parse parse) {
-  return [parse](const std::string& text) -> std::string {
+void AddFlag(CLI::App& app, const Setting& setting, ConfigSource& source) {
+  const auto keep = [&setting, &source](const std::string& text) {
     try {
-      parse(text);
-      return "";
+      source.flags[setting.key] = setting.check(text);
     } catch (const Failure& failure) {
-      return failure.what();
+      throw CLI::ValidationError(setting.Flag(), failure.what());
     }
   };
-}
-
-void CheckLimit(const std::string& text) { ParseLimit(text, kMaxSize); }
-
-void CheckTtl(const std::string& text) {
-  if (ParseDuration(text) < kShortestTtl) {
-    throw Failure(Code::kInvalidArgument, Quoted(text), " is too short: the least is ",
-                  FormatDuration(kShortestTtl));
-  }
+  app.add_option_function<std::string>(setting.Flag(), keep, std::string(setting.help))
+      ->type_name(std::string(setting.type))
+      ->default_str(Config().*setting.value)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
 }
 
 }  // namespace
 
 void PoolFlags::AddTo(CLI::App& app) {
-  const auto add = [&app](const char* name, std::string& value, const char* type,
-                          const char* help) {
-    return app.add_option(name, value, help)
-        ->type_name(type)
-        ->capture_default_str()
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  const auto keep = [this](const std::string& file) {
+    // An unset variable in a script must not pass for a file with no limits in it.
+    if (file.empty()) throw CLI::ValidationError("--config", "expected a file's path");
+    source.file = file;
   };
-  add("--host-limit", host_limit, "SIZE|PERCENT", "The most host memory to lease out")
-      ->check(ParsesWith(CheckLimit));
-  add("--gpu-limit", gpu_limit, "SIZE|PERCENT", "The most memory to lease out on each GPU")
-      ->check(ParsesWith(CheckLimit));
-  add("--lease-ttl", lease_ttl, "DURATION", "How long a holder may be silent before it is fenced")
-      ->check(ParsesWith(CheckTtl));
-  add("--warm-for", warm_for, "DURATION", "How long to keep a released slab; 0 keeps none")
-      ->check(ParsesWith(ParseDuration));
-  add("--device-nodes", device_nodes, "DIR", "Where the GPUs' nvidiaN files are");
-  add("--log-level", log_level, "LEVEL", "With debug, every grant and release is logged")
-      ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  app.add_option_function<std::string>("--config", keep,
+                                       "A TOML file of settings; flags win over it")
+      ->type_name("FILE");
+  for (const Setting& setting : Settings()) {
+    if (setting.value != &Config::dir) AddFlag(app, setting, source);
+  }
 }
 
 std::vector<std::string> PoolFlags::ToArguments() const {
-  return {"--host-limit", host_limit, "--gpu-limit",    gpu_limit,    "--lease-ttl", lease_ttl,
-          "--warm-for",   warm_for,   "--device-nodes", device_nodes, "--log-level", log_level};
+  std::vector<std::string> arguments;
+  if (!source.file.empty()) arguments = {"--config", source.file};
+  for (const Setting& setting : Settings()) {
+    const auto flag = source.flags.find(setting.key);
+    if (flag != source.flags.end())
+      arguments.insert(arguments.end(), {setting.Flag(), flag->second});
+  }
+  return arguments;
 }
 
 std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
   CLI::App app("Owns this node's pools of host and GPU memory, and leases slabs of them.",
                "commpoold");
   app.set_version_flag("--version", "commpoold " COMMPOOL_VERSION);
-  app.add_option("--dir", flags.dir,
-                 "Where to put the sockets; by default $COMMPOOL_DIR, then /run/commpool")
-      ->type_name("DIR");
+  AddFlag(app, *std::ranges::find(Settings(), &Config::dir, &Setting::value), flags.pools.source);
   flags.pools.AddTo(app);
+  app.add_flag_callback(
+      "--check", [&flags] { flags.check = true; }, "Check the config file and the flags, and exit");
   app.add_option("--ready-fd", flags.ready_fd,
                  "Write a newline to this fd, and close it, once both sockets listen")
       ->type_name("FD");
   app.footer(
       "A SIZE is bytes, or has a unit: 512MiB, 2G, 1.5G. A PERCENT, such as 25%, is of the\n"
       "device's memory. A DURATION has a unit: 250ms, 10s, 5m.\n\n"
+      "SIGHUP reads the config file again. No lease is lost, and a bad file changes nothing.\n\n"
       "Trainers connect to DIR/public/client.sock. Operators use commpoolctl, or gRPC:\n"
       "  grpcurl -plaintext unix:///run/commpool/control.sock describe commpool.v1.Allocator");
-  const std::optional<int> status = ParseCommandLine(app, argc, argv);
-  if (flags.dir.empty()) flags.dir = DefaultDir();
-  return status;
+  return ParseCommandLine(app, argc, argv);
 }
 
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {

@@ -5,33 +5,30 @@
 #include <string>
 #include <vector>
 
+#include "daemon/config/source.h"
+
 namespace CLI {
 class App;
 }
 
 namespace commpool::daemon {
 
-// The exit status for a bad command line.
+// The exit status for a bad command line or config file.
 inline constexpr int kUsageError = 2;
 
-// As typed. Once the command line has been parsed, each is known to be valid.
+// --config, and a flag for each setting but `dir`.
 struct PoolFlags {
-  std::string host_limit = "50%";
-  std::string gpu_limit = "90%";
-  std::string lease_ttl = "10s";
-  std::string warm_for = "30s";
-  std::string device_nodes = "/dev";
-  std::string log_level = "info";
-
-  // Makes `app` fill these in, so they must outlive its parsing.
+  // Makes `app` fill in `source`, so this must outlive its parsing.
   void AddTo(CLI::App& app);
-  // The same, as arguments for commpoold.
+  // Those that were given, as arguments for commpoold.
   std::vector<std::string> ToArguments() const;
+
+  ConfigSource source;
 };
 
 struct DaemonFlags {
-  std::string dir;
   PoolFlags pools;
+  bool check = false;
   int ready_fd = -1;
 };
 

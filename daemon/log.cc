@@ -24,10 +24,12 @@ Logging::Logging(const std::string& level) {
   spdlog::init_thread_pool(kQueuedLines, 1);
   spdlog::set_default_logger(spdlog::create_async_nb<spdlog::sinks::stderr_sink_mt>("commpoold"));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
-  spdlog::set_level(spdlog::level::from_str(level));
+  SetLogLevel(level);
 }
 
 Logging::~Logging() { spdlog::shutdown(); }
+
+void SetLogLevel(const std::string& level) { spdlog::set_level(spdlog::level::from_str(level)); }
 
 bool LogEnabled(Level level) {
   const spdlog::logger* logger = spdlog::default_logger_raw();

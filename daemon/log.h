@@ -20,6 +20,7 @@ class Logging {
   ~Logging();
 };
 
+void SetLogLevel(const std::string& level);
 bool LogEnabled(Level level);
 
 // Escapes control characters, so that no label can forge a line.

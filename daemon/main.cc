@@ -6,6 +6,9 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "common/paths.h"
+#include "daemon/config/ledger_options.h"
+#include "daemon/config/reloader.h"
 #include "daemon/control/control_server.h"
 #include "daemon/engine.h"
 #include "daemon/flags.h"
@@ -17,17 +20,16 @@
 namespace commpool::daemon {
 namespace {
 
-// For gRPC, the driver and the sockets, and those that are kept from slabs.
-constexpr int kOwnFds = 320;
 constexpr unsigned kExitSeconds = 5;
 
 // REQUIRES: no other thread exists yet, so that all inherit the mask.
-Fd CatchStopSignals() {
+Fd CatchSignals() {
   std::signal(SIGPIPE, SIG_IGN);
   sigset_t signals;
   ::sigemptyset(&signals);
   ::sigaddset(&signals, SIGTERM);
   ::sigaddset(&signals, SIGINT);
+  ::sigaddset(&signals, SIGHUP);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return Fd(CheckErrno(::signalfd(-1, &signals, SFD_CLOEXEC), "cannot catch signals"));
 }
@@ -44,34 +46,23 @@ int RaiseFileLimit() {
   return static_cast<int>(std::min<rlim_t>(limit.rlim_cur, 1 << 30));
 }
 
-Devices FindDevices(const PoolFlags& flags) {
-  Devices devices = GpuDevices(flags.device_nodes);
+Devices FindDevices(const Config& config) {
+  Devices devices = GpuDevices(config.device_nodes);
   devices.insert(devices.begin(), HostDevice());
   return devices;
-}
-
-LedgerOptions OptionsFor(const PoolFlags& flags, const Devices& devices, int fds) {
-  LedgerOptions options{.lease_ttl = ParseDuration(flags.lease_ttl),
-                        .warm_for = ParseDuration(flags.warm_for)};
-  // What one tenant leaves is more than the daemon keeps for itself, so others still get some.
-  options.limits.fds = std::max(fds - kOwnFds, fds / 2) / 3 * 2;
-  for (const auto& device : devices) {
-    const DeviceInfo& info = device->info();
-    const Bytes limit = ParseLimit(info.is_gpu ? flags.gpu_limit : flags.host_limit, info.total);
-    options.pools.push_back({info.name, limit, info.granularity, info.is_gpu, info.description});
-    Log(limit > info.total ? Level::kWarning : Level::kInfo, "pool ", info.name, " may lease ",
-        FormatBytes(limit), " of ", FormatBytes(info.total), " (", info.description, ")");
-  }
-  return options;
 }
 
 void Complain(const std::exception& error) {
   std::cerr << "commpoold: " << Printable(error.what()) << "\n";
 }
 
-void RunUntilReadable(EventLoop& loop, const Fd& fd) {
+void RunUntilStopped(EventLoop& loop, const Fd& signals, Reloader& reloader) {
   try {
-    const Watch stop(loop, fd.get(), [&loop] { loop.Stop(); });
+    const Watch watch(loop, signals.get(), [&] {
+      signalfd_siginfo signal{};
+      CheckErrno(::read(signals.get(), &signal, sizeof signal), "cannot read a signal");
+      signal.ssi_signo == SIGHUP ? reloader.Reload() : loop.Stop();
+    });
     loop.Run();
   } catch (const std::exception& error) {
     // Unwinding would hang: gRPC waits for its open calls, and only the loop can end them.
@@ -80,36 +71,37 @@ void RunUntilReadable(EventLoop& loop, const Fd& fd) {
   }
 }
 
-void Serve(const DaemonFlags& flags) {
+void Serve(const DaemonFlags& flags, const Config& config) {
   FdStore fd_store;
-  const Fd stop_signals = CatchStopSignals();
-  const Logging logging(flags.pools.log_level);
+  const Fd signals = CatchSignals();
+  const Logging logging(config.log_level);
   const int fds = RaiseFileLimit();
-  const RuntimeDir dir(flags.dir);
+  const RuntimeDir dir(config.dir);
 
-  Devices devices = FindDevices(flags.pools);
-  const LedgerOptions options = OptionsFor(flags.pools, devices, fds);
+  Devices devices = FindDevices(config);
+  const LedgerOptions options = OptionsFor(config, devices, fds);
   EventLoop loop;
   Engine engine(loop, options, std::move(devices), dir.record(), std::move(fd_store));
   Roster roster(loop, engine);
   if (const std::size_t leases = engine.ledger().leases().size()) {
     Log(Level::kInfo, "leases taken over from the last daemon: ", leases);
   }
+  Reloader reloader(loop, engine, flags.pools.source, config, fds);
   ControlServer control(loop, engine, dir.control_socket());
   // Last, so that whoever sees client.sock can use both sockets.
   const SessionServer sessions(loop, engine, roster, dir.ListenForClients());
 
-  Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", flags.dir);
+  Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", config.dir);
   if (const Fd ready(flags.ready_fd); ready) {
     CheckErrno(::write(ready.get(), "\n", 1), "cannot write to --ready-fd ", ready.get());
   }
-  Notify("READY=1");
+  NotifyReady(Cat("serving in ", config.dir));
   // On the loop, so that it is fed only while the ledger answers.
   std::optional<Ticker> watchdog;
   if (const auto period = WatchdogPeriod()) {
     watchdog.emplace(loop, *period, [] { Notify("WATCHDOG=1"); });
   }
-  RunUntilReadable(loop, stop_signals);
+  RunUntilStopped(loop, signals, reloader);
   Notify("STOPPING=1");
   // A thread may be stuck in the driver, or writing to a log that nobody reads. The record is
   // already up to date.
@@ -119,16 +111,35 @@ void Serve(const DaemonFlags& flags) {
   control.Shutdown();
 }
 
+int Main(int argc, char** argv) {
+  DaemonFlags flags;
+  if (const std::optional<int> status = ParseDaemonFlags(argc, argv, flags)) return *status;
+  const ConfigSource& source = flags.pools.source;
+  Config config;
+  try {
+    config = source.Load();
+    ClientSocketPath(config.dir);  // Throws if it is too long.
+  } catch (const Failure& failure) {
+    Complain(failure);
+    return kUsageError;
+  }
+  if (!flags.check) {
+    Serve(flags, config);
+  } else if (source.file.empty()) {
+    std::cout << "the flags are valid; no --config was given\n";
+  } else {
+    std::cout << Printable(source.file.native()) << " is valid\n";
+  }
+  return 0;
+}
+
 }  // namespace
 }  // namespace commpool::daemon
 
 int main(int argc, char** argv) {
   namespace daemon = commpool::daemon;
   try {
-    daemon::DaemonFlags flags;
-    if (const std::optional<int> status = ParseDaemonFlags(argc, argv, flags)) return *status;
-    daemon::Serve(flags);
-    return 0;
+    return daemon::Main(argc, argv);
   } catch (const std::exception& error) {
     daemon::Complain(error);
     return 1;

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "daemon/log.h"
+#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {
@@ -27,6 +28,17 @@ void Send(const std::string& state, const int* fd) {
 }  // namespace
 
 void Notify(const std::string& state) { Send(state, nullptr); }
+
+void NotifyReady(std::string_view status) {
+  // systemd drops a message of over 4 KiB, and would then wait for READY=1 in vain.
+  constexpr std::size_t kLongest = 900;
+  Notify(Cat("READY=1\nSTATUS=", Printable(status.substr(0, kLongest))));
+}
+
+void NotifyReloading() {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  Notify(Cat("RELOADING=1\nMONOTONIC_USEC=", now / std::chrono::microseconds(1)));
+}
 
 std::optional<Duration> WatchdogPeriod() {
   std::uint64_t microseconds = 0;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "common/posix.h"
 #include "daemon/ledger/lease.h"
@@ -13,6 +14,10 @@ namespace commpool::daemon {
 
 // Sends a message of sd_notify(3), such as "READY=1".
 void Notify(const std::string& state);
+
+// The start or a reload is over. `systemctl status` shows `status`.
+void NotifyReady(std::string_view status);
+void NotifyReloading();
 
 // How often to send "WATCHDOG=1", if at all.
 std::optional<Duration> WatchdogPeriod();

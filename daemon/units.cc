@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "common/failure.h"
 #include "daemon/text.h"
@@ -31,11 +32,6 @@ struct Quantity {
   }
 };
 
-std::string_view Trim(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
-}
-
 std::string_view TakeDigits(std::string_view& text) {
   const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789"));
   text.remove_prefix(digits.size());
@@ -43,7 +39,7 @@ std::string_view TakeDigits(std::string_view& text) {
 }
 
 std::optional<Quantity> ParseQuantity(std::string_view text) {
-  text = Trim(text);
+  text = Trimmed(text);
   const std::string_view whole = TakeDigits(text);
   std::string_view fraction;
   if (text.starts_with('.')) {
@@ -60,14 +56,12 @@ std::optional<Quantity> ParseQuantity(std::string_view text) {
     quantity.fraction = quantity.fraction * 10 + (digit - '0');
     quantity.denominator *= 10;
   }
-  for (const unsigned char letter : Trim(text)) {
-    quantity.unit += static_cast<char>(std::tolower(letter));
-  }
+  quantity.unit = Folded(text);
   return quantity;
 }
 
 std::optional<Bytes> SizeUnit(std::string_view unit) {
-  if (unit.empty() || unit == "b") return 1;
+  if (unit.empty() || unit == "b" || unit == "bytes") return 1;
   const std::size_t index = std::string_view("kmgt").find(unit[0]);
   const std::string_view suffix = unit.substr(1);
   if (index == std::string_view::npos) return std::nullopt;
@@ -91,7 +85,48 @@ Bytes ParseSize(std::string_view text, const char* examples) {
   return static_cast<Bytes>(size);
 }
 
+std::optional<Duration> DurationUnit(std::string_view unit) {
+  using namespace std::chrono_literals;
+  const std::map<std::string_view, Duration> units = {
+      {"ms", 1ms},    {"msec", 1ms}, {"millisecond", 1ms}, {"s", 1s},        {"sec", 1s},
+      {"second", 1s}, {"m", 1min},   {"min", 1min},        {"minute", 1min}, {"h", 1h},
+      {"hr", 1h},     {"hour", 1h},  {"d", 24h},           {"day", 24h}};
+  if (unit.size() > 2 && unit.ends_with('s')) unit.remove_suffix(1);
+  const auto found = units.find(unit);
+  return found == units.end() ? std::nullopt : std::optional(found->second);
+}
+
+// The sum of terms such as "1h" and "30m", whose units must fall.
+std::optional<Wide> Nanoseconds(std::string_view text) {
+  constexpr std::string_view kNumber = "0123456789.";
+  Wide sum = 0;
+  Duration last = Duration::max();
+  do {
+    const std::string_view term =
+        text.substr(0, text.find_first_of(kNumber, text.find_first_not_of(kNumber)));
+    const std::optional<Quantity> quantity = ParseQuantity(term);
+    const std::optional<Duration> unit = quantity ? DurationUnit(quantity->unit) : std::nullopt;
+    if (!unit || *unit >= std::exchange(last, *unit)) return std::nullopt;
+    sum += quantity->Times(unit->count());
+    text.remove_prefix(term.size());
+  } while (!text.empty());
+  return sum;
+}
+
 }  // namespace
+
+std::string_view Trimmed(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+std::string Folded(std::string_view text) {
+  std::string folded;
+  for (const unsigned char letter : Trimmed(text))
+    folded += static_cast<char>(std::tolower(letter));
+  return folded;
+}
 
 Bytes ParseSize(std::string_view text) {
   return ParseSize(text, "whole bytes, or a unit as in 512MiB or 1.5G");
@@ -109,22 +144,19 @@ Bytes ParseLimit(std::string_view text, Bytes total) {
 }
 
 Duration ParseDuration(std::string_view text) {
-  using namespace std::chrono_literals;
-  const std::map<std::string, Duration> units = {{"ms", 1ms},   {"s", 1s}, {"m", 1min},
-                                                 {"min", 1min}, {"h", 1h}, {"d", 24h}};
   const std::optional<Quantity> quantity = ParseQuantity(text);
   if (quantity && quantity->unit.empty() && quantity->whole == 0 && quantity->fraction == 0) {
     return Duration::zero();
   }
-  if (!quantity || !units.contains(quantity->unit)) {
+  const std::optional<Wide> nanoseconds = Nanoseconds(Trimmed(text));
+  if (!nanoseconds) {
     throw Failure(Code::kInvalidArgument, Quoted(text),
                   " is not a duration: expected a unit, as in 250ms, 10s, 1.5m or 2h");
   }
-  const Wide nanoseconds = quantity->Times(units.at(quantity->unit).count());
-  if (nanoseconds > static_cast<Wide>(kMaxDuration.count())) {
+  if (*nanoseconds > static_cast<Wide>(kMaxDuration.count())) {
     throw Failure(Code::kInvalidArgument, Quoted(text), " is too long: the most is 365d");
   }
-  return Duration(static_cast<Duration::rep>(nanoseconds));
+  return Duration(static_cast<Duration::rep>(*nanoseconds));
 }
 
 std::string FormatDuration(Duration duration) {

@@ -49,7 +49,7 @@ def test_bad_flag_is_named_and_nothing_is_created(tmp_path, flag, value, words):
 
 def test_too_long_a_directory_is_refused_and_not_created(tmp_path):
     done = run(COMMPOOLD, "--dir", tmp_path / ("d" * 100))
-    assert done.returncode == 1
+    assert done.returncode == 2
     assert "too long" in done.stderr
     assert not any(tmp_path.iterdir())
 
