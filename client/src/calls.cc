@@ -54,7 +54,12 @@ void Release(Channel& channel, std::span<const SlabReturn> slabs) {
     Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
     returns.LendTo(release.slabs, release.n_slabs);
     COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
-    channel.Call(request, {.silence = Wait::kBriefSilence});
+    try {
+      channel.Call(request, {.silence = Wait::kBriefSilence});
+    } catch (const DaemonSilent&) {
+      if (!slabs.empty()) channel.Shut();  // The next connection's recount gives back the rest.
+      throw;
+    }
   }
 }
 

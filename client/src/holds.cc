@@ -54,11 +54,6 @@ std::optional<LeaseId> Holds::Find(LeaseId hold) const {
   return found.lost ? std::nullopt : std::optional(found.lease);
 }
 
-bool Holds::any() const {
-  const std::lock_guard lock(mutex_);
-  return last_hold_ != 0;
-}
-
 std::uint64_t Holds::removals() const {
   const std::lock_guard lock(mutex_);
   return removals_;

@@ -34,8 +34,6 @@ class Holds {
   // The daemon's id. Nullopt if the daemon has lost the lease.
   std::optional<LeaseId> Find(LeaseId hold) const;
 
-  // Whether there has ever been one.
-  bool any() const;
   // Rises at each Remove().
   std::uint64_t removals() const;
 

@@ -75,12 +75,12 @@ bool Link::Close() {
     }
     heard = SayGoodbye(channel);
     const Lock lock(mutex_);
-    owes_goodbye_ = !heard && holds_.any();
+    owes_goodbye_ = !heard && asked_;
     channel.Shut();
   });
   const Lock lock(mutex_);
   if (!std::exchange(closed_, true)) {
-    owes_goodbye_ = holds_.any();
+    owes_goodbye_ = asked_;
     if (channel_) channel_->Shut();
   }
   changed_.notify_all();
@@ -94,6 +94,7 @@ void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& atte
     Lock lock(mutex_);
     if (!ready_ || count > 1) AwaitConnection(lock, waits ? countdown.left() : lease_ttl_, waits);
     const std::uint64_t connection = connection_;
+    asked_ = true;
     const Use use(*this, lock);
     try {
       return attempt({use.channel(), connection, Wait::For(countdown.left()), count > 1});

@@ -78,6 +78,7 @@ class Link {
   bool ready_ = false;
   std::uint64_t connection_ = 0;
   int uses_ = 0;
+  bool asked_ = false;  // So the daemon may count a hold, even one whose grant never came.
   bool closed_ = false;
   bool owes_goodbye_ = false;
   std::string trouble_;  // Why the last try to reconnect failed.

@@ -13,6 +13,17 @@ namespace commpool::client {
 
 using Attempt = Link::Attempt;
 
+namespace {
+
+// The daemon refuses such a request before it looks at the trade, as when it has restarted and this
+// process can no longer open the GPU. Only a recount then gives the traded slabs back.
+bool EndsNoTrade(Code code) {
+  return code == Code::kInvalidArgument || code == Code::kNotFound ||
+         code == Code::kPermissionDenied;
+}
+
+}  // namespace
+
 Session::Session(const std::filesystem::path& dir)
     : link_(std::make_shared<Link>(ClientSocketPath(dir))) {
   // The thread starts with every signal blocked, so that they go to the application's threads.
@@ -61,7 +72,12 @@ Grant Session::Lease(const std::string& pool, const GroupLabel& group, const Sla
           static_cast<std::uint64_t>(link_->holds().Find(*order.claim).value_or(LeaseId{}));
     }
     COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
-    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
+    try {
+      grant = Accept(attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
+    } catch (const Failure& failure) {
+      if (!traded.empty() && EndsNoTrade(failure.code())) attempt.channel.Shut();
+      throw;
+    }
   });
   return grant;
 }
