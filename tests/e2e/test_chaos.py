@@ -1,0 +1,16 @@
+"""Half a minute of chaos.py."""
+
+import json
+import sys
+from pathlib import Path
+
+from harness import run
+
+
+def test_32_clients_lose_nothing_while_they_and_the_daemon_are_killed_and_stopped():
+    done = run(sys.executable, Path(__file__).with_name("chaos.py"), "--seconds", 30, "--seed", 1)
+    assert done.stdout, done.stderr
+    report = json.loads(done.stdout)
+    assert not any(report["faults"].values()), done.stderr
+    assert report["never_happened"] == []
+    assert done.returncode == 0
