@@ -15,3 +15,8 @@ add_library(commpool_limited_kernel MODULE limited_kernel.cc)
 target_link_libraries(commpool_limited_kernel PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(commpool_limited_kernel PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
+
+add_library(commpool_gates MODULE gates.cc)
+target_link_libraries(commpool_gates PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(commpool_gates PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
