@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
+from commpool.torch._dlpack import borrow
 from harness import BUILD, COMMPOOLCTL, REPO, run, wait_until
 from ranks import run_ranks
 from training import TINY, batches, compare_with_stock, new_model, outcome, plain_steps
@@ -36,7 +37,7 @@ def test_training_equals_stock_bit_for_bit(daemon, size, make):
 
 def releasing_too_soon():
     empty = commpool.torch.Pool.empty
-    commpool.torch.Pool.empty = lambda pool, *a, **k: pool._alias(empty(pool, *a, **k))
+    commpool.torch.Pool.empty = lambda pool, *a, **k: borrow(empty(pool, *a, **k))
     with pytest.raises(AssertionError):
         compare_with_stock()
 

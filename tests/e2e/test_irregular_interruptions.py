@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import commpool.torch
 from commpool.torch import _internals
+from commpool.torch._dlpack import borrow
 from llama import Llama, shard
 from ranks import run_ranks
 from settling import optimizer_for, settles, update
@@ -109,7 +110,7 @@ def a_worker_collecting_garbage():
         gc.disable()
         cycle = [pool.empty(1000).fill_(7)]
         cycle.append(cycle)
-        seen = pool._alias(cycle[0])
+        seen = borrow(cycle[0])
         del cycle
         loader = DataLoader(
             [1, 2], num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: gc.collect()

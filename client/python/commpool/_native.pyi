@@ -74,9 +74,6 @@ class Group:
     ) -> object | None:
         """A DLPack capsule that owns a new buffer, or None if the shape has no elements."""
 
-    def export_alias(self, address: int, length: int, dlpack_type: int, /) -> object:
-        """A DLPack capsule that owns nothing."""
-
     def record_tensor_stream(self, address: int, stream: int, /) -> bool:
         """Return False if no GPU tensor from export_tensor begins at the address."""
 
@@ -120,4 +117,7 @@ def sender_finish(sender: object, /) -> None: ...
 def open_receiver(session: object, device: str, name: str, timeout: float, /) -> object: ...
 def receiver_next(receiver: object, device: str, stream: int, /) -> tuple[Buffer, bytes] | None: ...
 def dlpack_type(capsule: object, /) -> int: ...
+def export_alias(address: int, gpu: int, length: int, dlpack_type: int, /) -> object:
+    """A DLPack capsule that owns nothing. A ``gpu`` of -1 means the host."""
+
 def note_exit() -> None: ...

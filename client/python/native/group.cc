@@ -194,9 +194,10 @@ PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nul
                          {"stats", Stats, METH_NOARGS, nullptr},
                          {"plan", Plan, METH_NOARGS, nullptr},
                          {"export_tensor", Erase(ExportTensor), METH_FASTCALL, nullptr},
-                         {"export_alias", ExportAlias, METH_VARARGS, nullptr},
                          {"record_tensor_stream", RecordTensorStream, METH_VARARGS, nullptr},
                          {}};
+
+PyMethodDef functions[] = {{"export_alias", ExportAlias, METH_VARARGS, nullptr}, {}};
 
 Ref NewGroup() {
   Ref self(PyType_GenericAlloc(group_type, 0));
@@ -245,7 +246,8 @@ bool AddGroupType(PyObject* module) {
   PyType_Spec spec = {"commpool._native.Group", sizeof(Group), 0,
                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   group_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
-  return group_type != nullptr && PyModule_AddType(module, group_type) == 0;
+  return group_type != nullptr && PyModule_AddType(module, group_type) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
 }
 
 }  // namespace commpool::python

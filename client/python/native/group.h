@@ -15,9 +15,9 @@ struct Group {
   PyObject* exchange;  // Null if there is none, and once the group is closed.
 };
 
-// In tensors.cc: the methods that commpool.torch makes its tensors with.
+// In tensors.cc: what commpool.torch makes its tensors with.
 PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count);
-PyObject* ExportAlias(PyObject* self, PyObject* args);
+PyObject* ExportAlias(PyObject* module, PyObject* args);
 PyObject* RecordTensorStream(PyObject* self, PyObject* args);
 
 }  // namespace commpool::python

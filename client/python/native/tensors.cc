@@ -115,13 +115,15 @@ PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) 
   return ExportDlpack(std::move(owner), data, group.device, type, lengths, /*versioned=*/false);
 }
 
-PyObject* ExportAlias(PyObject* self, PyObject* args) {
+PyObject* ExportAlias(PyObject* /*module*/, PyObject* args) {
   void* data = nullptr;
+  int gpu = 0;
   long long length = 0;
   unsigned long type = 0;
-  if (PyArg_ParseTuple(args, "O&Lk", ToPointer, &data, &length, &type) == 0) return nullptr;
+  if (PyArg_ParseTuple(args, "O&iLk", ToPointer, &data, &gpu, &length, &type) == 0) return nullptr;
   const std::int64_t shape = length;
-  return ExportDlpack(nullptr, data, Group::Of(self).device, Unpack(type), {&shape, 1},
+  const Device device = gpu < 0 ? Device{} : Device{Device::kCuda, gpu};
+  return ExportDlpack(nullptr, data, device, Unpack(type), {&shape, 1},
                       /*versioned=*/false);
 }
 

@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._dlpack import borrow
 
 # An operator that the compiler cannot look into. Left to trace all_gather_into_tensor_out, it
 # gathers into a buffer of its own and copies that to the output, or in older releases refuses.
@@ -14,9 +15,7 @@ torch.library.register_fake(_OPERATOR, lambda tensor, rank, size, group: None)
 
 
 def _all_gather(tensor: torch.Tensor, rank: int, size: int, group: str) -> None:
-    # A backend's threads drop their references when they please. Were those the last, the ranks
-    # would release in different orders and come to different layouts.
-    whole = _internals.borrow(tensor)
+    whole = borrow(tensor)
     _internals.all_gather_out(whole, whole.view(size, -1)[rank], size, group)
 
 
@@ -35,6 +34,8 @@ def all_gather_in_place(tensor: torch.Tensor, group: dist.ProcessGroup | None = 
             f"cannot gather {size} equal parts in a tensor of shape {tuple(tensor.shape)} and "
             f"strides {tensor.stride()}: it must be contiguous, and its length divide by {size}"
         )
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise commpool.InvalidArgument(f"commpool has no pool for device '{tensor.device}'")
     if tensor.numel() > 0:
         name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
         torch.ops.commpool.all_gather_in_place(tensor, rank, size, name)

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._dlpack import borrow
 from commpool.torch._pool import Pool
 
 
@@ -28,7 +29,7 @@ class _Staging:
         if self._pool is not None:
             staged = self._pool.empty(gradients.shape, dtype=gradients.dtype)
             self._buckets[bucket.index()] = staged
-            operand = self._pool._alias(staged)
+            operand = borrow(staged)
         # Stock DDP multiplies by the reciprocal too, which can differ from dividing in one bit.
         torch.mul(gradients, 1 / self._group.size(), out=operand)
         work = dist.all_reduce(operand, group=self._group, async_op=True)
@@ -53,13 +54,20 @@ def _hook(staging: _Staging, bucket: dist.GradBucket) -> torch.futures.Future[to
     return staging.reduce(bucket)
 
 
-def install_ddp(model: DistributedDataParallel, options: dict[str, Any]) -> Pool:
-    pool = Pool(**{"process_group": model.process_group, "device": model.device} | options)
+def install_ddp(
+    model: DistributedDataParallel, given: Pool | None, options: dict[str, Any]
+) -> Pool:
+    defaults: dict[str, Any] = {"process_group": model.process_group, "device": model.device}
+    pool = given or Pool(**defaults | options)
+    if given:
+        pool._take_over(model.device)
+        pool._serve(model.process_group)
     staging = _Staging(pool, model.process_group)
     try:
         model.register_comm_hook(staging, _hook)
     except RuntimeError as error:
-        pool.close()
+        if not given:
+            pool.close()
         raise commpool.InvalidArgument(f"cannot hook the DDP model: {error}") from None
     pool._end_step = staging.end_step
     pool._undo += [staging.stop, model.register_forward_pre_hook(staging.end_step).remove]

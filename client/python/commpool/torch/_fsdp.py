@@ -16,6 +16,7 @@ from torch import nn
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._dlpack import borrow
 from commpool.torch._journal import FirstSteps
 from commpool.torch._pool import Pool, label
 
@@ -80,10 +81,9 @@ class _AllGather(_internals.AllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        pool = self._pool
-        pool._serve(group)
+        self._pool._serve(group)
         work = _internals.stock_all_gather(
-            pool._alias(output_tensor), pool._alias(input_tensor), group, async_op
+            borrow(output_tensor), borrow(input_tensor), group, async_op
         )
         return None if work is None else _Gathering(work, output_tensor)
 
@@ -127,7 +127,7 @@ class _ReduceScatter(_internals.ReduceScatter):
         self._pool._serve(group)
         if self._pool._symmetric and op != dist.ReduceOp.SUM:
             _warn_of_average()
-        whole = self._pool._alias(input_tensor)
+        whole = borrow(input_tensor)
         length = output_tensor.numel()
         shard = whole.narrow(0, group.rank() * length, length)
         _internals.stock_reduce_scatter(shard, whole, group, op)
@@ -150,7 +150,7 @@ def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
     return widest if nested else dist.group.WORLD
 
 
-def install_fsdp(model: nn.Module, options: dict[str, Any]) -> Pool:
+def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) -> Pool:
     units = _internals.units(model)
     if not units:
         raise commpool.InvalidArgument(
@@ -174,7 +174,9 @@ def install_fsdp(model: nn.Module, options: dict[str, Any]) -> Pool:
         "device": units[0].device,
         "name": "+".join(names).encode()[:256].decode(errors="ignore"),
     }
-    pool = Pool(**defaults | options)
+    pool = given or Pool(**defaults | options)
+    if given:
+        pool._take_over(units[0].device)
     stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))
     journal = pool._journal = FirstSteps(lambda: str(stream()))
 

@@ -5,18 +5,23 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import commpool
 from commpool.torch._ddp import install_ddp
 from commpool.torch._fsdp import install_fsdp
 from commpool.torch._pool import Pool
 
 
-def install(model: nn.Module, **options: Any) -> Pool:
+def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Pool:
     """Cut the operands of a model's collectives from leased memory. Call it on every rank.
 
     ``model`` holds FSDP2 units, which are all hooked, or is a ``DistributedDataParallel``. Steps
     are marked by themselves. ``options`` are those of ``Pool``. The model keeps the pool alive,
     until ``Pool.uninstall`` or ``Pool.close`` gives it back its stock behaviour.
+
+    In place of options, ``pool`` is one to use, with its plan. It leaves the model that it served.
     """
+    if pool is not None and options:
+        raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")
     if isinstance(model, DistributedDataParallel):
-        return install_ddp(model, options)
-    return install_fsdp(model, options)
+        return install_ddp(model, pool, options)
+    return install_fsdp(model, pool, options)

@@ -238,14 +238,6 @@ def _follow(states: list[Any], followers: dict[str, Callable[[Any], None]]) -> C
     return undo
 
 
-def borrow(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a flat view of a contiguous tensor that does not keep its memory alive."""
-    storage = torch._C._construct_storage_from_data_pointer(
-        tensor.data_ptr(), tensor.device, tensor.nbytes
-    )
-    return tensor.new_empty(0).set_(storage, 0, (tensor.numel(),), (1,))
-
-
 def all_gather_out(output: torch.Tensor, shard: torch.Tensor, size: int, group: str) -> None:
     """Gather with the functional collective that takes its output, and wait for it."""
     functional = torch.ops._c10d_functional

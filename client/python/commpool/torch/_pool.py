@@ -2,32 +2,23 @@
 
 import dataclasses
 import functools
+import gc
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch.utils.dlpack import to_dlpack
 
 import commpool
-from commpool import _native
 from commpool._stats import format_bytes
 from commpool.torch import _baselines, _internals
 from commpool.torch._device import resolve_device
+from commpool.torch._dlpack import dlpack_type
 from commpool.torch._exchange import StoreExchange
 from commpool.torch._internals import from_dlpack
 from commpool.torch._journal import Journal
-
-
-@functools.cache
-def _dlpack_type(dtype: torch.dtype) -> int:
-    try:
-        return _native.dlpack_type(to_dlpack(torch.empty(0, dtype=dtype, device="cpu")))
-    except (BufferError, RuntimeError) as error:
-        raise commpool.Unsupported(
-            f"DLPack cannot describe {dtype}: ask for torch.uint8 and view that"
-        ) from error
 
 
 def label(group: dist.ProcessGroup) -> str:
@@ -117,7 +108,7 @@ class Pool:
         """
         dtype = dtype or torch.get_default_dtype()
         capsule = self._handle.export_tensor(
-            shape, _dlpack_type(dtype), self._current_stream, timeout
+            shape, dlpack_type(dtype), self._current_stream, timeout
         )
         if capsule is None:
             return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
@@ -165,7 +156,21 @@ class Pool:
             self._end_step()
         if self._registers:
             torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
+        self._await_dead_tensors()
         self._group.suspend()
+
+    def _await_dead_tensors(self) -> None:
+        """A dropped tensor may be in a cycle, or still with a backend's thread."""
+
+        def any_live() -> bool:
+            stats = self._handle.stats()
+            return stats["live_buffers"] > stats["pinned_buffers"]
+
+        if any_live():
+            gc.collect()
+        deadline = time.monotonic() + 1
+        while any_live() and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def resume(
         self, timeout: float | None = None, *, process_group: dist.ProcessGroup | None = None
@@ -174,6 +179,7 @@ class Pool:
 
         If it raises, the pool is still suspended on every rank. If the pool's process group has
         been destroyed, it moves to ``process_group``, or to the default one if it had all ranks.
+        A model cannot move: make it again, and pass this pool to ``install``.
         """
         groups = filter(None, [self._process_group, *self._process_groups])
         if process_group is not None or any(map(_internals.is_destroyed, groups)):
@@ -194,7 +200,7 @@ class Pool:
                 group = dist.group.WORLD
         if group is not None and (group.rank(), group.size()) != self._place:
             raise commpool.InvalidArgument(
-                "pool {} is rank {} of {}, but in the new process group this is rank {} of {}".format(
+                "pool {} is rank {} of {}, but in the new process group rank {} of {}".format(
                     self.name, *self._place, group.rank(), group.size()
                 )
             )
@@ -227,7 +233,16 @@ class Pool:
         self._unhook()
         self.trim()
 
+    def _take_over(self, device: torch.device) -> None:
+        """Leave the model that it serves, if any, for one on this device."""
+        if resolve_device(device) != self.device:
+            raise commpool.InvalidArgument(
+                f"pool {self.name} is on {self.device}, and the model on {device}"
+            )
+        self._unhook()
+
     def _unhook(self) -> None:
+        self._end_step = None
         while self._undo:
             self._undo.pop()()
 
@@ -299,18 +314,6 @@ class Pool:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(deregister=kind is None and not self._lost_process_group())
-
-    def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A flat view that does not keep the buffer alive, for handing to a collective.
-
-        A backend's threads drop their references when they please. Were those the last, the ranks
-        would release in different orders and come to different layouts.
-        """
-        if tensor.numel() == 0:
-            return tensor
-        return from_dlpack(
-            self._handle.export_alias(tensor.data_ptr(), tensor.numel(), _dlpack_type(tensor.dtype))
-        )
 
     def _serve(self, group: dist.ProcessGroup) -> None:
         """Register with the group's communicator from the next boundary on."""
