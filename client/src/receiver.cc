@@ -8,6 +8,10 @@ namespace {
 // For the daemon to learn that a sender has died, or to be given its door again.
 constexpr std::chrono::milliseconds kKnockPause(2);
 
+constexpr const char* kHoldsBoth =
+    "this reader still holds data in both buckets, so the sender has no room. Copy the tensors "
+    "that you keep.";
+
 }  // namespace
 
 Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
@@ -54,7 +58,8 @@ std::unique_ptr<View> Receiver::Next(std::string_view& note) {
       broken_ ? std::nullopt : Receive(timeout_, "the next parcel");
   if (!received) {
     throw Failure(Code::kUnavailable, "the sender of \"", name_, "\" (pid ", sender_,
-                  ") died or gave up before the end, so what has come is incomplete");
+                  ") died or gave up before the end, so what has come is incomplete.",
+                  HoldsBothBuckets() ? Cat(" It may have timed out: ", kHoldsBoth) : "");
   }
   const Signal& signal = received->signal;
   broken_ = true;
@@ -82,14 +87,16 @@ std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view 
     if (io == Io::kDone) return received;
     if (io == Io::kClosed) return std::nullopt;
     if (!patience.Spent()) continue;
-    const std::lock_guard lock(tally_->mutex);
-    const bool holds_both = tally_->live[0] > 0 && tally_->live[1] > 0;
-    throw Failure(Code::kTimeout, "waited ", timeout_.count(), " s for ", awaited, " of \"", name_,
-                  "\": ",
-                  holds_both ? "this reader still holds data in both buckets, so the sender has no "
-                               "room. Copy the tensors that you keep."
-                             : "its sender is slow or stopped, or is waiting for another reader.");
+    throw Failure(
+        Code::kTimeout, "waited ", timeout_.count(), " s for ", awaited, " of \"", name_, "\": ",
+        HoldsBothBuckets() ? kHoldsBoth
+                           : "its sender is slow or stopped, or is waiting for another reader.");
   }
+}
+
+bool Receiver::HoldsBothBuckets() const {
+  const std::lock_guard lock(tally_->mutex);
+  return tally_->live[0] > 0 && tally_->live[1] > 0;
 }
 
 std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {

@@ -41,6 +41,7 @@ class Receiver {
   bool Knock(const Countdown& countdown);
   // Returns nullopt if the sender has hung up.
   std::optional<Pipe::Received> Receive(Seconds limit, std::string_view awaited);
+  bool HoldsBothBuckets() const;
   std::unique_ptr<View> Take(Bytes offset, Bytes size);
 
   const std::string name_;

@@ -78,7 +78,7 @@ std::unique_ptr<View> Sender::Next(Bytes least) {
     };
     throw Late(holds_older,
                "still holds data in both buckets, and a bucket is reused only once every reader "
-               "has let go of it. A reader must copy the tensors that it keeps");
+               "has let go of it. It is slow or stopped, or must copy the tensors that it keeps");
   }
   current_ = *found;
   Bucket& bucket = buckets_[current_];
