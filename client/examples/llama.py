@@ -66,12 +66,16 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(shape.width)
         self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Return the loss of predicting each token from those before it."""
-        x = self.embedding(tokens[:, :-1])
+    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x)
-        logits = self.head(self.norm(x))
+        logits: torch.Tensor = self.head(self.norm(x))
+        return logits
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the loss of predicting each token from those before it."""
+        logits = self.logits(tokens[:, :-1])
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 

@@ -1,0 +1,35 @@
+"""The examples and the names in docs/sharing.md."""
+
+import re
+
+import pytest
+
+from forked import forking
+from harness import REPO, wait_until
+
+PAGE = (REPO / "docs/sharing.md").read_text()
+EXAMPLES = dict(re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```python\n(.*?)```", PAGE, re.M | re.S))
+
+
+def execute(source):
+    exec(source, {})
+
+
+@pytest.mark.parametrize("title", EXAMPLES)
+def test_an_example_runs_as_it_stands(daemon, title):
+    assert len(EXAMPLES) == PAGE.count("```python")
+    with forking(daemon) as fork:
+        fork(execute, EXAMPLES[title]).result()
+    wait_until(lambda: not daemon.leases())
+
+
+def test_the_c_and_cpp_names_are_in_the_headers():
+    headers = REPO / "client/include/commpool"
+    c, cpp = (headers / "commpool.h").read_text(), (headers / "commpool.hpp").read_text()
+    rows = re.findall(r"^\| `.*` \| (`.*`) \| (`\w+::.*`) \|$", PAGE, re.M)
+    assert rows
+    for in_c, in_cpp in rows:
+        for name in re.findall(r"`(\w+)`", in_c):
+            assert f" commpool_{name}(" in c
+        for owner, name in re.findall(r"`(\w+)::(\w+)`", in_cpp):
+            assert f" {name}(" in cpp.partition(f"class {owner} {{")[2].partition("\n};")[0]
