@@ -12,5 +12,6 @@ endfunction()
 
 commpool_benchmark(acquire_bench commpool)
 commpool_benchmark(lease_bench commpool commpool_session)
+commpool_benchmark(grant_bench commpool_session)
 commpool_benchmark(warm_bench commpool)
 commpool_benchmark(packing_bench commpool commpool_packing_problems)

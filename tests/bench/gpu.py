@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 import torch.distributed as dist
 from fsdp_step import on_ranks, step_row, time_steps
+from handoff import GiB, device_row
 from idle import idle_row
 from layout import TRACES, Daemon
 from table import Row, Table, Target, at_most, size
@@ -123,8 +124,13 @@ def gpu(quick=False):
     with Daemon("--warm-for", "0") as daemon:
         table = on_ranks(daemon, work, gpu=True)
         idle = idle_row(daemon)
-    lines = [*table.lines, idle.cells()]
-    return Table(table.header, lines, table.missed + idle.missed, torch.cuda.get_device_name())
+    # The source and the peer's target are both on the card, so a small one gets less than 8 GiB.
+    total = min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
+    with Daemon() as daemon:
+        rows = [idle, device_row(daemon, torch.device("cuda:0"), total, 2 if quick else 21)]
+    lines = [*table.lines, *(row.cells() for row in rows)]
+    missed = table.missed + sum(row.missed for row in rows)
+    return Table(table.header, lines, missed, torch.cuda.get_device_name())
 
 
 if __name__ == "__main__" and (table := gpu()):

@@ -20,6 +20,8 @@ BENCHMARKS = {
     "step": "fsdp_step:step",
     "lease": "programs:lease",
     "warm": "programs:warm",
+    "grant": "grant:grant",
+    "handoff": "handoff:handoff",
     "gpu": "gpu:gpu",
 }
 

@@ -44,6 +44,8 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         "step": 2,
         "lease": 4,
         "warm": 3,
+        "grant": 1,
+        "handoff": 5,
     }
     output = tmp_path / "page.md"
     printed = python(BENCH / "run.py", "--quick", "--only", *expected, "--output", output)
@@ -85,6 +87,15 @@ def test_the_gpu_comparison_runs_on_gloo_with_a_stand_in_for_the_mempool():
             print(fsdp_step.on_ranks(daemon, work, gpu=False).markdown())
     """)
     assert len(rows(printed)) == 4
+
+
+def test_the_gpu_hand_off_row_runs_on_the_host():
+    printed = script("""
+        import handoff, layout, torch
+        with layout.Daemon() as daemon:
+            print(handoff.device_row(daemon, torch.device("cpu"), 1 << 20, 2, "fork").cells())
+    """)
+    assert "Hand-off of 1 MiB" in printed
 
 
 def test_the_idle_row_sees_a_slab_that_a_simulated_daemon_keeps(start_daemon):
