@@ -13,7 +13,16 @@ import pytest
 from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run
 
 MAKE_BUNDLE = REPO / "tests/gpu/make_bundle.py"
-STEPS = ["probe", "example-local", "example-symmetric", "demo", "pytorch", "bench", "contract"]
+STEPS = [
+    "probe",
+    "example-local",
+    "example-symmetric",
+    "demo",
+    "turns",
+    "pytorch",
+    "bench",
+    "contract",
+]
 
 # Covers each path before "--" in a private mount namespace, then runs the rest.
 HIDE = """
@@ -81,8 +90,8 @@ def test_every_step_passes_with_the_build_and_the_system_grpc_out_of_reach(
     assert verdicts(report) == dict.fromkeys(STEPS, "passed") | {
         "bandwidth": "skipped: it needs 2 GPUs"
     }
-    assert len(re.findall(r"(?m)^- \S+: passed on gloo ", report)) == 8
-    assert len(re.findall(r"(?m)^- \S+: skipped: it needs CUDA ", report)) == 7
+    assert len(re.findall(r"(?m)^- \S+: passed on gloo ", report)) == 11
+    assert len(re.findall(r"(?m)^- \S+: skipped: it needs CUDA ", report)) == 8
     for words in ["SIMULATED", "ran on gloo", "1 x Simulated GPU", "NCCL: 2.", "torch: 2."]:
         assert words in report
     assert "Skipped: torch sees no GPU" in report
@@ -116,8 +125,19 @@ def test_steps_are_stopped_when_the_time_is_up(bundle, one_gpu, tmp_path):
     limits = ["--only", "probe", "demo", "--seconds", "0.4"]
     done = run(sys.executable, bundle / "run", "--report", tmp_path, *limits, env=one_gpu)
     assert done.returncode == 1
-    assert all(verdict.startswith("FAILED to ") for verdict in verdicts(done.stdout).values())
-    assert verdicts(done.stdout)["demo"] == "FAILED to run: no time was left"
+    assert verdicts(done.stdout)["probe"] == "FAILED to end within 0.2 s"
+    assert verdicts(done.stdout)["demo"].startswith("FAILED to ")
+
+
+def test_steps_that_all_hang_each_get_their_share_and_no_more_than_the_total():
+    runner = runpy.run_path(str(REPO / "tests/gpu/run_bundle.py"))
+    plan, left = runner["steps"]([]), runner["TOTAL_SECONDS"]
+    assert runner["limit_of"](plan[1:], left, 1) == plan[0].seconds + plan[1].seconds
+    for index, step in enumerate(plan):
+        limit = runner["limit_of"](plan[index:], left, 1)
+        assert limit == pytest.approx(step.seconds)
+        left -= limit
+    assert left == pytest.approx(0)
 
 
 def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path):

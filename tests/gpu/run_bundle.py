@@ -27,7 +27,7 @@ GRACE_SECONDS = 3
 @dataclass
 class Step:
     name: str
-    seconds: float  # Its limit, if that much of TOTAL_SECONDS is left.
+    seconds: float  # Its share of TOTAL_SECONDS. What it leaves goes to the steps after it.
     command: list[str | Path]
     gpus: int = 0  # It is skipped with fewer real ones.
 
@@ -48,16 +48,29 @@ def steps(daemon_flags: list[str | Path]) -> list[Step]:
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *(HERE / "tests/gpu/collective_bandwidth.py", "--mib", "1", "16", "256"),
     ]
-    return [
-        Step("probe", 100, [HERE / "tests/bin/gpu_probe"]),
-        Step("example-local", 35, [*private, HERE / "bin/collectives", "--local"]),
-        Step("example-symmetric", 35, [*private, HERE / "bin/collectives", "--symmetric"]),
-        Step("demo", 150, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
-        Step("pytorch", 150, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
-        Step("bandwidth", 75, [*private, *bandwidth], gpus=2),
-        Step("bench", 120, [sys.executable, HERE / "tests/bench/gpu.py"]),
-        Step("contract", 400, [HERE / "tests/bin/contract_test"]),
+    turns = [
+        *(HERE / "bin/commpoolctl", "run", *daemon_flags),
+        *("--host-limit", "64MiB", "--gpu-limit", "64MiB"),
+        *("--", sys.executable, HERE / "examples/take_turns.py"),
     ]
+    return [
+        Step("probe", 60, [HERE / "tests/bin/gpu_probe"]),
+        Step("example-local", 15, [*private, HERE / "bin/collectives", "--local"]),
+        Step("example-symmetric", 15, [*private, HERE / "bin/collectives", "--symmetric"]),
+        Step("demo", 50, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
+        Step("turns", 40, turns),
+        Step("pytorch", 90, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
+        Step("bandwidth", 30, [*private, *bandwidth], gpus=2),
+        Step("bench", 70, [sys.executable, HERE / "tests/bench/gpu.py"]),
+        Step("contract", 100, [HERE / "tests/bin/contract_test"]),
+    ]
+
+
+def limit_of(left: list[Step], seconds_left: float, scale: float) -> float:
+    """For the first of the steps that are left: all the time but the shares of the others."""
+    shares = [step.seconds * scale for step in left]
+    # Stopping a step takes a moment, which those after it pay for together.
+    return max(seconds_left - sum(shares[1:]), seconds_left * shares[0] / sum(shares))
 
 
 def simulated_driver() -> Path | None:
@@ -127,15 +140,15 @@ def execute(step: Step, limit: float, log: Path) -> str:
                 process.wait(GRACE_SECONDS)
 
 
-def run_step(step: Step, seconds_left: float, log: Path) -> Outcome:
+def run_step(step: Step, limit: float, log: Path) -> Outcome:
     with log.open("a") as output:
         print(f"\n===== {step.name}: {' '.join(map(str, step.command))}", file=output)
     offset = log.stat().st_size
     start = time.monotonic()
     if step.gpus and real_gpus() < step.gpus:
         verdict = f"skipped: it needs {step.gpus} GPUs"
-    elif seconds_left > 0:
-        verdict = execute(step, min(step.seconds, seconds_left), log)
+    elif limit > 0:
+        verdict = execute(step, limit, log)
     else:
         verdict = "FAILED to run: no time was left"
     output = log.read_bytes()[offset:].decode(errors="replace")
@@ -219,8 +232,9 @@ def main() -> None:
     log, summary = arguments.report / "log.txt", arguments.report / "report.md"
     log.write_text("")
     outcomes = []
-    for step in plan:
-        outcome = run_step(step, deadline - time.monotonic(), log)
+    scale = max(arguments.seconds, 1e-3) / sum(step.seconds for step in plan)
+    for index, step in enumerate(plan):
+        outcome = run_step(step, limit_of(plan[index:], deadline - time.monotonic(), scale), log)
         outcomes.append(outcome)
         print(f"{step.name}: {outcome.verdict} ({outcome.seconds:.1f} s)", flush=True)
         # After every step, in case the machine is taken away.

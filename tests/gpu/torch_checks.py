@@ -21,14 +21,16 @@ import torch
 import torch.distributed as dist
 import torch_cuda_features
 import torch_features
+import torch_sharing
 
 import commpool
 from train_fsdp2 import RANKS, join
 
 EXIT_SECONDS = 2  # After which a rank is killed: it may be stuck in a collective.
+CUDA_CHECKS = [*torch_cuda_features.CHECKS, *torch_sharing.CUDA_CHECKS]
 CHECKS = {
     check.__name__.replace("_", "-"): check
-    for check in [*torch_features.CHECKS, *torch_cuda_features.CHECKS]
+    for check in [*torch_features.CHECKS, *torch_sharing.CHECKS, *CUDA_CHECKS]
 }
 
 
@@ -36,7 +38,7 @@ def serve(pipe: Connection, rank: int, rendezvous: Path) -> None:
     """A rank: runs each check that it is sent, and answers with a verdict."""
     device = join(rank, rendezvous)
     while name := pipe.recv():
-        if CHECKS[name] in torch_cuda_features.CHECKS and device.type != "cuda":
+        if CHECKS[name] in CUDA_CHECKS and device.type != "cuda":
             pipe.send("skipped: it needs CUDA")
             continue
         try:
