@@ -11,7 +11,7 @@ namespace {
 constexpr Bytes kDefaultBucket = 256 << 20;
 // A fresh host page costs ten times what copying into it does, so parcels are small there: the
 // reader starts early, and the same pages come round again. On a GPU each costs a synchronisation.
-constexpr Bytes kHostParcel = 8 << 20;
+constexpr Bytes kHostParcel = 4 << 20;
 
 }  // namespace
 

@@ -265,6 +265,12 @@ class Wrapped(torch.Tensor):
     pass
 
 
+def freed():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    return "w", tensor
+
+
 def read_to_a_failure():
     with pytest.raises(commpool.Unavailable, match="incomplete"):
         read_all()
@@ -279,6 +285,7 @@ def read_to_a_failure():
         (lambda: ("n" * 4097, torch.ones(1)), "at most 4096"),
         (lambda: "weight", "a name and a tensor, not 'weight'"),
         (lambda: ("w", torch.ones(1, device="meta")), "'w'.*meta"),
+        (freed, "'w'.*freed"),
         (lambda: ("w", torch.eye(2).to_sparse()), "'w'.*not dense"),
         (lambda: ("w", torch.ones(1).as_subclass(Wrapped)), "'w'.*Wrapped"),
     ],

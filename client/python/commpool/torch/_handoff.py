@@ -128,10 +128,10 @@ def _whole(name: str, tensor: torch.Tensor) -> torch.Tensor:
         )
     if not isinstance(tensor, torch.Tensor):
         raise commpool.InvalidArgument(f"cannot send {name!r}: it is a {type(tensor).__name__}")
-    if tensor.requires_grad or type(tensor) is not torch.Tensor:
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
         tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor()
+        if isinstance(tensor, DTensor):
+            tensor = tensor.full_tensor()
     if type(tensor) is not torch.Tensor:
         fault = f"it is a {type(tensor).__name__}: send the plain tensors inside it"
     elif tensor.is_quantized:
@@ -140,6 +140,8 @@ def _whole(name: str, tensor: torch.Tensor) -> torch.Tensor:
         fault = "it is not dense"
     elif tensor.is_meta:
         fault = "it is on the meta device, and has no data"
+    elif tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0:
+        fault = "its memory has been freed, as FSDP2 does to a parameter that it reshards"
     elif tensor.is_conj() or tensor.is_neg():
         return tensor.resolve_conj().resolve_neg()
     else:

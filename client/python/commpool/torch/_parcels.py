@@ -7,6 +7,7 @@ larger than a bucket comes in pieces, each with ``"at"``, its first byte in the 
 entry of the hand-off has ``"last": true``.
 """
 
+import ctypes
 import json
 import math
 import os
@@ -87,7 +88,8 @@ class Packer:
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._room: commpool.Buffer | None = None
-        self._bytes = _NOTHING
+        self._address = 0
+        self._bytes: torch.Tensor | None = None  # The room, once a copy has needed it so.
         self._used = 0
         self._due = 0.0
         self._entries: dict[str, str] = {}  # Keys and values as JSON, less each closing brace.
@@ -113,7 +115,7 @@ class Packer:
 
     def drop(self) -> None:
         """Let go of the room, which a traceback would otherwise keep leased."""
-        self._bytes = _NOTHING
+        self._bytes = None
         if self._room is not None:
             self._room.release()
         self._room = None
@@ -130,19 +132,25 @@ class Packer:
             or time.monotonic() > self._due
         ):
             self._post()
-            stream = current_stream(self._device)
-            self._room = self._sender.next(size, stream=stream)
-            self._bytes = _bytes_of(self._room, stream)
+            self._room = self._sender.next(size, stream=current_stream(self._device))
+            self._address = self._room.address
             self._due = time.monotonic() + _LINGER
             start = 0
-        if self._on_gpu:  # The iterator may have changed the stream.
-            self._room.record_stream(current_stream(self._device))
         end = self._used = start + size
         self._note_size += note_size
         self._entries[key] = f'{entry},"data_offsets":[{start},{end}]'
-        if size:
-            bits = _BITS[tensor.element_size()]
-            self._bytes[start:end].view(bits).view(tensor.shape).copy_(tensor.view(bits))
+        if size == 0:
+            return
+        if not self._on_gpu and size <= _HOST_PIECE and tensor.is_cpu and tensor.is_contiguous():
+            # Each copy empties the caches, which makes the four views below slow.
+            ctypes.memmove(self._address + start, tensor.data_ptr(), size)
+            return
+        if self._bytes is None:
+            self._bytes = _bytes_of(self._room, current_stream(self._device))
+        if self._on_gpu:  # The iterator may have changed the stream.
+            self._room.record_stream(current_stream(self._device))
+        bits = _BITS[tensor.element_size()]
+        self._bytes[start:end].view(bits).view(tensor.shape).copy_(tensor.view(bits))
 
     def _post(self) -> None:
         if self._room is None:
@@ -185,7 +193,7 @@ class Unpacker:
             done = weakref.finalize(
                 data.untyped_storage(), _let_go, parcel, self._device, os.getpid()
             )
-            done.atexit = False
+            done.atexit = False  # type: ignore[misc]
         else:
             parcel.release()
         return data
