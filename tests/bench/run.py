@@ -22,6 +22,7 @@ BENCHMARKS = {
     "warm": "programs:warm",
     "grant": "grant:grant",
     "handoff": "handoff:handoff",
+    "reliability": "reliability:reliability",
     "gpu": "gpu:gpu",
 }
 

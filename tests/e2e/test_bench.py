@@ -46,6 +46,7 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         "warm": 3,
         "grant": 1,
         "handoff": 5,
+        "reliability": 7,
     }
     output = tmp_path / "page.md"
     printed = python(BENCH / "run.py", "--quick", "--only", *expected, "--output", output)
