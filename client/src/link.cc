@@ -60,8 +60,7 @@ void Link::Run() {
     }
     try {
       Beat(*channel);
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the next one may get through.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next may get through.
     }
   }
 }
