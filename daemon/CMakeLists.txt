@@ -8,6 +8,7 @@ find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
 
 include(Protos.cmake)
@@ -36,6 +37,7 @@ add_library(commpool_engine STATIC
   event_loop.cc
   files.cc
   log.cc
+  log_events.cc
   record/record.cc
   record/record_format.cc
   runtime_dir.cc
@@ -65,6 +67,12 @@ add_library(commpool_config STATIC
   config/section.cc)
 target_link_libraries(commpool_config PUBLIC commpool_engine commpool_flags PRIVATE PkgConfig::TOML)
 
+add_library(commpool_metrics STATIC
+  metrics/families.cc
+  metrics/metrics_server.cc
+  metrics/snapshot.cc)
+target_link_libraries(commpool_metrics PUBLIC commpool_config PRIVATE PkgConfig::PROMETHEUS)
+
 add_executable(commpoold
   control/calls.cc
   control/control_server.cc
@@ -72,6 +80,6 @@ add_executable(commpoold
   control/messages.cc
   control/reflection.cc
   main.cc)
-target_link_libraries(commpoold PRIVATE commpool_config commpool_protos)
+target_link_libraries(commpoold PRIVATE commpool_config commpool_metrics commpool_protos)
 
 add_subdirectory(ctl)

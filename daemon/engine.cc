@@ -1,10 +1,9 @@
 #include "daemon/engine.h"
 
 #include <algorithm>
-#include <array>
 
 #include "daemon/log.h"
-#include "daemon/text.h"
+#include "daemon/log_events.h"
 
 namespace commpool::daemon {
 namespace {
@@ -17,30 +16,6 @@ Duration TickFor(Duration lease_ttl) {
 // A gap of more ticks than this is a stall. It takes at most a fifth of a TTL from any holder.
 constexpr int kTicksInLongestStep = 4;
 
-void LogEvent(const Event& event, const std::string& pool) {
-  const Lease& lease = event.lease;
-  const bool routine = (event.cause == Cause::kGranted || event.cause == Cause::kReleased) &&
-                       lease.state != LeaseState::kDraining;
-  const Level level = routine ? Level::kDebug : Level::kInfo;
-  if (!LogEnabled(level)) return;
-
-  constexpr std::array kStates = {"active", "expired", "revoked", "draining", "released"};
-  constexpr std::array kCauses = {"it was granted",
-                                  "it was let go",
-                                  "its TTL passed",
-                                  "its holder's socket closed",
-                                  "its holder spoke again",
-                                  "an operator revoked it",
-                                  "its holder died",
-                                  "its group's other ranks are gone",
-                                  "its slab was lost in the restart"};
-  const std::string owner = lease.holder && !lease.named() ? Cat("group ", Quoted(lease.group.name),
-                                                                 ", pid ", lease.holder->pid)
-                                                           : Cat("name ", Quoted(lease.name));
-  Log(level, "lease ", Number(lease.id), " (", FormatBytes(lease.size), " on ", pool, ", ", owner,
-      ") is ", kStates.at(Number(lease.state) - 1), ": ", kCauses.at(Number(event.cause) - 1));
-}
-
 }  // namespace
 
 Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
@@ -52,6 +27,7 @@ Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
       slabs_(loop),
       record_(record),
       fd_store_(std::move(fd_store)) {
+  tally_.pools.resize(devices_.size());
   Restore();
   StartTicking(options.lease_ttl);
 }
@@ -137,6 +113,7 @@ void Engine::CarryOut(const FreeSlab& free) {
 void Engine::CarryOut(const Event& event) {
   KeepFds(event.lease);
   if (event.cause == Cause::kGranted) Grant(event.lease.id, event.lease);
+  ++tally_.pools.at(Number(event.lease.pool)).events.at(IndexOf(event.cause));
   LogEvent(event, device(event.lease.pool).info().name);
   if (listener_) listener_(event);
 }
@@ -149,15 +126,15 @@ void Engine::CarryOut(const Amendment& amendment) {
 void Engine::CarryOut(const Opened& opened) { Grant(opened.request, opened.lease); }
 
 void Engine::CarryOut(const Refusal& refusal) {
-  unanswered_.extract(refusal.lease).mapped().on_answer(&refusal.why);
+  Reply(unanswered_.extract(refusal.lease).mapped(), &refusal.why);
   Log(Level::kDebug, "refused a request: ", refusal.why.what());
 }
 
 // A hold that the next daemon would not know of is taken back.
 void Engine::Grant(LeaseId request, const Lease& lease) {
   const Asker asker = std::move(unanswered_.extract(request).mapped());
-  if (!unrecorded_) return asker.on_answer(&lease);
-  asker.on_answer(&*unrecorded_);
+  if (!unrecorded_) return Reply(asker, &lease);
+  Reply(asker, &*unrecorded_);
   if (!ledger_.leases().contains(lease.id)) return;
   if (asker.session) {
     const SlabReturn slab{lease.id};
@@ -165,6 +142,24 @@ void Engine::Grant(LeaseId request, const Lease& lease) {
   } else {
     ledger_.Revoke(lease.id);
   }
+}
+
+void Engine::Reply(const Asker& asker, Answer answer) {
+  const auto* failure = std::get_if<const Failure*>(&answer);
+  if (failure != nullptr) {
+    CountRefusal(asker.pool, **failure);
+  } else if (!asker.opens) {
+    ++tally_.pools.at(Number(asker.pool)).grants.at(IndexOf(std::get<const Lease*>(answer)->kind));
+  }
+  if (asker.waiting_since) {
+    Tally::Waits& waits = asker.opens ? tally_.for_name : tally_.for_room;
+    (failure != nullptr ? waits.refused : waits.granted).Add(ledger_.now() - *asker.waiting_since);
+  }
+  asker.on_answer(answer);
+}
+
+void Engine::CountRefusal(PoolId pool, const Failure& why) {
+  ++tally_.pools.at(Number(pool)).refusals.at(IndexOf(why.code()));
 }
 
 // Keeps the fds that a lease needs only while it is published, and lets go of them after.

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 #include <variant>
@@ -11,6 +12,7 @@
 #include "daemon/event_loop.h"
 #include "daemon/ledger/awake_clock.h"
 #include "daemon/ledger/ledger.h"
+#include "daemon/metrics/tally.h"
 #include "daemon/record/record.h"
 #include "daemon/service_manager.h"
 #include "daemon/slabs/device.h"
@@ -39,6 +41,8 @@ class Engine {
   std::uint64_t daemon_id() const { return record_.daemon_id(); }
   std::chrono::system_clock::time_point start_time() const { return start_time_; }
   bool has_fd_store() const { return fd_store_.available(); }
+  bool recorded() const { return !unrecorded_; }
+  const Tally& tally() const { return tally_; }
 
   // Brings the ledger up to the present.
   void Advance();
@@ -56,10 +60,18 @@ class Engine {
   std::optional<LeaseId> Request(LeaseRequest request, OnAnswer on_answer) {
     LeaseId id{};
     Apply([&](Ledger& ledger) {
-      std::optional<SessionId> session;
-      if constexpr (requires { request.session; }) session = request.session;
-      id = ledger.Request(std::move(request));
-      unanswered_.emplace(id, Asker{session, std::move(on_answer)});
+      Asker asker{.pool = request.pool,
+                  .opens = std::is_same_v<LeaseRequest, OpenRequest>,
+                  .on_answer = std::move(on_answer)};
+      if constexpr (requires { request.session; }) asker.session = request.session;
+      try {
+        id = ledger.Request(std::move(request));
+      } catch (const Failure& failure) {
+        CountRefusal(asker.pool, failure);
+        throw;
+      }
+      if (ledger.waiters().contains(id)) asker.waiting_since = ledger.now();
+      unanswered_.emplace(id, std::move(asker));
     });
     return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
   }
@@ -72,7 +84,10 @@ class Engine {
 
  private:
   struct Asker {
+    PoolId pool;
+    bool opens;
     std::optional<SessionId> session;
+    std::optional<Time> waiting_since;
     OnAnswer on_answer;
   };
 
@@ -87,6 +102,8 @@ class Engine {
   void CarryOut(const Refusal& refusal);
   void CarryOut(const NewRules& /*rules*/) {}
   void Grant(LeaseId request, const Lease& lease);
+  void Reply(const Asker& asker, Answer answer);
+  void CountRefusal(PoolId pool, const Failure& why);
   void KeepFds(const Lease& lease);
 
   const std::chrono::system_clock::time_point start_time_ = std::chrono::system_clock::now();
@@ -99,6 +116,7 @@ class Engine {
   std::optional<Failure> unrecorded_;  // Why the record lacks the effects in hand, if it does.
   FdStore fd_store_;
   std::unordered_map<LeaseId, Asker> unanswered_;
+  Tally tally_;
   OnEvent listener_;
   std::unique_ptr<Ticker> ticker_;
 };

@@ -1,15 +1,54 @@
 #include "daemon/log.h"
 
-#include <spdlog/async.h>
+#include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+#include <syslog.h>
+#include <unistd.h>
+
+// The place in the source would always be this file.
+#define SD_JOURNAL_SUPPRESS_LOCATION
+#include <systemd/sd-journal.h>
 
 #include <array>
+#include <atomic>
+#include <condition_variable>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
 
 #include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {
+
+// Enough for the death of a process with 10,000 leases, each of which expires and then ends.
+constexpr std::size_t kQueuedLines = 32'768;
+// So that a flood of grants leaves room for what went wrong.
+constexpr std::size_t kRoomForWarnings = 1024;
+// Waking the writer for each line would cost a lease call a system call, so it rests between runs.
+constexpr std::chrono::milliseconds kRest(5);
+
+struct Line {
+  Level level;
+  std::chrono::system_clock::time_point time;
+  std::function<LogEntry()> compose;
+};
+
+struct Backlog {
+  std::mutex mutex;
+  std::condition_variable_any filled;
+  std::deque<Line> lines;  // Guarded by mutex.
+  std::atomic<std::uint64_t> lost = 0;
+};
+
+// Never destroyed: gRPC's threads may log while the process exits.
+Backlog& TheBacklog() {
+  static auto* const backlog = new Backlog;
+  return *backlog;
+}
+
+std::atomic<spdlog::level::level_enum> least_level = spdlog::level::off;
 
 spdlog::level::level_enum ToSpdlog(Level level) {
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
@@ -17,27 +56,84 @@ spdlog::level::level_enum ToSpdlog(Level level) {
   return kLevels.at(static_cast<std::size_t>(level));
 }
 
+// The variable alone may have been inherited by a daemon whose standard error goes elsewhere.
+bool StderrIsJournal() {
+  const char* stream = std::getenv("JOURNAL_STREAM");
+  struct stat file{};
+  return stream != nullptr && ::fstat(STDERR_FILENO, &file) == 0 &&
+         Cat(file.st_dev, ":", file.st_ino) == stream;
+}
+
+void SendToJournal(Level level, const LogEntry& entry) {
+  constexpr std::array kPriorities = {LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERR};
+  std::vector<std::string> fields = {
+      "MESSAGE=" + Printable(entry.message), "SYSLOG_IDENTIFIER=commpoold",
+      Cat("PRIORITY=", kPriorities.at(static_cast<std::size_t>(level)))};
+  for (const auto& [name, value] : entry.fields) {
+    if (!value.empty()) fields.push_back(std::string(name) + "=" + Printable(value));
+  }
+  std::vector<iovec> parts;
+  parts.reserve(fields.size());
+  for (std::string& field : fields) parts.push_back({field.data(), field.size()});
+  if (::sd_journal_sendv(parts.data(), static_cast<int>(parts.size())) < 0) ++TheBacklog().lost;
+}
+
+// Waits for lines, and returns none only once `stop` is asked for.
+std::deque<Line> TakeLines(const std::stop_token& stop) {
+  Backlog& backlog = TheBacklog();
+  std::unique_lock lock(backlog.mutex);
+  backlog.filled.wait(lock, stop, [&] { return !backlog.lines.empty(); });
+  return std::exchange(backlog.lines, {});
+}
+
+void WriteUntil(const std::stop_token& stop) {
+  const bool journal = StderrIsJournal();
+  spdlog::logger stream("commpoold", std::make_shared<spdlog::sinks::stderr_sink_st>());
+  stream.set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
+  stream.set_level(spdlog::level::debug);
+  const auto write = [&](const Line& line) {
+    const LogEntry entry = line.compose();
+    if (journal) return SendToJournal(line.level, entry);
+    stream.log(line.time, {}, ToSpdlog(line.level), Printable(entry.message));
+  };
+
+  std::uint64_t reported = 0;
+  for (std::deque<Line> lines; !(lines = TakeLines(stop)).empty(); lines.clear()) {
+    for (const Line& line : lines) write(line);
+    if (const std::uint64_t lost = LostLogLines() - reported) {
+      reported += lost;
+      write({Level::kWarning, std::chrono::system_clock::now(), [lost] {
+               return LogEntry{Cat(lost, " lines of this log were lost: its reader is too slow")};
+             }});
+    }
+    if (!stop.stop_requested()) std::this_thread::sleep_for(kRest);
+  }
+}
+
 }  // namespace
 
-Logging::Logging(const std::string& level) {
-  constexpr std::size_t kQueuedLines = 4096;
-  spdlog::init_thread_pool(kQueuedLines, 1);
-  spdlog::set_default_logger(spdlog::create_async_nb<spdlog::sinks::stderr_sink_mt>("commpoold"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
-  SetLogLevel(level);
-}
+Logging::Logging(const std::string& level) : writer_(WriteUntil) { SetLogLevel(level); }
 
-Logging::~Logging() { spdlog::shutdown(); }
+Logging::~Logging() { least_level = spdlog::level::off; }
 
-void SetLogLevel(const std::string& level) { spdlog::set_level(spdlog::level::from_str(level)); }
+void SetLogLevel(const std::string& level) { least_level = spdlog::level::from_str(level); }
 
-bool LogEnabled(Level level) {
-  const spdlog::logger* logger = spdlog::default_logger_raw();
-  return logger != nullptr && logger->should_log(ToSpdlog(level));
-}
+bool LogEnabled(Level level) { return ToSpdlog(level) >= least_level; }
 
-void LogLine(Level level, std::string_view line) {
-  spdlog::default_logger_raw()->log(ToSpdlog(level), spdlog::string_view_t(Printable(line)));
+std::uint64_t LostLogLines() { return TheBacklog().lost; }
+
+void LogLater(Level level, std::function<LogEntry()> compose) {
+  if (!LogEnabled(level)) return;
+  Backlog& backlog = TheBacklog();
+  {
+    const std::scoped_lock lock(backlog.mutex);
+    if (backlog.lines.size() >= kQueuedLines + (level >= Level::kWarning ? kRoomForWarnings : 0)) {
+      ++backlog.lost;
+      return;
+    }
+    backlog.lines.push_back({level, std::chrono::system_clock::now(), std::move(compose)});
+  }
+  backlog.filled.notify_one();
 }
 
 }  // namespace commpool::daemon

@@ -13,6 +13,7 @@
 #include "daemon/engine.h"
 #include "daemon/flags.h"
 #include "daemon/log.h"
+#include "daemon/metrics/metrics_server.h"
 #include "daemon/runtime_dir.h"
 #include "daemon/session/session_server.h"
 #include "daemon/text.h"
@@ -87,6 +88,10 @@ void Serve(const DaemonFlags& flags, const Config& config) {
     Log(Level::kInfo, "leases taken over from the last daemon: ", leases);
   }
   Reloader reloader(loop, engine, flags.pools.source, config, fds);
+  std::optional<MetricsServer> metrics;
+  if (!config.metrics_listen.empty()) {
+    metrics.emplace(loop, engine, reloader.health(), config.metrics_listen);
+  }
   ControlServer control(loop, engine, dir.control_socket());
   // Last, so that whoever sees client.sock can use both sockets.
   const SessionServer sessions(loop, engine, roster, dir.ListenForClients());

@@ -64,6 +64,13 @@ def test_the_sample_changes_nothing_and_shows_the_real_defaults(start_daemon, fi
         assert f'\n{flag.replace("-", "_")} = "{default}"\n' in text
 
 
+@pytest.mark.parametrize("page", ["operating.md", "monitoring.md"])
+def test_the_manuals_examples_are_valid(file, page):
+    (example,) = re.findall(r"(?s)```toml\n(.*?)```", (REPO / "docs" / page).read_text())
+    file.write_text(example)
+    assert run(COMMPOOLD, "--config", file, "--check").returncode == 0
+
+
 def test_every_key_takes_effect(start_daemon, file):
     file.write_text(
         'host_limit = "1.5G"\ngpu_limit = "8 gib"\nlease_ttl = "1m30s"\nwarm_for = 0\n'

@@ -1,0 +1,71 @@
+#include "daemon/log_events.h"
+
+#include <iomanip>
+
+#include "daemon/log.h"
+
+namespace commpool::daemon {
+namespace {
+
+LogEntry Describe(const Event& event, const std::string& pool) {
+  constexpr std::array kBecause = {"it was granted",
+                                   "it was let go",
+                                   "its TTL passed",
+                                   "its holder's socket closed",
+                                   "its holder spoke again",
+                                   "an operator revoked it",
+                                   "its holder died",
+                                   "its group's other ranks are gone",
+                                   "its slab was lost in the restart"};
+  const Lease& lease = event.lease;
+  const char* kind = kKindNames.at(IndexOf(lease.kind));
+  const char* state = kStateNames.at(IndexOf(lease.state));
+  const std::string pid = lease.holder && lease.holder->pid != 0 ? Cat(lease.holder->pid) : "";
+
+  std::ostringstream line;
+  line << "lease " << Number(lease.id) << " (" << FormatBytes(lease.size) << " on " << pool;
+  if (lease.kind == Kind::kClaim) line << ", a claim";
+  // std::quoted escapes quotes, so that a label cannot pass for the rest of the line.
+  const auto label = [&line](const char* what, const std::string& text) {
+    if (!text.empty()) line << ", " << what << " " << std::quoted(text);
+  };
+  label("tenant", lease.tenant);
+  label("job", lease.group.job);
+  label("group", lease.group.name);
+  label("name", lease.name);
+  if (!pid.empty()) line << ", pid " << pid;
+  line << ") is " << state << ": " << kBecause.at(IndexOf(event.cause));
+
+  return {std::move(line).str(),
+          {{"COMMPOOL_LEASE_ID", std::to_string(Number(lease.id))},
+           {"COMMPOOL_POOL", pool},
+           {"COMMPOOL_KIND", kind},
+           {"COMMPOOL_STATE", state},
+           {"COMMPOOL_CAUSE", kCauseNames.at(IndexOf(event.cause))},
+           {"COMMPOOL_SIZE_BYTES", std::to_string(lease.size)},
+           {"COMMPOOL_TENANT", lease.tenant},
+           {"COMMPOOL_JOB", lease.group.job},
+           {"COMMPOOL_GROUP", lease.group.name},
+           {"COMMPOOL_NAME", lease.name},
+           {"COMMPOOL_PID", pid}}};
+}
+
+}  // namespace
+
+void LogEvent(const Event& event, const std::string& pool) {
+  if (!LogEnabled(Level::kInfo)) return;
+  // Without its holds and communicators, which could make a backlog of lines very large.
+  const Lease& lease = event.lease;
+  Event brief{event.cause,
+              {.id = lease.id,
+               .size = lease.size,
+               .kind = lease.kind,
+               .state = lease.state,
+               .tenant = lease.tenant,
+               .holder = lease.holder,
+               .group = lease.group,
+               .name = lease.name}};
+  LogLater(Level::kInfo, [brief = std::move(brief), pool] { return Describe(brief, pool); });
+}
+
+}  // namespace commpool::daemon

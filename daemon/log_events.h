@@ -1,0 +1,26 @@
+// The log's line for each change of a lease's state, and the words that it shares with the metrics.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "daemon/ledger/lease.h"
+
+namespace commpool::daemon {
+
+// Each is in the order of its enum, whose numbers start at 1.
+inline constexpr std::array kKindNames = {"group", "claim", "buffer", "handoff", "manual"};
+inline constexpr std::array kStateNames = {"active", "expired", "revoked", "draining", "released"};
+inline constexpr std::array kCauseNames = {"granted",      "released", "ttl_passed",
+                                           "disconnected", "resumed",  "revoked",
+                                           "holder_died",  "drained",  "lost"};
+
+template <typename Enum>
+constexpr std::size_t IndexOf(Enum value) {
+  return Number(value) - 1;
+}
+
+// Only copies the event. Its words are put together on the log's thread.
+void LogEvent(const Event& event, const std::string& pool);
+
+}  // namespace commpool::daemon
