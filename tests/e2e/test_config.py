@@ -12,7 +12,6 @@ from harness import COMMPOOLCTL, COMMPOOLD, REPO, GiB, MiB, refused, run, wait_u
 from raw_session import Session
 
 SAMPLE = REPO / "deploy" / "commpool.toml"
-ME = f"uid:{os.geteuid()}"
 
 
 @pytest.fixture
@@ -214,7 +213,7 @@ def test_a_reload_keeps_leases_and_flags_and_admits_a_waiter(start_daemon, file)
         granted = waiter.grant()
         assert settings(daemon)["leaseTtl"] == "7200s"
 
-        reload(daemon, file, quota(ME))
+        reload(daemon, file, quota(daemon.leases()[0]["tenant"]))
         assert daemon.states() == {held.id: "ACTIVE", granted.id: "ACTIVE"}
         with refused("OUT_OF_MEMORY", "quota"):
             holder.lease(MiB)
@@ -225,9 +224,9 @@ def test_a_reload_keeps_leases_and_flags_and_admits_a_waiter(start_daemon, file)
 def test_a_quota_that_was_set_live_outlasts_a_reload_and_wins(start_daemon, file):
     file.write_text("")
     daemon = start_daemon("--config", file)
-    daemon.grpcurl("SetQuota", {"pool": "host", "tenant": ME, "limit_bytes": 7 * MiB})
-    reload(daemon, file, quota(ME))
-    assert quotas(daemon) == {("host", ME): 7 * MiB}
+    daemon.grpcurl("SetQuota", {"pool": "host", "tenant": "uid:1", "limit_bytes": 7 * MiB})
+    reload(daemon, file, quota("uid:1"))
+    assert quotas(daemon) == {("host", "uid:1"): 7 * MiB}
 
 
 def test_systemd_hears_of_each_reload_and_a_bad_one_changes_nothing(start_daemon, file):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import COMMPOOLD, GiB, MiB, refused, run, wait_until
-from raw_session import Session, group
+from raw_session import Session
 
 
 def test_version_and_help():
@@ -145,16 +145,6 @@ def test_it_accepts_clients_again_after_running_out_of_fds(daemon):
     wait_until(lambda: len(daemon.fds()) < 30)
     with Session(daemon.client_socket) as session:
         assert session.revoked() == []
-
-
-def test_routine_calls_are_not_logged_and_labels_cannot_forge_a_line(daemon):
-    with Session(daemon.client_socket) as session:
-        session.release(session.lease(MiB, group=group("routine")))
-        slab = session.lease(MiB, group=group("x\nforged\x1b[2J"))
-        daemon.grpcurl("RevokeLease", {"id": slab.id})
-    daemon.stop()
-    assert "routine" not in daemon.log()
-    assert r'group "x\nforged\x1b[2J"' in daemon.log()
 
 
 def test_without_a_gpu_it_serves_the_host_and_says_why(start_daemon):

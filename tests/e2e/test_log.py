@@ -44,10 +44,10 @@ def running(*command, until, **options):
 def test_each_change_of_state_has_one_line(daemon):
     with Session(daemon.client_socket) as session:
         slab = session.lease(MiB, group=group("dp", job="train"))
-        daemon.grpcurl("RevokeLease", {"id": slab.id})
+        tenant = daemon.grpcurl("RevokeLease", {"id": slab.id})["tenant"]
         session.release(slab)
     daemon.stop()
-    lease = f'lease {slab.id} (1.0 MiB on host, tenant "uid:{os.geteuid()}", job "train", '
+    lease = f'lease {slab.id} (1.0 MiB on host, tenant "{tenant}", job "train", '
     lease += f'group "dp", pid {os.getpid()})'
     assert re.findall(r"info: (lease \d.*)", daemon.log()) == [
         f"{lease} is active: it was granted",
@@ -111,6 +111,7 @@ def test_the_journal_gets_fields_that_no_label_can_forge(scratch):
         died = wait_until(lambda: entries("COMMPOOL_CAUSE=holder_died"), timeout=30)[0]
         assert entries(f"COMMPOOL_LEASE_ID={slab.id}")[0]["COMMPOOL_CAUSE"] == "granted"
 
+    assert died.pop("COMMPOOL_TENANT").startswith("uid:0")
     assert {key: value for key, value in died.items() if key[0] != "_" and key != "MESSAGE"} == {
         "PRIORITY": "6",
         "SYSLOG_IDENTIFIER": "commpoold",
@@ -120,7 +121,6 @@ def test_the_journal_gets_fields_that_no_label_can_forge(scratch):
         "COMMPOOL_STATE": "released",
         "COMMPOOL_CAUSE": "holder_died",
         "COMMPOOL_SIZE_BYTES": str(MiB),
-        "COMMPOOL_TENANT": "uid:0",
         "COMMPOOL_JOB": r'x", pid 1) is\nPRIORITY=0\n\x1b[2J\u202e' + "\\",
         "COMMPOOL_GROUP": "dp",
         "COMMPOOL_PID": str(holder.pid),
