@@ -42,7 +42,7 @@ install(FILES ${completions}/commpoolctl.fish
   DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d COMPONENT daemon)
 install(FILES ${completions}/commpoolctl.zsh RENAME _commpoolctl
   DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions COMPONENT daemon)
-foreach(page commpoolctl.1 commpoold.8)
+foreach(page commpoolctl.1 commpool.toml.5 commpoold.8)
   string(REGEX MATCH "[0-9]$" section ${page})
   install(FILES ${PROJECT_SOURCE_DIR}/daemon/man/${page}
     DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
