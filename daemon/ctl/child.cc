@@ -8,7 +8,7 @@
 
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 Signals::Signals() {
   // If it was inherited as ignored, the kernel would throw the children's statuses away.
@@ -69,4 +69,4 @@ std::optional<int> Child::Status() {
   return status_;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -13,7 +13,7 @@
 #include "common/posix.h"
 #include "daemon/units.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // From its creation on, SIGCHLD and the signals that ask a job to stop or act are read, not
 // delivered. They stay blocked until the process ends, so that none can cut its clean-up short.
@@ -55,4 +55,4 @@ class Child {
   std::optional<int> status_;
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -3,7 +3,7 @@
 
 #include "daemon/ctl/options.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // show.cc
 int ShowStatus(const Options& options);
@@ -29,4 +29,4 @@ int ListShares(const Options& options);
 int AddShare(const Options& options);
 int RemoveShare(const Options& options);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

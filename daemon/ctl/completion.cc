@@ -11,7 +11,7 @@
 #include "daemon/ctl/table.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using Words = std::set<std::string>;
@@ -143,4 +143,4 @@ std::string Complete(const Grammar& program, const std::vector<std::string>& wor
   return JoinLines(lines);
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // An option, or a positional argument.
 struct Parameter {
@@ -28,4 +28,4 @@ std::string Complete(const Grammar& program, const std::vector<std::string>& wor
 // REQUIRES: `shell` is "bash", "fish" or "zsh".
 std::string CompletionScript(const std::string& shell);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -10,7 +10,7 @@
 #include "daemon/control/address.h"
 #include "daemon/ctl/exit_status.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using Stub = v1::Allocator::Stub;
@@ -181,4 +181,4 @@ void Control::Watch(const v1::WatchEventsRequest& request, const std::function<v
   channel_->Watch(request, started, handle);
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

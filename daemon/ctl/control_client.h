@@ -10,7 +10,7 @@
 #include "commpool/v1/allocator.pb.h"
 #include "daemon/units.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // Every call throws Refusal if the daemon says no, and Failure, saying what to do, if the daemon is
 // missing or silent.
@@ -47,4 +47,4 @@ class Control {
   std::unique_ptr<Channel> channel_;
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

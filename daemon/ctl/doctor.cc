@@ -10,7 +10,7 @@
 #include "daemon/ctl/table.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 constexpr int kVerdictWidth = 9;
@@ -55,4 +55,4 @@ int Doctor(const Options& options) {
   return healthy ? kDone : kFailed;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

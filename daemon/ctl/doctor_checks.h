@@ -12,7 +12,7 @@
 #include "daemon/ctl/finding.h"
 #include "daemon/ctl/reexport_probe.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // What could be had of the daemon.
 struct Reach {
@@ -33,4 +33,4 @@ std::vector<std::string> LoadNcclFiles();
 
 void CheckNccl(const std::vector<std::string>& files, Findings& findings);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

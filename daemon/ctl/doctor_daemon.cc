@@ -10,7 +10,7 @@
 #include "daemon/ctl/doctor_checks.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 namespace fs = std::filesystem;
@@ -190,4 +190,4 @@ Reach CheckDaemon(const fs::path& dir, Findings& findings) {
   return reach;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -10,7 +10,7 @@
 #include "daemon/ctl/doctor_checks.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using enum Verdict;
@@ -139,4 +139,4 @@ void CheckNccl(const std::vector<std::string>& files, Findings& findings) {
   }
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -9,7 +9,7 @@
 #include "common/packet_socket.h"
 #include "daemon/units.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 constexpr std::chrono::milliseconds kPatience(5000);
@@ -85,4 +85,4 @@ v1::SessionReply TrialSession::Call(const v1::SessionRequest& request, int fd) {
   return reply;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

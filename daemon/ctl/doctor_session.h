@@ -9,7 +9,7 @@
 #include "common/posix.h"
 #include "commpool/v1/session.pb.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 class TrialSession {
  public:
@@ -36,4 +36,4 @@ class TrialSession {
   v1::Welcome welcome_;
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

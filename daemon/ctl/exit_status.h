@@ -3,7 +3,7 @@
 
 #include "common/failure.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 inline constexpr int kDone = 0;
 inline constexpr int kFailed = 1;  // The daemon is out of reach, or doctor found a problem.
@@ -16,4 +16,4 @@ class Refusal : public Failure {
   using Failure::Failure;
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

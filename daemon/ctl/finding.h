@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 enum class Verdict {
   kOk,
@@ -27,4 +27,4 @@ struct Finding {
 
 using Findings = std::vector<Finding>;
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

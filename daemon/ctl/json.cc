@@ -7,7 +7,7 @@
 #include "common/failure.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 namespace pb = google::protobuf;
@@ -141,4 +141,4 @@ std::string Json(const Findings& findings, bool healthy) {
   return Dump(object);
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -8,7 +8,7 @@
 #include "daemon/ctl/finding.h"
 #include "daemon/ctl/snapshot.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // With the field names of allocator.proto. Unlike protobuf's own JSON, it has every field but a
 // page token, and sizes are numbers.
@@ -23,4 +23,4 @@ std::string TopJson(const Snapshot& snapshot, const v1::Daemon& daemon);
 
 std::string Json(const Findings& findings, bool healthy);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -18,7 +18,7 @@
 #include "daemon/flags.h"
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 constexpr std::chrono::milliseconds kShortestInterval(100);
@@ -378,20 +378,20 @@ class CommandLine {
 };
 
 }  // namespace
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl
 
 int main(int argc, char** argv) {
-  namespace daemon = commpool::daemon;
+  namespace ctl = commpool::daemon::ctl;
   try {
-    daemon::UseUtf8();
-    const int status = daemon::CommandLine().Run(argc, argv);
+    ctl::UseUtf8();
+    const int status = ctl::CommandLine().Run(argc, argv);
     if (std::cout.flush()) return status;
-    daemon::Complain("cannot write to standard output");
-  } catch (const daemon::Refusal& refusal) {
-    daemon::Complain(refusal.what());
-    return daemon::kRefused;
+    ctl::Complain("cannot write to standard output");
+  } catch (const ctl::Refusal& refusal) {
+    ctl::Complain(refusal.what());
+    return ctl::kRefused;
   } catch (const std::exception& error) {
-    daemon::Complain(error.what());
+    ctl::Complain(error.what());
   }
-  return daemon::kFailed;
+  return ctl::kFailed;
 }

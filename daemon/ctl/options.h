@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 struct Options {
   std::string dir;
@@ -29,4 +29,4 @@ struct Options {
   std::uint64_t count = 0;         // watch
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

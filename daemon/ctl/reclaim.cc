@@ -10,7 +10,7 @@
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -94,4 +94,4 @@ int Drain(const Options& options) {
   return kStillHeld;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

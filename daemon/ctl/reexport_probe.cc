@@ -12,7 +12,7 @@
 #include "common/cuda_memory.h"
 #include "common/packet_socket.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 // cuInit can take tens of seconds on a node whose GPUs are cold.
@@ -100,4 +100,4 @@ std::optional<std::string> ReexportProbe::Run() const {
   }
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

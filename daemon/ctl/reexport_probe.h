@@ -10,7 +10,7 @@
 
 #include "common/posix.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 class ReexportProbe {
  public:
@@ -34,4 +34,4 @@ class ReexportProbe {
   std::string trouble_;  // Why there is no memory_: a Code in one byte, then the message.
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -10,7 +10,7 @@
 #include "daemon/ctl/words.h"
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using enum Column::Kind;
@@ -190,4 +190,4 @@ void Complain(const std::string& message) {
   std::cerr << "commpoolctl: " << Printable(message) << "\n";
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -5,7 +5,7 @@
 
 #include "daemon/ctl/snapshot.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // The pools; then, if there are any, each pool's largest holders, and the waiters.
 std::string Table(const Snapshot& snapshot);
@@ -20,4 +20,4 @@ std::string Line(const v1::Event& event);
 // Writes "commpoolctl: ..." to standard error.
 void Complain(const std::string& message);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -14,7 +14,7 @@
 #include "daemon/ctl/child.h"
 #include "daemon/ctl/json.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 namespace fs = std::filesystem;
@@ -185,4 +185,4 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
   return *child.Status();
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

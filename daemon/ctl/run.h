@@ -6,7 +6,7 @@
 
 #include "daemon/ctl/options.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // Starts the commpoold that lies beside this program, in `options.dir` or, if that is empty, in a
 // new temporary directory. Runs `command` with COMMPOOL_DIR set, passing signals on to it, and then
@@ -17,4 +17,4 @@ namespace commpool::daemon {
 int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

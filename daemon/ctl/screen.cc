@@ -13,7 +13,7 @@
 #define NCURSES_NOMACROS
 #include <curses.h>
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 std::atomic<bool> told_to_quit = false;
@@ -133,4 +133,4 @@ Key Screen::ReadKey(std::chrono::milliseconds timeout) {
   return told_to_quit ? Key::kQuit : Translate(key);
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

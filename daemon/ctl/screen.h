@@ -10,7 +10,7 @@
 
 struct screen;
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 enum class Key { kNone, kQuit, kResize, kUp, kDown, kPageUp, kPageDown, kHome, kEnd, kNextSection };
 
@@ -37,4 +37,4 @@ class Screen {
   ::screen* terminal_;
 };
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -8,7 +8,7 @@
 #include "daemon/ctl/words.h"
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::string& typed) {
@@ -87,4 +87,4 @@ v1::ListQuotasResponse SelectQuotas(const Control& control, const PoolSelection&
   return response;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -8,7 +8,7 @@
 #include "daemon/ctl/control_client.h"
 #include "daemon/ctl/options.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 class PoolSelection {
  public:
@@ -42,4 +42,4 @@ v1::ListWaitersResponse SelectWaiters(const Control& control, const PoolSelectio
 v1::ListQuotasResponse SelectQuotas(const Control& control, const PoolSelection& pools,
                                     const Options& options);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

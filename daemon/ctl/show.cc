@@ -7,7 +7,7 @@
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/selection.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 int ShowStatus(const Options& options) {
   const Snapshot snapshot = TakeSnapshot(Control(options.dir), options.pools);
@@ -47,4 +47,4 @@ int WatchEvents(const Options& options) {
   return kDone;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

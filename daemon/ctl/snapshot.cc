@@ -7,7 +7,7 @@
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 std::vector<Holding> AddUp(const v1::ListLeasesResponse& leases) {
@@ -67,4 +67,4 @@ Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& po
   return snapshot;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

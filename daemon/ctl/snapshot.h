@@ -9,7 +9,7 @@
 #include "common/bytes.h"
 #include "daemon/ctl/control_client.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // The leases of one kind that the same processes hold in a pool for one job, group and rank.
 struct Holding {
@@ -34,4 +34,4 @@ struct Snapshot {
 // `pools` is as for PoolSelection.
 Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& pools);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

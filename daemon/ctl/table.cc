@@ -8,7 +8,7 @@
 
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 struct Extent {
@@ -109,4 +109,4 @@ std::string JoinLines(const std::vector<std::string>& lines) {
   return text;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

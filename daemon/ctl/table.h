@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 inline constexpr std::size_t kAnyWidth = std::numeric_limits<std::size_t>::max();
 
@@ -38,4 +38,4 @@ std::vector<std::string> Align(const std::vector<Column>& columns, std::vector<R
 // Ends each with a newline.
 std::string JoinLines(const std::vector<std::string>& lines);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

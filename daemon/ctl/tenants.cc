@@ -9,7 +9,7 @@
 #include "daemon/ctl/words.h"
 #include "daemon/text.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 template <typename Request>
@@ -104,4 +104,4 @@ int RemoveShare(const Options& options) {
   return kDone;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

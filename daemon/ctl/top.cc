@@ -11,7 +11,7 @@
 #include "daemon/ctl/json.h"
 #include "daemon/ctl/screen.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 constexpr std::chrono::seconds kPatience(3);
@@ -153,4 +153,4 @@ int Top(const Options& options) {
   return kDone;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -8,7 +8,7 @@
 #include "daemon/ctl/table.h"
 #include "daemon/ctl/words.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 namespace {
 
 using enum Column::Kind;
@@ -209,4 +209,4 @@ View ComposeTrouble(const std::string& message, std::size_t width) {
   return view;
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

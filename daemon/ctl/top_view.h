@@ -7,7 +7,7 @@
 
 #include "daemon/ctl/snapshot.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 enum class Style { kPlain, kFaint, kTitle, kGood, kClaim, kIdle, kWarning, kAlarm };
 
@@ -29,4 +29,4 @@ View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t wid
 // In place of figures that may no longer be true.
 View ComposeTrouble(const std::string& message, std::size_t width);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

@@ -5,7 +5,7 @@
 
 #include "common/failure.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 std::string Word(const google::protobuf::EnumDescriptor& type, int number) {
   if (number == 0) return "";
@@ -50,4 +50,4 @@ std::string RankOf(std::uint32_t rank, std::uint32_t group_size) {
   return group_size > 0 ? Cat(rank, "/", group_size) : "";
 }
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl

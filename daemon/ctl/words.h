@@ -7,7 +7,7 @@
 
 #include "commpool/v1/allocator.pb.h"
 
-namespace commpool::daemon {
+namespace commpool::daemon::ctl {
 
 // "holder-died" for EVENT_CAUSE_HOLDER_DIED. Empty for 0; the number if this build has no name.
 std::string Word(const google::protobuf::EnumDescriptor& type, int number);
@@ -45,4 +45,4 @@ std::string Join(const std::vector<std::int32_t>& pids);
 // "1/8". Empty outside a group.
 std::string RankOf(std::uint32_t rank, std::uint32_t group_size);
 
-}  // namespace commpool::daemon
+}  // namespace commpool::daemon::ctl
