@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "common/paths.h"
+#include "daemon/config/config.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/completion.h"
 #include "daemon/ctl/exit_status.h"
@@ -307,7 +308,7 @@ class CommandLine {
     set.add_option("limit", options_.limit, "A size, or a percentage of the pool's limit")
         ->type_name("SIZE|PERCENT")
         ->required()
-        ->check(Checked([](const std::string& text) { ParseLimit(text, kMaxSize); }));
+        ->check(Checked(CheckedLimit));
     AddPoolOption(set, "By default each GPU, or host if there is none");
 
     CLI::App& clear =

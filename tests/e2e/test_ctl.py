@@ -303,6 +303,7 @@ def test_output_that_cannot_be_written_is_an_error(daemon):
         (["drain", "--undo", "--revoke"], "--undo"),
         (["quota", "set", "uid:1"], "limit is required"),
         (["quota", "set", "uid:1", "150%"], "100%"),
+        (["quota", "set", "uid:1", "50"], "50GiB or 50%"),
         (["quota", "clear", ""], "empty"),
         (["share", "add", "uid:1"], "required"),
         (["completion", "csh"], "bash|fish|zsh"),

@@ -126,6 +126,20 @@ def test_quota_goes_to_host_where_there_is_no_gpu_and_explains_a_wait(start_daem
     assert ctl(daemon, "quota", "set", tenant, "4M", "--pool", "gpu").returncode == 3
 
 
+def test_quota_from_the_config_file_can_be_overridden_but_not_cleared(start_daemon, tmp_path):
+    config = tmp_path / "commpool.toml"
+    config.write_text('[[quota]]\ntenant = "uid:7"\npool = "host"\nlimit = "1M"\n')
+    daemon = start_daemon("--config", config, sim=True)
+    daemon.ctl("quota", "set", "uid:7", "2M", "--pool", "host")
+    assert quotas(daemon, "clear", "uid:7") == [("host", 2 * MiB)]
+    daemon.ctl("quota", "set", "uid:7", "2M")
+    done = ctl(daemon, "quota", "clear", "uid:7")
+    assert (done.returncode, done.stdout.count("cleared")) == (3, 2)
+    assert "config" in done.stderr
+    [_, left] = daemon.ctl("quota").splitlines()
+    assert cells(left) == ["host", "uid:7", "1.0 MiB", "0 B", "config"]
+
+
 def test_shares_are_added_listed_and_removed_in_either_order(daemon):
     pair = {"tenant": "uid:1", "other_tenant": "uid:2", "from_config": False}
     assert daemon.ctl("share") == "no shares\n"

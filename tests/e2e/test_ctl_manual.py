@@ -66,6 +66,29 @@ def test_man_page_of_commpoold_has_exactly_the_options_and_defaults_of_its_help(
         assert f"Default: {default}." in entry
 
 
+def test_man_page_of_the_config_has_exactly_the_daemons_keys_and_their_defaults(tmp_path):
+    def check(text):
+        (tmp_path / "commpool.toml").write_text(text)
+        return run(COMMPOOLD, "--check", "--config", tmp_path / "commpool.toml")
+
+    def accepted(header):
+        complaint = check(f"{header}\nzzzzzzzzzzzz = 1").stderr
+        return set(re.split(", | or ", complaint.partition("expected ")[2].strip()))
+
+    text = page("commpool.toml.5")
+    top, *tables = text.partition(".SH KEYS")[2].partition("\n.SH ")[0].split(".SS ")
+    sections = {"": top} | {table.split("\n")[0]: table for table in tables}
+    sample = (REPO / "deploy" / "commpool.toml").read_text()
+    for header, section in sections.items():
+        entries = {entry.split()[1]: entry for entry in section.split(".TP\n")[1:]}
+        subtables = set() if header else {name.strip("[]") for name in sections if name}
+        assert set(entries) | subtables == accepted(header)
+        for key, entry in entries.items():
+            for default in re.findall(r"Default: (\S+)\.", entry):
+                assert re.search(rf'^#?{key} = "?{default}"?$', sample, re.MULTILINE), key
+    assert check(text.partition(".EX\n")[2].partition(".EE")[0]).returncode == 0
+
+
 def test_docs_name_every_command_and_option(helps):
     docs = (REPO / "docs" / "commpoolctl.md").read_text()
     for path, help in helps.items():
