@@ -17,6 +17,7 @@ namespace commpool::client {
 // It crosses between processes byte for byte, so its layout and numbers never change.
 struct Signal {
   enum class Kind : std::uint32_t {
+    kNone = 0,     // Never sent.
     kKnock = 1,    // Through the door, with the reader's pipe attached.
     kWelcome = 2,  // `first` is the size of a bucket.
     kParcel = 3,   // `first` is its offset in the slab, `second` its size. Its note follows.

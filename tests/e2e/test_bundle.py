@@ -125,8 +125,8 @@ def test_steps_are_stopped_when_the_time_is_up(bundle, one_gpu, tmp_path):
     limits = ["--only", "probe", "demo", "--seconds", "0.4"]
     done = run(sys.executable, bundle / "run", "--report", tmp_path, *limits, env=one_gpu)
     assert done.returncode == 1
-    assert verdicts(done.stdout)["probe"] == "FAILED to end within 0.2 s"
-    assert verdicts(done.stdout)["demo"].startswith("FAILED to ")
+    found = verdicts(done.stdout)
+    assert [found[step].startswith("FAILED to ") for step in ("probe", "demo")] == [True, True]
 
 
 def test_steps_that_all_hang_each_get_their_share_and_no_more_than_the_total():

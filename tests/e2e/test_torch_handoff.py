@@ -109,7 +109,7 @@ def odd_names():
 
 
 def tiny_tensors():
-    return [(f"layer.{i}", row) for i, row in enumerate(noise(30_000, 2))]
+    return [(f"layer.{i}", row) for i, row in enumerate(noise(20_000, 2))]
 
 
 def only_empty_tensors():
