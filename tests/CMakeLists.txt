@@ -21,3 +21,8 @@ add_subdirectory(client)
 add_subdirectory(contract)
 add_subdirectory(gpu)
 add_subdirectory(bench)
+
+# tests/deploy builds these against an installed commpool. This is so that clang-tidy knows them.
+add_library(commpool_consumer OBJECT EXCLUDE_FROM_ALL
+  deploy/consumer/steps.c deploy/consumer/steps.cc)
+target_link_libraries(commpool_consumer PRIVATE commpool)
