@@ -59,11 +59,10 @@ class Engine {
   template <typename LeaseRequest>
   std::optional<LeaseId> Request(LeaseRequest request, OnAnswer on_answer) {
     LeaseId id{};
+    Asker asker{.pool = request.pool, .opens = std::is_same_v<LeaseRequest, OpenRequest>};
+    if constexpr (requires { request.session; }) asker.session = request.session;
+    asker.on_answer.swap(on_answer);
     Apply([&](Ledger& ledger) {
-      Asker asker{.pool = request.pool,
-                  .opens = std::is_same_v<LeaseRequest, OpenRequest>,
-                  .on_answer = std::move(on_answer)};
-      if constexpr (requires { request.session; }) asker.session = request.session;
       try {
         id = ledger.Request(std::move(request));
       } catch (const Failure& failure) {

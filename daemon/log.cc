@@ -1,7 +1,7 @@
 #include "daemon/log.h"
 
 #include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/sinks/ostream_sink.h>
 #include <sys/stat.h>
 #include <syslog.h>
 #include <unistd.h>
@@ -12,10 +12,13 @@
 
 #include <array>
 #include <atomic>
+#include <climits>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
+#include <iostream>
 #include <mutex>
+#include <sstream>
 
 #include "daemon/text.h"
 
@@ -88,13 +91,21 @@ std::deque<Line> TakeLines(const std::stop_token& stop) {
 
 void WriteUntil(const std::stop_token& stop) {
   const bool journal = StderrIsJournal();
-  spdlog::logger stream("commpoold", std::make_shared<spdlog::sinks::stderr_sink_st>());
+  // One write for many lines, of a size that a pipe keeps whole.
+  constexpr std::streamoff kEnough = PIPE_BUF / 2;
+  std::ostringstream text;
+  const auto flush = [&text] {
+    std::cerr << std::move(text).str();
+    std::cerr.clear();  // A disk that was full may have room later.
+  };
+  spdlog::logger stream("commpoold", std::make_shared<spdlog::sinks::ostream_sink_st>(text));
   stream.set_pattern("%Y-%m-%d %H:%M:%S.%e %l: %v");
   stream.set_level(spdlog::level::debug);
   const auto write = [&](const Line& line) {
     const LogEntry entry = line.compose();
     if (journal) return SendToJournal(line.level, entry);
     stream.log(line.time, {}, ToSpdlog(line.level), Printable(entry.message));
+    if (text.tellp() >= kEnough) flush();
   };
 
   std::uint64_t reported = 0;
@@ -106,6 +117,7 @@ void WriteUntil(const std::stop_token& stop) {
                return LogEntry{Cat(lost, " lines of this log were lost: its reader is too slow")};
              }});
     }
+    flush();
     if (!stop.stop_requested()) std::this_thread::sleep_for(kRest);
   }
 }

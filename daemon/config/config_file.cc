@@ -53,6 +53,9 @@ std::string Advise(const std::string& text, const toml::parse_error& error) {
   std::istringstream lines(text);
   std::string line;
   for (unsigned i = 0; i < error.source().begin.line; ++i) std::getline(lines, line);
+  if (Trimmed(line).find('\r') != std::string::npos) return "End each line with LF or CRLF.";
+  if (line.find("\u00a0") != std::string::npos)
+    return "Replace its no-break space with a plain one.";
   const std::size_t equals = line.find('=');
   if (equals == std::string::npos) return "Expected key = \"value\", a [table] or a # comment.";
   const std::string_view rest = std::string_view(line).substr(equals + 1);
@@ -129,7 +132,7 @@ std::string CheckedPool(const std::string& text) {
   std::string pool = Folded(text);
   if (pool == "host" || pool == kEachGpu) return pool;
   constexpr std::string_view kShape = "gpu-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
-  const auto fits = [](unsigned char letter, char shape) {
+  const auto fits = [](unsigned char letter, unsigned char shape) {
     return shape == 'x' ? std::isxdigit(letter) != 0 : letter == shape;
   };
   if (std::ranges::equal(pool, kShape, fits)) return pool.replace(0, 3, "GPU");

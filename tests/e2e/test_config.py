@@ -145,6 +145,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(start_daemon, file, tex
         ("\n\nhost_limit = 8GiB # all\n", 3, 'goes in quotes: "8GiB"'),
         ("host_limit = \u201c8GiB\u201d", 1, "straight quotes"),
         ('host_limit: "8GiB"', 1, 'Expected key = "value"'),
+        ('host_limit\u00a0= "1G"', 1, "no-break space"),
+        ("warm_for = 0\rlog_level = 'info'\r", 1, "LF or CRLF"),
         ("warm_for = 0\nwarm_for = 0", 2, "each key once"),
         ("lease_ttl = 10", 1, "is not a duration: expected a unit"),
         ('lease_ttl = "30m1h"', 1, "is not a duration"),
