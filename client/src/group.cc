@@ -265,7 +265,11 @@ commpool_allocator Group::Allocator() {
 void Group::Close(bool deregister) {
   if (!birthplace_.IsHere()) return;  // So that a child can leave a `with` block.
   Lock lock = AwaitIdle();
-  if (deregister && !closed_) RefuseInCapture("close");
+  try {
+    if (deregister && !closed_) RefuseInCapture("close");
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kInternal) throw;  // A GPU that has gone captures nothing.
+  }
   Shut(lock, deregister);
   Settle(std::move(lock));
 }

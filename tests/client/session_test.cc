@@ -125,8 +125,8 @@ TEST(SessionLife, SteadyStepsSurviveTheDaemonsDeath) {
   workload.Step(step);
   daemon.Kill();
   for (int i = 0; i < 300; ++i) workload.Step(step);
-  EXPECT_THAT([&] { std::ignore = group.Acquire(64 * kMiB); },
-              Fails(COMMPOOL_UNAVAILABLE, "closed the session"));
+  EXPECT_THAT([&] { std::ignore = group.Acquire(64 * kMiB, nullptr, Seconds(0.1)); },
+              Fails(COMMPOOL_UNAVAILABLE, "to come back"));
   // A request that could not be served has not cost the group its plan.
   workload.Step(step);
   workload.Step(step);

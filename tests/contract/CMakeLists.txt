@@ -9,7 +9,9 @@ add_executable(contract_test
   ranks_test.cc
   registration_test.cc
   segments_test.cc
-  streams_test.cc)
+  sharing_test.cc
+  streams_test.cc
+  turns_test.cc)
 target_compile_options(contract_test PRIVATE -O0)
 target_link_libraries(contract_test
   PRIVATE commpool commpool_test_support GTest::gmock GTest::gtest_main)

@@ -78,18 +78,19 @@ def test_nobody_may_lease_on_a_gpu_whose_node_is_unknown(start_daemon):
 def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon):
     daemon = start_daemon(sim=True)
     gpu = gpus(daemon)[0]
-    with Session(daemon.client_socket) as session, open(os.memfd_create("made-here")) as made:
+    with Session(daemon.client_socket) as session:
         session.open_gpu(gpu)
-        session.release(session.lease(2 * MiB, gpu))
+        made = session.lease(2 * MiB, gpu)  # Its fd stands for memory that this process created.
+        session.call(release_slabs={"slabs": [{"lease_id": made.id}]})
         slab = session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT")
         assert slab.fd is None
         assert slab_fds(daemon) == []  # The warm slab has made way.
 
-        session.call([made.fileno()], deposit_slab={"lease_id": slab.id})
+        session.call([made.fd], deposit_slab={"lease_id": slab.id})
         with refused("FAILED_PRECONDITION", "already has its slab"):
-            session.call([made.fileno()], deposit_slab={"lease_id": slab.id})
+            session.call([made.fd], deposit_slab={"lease_id": slab.id})
         assert daemon.leases()[0]["origin"] == "SLAB_ORIGIN_CLIENT"
-        wait_until(lambda: slab_fds(daemon) == ["/memfd:made-here (deleted)"])
+        wait_until(lambda: slab_fds(daemon) == [os.readlink(f"/proc/self/fd/{made.fd}")])
 
         session.release(slab)
         session.release(session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT"))  # No deposit.

@@ -98,7 +98,7 @@ def test_new_daemon_replaces_the_sockets_of_a_killed_one(start_daemon, daemon):
 
     second = start_daemon(dir=daemon.dir)
     with Session(second.client_socket) as session:
-        assert session.welcome.daemon_id != first_id
+        assert session.welcome.daemon_id == first_id
     assert second.leases() == []
     assert second.client_socket.parent.stat().st_ino == public
 

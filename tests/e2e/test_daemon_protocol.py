@@ -30,8 +30,7 @@ def test_handshake_comes_first_and_settles_the_version(daemon):
         with refused("FAILED_PRECONDITION", "once"):
             session.call(hello={"protocol_version": 1})
         session.call(goodbye={})
-        with refused("FAILED_PRECONDITION", "ended"):
-            session.lease(MiB)
+        assert session.socket.recv(1) == b""
 
 
 def test_host_slab_is_a_sealed_untouched_memfd_of_whole_pages(session):

@@ -10,3 +10,9 @@ if(COMMPOOL_DAEMON)
 endif()
 
 commpool_test(support_test SOURCES ranks_test.cc LIBRARIES commpool_test_support)
+
+# Preloaded by the end-to-end tests.
+add_library(commpool_fault_injector MODULE fault_injector.cc)
+target_link_libraries(commpool_fault_injector PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(commpool_fault_injector PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)

@@ -1,0 +1,264 @@
+"""Quotas, waiting, claims and the admission of groups, through the Python package."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import commpool
+from control import Control
+from harness import MiB, refused, wait_until
+from raw_session import Holder
+
+LONG = 60
+NOBODY = 65534
+second_user = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon("--host-limit", "80MiB")
+
+
+@pytest.fixture
+def session(daemon):
+    with commpool.connect(daemon.dir) as session:
+        yield session
+
+
+@pytest.fixture
+def control(daemon):
+    with Control(daemon) as control:
+        yield control
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(16) as pool:
+        yield pool
+
+
+def await_waiters(control, count):
+    wait_until(lambda: len(control.list("waiters")) == count, timeout=30)
+
+
+def set_own_quota(control, session, limit):
+    with session.claim(1):
+        tenant = control.list("leases", pid=os.getpid())[0].tenant
+    control.call("SetQuota", "Quota", pool="host", tenant=tenant, limit_bytes=limit)
+
+
+def test_a_lowered_quota_takes_nothing_and_stops_growth(control, session):
+    group = session.group("dp")
+    buffer = group.acquire(40 * MiB)
+    memoryview(buffer)[-1] = 7
+    set_own_quota(control, session, 10 * MiB)
+    with pytest.raises(commpool.OutOfMemory, match=r"holds 40.0 MiB of its quota of 10.0 MiB"):
+        group.acquire(4 * MiB)
+    assert memoryview(buffer)[-1] == 7
+    buffer.release()
+    assert group.acquire(10 * MiB).size == 10 * MiB
+
+
+def test_a_request_that_could_never_fit_fails_at_once_whatever_its_timeout(control, session):
+    with pytest.raises(commpool.OutOfMemory, match="more than the pool's limit"):
+        session.claim(81 * MiB, timeout=3600)
+    set_own_quota(control, session, 10 * MiB)
+    with pytest.raises(commpool.OutOfMemory, match="more than the quota"):
+        session.create("weights", 11 * MiB, timeout=3600)
+
+
+@second_user
+def test_a_tenant_at_its_quota_holds_up_nobody_else(daemon, control, session, threads):
+    set_own_quota(control, session, 30 * MiB)
+    first = session.claim(30 * MiB)
+    second = threads.submit(session.claim, 30 * MiB, timeout=LONG)
+    await_waiters(control, 1)
+    with Holder(daemon.client_socket, uid=NOBODY) as other:
+        assert other.lease(50 * MiB).size == 50 * MiB
+        assert not second.done()
+        first.release()
+        second.result().release()
+
+
+def test_a_large_request_is_not_starved_by_small_ones_that_overlap(control, session, threads):
+    stop = threading.Event()
+
+    def churn():
+        held = session.claim(20 * MiB, timeout=LONG)
+        while not stop.is_set():
+            try:
+                held, old = session.claim(20 * MiB), held
+                old.release()
+            except commpool.OutOfMemory:
+                held.release()
+                held = session.claim(20 * MiB, timeout=LONG)
+        held.release()
+
+    churners = [threads.submit(churn) for _ in range(2)]
+    wait_until(lambda: control.list("leases"))
+    with session.claim(70 * MiB, timeout=LONG):
+        stop.set()
+    for churner in churners:
+        churner.result()
+
+
+def test_a_process_finishes_its_turn_past_those_who_wait_for_it(daemon, control, session):
+    with Holder(daemon.client_socket) as engine:
+        with session.claim(40 * MiB), session.group("dp") as group:
+            engine.ask(70 * MiB, timeout_ms=LONG * 1000)
+            await_waiters(control, 1)
+            group.acquire(10 * MiB).release()
+            session.create("weights", 10 * MiB).release()
+            with pytest.raises(commpool.OutOfMemory, match="an earlier request is waiting"):
+                session.claim(MiB)
+        assert engine.grant().size == 70 * MiB
+
+
+def test_a_claim_lasts_until_it_is_released_though_nothing_refers_to_it(daemon, session):
+    session.claim(70 * MiB, job="rollout")
+    with pytest.raises(commpool.Timeout, match=rf"job rollout \(pid {os.getpid()}, 70.0 MiB\)"):
+        session.claim(20 * MiB, timeout=0.05)
+    session.close()
+    assert daemon.pool()["leased_bytes"] == 0
+
+
+def test_a_drained_pool_lets_its_holders_go_on_until_they_are_revoked(daemon, session):
+    group = session.group("dp")
+    held = group.acquire(MiB)
+    claim = session.claim(MiB)
+    daemon.grpcurl("DrainPool", {"pool": "host"})
+    with Holder(daemon.client_socket) as newcomer, refused("UNAVAILABLE", "draining host"):
+        newcomer.lease(MiB)
+    group.acquire(4 * MiB).release()
+    assert not held.revoked
+
+    daemon.grpcurl("DrainPool", {"pool": "host", "revoke": True})
+    wait_until(lambda: held.revoked and claim.revoked)
+    with pytest.raises(commpool.Unavailable, match="draining host"):
+        group.acquire(8 * MiB)
+    daemon.grpcurl("UndrainPool", {"pool": "host"})
+    group.acquire(8 * MiB)
+
+
+def race(directory, start, results, timeout):
+    with commpool.connect(directory) as session:
+        group = session.group("racer")
+        start.wait()
+        try:
+            with group.acquire(50 * MiB, timeout=timeout):
+                results.put("won")
+                if not timeout:
+                    start.wait()
+        except commpool.OutOfMemory:
+            results.put("refused")
+            start.wait()
+
+
+@pytest.mark.parametrize(("timeout", "winners"), [(0, 1), (LONG, 8)])
+def test_of_eight_processes_one_gets_the_last_bytes_and_the_rest_wait_or_fail(
+    daemon, timeout, winners
+):
+    context = multiprocessing.get_context("spawn")
+    start, results = context.Barrier(8), context.Queue()
+    arguments = (daemon.dir, start, results, timeout)
+    racers = [context.Process(target=race, args=arguments, daemon=True) for _ in range(8)]
+    for racer in racers:
+        racer.start()
+    assert [results.get(timeout=120) for _ in racers].count("won") == winners
+    for racer in racers:
+        racer.join()
+        assert racer.exitcode == 0
+
+
+class Meeting:
+    """An exchange between threads."""
+
+    def __init__(self, size):
+        self._barrier = threading.Barrier(size)
+        self._votes = [None] * size
+
+    def exchange(self, rank, before=lambda: None):
+        def call(_round, mine, timeout):
+            self._votes[rank] = mine
+            self._barrier.wait(timeout)
+            votes = list(self._votes)
+            self._barrier.wait(timeout)
+            before()
+            return votes
+
+        return call
+
+
+def reserve(group, size):
+    group.reserve(size, timeout=LONG)
+    return group.trim
+
+
+def first_acquire(group, size):
+    group.acquire(size, timeout=LONG).release()
+    return group.trim
+
+
+@pytest.mark.parametrize("take", [reserve, first_acquire])
+@pytest.mark.parametrize("nodes", [1, 2, 3])
+def test_jobs_that_each_need_most_of_the_pools_never_deadlock(start_daemon, threads, nodes, take):
+    """Each job has two ranks on each node, in its own order of nodes, and each rank is delayed at
+    random before each call to its daemon."""
+    daemons = [start_daemon("--host-limit", "8MiB") for _ in range(nodes)]
+    size = 2 * nodes
+
+    def rank_main(job, rank, meeting, together):
+        dice = random.Random(100 * job + rank)
+        exchange = meeting.exchange(rank, lambda: threading.Event().wait(dice.random() / 200))
+        with commpool.connect(daemons[(rank + job) % nodes].dir) as session:
+            group = session.group("dp", rank=rank, size=size, job=str(job), exchange=exchange)
+            for _ in range(15):
+                give_back = take(group, 3 * MiB)
+                together.wait(LONG)  # As in a collective: no rank lets go until all have theirs.
+                give_back()
+
+    jobs = [(job, Meeting(size), threading.Barrier(size)) for job in range(2)]
+    ranks = [threads.submit(rank_main, j, rank, *ways) for j, *ways in jobs for rank in range(size)]
+    for rank in ranks:
+        rank.result()
+
+
+def test_a_group_waits_at_one_daemon_holding_room_only_at_those_before_it(start_daemon, threads):
+    """With each daemon full in turn, exactly one of the two orders finds the other one held."""
+    daemons = [start_daemon("--host-limit", "8MiB") for _ in range(2)]
+    held_elsewhere = []
+    with contextlib.ExitStack() as stack:
+        sessions = [stack.enter_context(commpool.connect(daemon.dir)) for daemon in daemons]
+        controls = [stack.enter_context(Control(daemon)) for daemon in daemons]
+
+        def rank_main(rank, meeting):
+            options = {"rank": rank, "size": 2, "exchange": meeting.exchange(rank)}
+            with sessions[rank].group("dp", **options) as group:
+                group.reserve(6 * MiB, timeout=LONG)
+
+        for full in range(2):
+            with sessions[full].claim(8 * MiB):
+                meeting = Meeting(2)
+                ranks = [threads.submit(rank_main, rank, meeting) for rank in range(2)]
+                await_waiters(controls[full], 1)
+                held_elsewhere.append(daemons[1 - full].pool()["leased_bytes"])
+            for rank in ranks:
+                rank.result()
+    assert sorted(held_elsewhere) == [0, 6 * MiB]
+
+
+def test_ranks_that_could_never_fit_together_fail_at_once(daemon, session, threads):
+    meeting = Meeting(2)
+
+    def rank_main(rank):
+        group = session.group("dp", rank=rank, size=2, exchange=meeting.exchange(rank))
+        with pytest.raises(commpool.OutOfMemory, match=r"need 100.0 MiB of host together"):
+            group.reserve(50 * MiB, timeout=3600)
+
+    list(threads.map(rank_main, range(2)))
+    assert daemon.pool()["leased_bytes"] == 0
