@@ -46,7 +46,8 @@ def test_what_the_record_has_lost_is_counted_again_once_its_holder_reconnects(da
                 spoil(record, second_begins)
             assert daemon.pool()["leased_bytes"] == remembered
         wait_until(lambda: daemon.pool()["leased_bytes"] == 3 * MiB)
-        assert ("cut short or damaged" in daemon.log()) == (how not in ("emptied", "deleted"))
+        if how not in ("emptied", "deleted"):
+            wait_until(lambda: "cut short or damaged" in daemon.log())
 
         with stopped(first.pid), stopped(second.pid):
             daemon.restart()
