@@ -38,6 +38,7 @@ add_library(commpool_engine STATIC
   files.cc
   log.cc
   log_events.cc
+  record/changes.cc
   record/record.cc
   record/record_format.cc
   runtime_dir.cc

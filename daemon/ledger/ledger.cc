@@ -123,8 +123,8 @@ void Ledger::Register(SessionId session, LeaseId id, Registration registration,
   if (registration != Registration::kLocal && registration != Registration::kSymmetric) {
     throw Failure(Code::kInvalidArgument, "a registration must be local or symmetric");
   }
-  if (lease.named()) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is not a group's");
+  if (lease.kind != Kind::kGroup) {
+    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is not a group's slab");
   }
   if (lease.registration == Registration::kNone) drains_.Registered(lease);
   lease.registration = registration;

@@ -200,6 +200,7 @@ class Ledger {
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string Explain(const Waiter& waiter) const;
   const Policy& policy() const { return policy_; }
+  const Tenants& tenants() const { return tenants_; }
   const Limits& limits() const { return tenants_.limits; }
   Duration lease_ttl() const { return lease_ttl_; }
   Time now() const { return now_; }
@@ -210,6 +211,15 @@ class Ledger {
   using ProcessKey = std::tuple<std::int64_t, PoolId, Kind>;
 
   enum class Slab { kDestroy, kMayKeep };
+
+  // On which a request seeks its room.
+  struct Terms {
+    Party party;
+    bool passes = false;
+    bool paid = false;  // Its tenant has just given up at least as much of the pool for it.
+    Duration timeout{};
+    std::string_view advice;  // Lacks only what to raise.
+  };
 
   static auto RankOf(const Lease& lease) {
     return std::tuple(lease.pool, lease.group.id, lease.group.rank);
@@ -222,7 +232,8 @@ class Ledger {
   Lease& NewRequest(PoolId pool, Bytes size, Kind kind, std::string tenant, std::string name);
   bool MayPass(const Lease& request) const;
   void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
-  void Seek(Lease& request, Party party, bool passes, Duration timeout, std::string_view advice);
+  void Seek(Lease& request, const Terms& terms);
+  std::optional<Failure> Shut(PoolId pool, bool passes) const;
   std::optional<Failure> Hopeless(const Queue::Requests& requests, bool passes) const;
   void RefuseIfHopeless(LeaseId id);
   std::string Explain(const Lease& request, Obstacle obstacle) const;

@@ -28,20 +28,26 @@ LeaseId Ledger::Request(SessionRequest request) {
   lease.ttl = request.kind == Kind::kBuffer ? request.ttl : lease_ttl_;
   session.requests.insert(id);
 
-  const bool passes = MayPass(lease);
+  Terms terms{.party = request.party,
+              .passes = MayPass(lease),
+              .timeout = request.timeout,
+              .advice = "Pass timeout= to wait, or raise"};
+  const Holdings& holdings = PoolOf(lease).holdings();
+  const Bytes before = holdings.Of(lease.tenant);
   if (request.claim) {
     Lease& claim = leases_.at(*request.claim);
     PoolOf(claim).Shrink(claim, std::min(claim.size, lease.size));
     effects_.emplace_back(Amendment{claim.id});
   }
   EndTraded(lease, request.trade);
+  terms.paid = holdings.Of(lease.tenant) + lease.size <= before;
   // A rank that holds memory grows at once or fails: two that waited for each other would deadlock.
   if (!lease.named() && session.leases_by_rank.contains(RankOf(lease))) {
-    Seek(lease, request.party, passes, Duration::zero(),
-         "A group that holds memory cannot wait for more: reserve it all at the start, or raise");
-  } else {
-    Seek(lease, request.party, passes, request.timeout, "Pass timeout= to wait, or raise");
+    terms.timeout = Duration::zero();
+    terms.advice =
+        "A group that holds memory cannot wait for more: reserve it all at the start, or raise";
   }
+  Seek(lease, terms);
   return id;
 }
 
@@ -53,7 +59,7 @@ LeaseId Ledger::Request(OperatorRequest request) {
   const LeaseId id = lease.id;
   lease.ttl = request.ttl;
   lease.tainted = true;  // An operator can give it to any tenant.
-  Seek(lease, {}, /*passes=*/false, Duration::zero(), "Release or revoke a lease, or raise");
+  Seek(lease, {.advice = "Release or revoke a lease, or raise"});
   return id;
 }
 
@@ -165,23 +171,25 @@ void Ledger::EndTraded(const Lease& request, std::span<const SlabReturn> trade) 
   }
 }
 
-// Admits the request, has it wait, or refuses it. `advice` lacks only what to raise.
-void Ledger::Seek(Lease& request, Party party, bool passes, Duration timeout,
-                  std::string_view advice) {
+// Admits the request, has it wait, or refuses it. One that is paid for makes nothing grow, so a
+// quota or a limit that has been lowered does not stop it: that would take memory from its holder.
+void Ledger::Seek(Lease& request, const Terms& terms) {
+  const auto& [party, passes, paid, timeout, advice] = terms;
   const LeaseId id = request.id;
   Pool& pool = PoolOf(request);
   const Tenants::Use use = Tenants::UseOf(request);
   std::optional<Failure> refusal = tenants_.Refusal(request.tenant, use, /*counted=*/true);
-  if (!refusal && party.size <= 1) refusal = Hopeless({&request}, passes);
+  const bool alone = party.size <= 1;
+  if (!refusal && alone) refusal = paid ? Shut(request.pool, passes) : Hopeless({&request}, passes);
+  const bool fits =
+      queue_.Fit(request.pool, request.tenant, {request.size, request.size}) == Obstacle::kNone;
   if (refusal) {
     Refuse(request, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
-  } else if (party.size <= 1 && (passes || queue_.empty()) &&
-             queue_.Fit(request.pool, request.tenant, {request.size, request.size}) ==
-                 Obstacle::kNone) {
+  } else if (alone && (paid || (fits && (passes || queue_.empty())))) {
     pool.Admit(request);  // Before Settle(), so that no waiter takes the room of its trade.
   } else {
     queue_.Add(request, party, passes);
-    if (party.size > 1) RefuseIfHopeless(id);
+    if (!alone) RefuseIfHopeless(id);
   }
   Settle();
 
@@ -198,16 +206,20 @@ void Ledger::Seek(Lease& request, Party party, bool passes, Duration timeout,
   Settle();
 }
 
+std::optional<Failure> Ledger::Shut(PoolId id, bool passes) const {
+  const std::string& name = pool(id).spec().name;
+  const PoolState state = policy_.StateOf(name);
+  if (state == PoolState::kOpen || (state == PoolState::kCordoned && passes)) return std::nullopt;
+  return Failure(Code::kUnavailable, "an operator is draining ", name,
+                 ". `commpoolctl drain --undo` opens it again.");
+}
+
 // Why no wait could bring these requests their room, if that is so.
 std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests, bool passes) const {
   for (const auto& [place, need] : Queue::Needs(requests)) {
     const auto& [id, tenant] = place;
     const PoolSpec& spec = pool(id).spec();
-    const PoolState state = policy_.StateOf(spec.name);
-    if (state == PoolState::kClosed || (state == PoolState::kCordoned && !passes)) {
-      return Failure(Code::kUnavailable, "an operator is draining ", spec.name,
-                     ". `commpoolctl drain --undo` opens it again.");
-    }
+    if (std::optional<Failure> shut = Shut(id, passes)) return shut;
     const std::optional<Bytes> quota = policy_.QuotaOf(spec.name, tenant);
     if (need.of_pool <= spec.limit && need.of_tenant <= quota.value_or(need.of_tenant)) continue;
     const std::string that = requests.size() == 1
@@ -316,9 +328,12 @@ void Ledger::Withdraw(LeaseId id, const Failure& why) {
 void Ledger::Refuse(const Lease& request, Failure why) {
   const LeaseId id = request.id;
   if (request.holder) sessions_.at(request.holder->session).requests.erase(id);
-  if (request.linked) names_.erase({request.pool, request.tenant, request.name});
   tenants_.Remove(request.tenant, Tenants::UseOf(request));
   StopWaiting(id);
+  if (request.linked) {
+    names_.erase({request.pool, request.tenant, request.name});
+    WakeOpeners(request.pool, request.name);  // It may have hidden another tenant's.
+  }
   requests_.erase(id);
   effects_.emplace_back(Refusal{id, std::move(why)});
 }

@@ -13,6 +13,7 @@ bool MakesSense(const SavedLease& saved) {
   const bool written = std::ranges::any_of(saved.holds, &SavedHold::first);
   if (lease.size > kMaxSize || (lease.size == 0 && !is_claim) ||
       is_claim != (lease.origin == Origin::kNone) || lease.state == LeaseState::kReleased ||
+      (lease.state == LeaseState::kRevoked && (lease.linked || lease.published)) ||
       std::ranges::count(saved.holds, 0U, &SavedHold::count) > 0 ||
       std::ranges::count(saved.holds, true, &SavedHold::first) > 1) {
     return false;
@@ -90,6 +91,11 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
   }
   for (const LeaseId id : lost) End(leases_.at(id), Slab::kDestroy, Cause::kLost);
   for (const SessionId ghost : ghosts) CloseSession(ghost, Cause::kHolderDied);
+  // The last daemon may have been killed between recording a drain and its revocations.
+  for (std::size_t i = 0; i < pools_.size(); ++i) {
+    if (policy_.StateOf(pools_[i].spec().name) != PoolState::kClosed) continue;
+    SetState(PoolId{i}, PoolState::kClosed);
+  }
   return left_out;
 }
 

@@ -58,7 +58,7 @@ void Ledger::SetState(PoolId pool_id, PoolState state) {
     if (request.pool == pool_id && !queue_.Contains(id)) ids.push_back(id);
   }
   for (const LeaseId id : std::exchange(ids, {})) {
-    Withdraw(id, Hopeless({&requests_.at(id)}, /*passes=*/false).value());
+    Withdraw(id, Shut(pool_id, /*passes=*/false).value());
   }
   for (const auto& [id, lease] : leases_) {
     if (lease.pool == pool_id && lease.state != LeaseState::kDraining) ids.push_back(id);

@@ -63,7 +63,7 @@ class Pool {
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string DescribeHeld() const;
 
-  // REQUIRES: HasRoom(request.size).
+  // REQUIRES: HasRoom(request.size), or as much has just been given back.
   void Admit(const Lease& request);
   // Forgets a request that is not yet ready, whatever its stage.
   void Withdraw(const Lease& request);

@@ -46,6 +46,8 @@ class Tenants {
   // has been added already.
   std::optional<Failure> Refusal(const std::string& tenant, Use more, bool counted = false) const;
 
+  const std::unordered_map<std::string, Use>& uses() const { return uses_; }
+
   Limits limits;
 
  private:

@@ -3,30 +3,19 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <vector>
 
 #include "common/random.h"
 #include "daemon/files.h"
 #include "daemon/log.h"
+#include "daemon/record/changes.h"
 
 namespace commpool::daemon {
 namespace {
 
 constexpr std::size_t kLeastRewriteBytes = 1 << 20;
 
-void Encode(LeaseId id, const Ledger& ledger, const SlabStore& slabs, std::string& out) {
-  const auto found = ledger.leases().find(id);
-  if (found == ledger.leases().end()) return EncodeEnd(id, out);
-  SavedLease saved = ledger.Save(found->second);
-  saved.inode = slabs.Inode(found->second.slab);
-  EncodeLease(saved, out);
-}
-
-// A restored lease starts as active, so expiry needs no entry.
-bool OnlyExpiry(const Event& event) {
-  const LeaseState state = event.lease.state;
-  return event.cause != Cause::kGranted &&
-         (state == LeaseState::kActive || state == LeaseState::kExpired);
+InodeOf InodesIn(const SlabStore& slabs) {
+  return [&slabs](SlabId slab) { return slabs.Inode(slab); };
 }
 
 }  // namespace
@@ -52,25 +41,7 @@ Record::Record(std::filesystem::path path)
 
 std::optional<Failure> Record::Update(const Effects& effects, const Ledger& ledger,
                                       const SlabStore& slabs) {
-  std::vector<LeaseId> changed;
-  std::string bytes;
-  for (const Effect& effect : effects) {
-    if (const auto* event = std::get_if<Event>(&effect)) {
-      if (!OnlyExpiry(*event)) changed.push_back(event->lease.id);
-    } else if (const auto* amendment = std::get_if<Amendment>(&effect)) {
-      changed.push_back(amendment->lease);
-    } else if (const auto* opened = std::get_if<Opened>(&effect)) {
-      changed.push_back(opened->lease.id);
-    } else if (std::holds_alternative<NewRules>(effect)) {
-      EncodeRules(ledger.policy().live, bytes);
-    }
-  }
-  // Ends come before the grants that took their room, so a torn write never overcharges a pool.
-  std::ranges::sort(changed, {},
-                    [&](LeaseId id) { return std::pair(ledger.leases().contains(id), id); });
-  changed.erase(std::unique(changed.begin(), changed.end()), changed.end());
-  for (const LeaseId id : changed) Encode(id, ledger, slabs, bytes);
-
+  const std::string bytes = EncodeChanges(effects, ledger, InodesIn(slabs));
   try {
     if (!file_ || size_ + bytes.size() > rewrite_at_) {
       Rewrite(ledger, slabs);
@@ -94,10 +65,7 @@ void Record::Rewrite(const Ledger& ledger, const SlabStore& slabs) {
   const std::filesystem::path fresh = Cat(path_.native(), ".new");
   constexpr int kFlags = O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW;
   Fd file(CheckErrno(::open(fresh.c_str(), kFlags, 0600), "cannot create ", fresh));
-  std::string bytes;
-  EncodeHead(daemon_id_, boot_id_, ledger.last_lease(), bytes);
-  EncodeRules(ledger.policy().live, bytes);
-  for (const auto& [id, lease] : ledger.leases()) Encode(id, ledger, slabs, bytes);
+  const std::string bytes = EncodeLedger(daemon_id_, boot_id_, ledger, InodesIn(slabs));
   Write(file, bytes);
   CheckErrno(::rename(fresh.c_str(), path_.c_str()), "cannot replace ", path_);
   file_ = std::move(file);
