@@ -2,9 +2,27 @@ if(NOT COMMPOOL_DAEMON)
   return()
 endif()
 
+add_library(commpool_ledger_invariants STATIC ledger_invariants.cc)
+target_link_libraries(commpool_ledger_invariants PUBLIC commpool_ledger)
+
 commpool_test(ledger_test
-  SOURCES lease_table_test.cc ledger_model.cc ledger_random_test.cc room_test.cc
-  LIBRARIES commpool_ledger)
+  SOURCES claims_test.cc lease_table_test.cc names_test.cc room_test.cc rules_test.cc
+  LIBRARIES commpool_ledger commpool_ledger_invariants)
+
+commpool_test(restart_test
+  SOURCES record_test.cc restore_test.cc
+  LIBRARIES commpool_engine commpool_ledger_invariants)
+target_compile_definitions(restart_test PRIVATE
+  COMMPOOL_SAMPLE_RECORD="${CMAKE_CURRENT_SOURCE_DIR}/record_v1.bin")
+
+# A library, so that it is optimised.
+add_library(commpool_simulation STATIC
+  ledger_model.cc ledger_model_checks.cc ledger_model_line.cc simulation.cc)
+target_link_libraries(commpool_simulation
+  PUBLIC commpool_common
+  PRIVATE commpool_engine commpool_ledger_invariants)
+target_compile_options(commpool_simulation PRIVATE $<$<CONFIG:Release>:-O2>)
+commpool_test(simulation_test SOURCES ledger_random_test.cc LIBRARIES commpool_simulation)
 
 commpool_test(daemon_parsers_test
   SOURCES parsers_test.cc

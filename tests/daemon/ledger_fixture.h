@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "daemon/ledger/ledger.h"
+#include "tests/daemon/ledger_invariants.h"
 
 namespace commpool::daemon {
 
@@ -41,9 +42,11 @@ std::optional<Code> CodeOf(Call call) {
   }
 }
 
-class LedgerTest : public testing::Test {
+class LedgerTest : public ::testing::Test {
  protected:
   explicit LedgerTest(Duration warm_for = 30s) : ledger_(TestOptions(warm_for)) {}
+
+  void TearDown() override { CheckInvariants(ledger_); }
 
   static SessionRequest Want(SessionId session, Bytes mebibytes, PoolId pool = kHost) {
     return {session, pool, mebibytes * kMiB, {.id = 1, .name = "dp", .size = 1}};
@@ -69,6 +72,47 @@ class LedgerTest : public testing::Test {
     return Ask(request);
   }
 
+  LeaseId Claim(SessionId session, Bytes mebibytes, Duration timeout = {}, PoolId pool = kHost) {
+    return Ask(SessionRequest{.session = session,
+                              .pool = pool,
+                              .size = mebibytes * kMiB,
+                              .timeout = timeout,
+                              .kind = Kind::kClaim});
+  }
+
+  // A named lease with a TTL of 20 s.
+  LeaseId Create(SessionId session, const std::string& name, Kind kind = Kind::kBuffer,
+                 Bytes mebibytes = 1) {
+    return Ask(SessionRequest{.session = session,
+                              .pool = kHost,
+                              .size = mebibytes * kMiB,
+                              .timeout = 5s,
+                              .kind = kind,
+                              .name = name,
+                              .ttl = 20s});
+  }
+
+  LeaseId Publish(SessionId session, const std::string& name, Kind kind = Kind::kBuffer) {
+    const LeaseId id = Create(session, name, kind);
+    ledger_.Publish(session, id, /*writable=*/false);
+    Collect();
+    return id;
+  }
+
+  // Returns the request's id.
+  LeaseId Open(SessionId session, const std::string& name, Duration timeout = {},
+               OpenMode mode = OpenMode::kRead) {
+    return Ask(OpenRequest{session, kHost, name, mode, timeout});
+  }
+
+  // The lease that the request has opened, if any.
+  std::optional<LeaseId> OpenedBy(LeaseId request) {
+    Collect();
+    return opened_.contains(request) ? std::optional(opened_.at(request)) : std::nullopt;
+  }
+
+  bool Waits(LeaseId request) const { return ledger_.waiters().contains(request); }
+
   void Give(SessionId session, LeaseId id, bool unclean = false) {
     ledger_.Release(session, std::vector<SlabReturn>{{id, unclean}});
     Collect();
@@ -89,6 +133,7 @@ class LedgerTest : public testing::Test {
       if (const auto* create = std::get_if<CreateSlab>(&effect)) creates_.push_back(*create);
       if (const auto* free = std::get_if<FreeSlab>(&effect)) frees_.push_back(*free);
       if (const auto* event = std::get_if<Event>(&effect)) events_.push_back(*event);
+      if (const auto* open = std::get_if<Opened>(&effect)) opened_[open->request] = open->lease.id;
       if (const auto* no = std::get_if<Refusal>(&effect)) refusals_.emplace(no->lease, no->why);
     }
   }
@@ -142,6 +187,7 @@ class LedgerTest : public testing::Test {
   std::deque<FreeSlab> frees_;      // In flight.
   std::vector<Event> events_;
   std::map<LeaseId, Failure> refusals_;
+  std::map<LeaseId, LeaseId> opened_;  // By request.
 };
 
 }  // namespace commpool::daemon

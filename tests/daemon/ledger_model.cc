@@ -1,272 +1,431 @@
+// What each call means.
 #include "tests/daemon/ledger_model.h"
-
-#include <gtest/gtest.h>
 
 #include <algorithm>
 
+#include "tests/daemon/ledger_invariants.h"
+
 namespace commpool::daemon {
 
-std::vector<LeaseId> LedgerModel::Where(const auto& matches) const {
-  std::vector<LeaseId> ids;
+using Verdict = LedgerModel::Verdict;
+
+std::vector<LeaseId> LedgerModel::Meanings(PoolId pool, const std::string& tenant,
+                                           const std::string& name) const {
+  std::vector<LeaseId> found;
   for (const auto& [id, entry] : entries_) {
-    if (matches(entry)) ids.push_back(id);
+    if (!entry.linked || entry.now.over || entry.pool != pool || entry.name != name) continue;
+    if (entry.tenant == tenant) return {id};
+    if (Sees(tenant, entry.tenant)) found.push_back(id);
   }
-  return ids;
+  return found;
 }
 
 void LedgerModel::Advance(Time now) {
   now_ = now;
-  const auto due = [&](Stage stage) {
-    std::vector<LeaseId> ids = Where([&](const Entry& e) {
-      return e.stage == stage && e.deadline <= now && (stage == Stage::kWaiting || !e.session);
-    });
-    std::ranges::stable_sort(ids, {}, [&](LeaseId id) { return entries_.at(id).deadline; });
-    return ids;
-  };
-  for (const LeaseId id : due(Stage::kHeld)) LetGo(id, false);
-  for (Settle(); !due(Stage::kWaiting).empty(); Settle()) {
-    Refuse(due(Stage::kWaiting).front(), Code::kTimeout);
+  for (const auto& [id, entry] : entries_) {
+    if (entry.timed() && entry.deadline <= now) Unname(id);
   }
+}
+
+Verdict LedgerModel::Open(SessionId id, const Process& process) {
+  const TenantUse use = Uses()[process.tenant];
+  if (use.sessions >= options_.limits.sessions || use.fds + 2 > options_.limits.fds) {
+    return Code::kOutOfMemory;
+  }
+  sessions_[id].process = process;
+  Heard(id);
+  return {};
 }
 
 void LedgerModel::Disconnect(SessionId id) {
-  RefusePending(id);
-  sessions_.at(id).connected = false;
-  if (Where([&](const Entry& e) { return e.session == id && e.stage == Stage::kHeld; }).empty()) {
-    sessions_.erase(id);
-  }
+  FailRequests(id);
+  sessions_.at(id).silent_from = now_;
+  const auto holds = [&](const auto& entry) { return entry.second.holds.contains(id); };
+  if (std::ranges::none_of(entries_, holds)) sessions_.erase(id);
 }
 
 void LedgerModel::Close(SessionId id) {
-  RefusePending(id);
-  const auto held = [&](const Entry& e) { return e.session == id && e.stage == Stage::kHeld; };
-  for (const LeaseId lease : Where(held)) LetGo(lease, false);
+  FailRequests(id);
+  for (const auto& [lease, entry] : entries_) {
+    while (entry.holds.contains(id)) LetGo(lease, id, /*clean=*/false);
+  }
   sessions_.erase(id);
 }
 
-void LedgerModel::Request(LeaseId id, const SessionRequest& request) {
+Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
   const PoolSpec& pool = options_.pools[Number(request.pool)];
-  Entry entry{Stage::kAdmitted,
-              request.session,
-              sessions_.at(request.session).tenant,
-              request.pool,
-              RoundUp(request.size, pool.granularity),
-              request.group,
-              request.origin,
-              now_ + request.timeout};
-  const bool held_before = RankHolds(entry);
-  Release(request.trade);
-  if (!Fits(entry) || (HasWaiters(entry.pool) && !held_before)) entry.stage = Stage::kWaiting;
-  entries_[id] = entry;
-  if (entry.stage == Stage::kWaiting &&
-      (RankHolds(entry) || request.timeout == Duration::zero() || entry.size > pool.limit)) {
-    Refuse(id, Code::kOutOfMemory);
+  const std::string& tenant = sessions_.at(request.session).process.tenant;
+  if ((request.size == 0 && request.party.size <= 1) ||
+      (request.origin == Origin::kClient && !pool.is_gpu) ||
+      (request.kind == Kind::kBuffer && request.ttl > options_.limits.ttl)) {
+    return Code::kInvalidArgument;
   }
-}
-
-void LedgerModel::Request(LeaseId id, const OperatorRequest& request) {
-  const Bytes size = RoundUp(request.size, options_.pools[Number(request.pool)].granularity);
-  const Entry entry{.stage = Stage::kAdmitted,
-                    .tenant = request.tenant,
-                    .pool = request.pool,
-                    .size = size,
-                    .ttl = request.ttl};
-  const bool admitted = Fits(entry) && !HasWaiters(entry.pool);
-  entries_[id] = entry;
-  if (!admitted) Refuse(id, Code::kOutOfMemory);
-}
-
-void LedgerModel::Release(const std::vector<SlabReturn>& slabs) {
-  for (const SlabReturn& slab : slabs) LetGo(slab.lease, !slab.unclean);
-}
-
-void LedgerModel::Revoke(LeaseId id) {
-  entries_.at(id).revoked = true;
-  if (!entries_.at(id).session) LetGo(id, false);
-}
-
-void LedgerModel::Failed(SlabId id) { failed_size_ = slabs_.extract(id).mapped().size; }
-
-bool LedgerModel::Fits(const Entry& entry) const {
-  Bytes total = entry.size;
-  for (const auto& [id, other] : entries_) {
-    if (other.pool == entry.pool && other.stage != Stage::kWaiting) total += other.size;
+  if (!Meanings(request.pool, tenant, request.name).empty()) return Code::kAlreadyExists;
+  if (const Verdict wrong = MayReturn(request.session, request.trade)) return wrong;
+  Entry* claim = request.claim ? Held(request.session, *request.claim) : nullptr;
+  if (request.claim && claim == nullptr) return Code::kNotFound;
+  if (claim != nullptr && (claim->kind != Kind::kClaim || claim->pool != request.pool)) {
+    return Code::kInvalidArgument;
   }
-  return total <= options_.pools[Number(entry.pool)].limit;
+
+  Entry entry{.kind = request.kind,
+              .pool = request.pool,
+              .size = RoundUp(request.size, pool.granularity),
+              .tenant = tenant,
+              .asker = request.session,
+              .group = request.group.id,
+              .rank = request.group.rank,
+              .origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin,
+              .name = request.name,
+              .ttl = request.ttl,
+              .party = request.party};
+  entry.passes = MayPass(entry);
+  const Bytes before = Charged(entry.pool, &tenant);
+  if (claim != nullptr) claim->size -= std::min(claim->size, entry.size);
+  for (const auto [lease, unclean] : request.trade) LetGo(lease, request.session, !unclean);
+  entry.now.paid = request.party.size <= 1 && before - Charged(entry.pool, &tenant) >= entry.size;
+  Ask(id, entry, RankHolds(entry) ? Duration::zero() : request.timeout);
+  return {};
 }
 
-bool LedgerModel::RankHolds(const Entry& entry) const {
-  const auto its_own = [&](const Entry& e) {
-    return e.stage == Stage::kHeld && e.session == entry.session && e.pool == entry.pool &&
-           e.group.id == entry.group.id && e.group.rank == entry.group.rank;
-  };
-  return !Where(its_own).empty();
+Verdict LedgerModel::Request(LeaseId id, const OperatorRequest& request) {
+  if (request.size == 0) return Code::kInvalidArgument;
+  if (!Meanings(request.pool, request.tenant, request.name).empty()) return Code::kAlreadyExists;
+  Ask(id,
+      {.kind = Kind::kManual,
+       .pool = request.pool,
+       .size = RoundUp(request.size, options_.pools[Number(request.pool)].granularity),
+       .tenant = request.tenant,
+       .name = request.name,
+       .ttl = request.ttl,
+       .spoiled = true},
+      Duration::zero());
+  return {};
 }
 
-bool LedgerModel::HasWaiters(PoolId pool) const {
-  const auto waits = [&](const Entry& e) { return e.pool == pool && e.stage == Stage::kWaiting; };
-  return !Where(waits).empty();
+Verdict LedgerModel::Request(LeaseId id, const OpenRequest& request) {
+  Entry entry{.stage = Stage::kOpening,
+              .pool = request.pool,
+              .tenant = sessions_.at(request.session).process.tenant,
+              .asker = request.session,
+              .name = request.name,
+              .mode = request.mode,
+              .deadline = now_ + request.timeout,
+              .now = {.fresh = true}};
+  Require(entries_.emplace(id, entry).second, "id ", Number(id), " is used twice");
+  return {};
 }
 
-bool LedgerModel::PeersMayWrite(const Entry& entry) const {
-  const auto a_peers = [&](const Entry& e) {
-    return e.stage == Stage::kHeld && e.registered && e.tenant == entry.tenant &&
-           e.group.id == entry.group.id &&
-           (e.session != entry.session || e.group.rank != entry.group.rank);
-  };
-  return !Where(a_peers).empty();
+void LedgerModel::Cancel(SessionId session, LeaseId id) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || found->second.granted() || found->second.asker != session) return;
+  Fail(found->second, Code::kTimeout, "cancelled");
 }
 
-LeaseState LedgerModel::StateOf(const Entry& entry) const {
-  if (entry.stage == Stage::kDraining) return LeaseState::kDraining;
-  if (entry.revoked) return LeaseState::kRevoked;
-  if (!entry.session) return LeaseState::kActive;
-  const Session& session = sessions_.at(*entry.session);
-  const bool silent = !session.connected || now_ - session.heard >= options_.lease_ttl;
-  return silent ? LeaseState::kExpired : LeaseState::kActive;
-}
-
-void LedgerModel::LetGo(LeaseId id, bool clean) {
-  Entry& entry = entries_.at(id);
-  if (entry.registered && !clean) {
-    entry.stage = Stage::kDraining;
-  } else {
-    Slab& slab = slabs_.at(entry.slab);
-    slab.stage = Slab::Stage::kUnused;
-    if (clean && !entry.registered && !entry.revoked && entry.origin == Origin::kDaemon) {
-      slab.reusable_from = now_;
-    }
-    entries_.erase(id);
+Verdict LedgerModel::Deposit(SessionId session, LeaseId id) {
+  Entry* lease = Held(session, id);
+  if (lease == nullptr) return Code::kNotFound;
+  if (lease->has_slab || !(lease->has_name() || lease->origin == Origin::kClient)) {
+    return Code::kFailedPrecondition;
   }
-  const auto drained = [&](const Entry& e) {
-    return e.stage == Stage::kDraining && !PeersMayWrite(e);
-  };
-  for (const LeaseId gone : Where(drained)) {
-    slabs_.at(entries_.extract(gone).mapped().slab).stage = Slab::Stage::kUnused;
+  lease->has_slab = true;
+  return {};
+}
+
+Verdict LedgerModel::Register(SessionId session, LeaseId id) {
+  Entry* lease = Held(session, id);
+  if (lease == nullptr) return Code::kNotFound;
+  if (lease->kind != Kind::kGroup) return Code::kFailedPrecondition;
+  lease->registered = lease->spoiled = true;
+  return {};
+}
+
+Verdict LedgerModel::Publish(SessionId session, LeaseId id) {
+  Entry* lease = Held(session, id);
+  if (lease == nullptr) return Code::kNotFound;
+  if (!lease->linked || lease->asker != session) return Code::kFailedPrecondition;
+  if (!std::exchange(lease->published, true)) lease->deadline = now_ + lease->ttl;
+  return {};
+}
+
+Verdict LedgerModel::Unlink(SessionId session, PoolId pool, const std::string& name,
+                            std::optional<LeaseId> only) {
+  const std::vector<LeaseId> ids = Meanings(pool, sessions_.at(session).process.tenant, name);
+  if (ids.empty() || !entries_.at(ids[0]).granted() || (only && only != ids[0])) {
+    return Code::kNotFound;
   }
+  Unname(ids[0]);
+  return {};
 }
 
-void LedgerModel::Refuse(LeaseId id, Code code) {
-  entries_.erase(id);
-  refusals_due_[id] = code;
+Verdict LedgerModel::Release(SessionId session, const std::vector<SlabReturn>& slabs) {
+  if (const Verdict wrong = MayReturn(session, slabs)) return wrong;
+  for (const auto [id, unclean] : slabs) LetGo(id, session, !unclean);
+  return {};
 }
 
-void LedgerModel::RefusePending(SessionId id) {
-  const auto pending = [&](const Entry& e) { return e.session == id && e.stage < Stage::kHeld; };
-  for (const LeaseId lease : Where(pending)) Refuse(lease, Code::kFailedPrecondition);
+Verdict LedgerModel::Renew(LeaseId id, std::optional<Duration> ttl) {
+  if (const Verdict wrong = NeedsTtl(id)) return wrong;
+  Entry& lease = entries_.at(id);
+  if (ttl) lease.ttl = *ttl;
+  lease.deadline = now_ + lease.ttl;
+  return {};
 }
 
-void LedgerModel::Settle() {
-  std::map<PoolId, bool> blocked;
+Verdict LedgerModel::Release(LeaseId id) {
+  if (const Verdict wrong = NeedsTtl(id)) return wrong;
+  Unname(id);
+  return {};
+}
+
+Verdict LedgerModel::Revoke(LeaseId id) {
+  if (!entries_.contains(id) || !entries_.at(id).granted()) return Code::kNotFound;
+  Entry& lease = entries_.at(id);
+  if (lease.stage == Stage::kDraining) return Code::kFailedPrecondition;
+  lease.revoked = lease.spoiled = true;
+  Unname(id);
+  return {};
+}
+
+Verdict LedgerModel::SetQuota(PoolId pool, const std::string& tenant, std::optional<Bytes> quota) {
+  const Rules::QuotaKey key(NameOf(pool), tenant);
+  if (quota) {
+    live_.quotas[key] = *quota;
+  } else if (live_.quotas.erase(key) == 0) {
+    return options_.rules.quotas.contains(key) ? Code::kFailedPrecondition : Code::kNotFound;
+  }
+  return {};
+}
+
+Verdict LedgerModel::SetShare(const std::string& one, const std::string& other, bool shared) {
+  if (one == other) return Code::kInvalidArgument;
+  const Rules::Share share = std::minmax(one, other);
+  if (shared) {
+    live_.shares.insert(share);
+    return {};
+  }
+  if (options_.rules.shares.contains(share)) return Code::kFailedPrecondition;
+  return live_.shares.erase(share) == 0 ? Verdict(Code::kNotFound) : Verdict();
+}
+
+void LedgerModel::SetState(PoolId pool, PoolState state) {
+  live_.states[NameOf(pool)] = state;
+  if (state != PoolState::kClosed) return;
   for (auto& [id, entry] : entries_) {
-    if (entry.stage != Stage::kWaiting || blocked[entry.pool]) continue;
-    blocked[entry.pool] = !Fits(entry);
-    if (!blocked[entry.pool]) entry.stage = Stage::kAdmitted;
+    if (entry.pool != pool) continue;
+    if (entry.stage == Stage::kAdmitted) Fail(entry, Code::kUnavailable, "closed while creating");
+    if (entry.stage == Stage::kHeld) Revoke(id);
   }
 }
 
-void LedgerModel::Check(const Ledger& ledger, const Effects& effects) {
-  Settle();
-  for (const Effect& effect : effects) {
-    std::visit([this](const auto& what) { Observe(what); }, effect);
+void LedgerModel::Failed(SlabId id, Code code) {
+  slabs_.erase(id);
+  const auto request = entries_.find(LeaseId{Number(id)});
+  if (request == entries_.end()) return;
+  Fail(request->second, code, "the driver failed");
+  request->second.now.must_be_answered = code != Code::kOutOfMemory;  // It may try again.
+}
+
+void LedgerModel::Rewind(const LedgerModel& before, const std::vector<LeaseId>& ids, bool rules) {
+  if (rules) live_ = before.live_;
+  sessions_.insert(before.sessions_.begin(), before.sessions_.end());
+  for (const LeaseId id : ids) {
+    entries_.erase(id);
+    if (before.entries_.contains(id)) entries_.emplace(id, before.entries_.at(id));
   }
-  failed_size_.reset();
-  ASSERT_TRUE(refusals_due_.empty()) << "a request was not refused";
-  CheckLeases(ledger);
+}
+
+void LedgerModel::Restart(const Ledger& next, bool fd_store) {
+  const std::map<SessionId, Session> old = std::exchange(sessions_, {});
+  const auto successor = [&](SessionId id) {
+    const Process& process = old.at(id).process;
+    for (const auto& [new_id, session] : next.sessions()) {
+      if (session.process.token != process.token) continue;
+      sessions_[new_id] = {process, Time(options_.lease_ttl)};
+      return new_id;
+    }
+    throw std::logic_error(Cat("the restart has lost the session of pid ", process.pid));
+  };
+  now_ = {};
+  slabs_.clear();
+  std::erase_if(entries_, [](const auto& entry) { return !entry.second.granted(); });
+  for (auto& [id, lease] : entries_) {
+    const bool writer_holds = lease.asker && lease.holds.contains(*lease.asker);
+    lease.asker = writer_holds ? std::optional(successor(*lease.asker)) : std::nullopt;
+    for (const auto& [session, count] : std::exchange(lease.holds, {})) {
+      lease.holds[successor(session)] = count;
+    }
+    lease.has_slab &= fd_store && lease.timed();
+    lease.published = lease.timed();
+    if (lease.holds.empty() && !lease.has_slab) Unname(id);
+    lease.deadline = now_ + lease.ttl;
+    lease.spoiled = true;
+    if (lease.told == LeaseState::kExpired) lease.told = LeaseState::kActive;
+    lease.now = {};
+    lease.slab = SlabId{Number(id)};
+    if (lease.kind == Kind::kClaim) continue;
+    slabs_[lease.slab] = {Slab::Stage::kLeased, lease.pool, lease.size, lease.tenant};
+  }
   for (std::size_t i = 0; i < options_.pools.size(); ++i) {
-    CheckPool(PoolId{i}, ledger);
+    const auto state = live_.states.find(options_.pools[i].name);
+    if (state != live_.states.end()) SetState(PoolId{i}, state->second);
+    bytes_[PoolId{i}] = kMaxSize;  // Whatever was held is charged, room or not.
   }
+  uses_ = Uses();
 }
 
-void LedgerModel::Observe(const CreateSlab& create) {
-  ASSERT_TRUE(
-      slabs_.emplace(create.slab, Slab{Slab::Stage::kCreating, create.pool, create.size}).second);
+LedgerModel::Entry* LedgerModel::Held(SessionId session, LeaseId id) {
+  const auto found = entries_.find(id);
+  return found != entries_.end() && found->second.holds.contains(session) ? &found->second
+                                                                          : nullptr;
 }
 
-void LedgerModel::Observe(const FreeSlab& free) {
-  ASSERT_EQ(slabs_.at(free.slab).stage, Slab::Stage::kUnused) << "freed while in use, or twice";
-  slabs_.at(free.slab).stage = Slab::Stage::kFreeing;
-}
-
-void LedgerModel::Observe(const Event& event) {
-  const Lease& lease = event.lease;
-  ASSERT_EQ(told_.contains(lease.id), event.cause != Cause::kGranted);
-  ASSERT_NE(std::exchange(told_[lease.id], lease.state), lease.state) << "an event with no change";
-  if (lease.state == LeaseState::kReleased) told_.erase(lease.id);
-  if (event.cause != Cause::kGranted) return;
-
-  Entry& entry = entries_.at(lease.id);
-  ASSERT_EQ(entry.stage, Stage::kAdmitted) << "granted out of turn";
-  if (entry.origin == Origin::kClient) {
-    ASSERT_TRUE(
-        slabs_.emplace(lease.slab, Slab{Slab::Stage::kUnused, entry.pool, entry.size}).second);
-  }
-  Slab& slab = slabs_.at(lease.slab);
-  ASSERT_EQ(slab.stage, Slab::Stage::kUnused) << "one slab in two leases";
-  ASSERT_EQ(slab.pool, entry.pool);
-  ASSERT_EQ(slab.size, entry.size);
-  if (!slab.tenant.empty()) {
-    ASSERT_EQ(slab.tenant, entry.tenant) << "a slab passed between tenants";
-    ASSERT_TRUE(slab.reusable_from) << "a tainted slab was reused";
-  }
-  slab = {Slab::Stage::kLeased, entry.pool, entry.size, entry.tenant};
-  entry.stage = Stage::kHeld;
-  entry.slab = lease.slab;
-  entry.deadline = now_ + entry.ttl;
-}
-
-void LedgerModel::Observe(const Refusal& refusal) {
-  if (const auto due = refusals_due_.extract(refusal.lease)) {
-    ASSERT_EQ(refusal.why.code(), due.mapped());
-    return;
-  }
-  // Only a failed creation excuses the refusal of a request that was admitted.
-  ASSERT_EQ(failed_size_, entries_.at(refusal.lease).size) << refusal.why.what();
-  failed_size_.reset();
-  entries_.erase(refusal.lease);
-  Settle();
-}
-
-void LedgerModel::CheckLeases(const Ledger& ledger) const {
-  std::map<LeaseId, LeaseState> expected;
-  for (const auto& [id, entry] : entries_) {
-    if (entry.stage >= Stage::kHeld) expected[id] = StateOf(entry);
-  }
-  std::map<LeaseId, LeaseState> actual;
-  for (const auto& [id, lease] : ledger.leases()) actual[id] = lease.state;
-  ASSERT_EQ(actual, expected);
-  ASSERT_EQ(told_, expected);
-}
-
-void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) const {
-  const PoolUsage usage = ledger.pool(pool).usage();
-  std::map<Slab::Stage, Bytes> slabs;
-  Bytes existing = 0;
-  for (const auto& [id, slab] : slabs_) {
-    if (slab.pool != pool) continue;
-    slabs[slab.stage] += slab.size;
-    existing += slab.size;
-    if (slab.stage == Slab::Stage::kUnused) {
-      ASSERT_TRUE(slab.reusable_from && now_ - *slab.reusable_from < options_.warm_for)
-          << "slab " << Number(id) << " should have been freed";
+Verdict LedgerModel::MayReturn(SessionId session, const std::vector<SlabReturn>& slabs) {
+  for (auto slab = slabs.begin(); slab != slabs.end(); ++slab) {
+    const Entry* lease = Held(session, slab->lease);
+    if (lease == nullptr) return Code::kNotFound;
+    if (std::ranges::count(slabs.begin(), slab, slab->lease, &SlabReturn::lease) >=
+        lease->holds.at(session)) {
+      return Code::kInvalidArgument;
     }
   }
-  std::map<Stage, Bytes> leases;
-  for (const auto& [id, entry] : entries_) {
-    if (entry.pool == pool) leases[entry.stage] += entry.size;
-  }
+  return {};
+}
 
-  ASSERT_LE(usage.leased + usage.idle, options_.pools[Number(pool)].limit);
-  ASSERT_LE(existing, usage.leased + usage.idle) << "a slab is not charged";
-  ASSERT_LE(usage.leased, slabs[Slab::Stage::kLeased] + leases[Stage::kAdmitted]);
-  ASSERT_EQ(usage.draining, leases[Stage::kDraining]);
-  const auto waits = [&](const Entry& e) { return e.pool == pool && e.stage == Stage::kWaiting; };
-  ASSERT_EQ(ledger.WaitingForRoom(pool), Where(waits).size());
-  if (slabs[Slab::Stage::kCreating] + slabs[Slab::Stage::kFreeing] == 0) {
-    ASSERT_EQ(leases[Stage::kAdmitted], 0) << "a request is stuck";
-    ASSERT_EQ(usage.leased, slabs[Slab::Stage::kLeased]);
-    ASSERT_EQ(usage.idle, slabs[Slab::Stage::kUnused]);
+Verdict LedgerModel::NeedsTtl(LeaseId id) const {
+  if (!entries_.contains(id) || !entries_.at(id).granted()) return Code::kNotFound;
+  return entries_.at(id).timed() ? Verdict() : Verdict(Code::kFailedPrecondition);
+}
+
+bool LedgerModel::Sees(const std::string& tenant, const std::string& owner) const {
+  const Rules::Share share = std::minmax(tenant, owner);
+  return tenant == owner || live_.shares.contains(share) || options_.rules.shares.contains(share);
+}
+
+bool LedgerModel::ProcessHolds(const Entry& request, Kind kind) const {
+  const int pid = sessions_.at(*request.asker).process.pid;
+  return std::ranges::any_of(entries_, [&](const auto& each) {
+    const Entry& lease = each.second;
+    if (lease.kind != kind || lease.pool != request.pool || lease.holds.empty()) return false;
+    return pid == 0 ? lease.asker == request.asker : sessions_.at(*lease.asker).process.pid == pid;
+  });
+}
+
+bool LedgerModel::RankHolds(const Entry& request) const {
+  return request.group != 0 && std::ranges::any_of(entries_, [&](const auto& each) {
+           const Entry& lease = each.second;
+           return lease.holds.contains(*request.asker) && lease.pool == request.pool &&
+                  lease.group == request.group && lease.rank == request.rank;
+         });
+}
+
+bool LedgerModel::MayPass(const Entry& request) const {
+  if (request.has_name()) {
+    return ProcessHolds(request, Kind::kClaim) || ProcessHolds(request, Kind::kGroup);
   }
+  return request.group != 0 && (RankHolds(request) || ProcessHolds(request, Kind::kClaim));
+}
+
+void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
+  request.stage = Stage::kWaiting;
+  request.deadline = now_ + timeout;
+  request.linked = !request.name.empty();
+  request.now.fresh = true;
+  const auto [place, added] = entries_.emplace(id, std::move(request));
+  Require(added, "id ", Number(id), " is used twice");
+  Entry& entry = place->second;
+  const TenantUse use = Uses()[entry.tenant];
+  if (use.leases > options_.limits.leases ||
+      (entry.kind != Kind::kClaim && use.fds > options_.limits.fds)) {
+    return Fail(entry, Code::kOutOfMemory, "too many leases or fds");
+  }
+  std::vector<Entry*> party;
+  for (auto& [other_id, other] : entries_) {
+    const bool peer = entry.party.size > 1 && other.stage == Stage::kWaiting && other.turn == 0 &&
+                      other.group == entry.group && other.party.ticket == entry.party.ticket;
+    if (peer || other_id == id) party.push_back(&other);
+  }
+  if (party.size() < entry.party.size) return;
+  ++last_turn_;
+  for (Entry* member : party) member->turn = last_turn_;
+}
+
+void LedgerModel::Fail(Entry& request, Code code, std::string_view why) {
+  request.now.may_fail = code;
+  request.now.why = why;
+  request.now.must_be_answered = true;
+}
+
+void LedgerModel::FailRequests(SessionId id) {
+  for (auto& [lease, entry] : entries_) {
+    if (entry.granted() || entry.asker != id) continue;
+    Fail(entry, Code::kFailedPrecondition, "its session ended");
+  }
+}
+
+void LedgerModel::LetGo(LeaseId id, SessionId session, bool clean) {
+  Entry& lease = entries_.at(id);
+  lease.spoiled |= !clean;
+  if (--lease.holds.at(session) > 0) return;
+  lease.holds.erase(session);
+  const bool name_was_its = lease.asker == session && !lease.timed();
+  if (name_was_its || (lease.holds.empty() && !lease.has_slab)) Unname(id);
+  if (lease.registered && !clean) lease.stage = Stage::kDraining;
+}
+
+void LedgerModel::Unname(LeaseId id) {
+  Entry& lease = entries_.at(id);
+  for (auto& [request, opener] : entries_) {
+    if (opener.stage == Stage::kOpening &&
+        Meanings(opener.pool, opener.tenant, opener.name) == std::vector{id}) {
+      opener.now.must_be_answered = true;
+    }
+  }
+  lease.now.unnamed |= lease.linked;
+  lease.now.was_openable |= lease.linked && lease.published && lease.has_slab;
+  lease.linked = lease.published = false;
+}
+
+// Nothing keeps it: no process, no TTL, and no peer that could write to it.
+bool LedgerModel::Abandoned(const Entry& lease) const {
+  if (lease.stage == Stage::kHeld) return lease.holds.empty() && !lease.timed();
+  return lease.stage == Stage::kDraining && std::ranges::none_of(entries_, [&](const auto& each) {
+           const Entry& peer = each.second;
+           return peer.registered && !peer.holds.empty() && peer.group == lease.group &&
+                  peer.tenant == lease.tenant &&
+                  (peer.asker != lease.asker || peer.rank != lease.rank);
+         });
+}
+
+Bytes LedgerModel::Charged(PoolId pool, const std::string* tenant, bool with_refused) const {
+  Bytes bytes = 0;
+  for (const auto& [id, entry] : entries_) {
+    if (entry.pool != pool || entry.stage < Stage::kAdmitted) continue;
+    if ((tenant != nullptr && entry.tenant != *tenant) || Abandoned(entry)) continue;
+    if (with_refused || !entry.now.refused) bytes += entry.size;
+  }
+  return bytes;
+}
+
+std::map<std::string, TenantUse> LedgerModel::Uses() const {
+  std::map<std::string, TenantUse> uses;
+  for (const auto& [id, session] : sessions_) {
+    TenantUse& use = uses[session.process.tenant];
+    ++use.sessions;
+    use.fds += 2;
+  }
+  for (const auto& [id, entry] : entries_) {
+    if (Abandoned(entry)) continue;
+    TenantUse& use = uses[entry.tenant];
+    if (entry.stage <= Stage::kWaiting) ++use.waiters;
+    if (entry.stage == Stage::kOpening) continue;
+    ++use.leases;
+    if (entry.kind != Kind::kClaim) use.fds += entry.has_name() ? 2 : 1;
+    for (const auto& [session, count] : entry.holds) {
+      if (session != entry.asker) ++uses[sessions_.at(session).process.tenant].leases;
+    }
+  }
+  return uses;
 }
 
 }  // namespace commpool::daemon

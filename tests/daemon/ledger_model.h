@@ -4,7 +4,9 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "daemon/ledger/ledger.h"
@@ -12,37 +14,74 @@
 namespace commpool::daemon {
 
 // Tell it each call that the ledger got, and then Check() the ledger and its effects against it.
+//
+// It works out for itself who holds what. It does not say who is admitted or refused: it sees who
+// was, and demands a reason for that, and for everyone who still waits.
 class LedgerModel {
  public:
-  enum class Stage { kWaiting, kAdmitted, kHeld, kDraining };
+  // The code that the call must have thrown, in which case it has changed nothing.
+  using Verdict = std::optional<Code>;
+
+  enum class Stage { kOpening, kWaiting, kAdmitted, kHeld, kDraining };
+
+  // What is true of an entry only until the end of the next Check().
+  struct Moment {
+    bool fresh = false;
+    bool paid = false;
+    bool admitted = false;
+    bool unnamed = false;
+    bool was_openable = false;
+    bool over = false;  // Refused, answered or ended.
+    std::optional<Code> refused;
+    std::optional<Code> may_fail;  // With this code, for the reason `why`.
+    std::string_view why;
+    bool must_be_answered = false;
+  };
 
   struct Entry {
+    bool granted() const { return stage >= Stage::kHeld; }
+    bool has_name() const { return kind != Kind::kGroup && kind != Kind::kClaim; }
+    bool timed() const { return published && kind != Kind::kHandoff; }
+
     Stage stage;
-    std::optional<SessionId> session;
-    std::string tenant;
+    Kind kind;
     PoolId pool;
-    Bytes size;
-    GroupLabel group;
+    Bytes size = 0;
+    std::string tenant;
+    std::optional<SessionId> asker;
+    std::uint64_t group = 0;
+    std::uint32_t rank = 0;
     Origin origin = Origin::kDaemon;
-    Time deadline;  // Of its wait, or of its TTL if it has no session.
+    std::string name;
+    OpenMode mode{};
     Duration ttl{};
+    Time deadline;  // Of its wait, and then of its publication.
+    Party party;
+    std::uint64_t turn = 0;  // Shared by a whole party.
+    bool passes = false;
+    std::map<SessionId, std::uint32_t> holds;
+    SlabId slab{};
+    LeaseState told{};  // What a watcher of the events believes.
+    bool linked = false;
+    bool published = false;
+    bool has_slab = false;
     bool registered = false;
     bool revoked = false;
-    SlabId slab{};
+    bool spoiled = false;  // Someone who should not may still have its slab.
+    Moment now;
   };
 
   struct Session {
-    std::string tenant;
-    Time heard;
-    bool connected = true;
+    Process process;
+    Time silent_from;
   };
 
   struct Slab {
-    enum class Stage { kCreating, kUnused, kLeased, kFreeing } stage;
+    enum class Stage { kCreating, kNew, kLeased, kWarm, kFreeing } stage;
     PoolId pool;
     Bytes size;
-    std::string tenant;                 // Empty until it is first leased.
-    std::optional<Time> reusable_from;  // When it was cleanly given back.
+    std::string tenant;
+    Time warm_until;
   };
 
   explicit LedgerModel(LedgerOptions options) : options_(std::move(options)) {}
@@ -50,53 +89,121 @@ class LedgerModel {
   const std::map<LeaseId, Entry>& entries() const { return entries_; }
   const std::map<SessionId, Session>& sessions() const { return sessions_; }
   const std::map<SlabId, Slab>& slabs() const { return slabs_; }
+  // The kinds of admission and refusal that there have been.
+  const std::set<std::string_view>& seen() const { return seen_; }
+
+  // What the name may mean to the tenant. More than one only if it shares with several tenants.
+  std::vector<LeaseId> Meanings(PoolId pool, const std::string& tenant,
+                                const std::string& name) const;
 
   void Advance(Time now);
-  void Open(SessionId id, const std::string& tenant) { sessions_[id] = {tenant, now_}; }
-  void Heard(SessionId id) { sessions_.at(id).heard = now_; }
+  Verdict Open(SessionId id, const Process& process);
+  void Heard(SessionId id) { sessions_.at(id).silent_from = now_ + options_.lease_ttl; }
   void Disconnect(SessionId id);
   void Close(SessionId id);
-  void Request(LeaseId id, const SessionRequest& request);
-  void Request(LeaseId id, const OperatorRequest& request);
-  void Register(LeaseId id) { entries_.at(id).registered = true; }
-  void Release(const std::vector<SlabReturn>& slabs);
-  void Renew(LeaseId id) { entries_.at(id).deadline = now_ + entries_.at(id).ttl; }
-  void Revoke(LeaseId id);
-  void Created(SlabId id) { slabs_.at(id).stage = Slab::Stage::kUnused; }
-  void Failed(SlabId id);
+
+  Verdict Request(LeaseId id, const SessionRequest& request);
+  Verdict Request(LeaseId id, const OperatorRequest& request);
+  Verdict Request(LeaseId id, const OpenRequest& request);
+  void Cancel(SessionId session, LeaseId id);
+
+  Verdict Deposit(SessionId session, LeaseId id);
+  Verdict Register(SessionId session, LeaseId id);
+  Verdict Publish(SessionId session, LeaseId id);
+  // REQUIRES: the name has at most one meaning.
+  Verdict Unlink(SessionId session, PoolId pool, const std::string& name,
+                 std::optional<LeaseId> only);
+  Verdict Release(SessionId session, const std::vector<SlabReturn>& slabs);
+
+  Verdict Renew(LeaseId id, std::optional<Duration> ttl);
+  Verdict Release(LeaseId id);
+  Verdict Revoke(LeaseId id);
+  void Configure(const LedgerOptions& options) { options_ = options; }
+  Verdict SetQuota(PoolId pool, const std::string& tenant, std::optional<Bytes> quota);
+  Verdict SetShare(const std::string& one, const std::string& other, bool shared);
+  void SetState(PoolId pool, PoolState state);
+
+  void Created(SlabId id) { slabs_.at(id).stage = Slab::Stage::kNew; }
+  void Failed(SlabId id, Code code);
   void Freed(SlabId id) { slabs_.erase(id); }
 
-  // Fails the running test if the ledger departs from the model or breaks a promise.
+  // The record lacks what the last event did to these leases, and perhaps to the rules.
+  void Rewind(const LedgerModel& before, const std::vector<LeaseId>& ids, bool rules);
+  // `next` has been restored. It is asked only for the new ids of sessions.
+  void Restart(const Ledger& next, bool fd_store);
+
+  // Throws std::logic_error if the ledger departs from the model or breaks a promise.
   void Check(const Ledger& ledger, const Effects& effects);
 
  private:
-  std::vector<LeaseId> Where(const auto& matches) const;
-  bool Fits(const Entry& entry) const;
-  bool RankHolds(const Entry& entry) const;
-  bool HasWaiters(PoolId pool) const;
-  bool PeersMayWrite(const Entry& entry) const;
-  LeaseState StateOf(const Entry& entry) const;
-  void LetGo(LeaseId id, bool clean);
-  void Refuse(LeaseId id, Code code);
-  void RefusePending(SessionId id);
-  void Settle();
+  using Members = std::vector<const Entry*>;
 
+  // A whole party in the line.
+  struct Place {
+    Members members;
+    bool passes = true;
+    bool at_quota = false;  // Or behind one that is.
+  };
+
+  // In ledger_model.cc.
+  const std::string& NameOf(PoolId pool) const { return options_.pools[Number(pool)].name; }
+  Entry* Held(SessionId session, LeaseId id);
+  Verdict MayReturn(SessionId session, const std::vector<SlabReturn>& slabs);
+  Verdict NeedsTtl(LeaseId id) const;
+  bool Sees(const std::string& tenant, const std::string& owner) const;
+  bool ProcessHolds(const Entry& request, Kind kind) const;
+  bool RankHolds(const Entry& request) const;
+  bool MayPass(const Entry& request) const;
+  void Ask(LeaseId id, Entry request, Duration timeout);
+  void Fail(Entry& request, Code code, std::string_view why);
+  void FailRequests(SessionId id);
+  void LetGo(LeaseId id, SessionId session, bool clean);
+  void Unname(LeaseId id);
+  bool Abandoned(const Entry& lease) const;
+  Bytes Charged(PoolId pool, const std::string* tenant, bool with_refused = false) const;
+  std::map<std::string, TenantUse> Uses() const;
+
+  // In ledger_model_line.cc: who may wait, go ahead or be refused.
+  Members PartyOf(const Entry& entry) const;
+  std::optional<Bytes> QuotaOf(const Entry& entry) const;
+  bool Shut(const Entry& entry, bool passes) const;
+  bool OverQuota(const Members& party, bool with_refused) const;
+  bool OverLimit(const Members& party) const;
+  bool NeverFits(const Members& party) const;
+  std::vector<Place> Line(bool as_it_was) const;
+  bool HasToWait(const Members& party, const std::vector<Place>& line) const;
+  std::string_view WhyRefused(const Entry& entry, const std::vector<Place>& line) const;
+  std::string_view WhyNotOpened(const Entry& entry) const;
+  void CheckAdmission(LeaseId id, const Entry& entry);
+  void CheckRequests(const Ledger& ledger);
+
+  // In ledger_model_checks.cc.
+  static bool Suits(const Entry& lease, OpenMode mode);
   void Observe(const CreateSlab& create);
   void Observe(const FreeSlab& free);
   void Observe(const Event& event);
+  void Observe(const Opened& opened);
   void Observe(const Refusal& refusal);
-  void Observe(const auto& /*other*/) {}
+  void Observe(const auto& /*for the record*/) {}
+  void ObserveGrant(const Lease& lease, Entry& entry);
+  Entry& Unanswered(LeaseId id);
   void CheckLeases(const Ledger& ledger) const;
-  void CheckPool(PoolId pool, const Ledger& ledger) const;
+  void CheckPool(PoolId pool, const Ledger& ledger);
+  void CheckTenants(const Ledger& ledger);
 
   LedgerOptions options_;
+  Rules live_;
   Time now_;
+  std::uint64_t last_turn_ = 0;
   std::map<SessionId, Session> sessions_;
   std::map<LeaseId, Entry> entries_;
   std::map<SlabId, Slab> slabs_;
-  std::map<LeaseId, Code> refusals_due_;
-  std::optional<Bytes> failed_size_;    // Of a creation that has just failed.
-  std::map<LeaseId, LeaseState> told_;  // What a watcher of the events believes.
+  std::set<std::string_view> seen_;
+
+  // As of the last Check().
+  std::map<std::string, TenantUse> uses_;
+  std::map<PoolId, Bytes> bytes_;
+  int opened_ = 0;  // Since then.
 };
 
 }  // namespace commpool::daemon
