@@ -158,6 +158,11 @@ TEST_F(Warm, SlabGoesToNoOtherTenantSizeOrOperator) {
   EXPECT_NE(SlabOf(Ask(OperatorRequest{kHost, 10 * kMiB, "uid:1", "", 3s})), slab);
 }
 
+TEST_F(Warm, SlabGoesToNoTenantWhoseNameSortsBeforeItsOwners) {
+  const SlabId slab = LeaveWarm(10);
+  EXPECT_NE(SlabOf(Take(ledger_.OpenSession({301, "uid:0"}), 10)), slab);
+}
+
 TEST_F(Warm, SlabIsFreedWhenItsTimeIsUp) {
   LeaveWarm(10);
   Pass(29s);

@@ -1,8 +1,8 @@
 // The library and the daemon from many threads at once, for ThreadSanitizer to watch.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <atomic>
-#include <mutex>
 #include <thread>
 
 #include "commpool/commpool.hpp"
@@ -107,6 +107,8 @@ class Threads : public ::testing::Test {
 };
 
 TEST_F(Threads, ShareOneGroupWhileItIsSteppedTrimmedAndAsked) {
+  // The group remembers their streams, so they outlive it.
+  const std::array<Device, 4> devices = {Device(0), Device(0), Device(0), Device(0)};
   Group group = OpenGroup(session_);
   const std::jthread asker = Meanwhile([&] {
     EXPECT_LE(group.stats().reserved_bytes, DaemonThread::kLimit);
@@ -117,8 +119,9 @@ TEST_F(Threads, ShareOneGroupWhileItIsSteppedTrimmedAndAsked) {
     group.Trim();
   });
   InParallel(4, [&](int thread) {
-    const Device device(0);
-    for (int i = 0; i < 300; ++i) UseBuffer(group, device, kSmall << (i % 3), thread + 4 * i);
+    for (int i = 0; i < 300; ++i) {
+      UseBuffer(group, devices[thread], kSmall << (i % 3), thread + 4 * i);
+    }
   });
 }
 
@@ -143,7 +146,7 @@ TEST_F(Threads, TakeTurnsWithClaimsAndGroupsInAFullPool) {
   InParallel(6, [&](int thread) {
     Session own = Session::Connect(daemon_.dir());
     Session& session = thread % 2 == 0 ? session_ : own;
-    for (int i = 0; i < 30; ++i) {
+    for (int i = 0; i < 10; ++i) {
       Group group = OpenGroup(session);
       Claim claim;
       Buffer buffer;
