@@ -206,8 +206,8 @@ void Ledger::Seek(Lease& request, const Terms& terms) {
   Settle();
 }
 
-std::optional<Failure> Ledger::Shut(PoolId id, bool passes) const {
-  const std::string& name = pool(id).spec().name;
+std::optional<Failure> Ledger::Shut(PoolId pool, bool passes) const {
+  const std::string& name = pools_[Number(pool)].spec().name;
   const PoolState state = policy_.StateOf(name);
   if (state == PoolState::kOpen || (state == PoolState::kCordoned && passes)) return std::nullopt;
   return Failure(Code::kUnavailable, "an operator is draining ", name,

@@ -327,7 +327,6 @@ bool LedgerModel::MayPass(const Entry& request) const {
 }
 
 void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
-  request.stage = Stage::kWaiting;
   request.deadline = now_ + timeout;
   request.linked = !request.name.empty();
   request.now.fresh = true;

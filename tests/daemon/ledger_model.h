@@ -43,8 +43,8 @@ class LedgerModel {
     bool has_name() const { return kind != Kind::kGroup && kind != Kind::kClaim; }
     bool timed() const { return published && kind != Kind::kHandoff; }
 
-    Stage stage;
-    Kind kind;
+    Stage stage = Stage::kWaiting;
+    Kind kind = Kind::kGroup;
     PoolId pool;
     Bytes size = 0;
     std::string tenant;
@@ -53,7 +53,7 @@ class LedgerModel {
     std::uint32_t rank = 0;
     Origin origin = Origin::kDaemon;
     std::string name;
-    OpenMode mode{};
+    OpenMode mode = OpenMode::kRead;
     Duration ttl{};
     Time deadline;  // Of its wait, and then of its publication.
     Party party;
@@ -61,7 +61,7 @@ class LedgerModel {
     bool passes = false;
     std::map<SessionId, std::uint32_t> holds;
     SlabId slab{};
-    LeaseState told{};  // What a watcher of the events believes.
+    LeaseState told = LeaseState::kActive;  // What a watcher of the events believes.
     bool linked = false;
     bool published = false;
     bool has_slab = false;

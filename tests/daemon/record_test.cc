@@ -51,6 +51,7 @@ std::string Describe(const SavedLease& saved) {
 
 std::vector<std::string> Leases(const RecordContents& contents) {
   std::vector<std::string> lines;
+  lines.reserve(contents.accounts.leases.size());
   for (const auto& [id, saved] : contents.accounts.leases) lines.push_back(Describe(saved));
   return lines;
 }

@@ -141,7 +141,7 @@ void Try(Ledger& ledger, const auto& call) {
   }
 }
 
-void UseOnce(Ledger& ledger, const Lease lease, SessionId session, Random& random) {
+void UseOnce(Ledger& ledger, const Lease& lease, SessionId session, Random& random) {
   const LeaseId id = lease.id;
   const std::vector<SlabReturn> slab = {{id, random() % 2 == 0}};
   const auto mode = static_cast<OpenMode>(1 + random() % 3);
@@ -191,7 +191,7 @@ void Use(Accounts accounts, Random& random) {
 
   const auto any = [&](const auto& map) { return std::next(map.begin(), random() % map.size()); };
   for (int i = 0; i < 24 && !ledger.leases().empty(); ++i) {
-    const Lease& lease = any(ledger.leases())->second;
+    const Lease lease = any(ledger.leases())->second;  // A copy, since the call may end it.
     const SessionId session = lease.holds.empty() || random() % 4 == 0
                                   ? ledger.OpenSession({1, lease.tenant, 0, random()})
                                   : lease.holds[random() % lease.holds.size()].session;
