@@ -38,7 +38,8 @@ class DaemonThread::GatedDevice final : public daemon::Device {
 
 class DaemonThread::Running {
  public:
-  Running(const std::filesystem::path& dir, Gate& gate) : Running(dir, FindDevices(gate)) {}
+  Running(const std::filesystem::path& dir, daemon::Duration lease_ttl, Gate& gate)
+      : Running(dir, lease_ttl, FindDevices(gate)) {}
   Running(const Running&) = delete;
   ~Running() {
     loop_.Post([this] { loop_.Stop(); });
@@ -52,8 +53,8 @@ class DaemonThread::Running {
   }
 
  private:
-  Running(const std::filesystem::path& dir, daemon::Devices devices)
-      : options_(OptionsFor(devices)),
+  Running(const std::filesystem::path& dir, daemon::Duration lease_ttl, daemon::Devices devices)
+      : options_(OptionsFor(devices, lease_ttl)),
         dir_(dir),
         engine_(loop_, options_, std::move(devices), dir_.record(), daemon::FdStore()) {}
 
@@ -65,9 +66,9 @@ class DaemonThread::Running {
     return devices;
   }
 
-  // The TTL is short so that heartbeats are many.
-  static daemon::LedgerOptions OptionsFor(const daemon::Devices& devices) {
-    daemon::LedgerOptions options{.lease_ttl = std::chrono::milliseconds(200),
+  static daemon::LedgerOptions OptionsFor(const daemon::Devices& devices,
+                                          daemon::Duration lease_ttl) {
+    daemon::LedgerOptions options{.lease_ttl = lease_ttl,
                                   .warm_for = std::chrono::milliseconds(50)};
     for (const auto& device : devices) {
       const daemon::DeviceInfo& info = device->info();
@@ -85,14 +86,14 @@ class DaemonThread::Running {
   const std::jthread thread_{[this] { loop_.Run(); }};
 };
 
-DaemonThread::DaemonThread() { Restart(); }
+DaemonThread::DaemonThread(daemon::Duration lease_ttl) : lease_ttl_(lease_ttl) { Restart(); }
 
 DaemonThread::~DaemonThread() { BlockDevices(false); }
 
 void DaemonThread::Restart() {
   const std::unique_lock lock(mutex_);
   running_.reset();
-  running_ = std::make_unique<Running>(dir_.path(), gate_);
+  running_ = std::make_unique<Running>(dir_.path(), lease_ttl_, gate_);
 }
 
 void DaemonThread::OnLoop(const std::function<void(daemon::Engine&)>& task) {

@@ -17,7 +17,7 @@ class DaemonThread {
  public:
   static constexpr Bytes kLimit = 64 << 20;  // Of each pool.
 
-  DaemonThread();
+  explicit DaemonThread(daemon::Duration lease_ttl);
   ~DaemonThread();
 
   std::string dir() const { return dir_.path(); }
@@ -40,6 +40,7 @@ class DaemonThread {
   class GatedDevice;
   class Running;
 
+  const daemon::Duration lease_ttl_;
   const TempDir dir_;
   const daemon::Logging logging_{"warning"};
   Gate gate_;

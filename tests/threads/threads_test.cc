@@ -49,6 +49,10 @@ class Counter {
 
 class Threads : public ::testing::Test {
  protected:
+  // The TTL is short so that heartbeats are many.
+  explicit Threads(daemon::Duration lease_ttl = std::chrono::milliseconds(200))
+      : daemon_(lease_ttl) {}
+
   void TearDown() override {
     EXPECT_TRUE(WaitUntil([this] { return Leases() == 0; })) << Leases() << " leases are left";
     if (OnSim()) {
@@ -229,7 +233,13 @@ TEST_F(Threads, AllGetTheirSlabsOnceABlockedDriverComesBack) {
   });
 }
 
-TEST_F(Threads, CarryOnWhileTheDaemonRestartsAgainAndAgain) {
+// A call that takes no timeout waits one TTL for the daemon to come back.
+class PatientThreads : public Threads {
+ protected:
+  PatientThreads() : Threads(std::chrono::seconds(30)) {}
+};
+
+TEST_F(PatientThreads, CarryOnWhileTheDaemonRestartsAgainAndAgain) {
   constexpr int kWorkers = 5;
   const Device keeper(0);
   Buffer kept = session_.Create("kept", kSmall, device_, kLong, kLong);
