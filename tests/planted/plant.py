@@ -1,0 +1,110 @@
+"""Plants faults in the source, one at a time, and checks that the tests catch each.
+
+It edits the checkout in place and puts every file back, so run nothing else there meanwhile.
+"""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    program: str  # The tests that must fail: a GoogleTest program, and a filter.
+    tests: str
+
+
+FAULTS = [
+    Fault(
+        "skip a refund",
+        "daemon/ledger/pool.cc",
+        "  Uncharge(*creation.request);\n",
+        "",
+        "ledger_test",
+        "Limit.*",
+    ),
+    Fault(
+        "free on expiry",
+        "daemon/ledger/ledger.cc",
+        "SetExpired(sessions_.at(*id), true, Cause::kTtlPassed);",
+        "for (Lease* lease : InOrder(sessions_.at(*id)))"
+        " LetGo(*lease, *id, false, Slab::kDestroy, Cause::kTtlPassed);",
+        "ledger_test",
+        "Leases.*",
+    ),
+    Fault(
+        "reuse across tenants",
+        "daemon/ledger/pool.cc",
+        "warm_.Take(request.tenant, request.size)",
+        'warm_.Take("uid:1", request.size)',
+        "ledger_test",
+        "Warm.*",
+    ),
+    Fault(
+        "drop a stream wait",
+        "client/src/stream_order.cc",
+        "COMMPOOL_CUDA(cuStreamWaitEvent, user.stream, stamp.event, CU_EVENT_WAIT_DEFAULT);",
+        "",
+        "contract_test",
+        "*Streams*",
+    ),
+    Fault(
+        "skip the agreement",
+        "client/src/agreement.cc",
+        "  CheckAllAlike(votes);\n",
+        "",
+        "contract_test",
+        "Ranks.ThatLearnUnequal*",
+    ),
+]
+
+
+def build(*targets):
+    command = ["cmake", "--build", "--preset", "default", "--target", *targets]
+    subprocess.run(command, cwd=REPO, check=True, stdout=subprocess.DEVNULL)
+
+
+def failures(fault):
+    """The names of the fault's tests that fail with the source as it is."""
+    # Not the test program where that is enough: it would relink the daemon for nothing.
+    build("commpool" if fault.file.startswith("client/") else fault.program)
+    done = subprocess.run(
+        [REPO / "build/tests/bin" / fault.program, f"--gtest_filter={fault.tests}"],
+        env={"COMMPOOL_TEST_DEVICE": "cuda", "LD_LIBRARY_PATH": REPO / "build/sim"},
+        capture_output=True,
+        text=True,
+    )
+    lines = (line.split() for line in done.stdout.splitlines() if line.startswith("[  FAILED  ]"))
+    return sorted({words[3].rstrip(",") for words in lines if "." in words[3]})
+
+
+def caught(fault):
+    path = REPO / fault.file
+    source = path.read_text()
+    assert source.count(fault.right) == 1, f"{fault.file} no longer has: {fault.right}"
+    try:
+        path.write_text(source.replace(fault.right, fault.wrong))
+        failed = failures(fault)
+    finally:
+        path.write_text(source)
+    print(f"{fault.name}: {'caught by ' + ', '.join(failed) if failed else 'MISSED'}", flush=True)
+    return bool(failed)
+
+
+def main():
+    for fault in FAULTS:
+        assert not failures(fault), f"{fault.tests} fail with no fault planted"
+    results = [caught(fault) for fault in FAULTS]
+    build("all")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
