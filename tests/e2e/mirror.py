@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import commpool.torch
 from clocks import Timeline
 from commpool.torch import _internals
-from commpool.torch._pool import _dlpack_type
+from commpool.torch._dlpack import dlpack_type
 from simulated import Driver, address_of
 
 # Twins are this much larger, so that a tiny model leases and gives back slabs as a real one does.
@@ -128,7 +128,7 @@ class Mirror(TorchDispatchMode):
 
         size = storage.nbytes() * SCALE
         capsule = self._group._handle.export_tensor(
-            (size,), _dlpack_type(torch.uint8), current_stream, 0.0
+            (size,), dlpack_type(torch.uint8), current_stream, 0.0
         )
         self._timeline.wait(stream, self._timeline.now(first))
         addresses = range(address_of(capsule), address_of(capsule) + size)
