@@ -12,6 +12,7 @@ namespace {
 constexpr int kMaxCommunicators = 256;
 // The names are only for operators to read, and must not be a way to fill the daemon's memory.
 constexpr std::size_t kMaxCommunicatorBytes = 2048;
+constexpr std::size_t kBytesBesideAName = 32;
 // As many as surely fit in a packet. The rest of the revoked follow as these are released.
 constexpr int kMaxRevokedInNews = 6000;
 constexpr std::size_t kMaxHoldsInPage = 2000;
@@ -59,7 +60,7 @@ std::optional<LeaseId> OptionalId(std::uint64_t id) {
   return id == 0 ? std::nullopt : std::optional(LeaseId{id});
 }
 
-const std::string& CheckedName(const std::string& name) {
+std::string CheckedName(const std::string& name) {
   if (name.empty()) throw Failure(Code::kInvalidArgument, "a buffer needs a name");
   CheckLabel("the buffer's name", name);
   return name;
@@ -332,7 +333,7 @@ void SessionCalls::RegisterSlab(const v1::RegisterSlab& registration) {
   std::size_t bytes = 0;
   for (const std::string& name : registration.communicators()) {
     CheckLabel("a communicator's name", name);
-    bytes += sizeof name + name.size();
+    bytes += kBytesBesideAName + name.size();
     if (bytes <= kMaxCommunicatorBytes) names.push_back(name);
   }
   engine_.Apply([&](Ledger& ledger) {

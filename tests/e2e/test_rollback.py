@@ -272,7 +272,7 @@ for call in lambda: group.acquire(4 << 20), buffers[1].publish:
         call()
     except commpool.Error as error:
         print(error)
-buffers.clear()
+del buffers, call
 group.close()
 session.claim(8 << 20, "cuda:0")
 """,
