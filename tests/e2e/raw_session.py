@@ -59,8 +59,11 @@ class Session:
         return self
 
     def __exit__(self, *_):
-        with contextlib.suppress(OSError, CallError, EOFError):
-            self.call(goodbye={})
+        with contextlib.suppress(OSError):
+            id = self.send(goodbye={})
+            # Replies to earlier requests may come first. Their fds are dropped with them.
+            while (packet := self.socket.recv(1 << 16)) and Reply.FromString(packet).id != id:
+                pass
         self.socket.close()
         for fd in self._fds:
             os.close(fd)
