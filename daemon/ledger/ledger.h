@@ -134,7 +134,7 @@ class Ledger {
 
   LeaseId Request(SessionRequest request);
   LeaseId Request(OperatorRequest request);
-  LeaseId Request(OpenRequest request);
+  LeaseId Request(OpenRequest open);
   // Refuses a request of the session now, if it has not been answered.
   void Cancel(SessionId session, LeaseId request);
 
