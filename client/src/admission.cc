@@ -24,13 +24,13 @@ bool TryForRoom(Slabs& slabs, Bytes size) {
 Admission::Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds timeout)
     : release_(&slabs) {
   const bool may_wait = timeout > Seconds::zero();
-  const Claim claim{.topic = Topic::kAdmit, .layout = may_wait ? 1U : 0U};
+  const Motion motion{.topic = Topic::kAdmit, .layout = may_wait ? 1U : 0U};
   const auto holds_memory = [&] {
     slabs.Sweep();
     return !slabs.all().empty();
   };
-  if (!agreement.Poll(claim, holds_memory).empty() || !may_wait) {
-    agreement.Poll(claim, [&] {
+  if (!agreement.Poll(motion, holds_memory).empty() || !may_wait) {
+    agreement.Poll(motion, [&] {
       slabs.ClaimRoom(size, {}, {});
       return false;
     });
@@ -48,11 +48,11 @@ Admission::Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds tim
       if (mine == turn) slabs.ClaimRoom(size, party, std::max(countdown.left(), least));
       return false;
     };
-    agreement.Poll(claim, wait_if_my_turn, timeout);
+    agreement.Poll(motion, wait_if_my_turn, timeout);
     if (turn == highest) return;
 
     const std::vector<int> refused =
-        agreement.Poll(claim, [&] { return mine > turn && !TryForRoom(slabs, size); });
+        agreement.Poll(motion, [&] { return mine > turn && !TryForRoom(slabs, size); });
     if (refused.empty()) return;
     turn = highest;
     for (const int rank : refused) turn = std::min(turn, daemons[rank]);

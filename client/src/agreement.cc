@@ -12,8 +12,8 @@ namespace commpool::client {
 // What crosses between ranks, byte for byte. It does not name its rank, so that a store can
 // compress the votes of many ranks into almost nothing.
 struct Agreement::Vote {
-  explicit Vote(const Claim& claim = {})
-      : topic(claim.topic), size(claim.size), sequence(claim.sequence), layout(claim.layout) {}
+  explicit Vote(const Motion& motion = {})
+      : topic(motion.topic), size(motion.size), sequence(motion.sequence), layout(motion.layout) {}
 
   auto Key() const { return std::tuple(topic, size, sequence, layout); }
 
@@ -110,20 +110,20 @@ void Agreement::Reopen(Exchange exchange, std::uint64_t daemon_id) {
   Open(settings_, daemon_id, {});
 }
 
-void Agreement::Together(const Claim& claim, const std::function<void()>& work) {
-  Vote mine(claim);
+void Agreement::Together(const Motion& motion, const std::function<void()>& work) {
+  Vote mine(motion);
   Meet(mine, binding_, work);
 }
 
-bool Agreement::Any(const Claim& claim, bool flag) {
-  Vote mine(claim);
+bool Agreement::Any(const Motion& motion, bool flag) {
+  Vote mine(motion);
   mine.note = flag ? 1 : 0;
   return std::ranges::any_of(Meet(mine, binding_, {}), [](const Vote& vote) { return vote.note; });
 }
 
-std::vector<int> Agreement::Poll(const Claim& claim, const std::function<bool()>& work,
+std::vector<int> Agreement::Poll(const Motion& motion, const std::function<bool()>& work,
                                  Seconds wait) {
-  Vote mine(claim);
+  Vote mine(motion);
   const auto votes = Meet(mine, connected(), [&] { mine.note = work() ? 1 : 0; }, wait);
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(votes); ++rank) {

@@ -28,7 +28,7 @@ enum class Topic : std::uint32_t {
 };
 
 // What must be equal on every rank.
-struct Claim {
+struct Motion {
   Topic topic = Topic::kOpen;
   Bytes size = 0;
   std::uint64_t sequence = 0;  // Buffers acquired so far in this step.
@@ -50,15 +50,15 @@ class Agreement {
   void Reopen(Exchange exchange, std::uint64_t daemon_id);
 
   // Runs `work`, then meets the other ranks. Returns on all of them, or throws on all that came:
-  // kTimeout for a missing rank, kRankMismatch for an odd claim, or the code of the failed work.
-  void Together(const Claim& claim, const std::function<void()>& work = {});
+  // kTimeout for a missing rank, kRankMismatch for an odd motion, or the code of the failed work.
+  void Together(const Motion& motion, const std::function<void()>& work = {});
 
   // The same with no work. Returns whether any rank raised `flag`.
-  bool Any(const Claim& claim, bool flag);
+  bool Any(const Motion& motion, bool flag);
 
   // As Together(), but binding or not, and `work` may take `wait` on top of the usual limit.
   // Returns the ranks on which it returned true.
-  std::vector<int> Poll(const Claim& claim, const std::function<bool()>& work, Seconds wait = {});
+  std::vector<int> Poll(const Motion& motion, const std::function<bool()>& work, Seconds wait = {});
 
   bool binding() const { return binding_; }
   // Whether there are other ranks, and a way to them.

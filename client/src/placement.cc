@@ -43,7 +43,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
     LendPlanSlab();
   }
 
-  const Claim claim{.topic = Topic::kAcquire,
+  const Motion motion{.topic = Topic::kAcquire,
                     .size = size,
                     .sequence = recorder_.sequence(),
                     .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
@@ -52,7 +52,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   };
   try {
     if (check_ || departs) {
-      agreement_.Together(claim, find_room);
+      agreement_.Together(motion, find_room);
     } else {
       find_room();
     }

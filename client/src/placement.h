@@ -82,7 +82,7 @@ class Placement {
 
   // In placement_steps.cc: what happens at boundaries.
   void BeginStep();
-  bool Convene(Claim claim);
+  bool Convene(Motion motion);
   void Replan();
   Slab& Establish(Bytes size, Seconds timeout);
   void RegisterLateCommunicators();

@@ -32,7 +32,7 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
 void Placement::MarkStep() {
   RefuseIfSuspended("mark a step");
   HeedRevocations();
-  const Claim claim{
+  const Motion motion{
       .topic = Topic::kStep, .sequence = recorder_.sequence(), .layout = layout_.value()};
   const bool kept_to_plan = following_ && plan_slab_->live == 0;
   bool known_kind = false;
@@ -55,7 +55,7 @@ void Placement::MarkStep() {
         const Slab& slab = entry.second;
         return slab.laid_out() ? registrar_.Owes(slab) : slab.spent() && slab.registered;
       });
-  if ((must_meet || !agreement_.binding()) && Convene(claim)) replan = false;
+  if ((must_meet || !agreement_.binding()) && Convene(motion)) replan = false;
   if (replan) Replan();
   DeregisterSpent();
   slabs_.Sweep();
@@ -109,18 +109,18 @@ void Placement::BeginStep() {
 
 // Compares the ranks' states. If a bound slab is revoked on any of them, all retire their bound
 // slabs and start to learn again; returns whether they did.
-bool Placement::Convene(Claim claim) {
+bool Placement::Convene(Motion motion) {
   const auto bound = slabs_.Where([this](const Slab& slab) { return IsBound(slab); });
   if (agreement_.binding()) {
     Hash state;
-    state.Add(claim.layout).Add(learner_.hash()).Add(registrar_.communicators());
+    state.Add(motion.layout).Add(learner_.hash()).Add(registrar_.communicators());
     for (const Slab* slab : bound) state.Add(slab->size).Add(slab->live);
-    claim.layout = state.value();
+    motion.layout = state.value();
   }
   bool revoked = std::ranges::any_of(
       bound, [this](const Slab* slab) { return slab->laid_out() && slabs_.IsRevoked(*slab); });
   try {
-    revoked = agreement_.Any(claim, revoked);
+    revoked = agreement_.Any(motion, revoked);
   } catch (...) {
     learner_ = {};  // What the ranks have learned may differ, and would at every later boundary.
     throw;

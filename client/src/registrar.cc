@@ -40,12 +40,12 @@ bool Registrar::Add(Communicator communicator, std::string name) {
 
 void Registrar::Register(Slab& slab) {
   if (!Owes(slab)) return;
-  const Claim claim{.topic = Topic::kRegister, .size = slab.size, .layout = communicators_.size()};
-  agreement_.Together(claim, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
+  const Motion motion{.topic = Topic::kRegister, .size = slab.size, .layout = communicators_.size()};
+  agreement_.Together(motion, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
   slab.registered = true;
   // The ranks meet after each one: a rank that failed must not leave the others in the next.
   while (Owes(slab)) {
-    agreement_.Together(claim, [&] {
+    agreement_.Together(motion, [&] {
       const CudaDevice::Scope scope(*gpu_);
       slab.registrations.emplace_back(communicators_[slab.registrations.size()], mode_, slab.data,
                                       slab.size, limit_);
