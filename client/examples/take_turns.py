@@ -35,9 +35,9 @@ TIMEOUT = 60.0
 
 
 @contextlib.contextmanager
-def turn(model: Llama, device: torch.device, size: int, job: str) -> Iterator[None]:
-    """Wait for room, and have the model on the device for as long as the room is held."""
-    with commpool.connect() as session, session.claim(size, device, TIMEOUT, job=job):
+def turn(model: Llama, device: torch.device, claim: commpool.Claim) -> Iterator[None]:
+    """Have the model on the device for as long as its room is held."""
+    with claim:
         model.to(device)
         yield
         model.cpu()
@@ -62,8 +62,8 @@ def trainer(rank: int, rendezvous: Path, rounds: int) -> None:
     for round in range(rounds + 1):
         if round > 0:
             samples = {k: t.clone() for k, t in commpool.torch.receive("samples", timeout=TIMEOUT)}
-        with turn(model, device, TRAINER_BYTES, "trainer"):
-            pool.resume(TIMEOUT)
+        # One wait, for both ranks' claims and for the slabs that the pool had.
+        with turn(model, device, pool.claim(TRAINER_BYTES, TIMEOUT)):
             if samples:
                 learn(model, samples["tokens"][rank].to(device), samples["losses"][rank])
                 say(f"round {round:2}: reward {samples['reward']:.2f}, and the losses match")
@@ -104,13 +104,15 @@ def generator(rounds: int) -> None:
     torch.manual_seed(1)
     model = Llama(SHAPE)
     load_weights(model, device)
+    session = commpool.connect()
     for _ in range(rounds):
-        with turn(model, device, GENERATOR_BYTES, "generator"):
+        with turn(model, device, session.claim(GENERATOR_BYTES, device, TIMEOUT, job="generator")):
             samples = generate(model, device)
             commpool.torch.send(
                 "samples", samples, readers=RANKS, bucket_bytes=BUCKET_BYTES, timeout=TIMEOUT
             )
         load_weights(model, device)
+    session.close()
 
 
 def play(role: Callable[..., None], *arguments: object) -> None:

@@ -9,9 +9,9 @@ namespace {
 constexpr Seconds kLeastPartyWait{0.5};
 
 // Returns false if there is none now.
-bool TryForRoom(Slabs& slabs, Bytes size) {
+bool TryForRoom(Slabs& slabs, Room use, Bytes size) {
   try {
-    slabs.ClaimRoom(size, {}, {});
+    slabs.ClaimRoom(use, size, {}, {});
     return true;
   } catch (const Failure& failure) {
     if (failure.code() != Code::kOutOfMemory) throw;
@@ -21,17 +21,17 @@ bool TryForRoom(Slabs& slabs, Bytes size) {
 
 }  // namespace
 
-Admission::Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds timeout)
+Admission::Admission(Slabs& slabs, Agreement& agreement, Room use, Bytes size, Seconds timeout)
     : release_(&slabs) {
   const bool may_wait = timeout > Seconds::zero();
-  const Motion motion{.topic = Topic::kAdmit, .layout = may_wait ? 1U : 0U};
+  const Motion motion{.topic = use == Room::kForSlabs ? Topic::kAdmit : Topic::kClaim, .layout = may_wait ? 1U : 0U};
   const auto holds_memory = [&] {
     slabs.Sweep();
-    return !slabs.all().empty();
+    return use == Room::kForSlabs && !slabs.all().empty();
   };
   if (!agreement.Poll(motion, holds_memory).empty() || !may_wait) {
     agreement.Poll(motion, [&] {
-      slabs.ClaimRoom(size, {}, {});
+      slabs.ClaimRoom(use, size, {}, {});
       return false;
     });
     return;
@@ -45,14 +45,14 @@ Admission::Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds tim
     const auto wait_if_my_turn = [&] {
       const Party party{agreement.local_ranks(), agreement.exchanges()};
       const Seconds least = party.size > 1 ? kLeastPartyWait : Seconds::zero();
-      if (mine == turn) slabs.ClaimRoom(size, party, std::max(countdown.left(), least));
+      if (mine == turn) slabs.ClaimRoom(use, size, party, std::max(countdown.left(), least));
       return false;
     };
     agreement.Poll(motion, wait_if_my_turn, timeout);
     if (turn == highest) return;
 
     const std::vector<int> refused =
-        agreement.Poll(motion, [&] { return mine > turn && !TryForRoom(slabs, size); });
+        agreement.Poll(motion, [&] { return mine > turn && !TryForRoom(slabs, use, size); });
     if (refused.empty()) return;
     turn = highest;
     for (const int rank : refused) turn = std::min(turn, daemons[rank]);

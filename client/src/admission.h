@@ -14,8 +14,8 @@ namespace commpool::client {
 // wait, so a group that finds room everywhere meets three times, however many nodes it spans.
 class Admission {
  public:
-  // Collective. `size` is this rank's. If some rank holds memory already, none of them waits.
-  Admission(Slabs& slabs, Agreement& agreement, Bytes size, Seconds timeout);
+  // Collective. `size` is this rank's. If some rank holds slabs already, none waits for more.
+  Admission(Slabs& slabs, Agreement& agreement, Room use, Bytes size, Seconds timeout);
 
  private:
   struct Releaser {

@@ -46,6 +46,8 @@ struct Agreement::Vote {
         return "suspending";
       case Topic::kResume:
         return "resuming";
+      case Topic::kClaim:
+        return "claiming room";
     }
     return "in a call that this release does not know";
   }

@@ -25,6 +25,7 @@ enum class Topic : std::uint32_t {
   kAdmit = 11,
   kSuspend = 12,
   kResume = 13,
+  kClaim = 14,
 };
 
 // What must be equal on every rank.

@@ -13,6 +13,12 @@
 #include "client/src/session.h"
 #include "commpool/commpool.h"
 
+struct commpool_claim {
+  commpool::client::Birthplace birthplace;
+  std::shared_ptr<commpool::client::Session> session;
+  commpool::client::LeaseId lease;
+};
+
 namespace commpool::client {
 
 // Sets this thread's last error.

@@ -122,6 +122,16 @@ commpool_status commpool_group_resume(commpool_group* group, double timeout) {
   return Guard([&] { Unwrap(group).Resume(Timeout(timeout)); });
 }
 
+commpool_status commpool_group_claim(commpool_group* group, uint64_t size, double timeout,
+                                     commpool_claim** claim) {
+  return Guard([&] {
+    commpool_claim*& out = Require(claim, "claim");
+    auto held = std::make_unique<commpool_claim>(commpool_claim{.session = Unwrap(group).session()});
+    held->lease = Unwrap(group).Claim(size, Timeout(timeout));
+    out = held.release();
+  });
+}
+
 commpool_status commpool_group_rebind(commpool_group* group, commpool_exchange exchange,
                                       void* exchange_context, void* exchange_communicator) {
   return Guard([&] {

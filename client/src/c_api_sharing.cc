@@ -4,12 +4,6 @@
 #include "client/src/receiver.h"
 #include "client/src/sender.h"
 
-struct commpool_claim {
-  commpool::client::Birthplace birthplace;
-  std::shared_ptr<commpool::client::Session> session;
-  commpool::client::LeaseId lease;
-};
-
 namespace commpool::client {
 namespace {
 

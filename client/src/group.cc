@@ -246,6 +246,15 @@ void Group::Resume(Seconds timeout) {
   placement_.Resume(timeout);
 }
 
+LeaseId Group::Claim(Bytes size, Seconds timeout) {
+  CheckSize(size);
+  Lock lock = AwaitOpen();
+  if (!session()) throw Failure(Code::kUnsupported, "a dry run has no pool to claim room in");
+  RefuseInCapture("claim");
+  const Busy busy(*this, lock);
+  return placement_.Claim(size, timeout);
+}
+
 void Group::Rebind(Transport transport) {
   Lock lock = AwaitOpen();
   const Busy busy(*this, lock);

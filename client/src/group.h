@@ -65,6 +65,8 @@ class Group {
   void Unpin(void* stream);
   void Suspend();
   void Resume(Seconds timeout);
+  LeaseId Claim(Bytes size, Seconds timeout);
+  const std::shared_ptr<Session>& session() const { return slabs_.source().session; }
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
     birthplace_.Check();

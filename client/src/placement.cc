@@ -30,7 +30,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   std::optional<Admission> admission;
   if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
       counts_.acquires == acquires_at_trim_) {
-    admission.emplace(slabs_, agreement_, RoundUp(size, slabs_.pool().granularity), timeout);
+    admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity), timeout);
   }
   const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
   std::optional<Range> range = reserved_.Take(span);
@@ -183,9 +183,7 @@ commpool_stats Placement::Stats() const {
   stats.daemon_calls = slabs_.daemon_calls();
   stats.registrations = registrar_.registrations();
   stats.exchanges = agreement_.exchanges();
-  if (parked_) {
-    for (const Parked::Shape& slab : parked_->slabs) stats.suspended_bytes += slab.size;
-  }
+  stats.suspended_bytes = ParkedBytes();
   return stats;
 }
 

@@ -51,6 +51,8 @@ class Placement {
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
   void Resume(Seconds timeout);
+  // The claim is the caller's to release.
+  LeaseId Claim(Bytes size, Seconds timeout);
 
   // All but `struct_size`, and what only the Group knows.
   commpool_stats Stats() const;
@@ -91,6 +93,8 @@ class Placement {
   void CleanUpAfterFailure();
 
   // In placement_turns.cc: taking turns with other processes.
+  Bytes ParkedBytes() const;
+  void Unpark();
   void RefuseIfSuspended(const char* call) const;
 
   Slabs& slabs_;

@@ -1,4 +1,4 @@
-// The part of Placement that gives a pool to another process for a while: suspend and resume.
+// The part of Placement that takes turns with other processes: suspend, resume and claim.
 #include "client/src/admission.h"
 #include "client/src/placement.h"
 
@@ -16,8 +16,8 @@ void Placement::Suspend(const std::function<void()>& check) {
     if (slab->role != Role::kRetired) {
       parked.slabs.push_back({slab->size, slab->role, slab == plan_slab_});
     }
-    slab->discard =
-        true;  // The next user may allocate for itself, where a warm slab is in the way.
+    // The next user may allocate for itself, where a warm slab is in the way.
+    slab->discard = true;
     Retire(*slab);
   }
   try {
@@ -31,15 +31,33 @@ void Placement::Suspend(const std::function<void()>& check) {
 
 void Placement::Resume(Seconds timeout) {
   if (!parked_) return;
+  const Admission admission(slabs_, agreement_, Room::kForSlabs, ParkedBytes(), timeout);
+  Unpark();
+}
+
+// One wait for both: two jobs that each held a claim could wait for their slabs for ever.
+LeaseId Placement::Claim(Bytes size, Seconds timeout) {
+  const Bytes total = RoundUp(size, slabs_.pool().granularity) + ParkedBytes();
+  const Admission admission(slabs_, agreement_, Room::kForCaller, total, timeout);
+  if (parked_) Unpark();
+  return slabs_.TakeRoom();
+}
+
+Bytes Placement::ParkedBytes() const {
+  if (!parked_) return 0;
+  Bytes total = 0;
+  for (const Parked::Shape& shape : parked_->slabs) total += shape.size;
+  return total;
+}
+
+// REQUIRES: an Admission holds the room.
+void Placement::Unpark() {
   const std::vector<Parked::Shape>& shapes = parked_->slabs;
   const auto registers = [&](std::size_t i) { return shapes[i].role != Role::kLoose; };
-  Bytes total = 0;
-  for (const Parked::Shape& shape : shapes) total += shape.size;
 
   // Until all are there and registered, each has no role, and a buffer to keep it from being swept.
   std::vector<Slab*> taken;
   try {
-    const Admission admission(slabs_, agreement_, total, timeout);
     agreement_.Poll({.topic = Topic::kResume, .layout = registrar_.communicators()}, [&] {
       for (std::size_t i = 0; i < shapes.size(); ++i) {
         taken.push_back(&slabs_.Lease(shapes[i].size, registers(i) && registrar_.enabled(), {}));

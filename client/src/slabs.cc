@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "client/src/hash.h"
+
 namespace commpool::client {
 
 Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
@@ -24,11 +26,16 @@ Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
-void Slabs::ClaimRoom(Bytes size, Party party, Seconds timeout) {
+void Slabs::ClaimRoom(Room use, Bytes size, Party party, Seconds timeout) {
   if (size == 0 && party.size == 1) return;
   ++daemon_calls_;
   if (!source_.session) return;
-  room_ = source_.session->Claim(source_.pool.name, size, source_.group, party, timeout);
+  GroupLabel label = source_.group;
+  if (use == Room::kForCaller) {
+    // Without the group's id it is a claim like any other, so the ticket alone names the party.
+    party.ticket = Hash().Add(std::exchange(label.id, 0)).Add(party.ticket).value();
+  }
+  room_ = source_.session->Claim(source_.pool.name, size, label, party, timeout);
 }
 
 void Slabs::ReleaseRoom() noexcept {

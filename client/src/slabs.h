@@ -13,6 +13,9 @@ namespace commpool::client {
 // Who cuts buffers from a slab. A retired slab gives no new ones, and goes back once it is empty.
 enum class Role { kRetired, kLoose, kPlan, kReserved };
 
+// What a group claims room for: its next slabs, or also memory that its caller allocates.
+enum class Room { kForSlabs, kForCaller };
+
 struct Slab {
   // Retired, with no buffer left in it.
   bool spent() const { return role == Role::kRetired && live == 0; }
@@ -56,9 +59,10 @@ class Slabs {
   // They go back even if this fails. REQUIRES: `size` is a multiple of the granularity.
   Slab& Lease(Bytes size, bool to_register, Seconds timeout);
 
-  // Holds room for the next leases, until ReleaseRoom().
-  void ClaimRoom(Bytes size, Party party, Seconds timeout);
+  // Holds room that the next leases draw on, until the rest is released or taken over.
+  void ClaimRoom(Room use, Bytes size, Party party, Seconds timeout);
   void ReleaseRoom() noexcept;
+  LeaseId TakeRoom() { return std::exchange(room_, std::nullopt).value(); }
 
   // Returns once the daemon is there, or throws kUnavailable.
   void AwaitDaemon(Seconds timeout) const {

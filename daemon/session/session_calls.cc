@@ -250,7 +250,7 @@ void SessionCalls::LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease) {
 
 void SessionCalls::ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim) {
   GroupLabel group = FromProto(claim.group());
-  if (group.id == 0) group = {.job = group.job};
+  if (group.id == 0 && group.name.empty()) group = {.job = group.job};
   Ask(id,
       SessionRequest{.session = *session_,
                      .pool = UsablePool(claim.pool()),

@@ -194,10 +194,62 @@ TEST_P(Turns, AWaitingGroupHoldsNothingUntilEveryRankHasRoom) {
   });
 }
 
+TEST_P(Turns, AGroupsClaimComesWithItsSlabsOnEveryRankOrOnNone) {
+  InTwoRanks([&](Trainer& trainer) {
+    Group group = trainer.Open(GetParam());
+    trainer.Connect(group);
+    Step(trainer, group, 10);
+    const Stats before = group.stats();
+    group.Suspend();
+    trainer.rank().Barrier();
+    Claim engine;
+    if (trainer.index() == 1) {  // Beside this, the claims alone would fit, and so would the slabs.
+      engine = trainer.session().Claim((OnGpu() ? 56 : 30) * kMiB, trainer.device().name(), kLong,
+                                       "rollout");
+    }
+    trainer.rank().Barrier();
+    const std::uint64_t size = (trainer.index() + 1) * 4 * kMiB - 1;
+    EXPECT_THAT([&] { std::ignore = group.Claim(size); }, FailsWith(COMMPOOL_OUT_OF_MEMORY));
+    EXPECT_THAT([&] { std::ignore = group.Claim(size, Seconds(2)); },
+                FailsWith(COMMPOOL_TIMEOUT, "job rollout"));
+    trainer.rank().Barrier();
+    EXPECT_EQ(daemon().LeasedBytes(), (OnGpu() ? 56 : 30) * kMiB);
+    EXPECT_EQ(group.stats().suspended_bytes, 20 * kMiB);
+    trainer.rank().Barrier();
+
+    engine.Release();
+    Claim claim = group.Claim(size, kLong);
+    trainer.rank().Barrier();
+    EXPECT_EQ(daemon().LeasedBytes(), (2 * 20 + 4 + 8) * kMiB);
+    EXPECT_EQ(group.stats().registered_bytes, before.registered_bytes);
+    Step(trainer, group, 10);
+    EXPECT_EQ(group.stats().plans, 1);
+    trainer.rank().Barrier();
+    group.Close();
+    trainer.rank().Barrier();
+    EXPECT_EQ(daemon().LeasedBytes(), (4 + 8) * kMiB);
+    trainer.rank().Barrier();
+    claim.Release();
+    trainer.rank().Barrier();
+    EXPECT_EQ(daemon().LeasedBytes(), 0);
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Turns, ::testing::ValuesIn(EachRegistration::Modes()),
                          EachRegistration::Name);
 
 using Claims = Contract;
+
+TEST_F(Claims, OfAGroupFreeAGpusIdleSlabsAsOthersDo) {
+  if (!OnGpu()) GTEST_SKIP() << "the host has room beside its pool";
+  StartDaemon({"--gpu-limit", "80MiB"});
+  Group group = trainer().Open(Registration::kNone);
+  trainer().Acquire(group, 60 * kMiB).Release();
+  group.Trim();
+  EXPECT_THAT(daemon().Ctl({"status", "--json"}), HasSubstr("62914560"));
+  const Claim claim = group.Claim(2 * kMiB);
+  EXPECT_THAT(daemon().Ctl({"status", "--json"}), ::testing::Not(HasSubstr("62914560")));
+}
 
 TEST_F(Claims, HoldRoomWithoutASlabAndPushIdleSlabsOut) {
   StartDaemon({"--host-limit", "80MiB", "--gpu-limit", "80MiB"});

@@ -71,6 +71,8 @@ def train(session, device, communicator):
             group.mark_step()
         group.suspend()
         group.resume(TIMEOUT)
+        group.suspend()
+        group.claim(MiB, TIMEOUT).release()
 
 
 def name(session, device, _communicator):

@@ -186,7 +186,9 @@ def contend(directories, size, way):
     store = dist.group.WORLD.get_group_store()
     # The second job has its ranks on the daemons the other way round.
     pool = commpool.torch.Pool(job, dir=directories[rank in (1, 2)], job=f"job{rank // 2}")
-    if way == "resume":
+    if way == "claim":
+        size //= 2  # The claim is the other half.
+    if way in ("resume", "claim"):
         pool.reserve(size, timeout=60)
         pool.suspend()
     for trial, order in enumerate(itertools.permutations(range(4))):
@@ -199,16 +201,20 @@ def contend(directories, size, way):
             pool.reserve(size, timeout=60)
         elif way == "resume":
             pool.resume(timeout=60)
+        elif way == "claim":
+            claim = pool.claim(size, timeout=60)
         tensor = pool.empty(size, dtype=torch.uint8, timeout=60 if way == "empty" else 0)
         assert store.add(f"inside/{rank // 2}", 1) > 0 == store.add(f"inside/{1 - rank // 2}", 0)
         dist.barrier(job)  # As a collective would, this needs both ranks to have their memory.
         store.add(f"inside/{rank // 2}", -1)
         dist.barrier(job)
         del tensor
-        pool.suspend() if way == "resume" else pool.trim()
+        pool.suspend() if way in ("resume", "claim") else pool.trim()
+        if way == "claim":
+            claim.release()
 
 
-@pytest.mark.parametrize("way", ["reserve", "resume", "empty"])
+@pytest.mark.parametrize("way", ["reserve", "resume", "claim", "empty"])
 @pytest.mark.parametrize("daemons", [1, 2])
 def test_two_jobs_never_deadlock_in_any_order_of_arrival(start_daemon, daemons, way):
     size = 3 * MiB * daemons  # On one daemon, a rank of each job would fit.

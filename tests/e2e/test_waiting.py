@@ -204,7 +204,21 @@ def first_acquire(group, size):
     return group.trim
 
 
-@pytest.mark.parametrize("take", [reserve, first_acquire])
+def claim(group, size):
+    return group.claim(size, LONG).release
+
+
+def claim_and_resume(group, size):
+    """Both jobs' claims would fit together, and leave no room for either's slabs."""
+    if not group.stats().suspended_bytes:
+        group.reserve(size // 3, timeout=LONG)
+        group.suspend()
+    held = group.claim(size * 2 // 3, LONG)
+    assert group.stats().reserved_bytes == size // 3
+    return lambda: (group.suspend(), held.release())
+
+
+@pytest.mark.parametrize("take", [reserve, first_acquire, claim, claim_and_resume])
 @pytest.mark.parametrize("nodes", [1, 2, 3])
 def test_jobs_that_each_need_most_of_the_pools_never_deadlock(start_daemon, threads, nodes, take):
     """Each job has two ranks on each node, in its own order of nodes, and each rank is delayed at
@@ -250,6 +264,48 @@ def test_a_group_waits_at_one_daemon_holding_room_only_at_those_before_it(start_
             for rank in ranks:
                 rank.result()
     assert sorted(held_elsewhere) == [0, 6 * MiB]
+
+
+def test_a_group_that_holds_slabs_waits_for_a_claim_which_ends_with_the_session(
+    daemon, control, session, threads
+):
+    meeting = Meeting(2)
+
+    def open_rank(rank):
+        options = {"rank": rank, "size": 2, "job": "trainer", "exchange": meeting.exchange(rank)}
+        group = session.group("dp", **options)
+        group.reserve(MiB)
+        return group
+
+    groups = list(threads.map(open_rank, range(2)))
+    with session.claim(50 * MiB):
+        claims = [threads.submit(group.claim, 20 * MiB, LONG) for group in groups]
+        await_waiters(control, 2)
+        assert daemon.pool()["leased_bytes"] == 52 * MiB
+    assert not any(claim.result().revoked for claim in claims)
+    leases = control.list("leases", kind="LEASE_KIND_CLAIM")
+    assert sorted((lease.job, lease.group, lease.rank) for lease in leases) == [
+        ("trainer", "dp", rank) for rank in range(2)
+    ]
+    session.close()
+    assert daemon.pool()["leased_bytes"] == 0
+
+
+def test_one_rank_that_claims_while_another_resumes_is_a_mismatch(session, threads):
+    meeting = Meeting(2)
+
+    def rank_main(rank):
+        group = session.group("dp", rank=rank, size=2, exchange=meeting.exchange(rank))
+        group.suspend()
+        with pytest.raises(commpool.RankMismatch, match="rank 1 is claiming room"):
+            group.claim(MiB, LONG) if rank else group.resume(LONG)
+
+    list(threads.map(rank_main, range(2)))
+
+
+def test_a_dry_run_cannot_claim():
+    with pytest.raises(commpool.Unsupported, match="dry run"):
+        commpool.dry_run().claim(MiB)
 
 
 def test_ranks_that_could_never_fit_together_fail_at_once(daemon, session, threads):

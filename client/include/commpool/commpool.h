@@ -232,8 +232,7 @@ typedef struct commpool_stats {
   uint64_t slabs;
   uint64_t deposited_slabs; /* Of `slabs`, those that this process created for the daemon. */
   uint64_t communicators;
-  uint64_t
-      local_ranks; /* How many of the group's ranks share this one's daemon, itself included. */
+  uint64_t local_ranks; /* How many of the ranks share this one's daemon, itself included. */
   /* Counts since the group was opened. */
   uint64_t acquires;
   uint64_t planned_acquires;
@@ -298,9 +297,16 @@ typedef struct commpool_claim commpool_claim;
  * process dies. On a GPU, the pool's idle slabs have been freed when it returns. It creates no CUDA
  * context. `job` is for operators, and may be NULL.
  *
- * Take all that a turn needs in one claim, before any slab: a second claim queues behind others. */
+ * Claim all that a turn needs at once, before any slab: a second claim queues behind others. */
 commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
                                        const char* job, double timeout, commpool_claim** claim);
+
+/* The same for a job of several ranks: each gets its claim on the group's device, or none does, so
+ * two such jobs cannot each hold a part. `size` may differ between ranks. A suspended group waits
+ * for its slabs' room too, and resumes; after a failure it is still suspended. The claim may
+ * outlive the group. Collective. */
+commpool_status commpool_group_claim(commpool_group* group, uint64_t size, double timeout,
+                                     commpool_claim** claim);
 
 /* As commpool_buffer_revoked. */
 commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* revoked);

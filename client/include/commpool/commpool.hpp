@@ -131,6 +131,31 @@ struct GroupOptions {
   Seconds timeout{300};
 };
 
+// Room in a pool, until it is released or destroyed.
+class Claim {
+ public:
+  Claim() = default;
+
+  explicit operator bool() const { return handle_ != nullptr; }
+
+  bool revoked() const {
+    std::int32_t revoked = 0;
+    detail::Check(commpool_claim_revoked(handle_.get(), &revoked));
+    return revoked != 0;
+  }
+
+  // Leaves the Claim empty. Releasing an empty one does nothing.
+  void Release() noexcept { handle_.reset(); }
+
+ private:
+  friend class Group;
+  friend class Session;
+
+  explicit Claim(commpool_claim* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_claim, detail::Deleter<commpool_claim_release>> handle_;
+};
+
 // One rank's slabs on one device. Call Close() on every rank to deregister them. The destructor
 // calls neither NCCL nor the other ranks, so it is safe while an exception unwinds.
 class Group {
@@ -163,6 +188,12 @@ class Group {
   void Suspend() { detail::Check(commpool_group_suspend(handle_.get())); }
   void Resume(Seconds timeout = {}) {
     detail::Check(commpool_group_resume(handle_.get(), timeout.count()));
+  }
+
+  [[nodiscard]] commpool::Claim Claim(std::uint64_t size, Seconds timeout = {}) {
+    commpool_claim* claim = nullptr;
+    detail::Check(commpool_group_claim(handle_.get(), size, timeout.count(), &claim));
+    return commpool::Claim(claim);
   }
 
   void Rebind(Exchange exchange, void* exchange_communicator = nullptr) {
@@ -224,30 +255,6 @@ class Group {
 
   std::unique_ptr<BoundExchange> exchange_;
   std::unique_ptr<commpool_group, detail::Deleter<commpool_group_destroy>> handle_;
-};
-
-// Room in a pool, until it is released or destroyed.
-class Claim {
- public:
-  Claim() = default;
-
-  explicit operator bool() const { return handle_ != nullptr; }
-
-  bool revoked() const {
-    std::int32_t revoked = 0;
-    detail::Check(commpool_claim_revoked(handle_.get(), &revoked));
-    return revoked != 0;
-  }
-
-  // Leaves the Claim empty. Releasing an empty one does nothing.
-  void Release() noexcept { handle_.reset(); }
-
- private:
-  friend class Session;
-
-  explicit Claim(commpool_claim* handle) : handle_(handle) {}
-
-  std::unique_ptr<commpool_claim, detail::Deleter<commpool_claim_release>> handle_;
 };
 
 // One side of a hand-off. Destroying it before Finish() is an error for the readers.

@@ -11,6 +11,7 @@ PyTorch trainers want ``commpool.torch``. This package itself imports neither to
 import atexit
 
 from commpool import _native
+from commpool._claim import Claim
 from commpool._errors import (
     AlreadyExists,
     Error,
@@ -27,7 +28,7 @@ from commpool._errors import (
 from commpool._group import Exchange, Group, dry_run
 from commpool._handoff import Receiver, Sender
 from commpool._native import Buffer
-from commpool._session import Claim, Registration, Session, connect
+from commpool._session import Registration, Session, connect
 from commpool._stats import PlanEntry, Stats
 
 __all__ = [

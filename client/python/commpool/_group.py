@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from commpool import _native
+from commpool._claim import Claim
 from commpool._native import Buffer
 from commpool._stats import PlanEntry, Stats
 
@@ -21,8 +22,9 @@ class Group:
     at the same point, and raises on all of them or on none.
     """
 
-    def __init__(self, handle: _native.Group) -> None:
+    def __init__(self, handle: _native.Group, on_claim: Callable[[Claim], None]) -> None:
         self._handle = handle
+        self._on_claim = on_claim
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
 
     def acquire(self, size: int, *, timeout: float | None = None, stream: int = 0) -> Buffer:
@@ -69,6 +71,16 @@ class Group:
         If it raises, the group is still suspended on every rank, and holds nothing.
         """
         self._handle.resume(timeout or 0.0)
+
+    def claim(self, size: int, timeout: float | None = None) -> Claim:
+        """Like ``Session.claim``, but every rank gets its room or none does. Collective.
+
+        A suspended group waits for its slabs' room too, and resumes. The claim lasts until it is
+        released or the session is closed.
+        """
+        claim = Claim(_native.group_claim(self._handle, size, timeout or 0.0))
+        self._on_claim(claim)
+        return claim
 
     def rebind(self, exchange: Exchange | None = None, *, exchange_communicator: int = 0) -> None:
         """Replace the exchange and forget every communicator, after those have been made again.
@@ -120,4 +132,4 @@ def dry_run(granularity: int = 2 << 20) -> Group:
 
     ``granularity`` is the pool's: 2 MiB on a GPU, the page size on the host.
     """
-    return Group(_native.open_dry_run(granularity))
+    return Group(_native.open_dry_run(granularity), lambda _: None)

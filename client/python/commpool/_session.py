@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
 from commpool import _native
+from commpool._claim import Claim
 from commpool._errors import FailedPrecondition, InvalidArgument, Unavailable
 from commpool._group import Exchange, Group
 from commpool._handoff import Receiver, Sender
@@ -20,34 +21,6 @@ _REGISTRATIONS = {None: 0, "none": 1, "local": 2, "symmetric": 3}
 
 
 _T = TypeVar("_T")
-
-
-class Claim:
-    """Room in a pool. Made by ``Session.claim``, and held until it is released, even if dropped."""
-
-    def __init__(self, handle: object) -> None:
-        self._handle = handle
-        _CLAIMS.add(self)
-
-    @property
-    def revoked(self) -> bool:
-        """Whether an operator has asked for the room back."""
-        return self._handle is not None and _native.claim_revoked(self._handle)
-
-    def release(self) -> None:
-        """Give the room back, once the memory it stood for is free. Twice does nothing."""
-        self._handle = None
-        _CLAIMS.discard(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-
-# The memory that a claim stands for does not go when a variable does, so neither may the claim.
-_CLAIMS: set[Claim] = set()
 
 
 class Session:
@@ -114,7 +87,7 @@ class Session:
             exchange_communicator,
             timeout,
         )
-        group = self._groups[id(handle)] = Group(handle)
+        group = self._groups[id(handle)] = Group(handle, self._holds.add)
         return group
 
     def claim(
@@ -127,8 +100,9 @@ class Session:
     ) -> Claim:
         """Wait up to ``timeout`` seconds for room for memory that the caller allocates itself.
 
-        Take all that a turn needs in one claim, before any slab: a second claim queues behind
-        others. ``job`` is what operators see it under, by default $COMMPOOL_JOB.
+        Claim all that a turn needs at once, before any slab: a second claim queues behind others.
+        The ranks of a job use ``Group.claim``. ``job`` is what operators see it under, by default
+        $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
         claim = Claim(self._call(_native.claim, str(device), size, job, timeout or 0.0))

@@ -8,8 +8,6 @@
 namespace commpool::python {
 namespace {
 
-PyTypeObject* group_type = nullptr;
-
 // Leaves an exception set if it returns false.
 bool RunExchange(const Group& group, std::uint64_t round, std::string_view mine, char* all,
                  std::uint8_t* came, double timeout) {
@@ -200,7 +198,7 @@ PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nul
 PyMethodDef functions[] = {{"export_alias", ExportAlias, METH_VARARGS, nullptr}, {}};
 
 Ref NewGroup() {
-  Ref self(PyType_GenericAlloc(group_type, 0));
+  Ref self(PyType_GenericAlloc(Group::type, 0));
   if (self) Group::Of(self.get()).device = {Device::kCpu, 0};
   return self;
 }
@@ -245,8 +243,8 @@ bool AddGroupType(PyObject* module) {
   PyType_Slot slots[] = {{Py_tp_dealloc, Erase<void*>(Dealloc)}, {Py_tp_methods, methods}, {}};
   PyType_Spec spec = {"commpool._native.Group", sizeof(Group), 0,
                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  group_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
-  return group_type != nullptr && PyModule_AddType(module, group_type) == 0 &&
+  Group::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+  return Group::type != nullptr && PyModule_AddType(module, Group::type) == 0 &&
          PyModule_AddFunctions(module, functions) == 0;
 }
 

@@ -6,6 +6,7 @@
 namespace commpool::python {
 
 struct Group {
+  static inline PyTypeObject* type = nullptr;
   static Group& Of(PyObject* self) { return *reinterpret_cast<Group*>(self); }
 
   PyObject base;

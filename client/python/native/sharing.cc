@@ -1,7 +1,7 @@
 // Claims, named buffers and hand-offs. Their classes are in Python, over the capsules made here.
 #include <typeinfo>
 
-#include "client/python/native/native.h"
+#include "client/python/native/group.h"
 
 namespace commpool::python {
 namespace {
@@ -39,6 +39,17 @@ PyObject* Claim(PyObject* /*module*/, PyObject* args) {
       PyArg_ParseTuple(args, "O&sO&sd", ToSession, &session, &device, ToSize, &size, &job,
                        &timeout) != 0 &&
       Call([&] { return commpool_session_claim(session, device, size, job, timeout, &claim); });
+  return done ? NewCapsule<commpool_claim, commpool_claim_release>(claim) : nullptr;
+}
+
+PyObject* GroupClaim(PyObject* /*module*/, PyObject* args) {
+  PyObject* group = nullptr;
+  std::uint64_t size = 0;
+  double timeout = 0;
+  commpool_claim* claim = nullptr;
+  const bool done =
+      PyArg_ParseTuple(args, "O!O&d", Group::type, &group, ToSize, &size, &timeout) != 0 &&
+      Call([&] { return commpool_group_claim(Group::Of(group).handle, size, timeout, &claim); });
   return done ? NewCapsule<commpool_claim, commpool_claim_release>(claim) : nullptr;
 }
 
@@ -179,6 +190,7 @@ PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
 }
 
 PyMethodDef functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
+                           {"group_claim", GroupClaim, METH_VARARGS, nullptr},
                            {"claim_revoked", ClaimRevoked, METH_O, nullptr},
                            {"create", Create, METH_VARARGS, nullptr},
                            {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},

@@ -181,11 +181,29 @@ class Pool:
         been destroyed, it moves to ``process_group``, or to the default one if it had all ranks.
         A model cannot move: make it again, and pass this pool to ``install``.
         """
+        self._prepare_to_resume(process_group)
+        self._group.resume(timeout)
+
+    def claim(
+        self,
+        size: int,
+        timeout: float | None = None,
+        *,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> commpool.Claim:
+        """Wait for room for ``size`` bytes that this rank allocates itself. Collective.
+
+        Every rank gets its claim or none does, so two jobs cannot each hold a part. A suspended
+        pool resumes in the same wait, as by ``resume``.
+        """
+        self._prepare_to_resume(process_group)
+        return self._group.claim(size, timeout)
+
+    def _prepare_to_resume(self, process_group: dist.ProcessGroup | None) -> None:
         groups = filter(None, [self._process_group, *self._process_groups])
         if process_group is not None or any(map(_internals.is_destroyed, groups)):
             self._rebind(process_group)
         self._add_communicators(create=True)
-        self._group.resume(timeout)
 
     def _rebind(self, group: dist.ProcessGroup | None) -> None:
         """Move to a new process group, and forget those that have been destroyed."""
