@@ -95,6 +95,8 @@ class Ledger {
   // How long a request that has its room may wait for the daemon's own creates and frees. Freeing
   // 100 GiB of host pages takes about 20 s.
   static constexpr std::chrono::seconds kSlabWorkLimit{45};
+  // How many times one session may have one buffer open.
+  static constexpr std::uint32_t kMaxOpens = 65'536;
 
   struct Session {
     Process process;

@@ -154,6 +154,13 @@ bool Ledger::TryOpen(const Lease& request, OpenMode mode) {
     RefuseOpen(request, refusal->code(), refusal->what());
     return true;
   }
+  const auto hold = std::ranges::find(found->holds, request.holder->session, &Hold::session);
+  if (hold != found->holds.end() && hold->count >= kMaxOpens) {
+    RefuseOpen(
+        request, Code::kOutOfMemory,
+        Cat("a session may have one buffer open at most ", kMaxOpens, " times. Release some."));
+    return true;
+  }
   Lease& lease = leases_.at(found->id);
   lease.tainted |= lease.tenant != request.tenant;  // A mapping cannot be taken back.
   AddHold(lease, request.holder->session);

@@ -17,6 +17,17 @@ TEST_F(Names, OpenOnlyOncePublished) {
   EXPECT_EQ(OpenedBy(early), buffer);
 }
 
+TEST_F(Names, OneSessionCanOpenOneBufferOnlySoManyTimes) {
+  const LeaseId buffer = Publish(alice_, "weights");
+  for (std::uint32_t i = 0; i < Ledger::kMaxOpens; ++i) {
+    ledger_.Request(OpenRequest{also_alice_, kHost, "weights"});
+    ledger_.TakeEffects();
+  }
+  EXPECT_THAT(Message(Open(also_alice_, "weights")), HasSubstr("at most 65536 times"));
+  Give(also_alice_, buffer);
+  EXPECT_EQ(OpenedBy(Open(also_alice_, "weights")), buffer);
+}
+
 TEST_F(Names, ThatNeverComeTimeOut) {
   const LeaseId reader = Open(alice_, "weights", 5s);
   Pass(5s);
