@@ -24,7 +24,8 @@ bool TryForRoom(Slabs& slabs, Room use, Bytes size) {
 Admission::Admission(Slabs& slabs, Agreement& agreement, Room use, Bytes size, Seconds timeout)
     : release_(&slabs) {
   const bool may_wait = timeout > Seconds::zero();
-  const Motion motion{.topic = use == Room::kForSlabs ? Topic::kAdmit : Topic::kClaim, .layout = may_wait ? 1U : 0U};
+  const Motion motion{.topic = use == Room::kForSlabs ? Topic::kAdmit : Topic::kClaim,
+                      .layout = may_wait ? 1U : 0U};
   const auto holds_memory = [&] {
     slabs.Sweep();
     return use == Room::kForSlabs && !slabs.all().empty();

@@ -30,7 +30,8 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   std::optional<Admission> admission;
   if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
       counts_.acquires == acquires_at_trim_) {
-    admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity), timeout);
+    admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity),
+                      timeout);
   }
   const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
   std::optional<Range> range = reserved_.Take(span);
@@ -44,9 +45,9 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   }
 
   const Motion motion{.topic = Topic::kAcquire,
-                    .size = size,
-                    .sequence = recorder_.sequence(),
-                    .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
+                      .size = size,
+                      .sequence = recorder_.sequence(),
+                      .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
   const auto find_room = [&] {
     if (!range) range = TakeLoose(span, timeout);
   };

@@ -15,7 +15,8 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
   std::optional<Admission> admission;
   if (timeout > Seconds::zero() && agreement_.connected()) {
     DeregisterSpent();
-    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole, std::exchange(timeout, Seconds::zero()));
+    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole,
+                      std::exchange(timeout, Seconds::zero()));
   }
   Slab& slab = Establish(whole, timeout);
   admission.reset();

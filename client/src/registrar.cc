@@ -40,7 +40,8 @@ bool Registrar::Add(Communicator communicator, std::string name) {
 
 void Registrar::Register(Slab& slab) {
   if (!Owes(slab)) return;
-  const Motion motion{.topic = Topic::kRegister, .size = slab.size, .layout = communicators_.size()};
+  const Motion motion{
+      .topic = Topic::kRegister, .size = slab.size, .layout = communicators_.size()};
   agreement_.Together(motion, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
   slab.registered = true;
   // The ranks meet after each one: a rank that failed must not leave the others in the next.
