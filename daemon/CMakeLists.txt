@@ -8,6 +8,7 @@ find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
+find_package(utf8cpp REQUIRED)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
 
@@ -29,7 +30,7 @@ add_library(commpool_ledger STATIC
   ledger/warm_slabs.cc
   text.cc
   units.cc)
-target_link_libraries(commpool_ledger PUBLIC commpool_common)
+target_link_libraries(commpool_ledger PUBLIC commpool_common PRIVATE utf8cpp)
 
 # All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC

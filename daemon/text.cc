@@ -1,7 +1,9 @@
 #include "daemon/text.h"
 
-#include <array>
-#include <bit>
+#include <utf8.h>
+
+#include <algorithm>
+#include <cctype>
 #include <cstdint>
 #include <iomanip>
 #include <optional>
@@ -19,19 +21,11 @@ struct Character {
 
 // The first character of `text`, which is not empty, or nullopt if it is not UTF-8.
 std::optional<Character> Decode(std::string_view text) {
-  const auto lead = static_cast<std::uint8_t>(text[0]);
-  const auto bytes = static_cast<std::size_t>(std::countl_one(lead));
-  if (bytes == 0) return Character{lead, 1};
-  if (bytes == 1 || bytes > 4 || bytes > text.size()) return std::nullopt;
-  std::uint32_t code = lead & (0x7fU >> bytes);
-  for (const char next : text.substr(1, bytes - 1)) {
-    if ((next & 0xc0) != 0x80) return std::nullopt;
-    code = code << 6 | (next & 0x3f);
-  }
-  constexpr std::array<std::uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  if (code < kSmallest[bytes] || code > 0x10ffff || surrogate) return std::nullopt;
-  return Character{code, bytes};
+  const std::string_view start = text.substr(0, 4);
+  auto end = start.begin();
+  if (utf8::find_invalid(start.begin(), start.end()) == end) return std::nullopt;
+  const std::uint32_t code = utf8::unchecked::next(end);
+  return Character{code, static_cast<std::size_t>(end - start.begin())};
 }
 
 bool IsControl(std::uint32_t code) {
@@ -51,10 +45,8 @@ void CheckLabel(std::string_view what, std::string_view label) {
     throw Failure(Code::kInvalidArgument, what, " is too long: it has ", label.size(),
                   " bytes and the most is ", kMaxLabelBytes);
   }
-  for (std::string_view rest = label; !rest.empty();) {
-    const std::optional<Character> next = Decode(rest);
-    if (!next) throw Failure(Code::kInvalidArgument, what, " ", Quoted(label), " is not UTF-8");
-    rest.remove_prefix(next->bytes);
+  if (!utf8::is_valid(label)) {
+    throw Failure(Code::kInvalidArgument, what, " ", Quoted(label), " is not UTF-8");
   }
 }
 
@@ -77,5 +69,18 @@ std::string Printable(std::string_view text) {
 }
 
 std::string Quoted(std::string_view text) { return Cat('"', Printable(text), '"'); }
+
+std::string_view Trimmed(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+std::string Folded(std::string_view text) {
+  std::string folded;
+  for (const unsigned char letter : Trimmed(text))
+    folded += static_cast<char>(std::tolower(letter));
+  return folded;
+}
 
 }  // namespace commpool::daemon

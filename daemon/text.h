@@ -1,4 +1,5 @@
-// Labels come from other processes, and end up in logs, errors and terminals.
+// Text from outside: labels from other processes, which end up in logs, errors and terminals, and
+// what people type.
 #pragma once
 
 #include <string>
@@ -16,5 +17,10 @@ std::string Printable(std::string_view text);
 
 // Printable(text) in double quotes.
 std::string Quoted(std::string_view text);
+
+// Without the spaces at its ends.
+std::string_view Trimmed(std::string_view text);
+// The same, in lower case.
+std::string Folded(std::string_view text);
 
 }  // namespace commpool::daemon

@@ -1,7 +1,6 @@
 #include "daemon/units.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdint>
 #include <iomanip>
 #include <map>
@@ -71,11 +70,12 @@ std::optional<Bytes> SizeUnit(std::string_view unit) {
   return factor;
 }
 
-Bytes ParseSize(std::string_view text, const char* examples) {
+Bytes ParseSize(std::string_view text) {
   const std::optional<Quantity> quantity = ParseQuantity(text);
   const std::optional<Bytes> unit = quantity ? SizeUnit(quantity->unit) : std::nullopt;
   if (!unit || (*unit == 1 && quantity->fraction != 0)) {
-    throw Failure(Code::kInvalidArgument, Quoted(text), " is not a size: expected ", examples);
+    throw Failure(Code::kInvalidArgument, Quoted(text), " is not a size: expected whole bytes, ",
+                  "a unit as in 512MiB or 1.5G, or a percentage as in 25%");
   }
   const Wide size = quantity->Times(*unit);
   if (size > kMaxSize) {
@@ -115,28 +115,9 @@ std::optional<Wide> Nanoseconds(std::string_view text) {
 
 }  // namespace
 
-std::string_view Trimmed(std::string_view text) {
-  constexpr std::string_view kSpaces = " \t\r";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
-std::string Folded(std::string_view text) {
-  std::string folded;
-  for (const unsigned char letter : Trimmed(text))
-    folded += static_cast<char>(std::tolower(letter));
-  return folded;
-}
-
-Bytes ParseSize(std::string_view text) {
-  return ParseSize(text, "whole bytes, or a unit as in 512MiB or 1.5G");
-}
-
 Bytes ParseLimit(std::string_view text, Bytes total) {
   const std::optional<Quantity> quantity = ParseQuantity(text);
-  if (!quantity || quantity->unit != "%") {
-    return ParseSize(text, "whole bytes, a unit as in 512MiB or 1.5G, or a percentage as in 25%");
-  }
+  if (!quantity || quantity->unit != "%") return ParseSize(text);
   if (quantity->whole > 100 || (quantity->whole == 100 && quantity->fraction != 0)) {
     throw Failure(Code::kInvalidArgument, Quoted(text), " is too large: the most is 100%");
   }
@@ -157,6 +138,15 @@ Duration ParseDuration(std::string_view text) {
     throw Failure(Code::kInvalidArgument, Quoted(text), " is too long: the most is 365d");
   }
   return Duration(static_cast<Duration::rep>(*nanoseconds));
+}
+
+Duration ParseAtLeast(std::string_view text, Duration least) {
+  const Duration duration = ParseDuration(text);
+  if (duration < least) {
+    throw Failure(Code::kInvalidArgument, Quoted(text), " is too short: the least is ",
+                  FormatDuration(least));
+  }
+  return duration;
 }
 
 std::string FormatDuration(Duration duration) {

@@ -17,10 +17,7 @@ std::string CheckedDuration(std::string_view text) {
 }
 
 std::string CheckedTtl(std::string_view text) {
-  if (ParseDuration(text) < kShortestTtl) {
-    throw Failure(Code::kInvalidArgument, Quoted(text), " is too short: the least is ",
-                  FormatDuration(kShortestTtl));
-  }
+  ParseAtLeast(text, kShortestTtl);
   return std::string(text);
 }
 

@@ -1,6 +1,5 @@
 // From the TOML file and the flags to a Config.
 #include <arpa/inet.h>
-#include <fcntl.h>
 
 #include <algorithm>
 #include <charconv>
@@ -10,6 +9,7 @@
 #include "daemon/config/config.h"
 #include "daemon/config/section.h"
 #include "daemon/config/source.h"
+#include "daemon/files.h"
 #include "daemon/text.h"
 
 namespace commpool::daemon {
@@ -32,17 +32,13 @@ Schema MakeSchema() {
 }
 
 std::string ReadText(const fs::path& path) {
-  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text;
-  std::array<char, 4096> chunk{};
-  while (text.size() <= kLargestFile) {
-    const ssize_t size = file ? ::read(file.get(), chunk.data(), chunk.size()) : -1;
-    if (size == 0) return text;
-    if (size < 0) throw Failure(Code::kInvalidArgument, ErrnoFailure(errno, path.native()).what());
-    text.append(chunk.data(), size);
+  const std::optional<std::string> text = ReadFile(path, kLargestFile);
+  if (!text) throw ErrnoFailure(ENOENT, "cannot read ", path.native());
+  if (text->size() > kLargestFile) {
+    throw Failure(Code::kInvalidArgument, path.native(), ": a config file has at most ",
+                  FormatBytes(kLargestFile));
   }
-  throw Failure(Code::kInvalidArgument, path.native(), ": a config file has at most ",
-                FormatBytes(kLargestFile));
+  return *text;
 }
 
 // What to do about a line that is not TOML, where it is a common slip.

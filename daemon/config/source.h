@@ -11,7 +11,7 @@ namespace commpool::daemon {
 struct Config;
 
 struct ConfigSource {
-  // Throws kInvalidArgument if the file cannot be read or is wrong. May block.
+  // Throws Failure if the file cannot be read or is wrong. May block.
   Config Load() const;
 
   std::filesystem::path file;                     // May be empty.

@@ -19,6 +19,8 @@ auto FailsWith(const char* words) {
   return testing::ThrowsMessage<Failure>(testing::HasSubstr(words));
 }
 
+Bytes ParseSize(std::string_view text) { return ParseLimit(text, kMaxSize); }
+
 TEST(Sizes, AreReadAsPeopleTypeThem) {
   EXPECT_EQ(ParseSize("0"), 0);
   EXPECT_EQ(ParseSize("4097"), 4097);
@@ -35,7 +37,7 @@ TEST(Sizes, AreReadAsPeopleTypeThem) {
 
 TEST(Sizes, GarbageIsRefused) {
   for (const char* text : {"", " ", "G", ".", "-1", "+1", "1e9", "0x10", "1.5", "1..5G", "1,5G",
-                           "2GG", "2 G B", "5%"}) {
+                           "2GG", "2 G B", "5%%"}) {
     EXPECT_THAT([&] { ParseSize(text); }, FailsWith("is not a size")) << text;
   }
 }
