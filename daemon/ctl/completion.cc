@@ -111,7 +111,9 @@ std::string Complete(const Grammar& program, const std::vector<std::string>& wor
   if (words.empty()) return "";
   Position position{&program};
   for (std::size_t i = 0; i + 1 < words.size(); ++i) {
-    if (words[i] == "--") return i + 2 == words.size() ? ":commands\n" : ":files\n";
+    if (words[i] == "--" && position.command->name == "run") {
+      return i + 2 == words.size() ? ":commands\n" : ":files\n";
+    }
     position.Take(words[i]);
   }
 

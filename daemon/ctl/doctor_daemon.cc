@@ -37,13 +37,11 @@ std::string AdviceOnClientSocket(const fs::path& dir, Code code) {
                    (dir / "public").native(), ".");
       }
       return "Start commpoold (systemctl start commpoold), name its directory with COMMPOOL_DIR, "
-             "or "
-             "put `commpoolctl run --` before your command. A container needs the daemon's public/ "
-             "mounted.";
+             "or put `commpoolctl run --` before your command. A container needs the daemon's "
+             "public/ mounted.";
     case Code::kUnavailable:
       return "The daemon was killed or crashed. Read its log (journalctl -u commpoold) and start "
-             "it "
-             "again.";
+             "it again.";
     case Code::kPermissionDenied:
       return "Ask the operator to let your user through each directory of that path, and write to "
              "the socket.";

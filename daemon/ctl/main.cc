@@ -54,12 +54,7 @@ void CheckPositive(const std::string& text) {
   }
 }
 
-void CheckInterval(const std::string& text) {
-  if (ParseDuration(text) < kShortestInterval) {
-    throw Failure(Code::kInvalidArgument, Quoted(text), " is too short: the least is ",
-                  FormatDuration(kShortestInterval));
-  }
-}
+void CheckInterval(const std::string& text) { ParseAtLeast(text, kShortestInterval); }
 
 // `choices` is as "a|b|c".
 CLI::Option* OneOf(CLI::Option* option, const std::string& choices) {
@@ -122,8 +117,8 @@ class CommandLine {
       std::cout << Complete(GrammarOf(app_), {argv + 2, end});
       return kDone;
     }
-    // What follows "--" is the command's, and no parser may touch it.
-    char** const dashes = std::find(argv, end, std::string_view("--"));
+    // What follows run's "--" is the command's, and no parser may touch it.
+    char** const dashes = std::find(FindRun(argv, end), end, std::string_view("--"));
     if (const auto exit = ParseCommandLine(app_, static_cast<int>(dashes - argv), argv))
       return *exit;
     if (dashes != end) command_.insert(command_.end(), dashes + 1, end);
@@ -145,9 +140,16 @@ class CommandLine {
  private:
   using Action = std::function<int(const Options&)>;
 
+  // Where the subcommand is, if it is run. Otherwise `end`.
+  static char** FindRun(char** argv, char** end) {
+    char** word = argv + 1;
+    while (word < end && **word == '-') word += *word == std::string_view("--dir") ? 2 : 1;
+    return word < end && *word == std::string_view("run") ? word : end;
+  }
+
   // What CLI11 has no rule for. Null if there is none.
   const char* Mistake(const std::string& command, std::span<char* const> words) const {
-    if ((command == "run") == command_.empty()) {
+    if (command == "run" && command_.empty()) {
       return "a command goes with run: commpoolctl run [flags] -- COMMAND...";
     }
     const bool names_holder =
@@ -155,8 +157,7 @@ class CommandLine {
     const bool by_id = !options_.ids.empty();
     if (command == "revoke" && (by_id ? names_holder || !options_.pools.empty() : !names_holder)) {
       return "revoke takes either ids, or filters with one of --tenant, --job and --pid among "
-             "them. "
-             "For all of a pool's leases, use drain --revoke.";
+             "them. For all of a pool's leases, use drain --revoke.";
     }
     // CLI11 reads it as a list of no pools, which would mean all of them.
     if (command == "drain" &&

@@ -111,6 +111,14 @@ def test_quota_goes_to_each_gpu_unless_told_otherwise_and_is_cleared_everywhere(
     assert cells(daemon.ctl("quota", "list").splitlines()[1]) == ["host", "*", "0 B", "-", "live"]
 
 
+def test_two_dashes_end_the_options_of_any_command(daemon):
+    daemon.ctl("quota", "set", "--pool", "host", "--", "uid:7", "1M")
+    assert quotas(daemon) == [("host", MiB)]
+    assert "cleared" in daemon.ctl("quota", "clear", "--", "uid:7")
+    assert "cordoned" in daemon.ctl("drain", "--", "host")
+    assert daemon.ctl("leases", "--job", "run", "--") == "no leases\n"
+
+
 def test_quota_goes_to_host_where_there_is_no_gpu_and_explains_a_wait(start_daemon):
     daemon = start_daemon("--lease-ttl", "10m", env={"CUDA_VISIBLE_DEVICES": ""})
     with Session(daemon.client_socket) as holder, Session(daemon.client_socket) as waiter:
