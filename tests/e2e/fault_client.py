@@ -21,21 +21,21 @@ TIMEOUT = 20
 class Faults:
     """The control file of tests/support/fault_injector.cc."""
 
-    _CONTROL = struct.Struct("qq48s")
+    _CONTROL = struct.Struct("qq48s48s")
 
     def __init__(self, path):
         with open(path, "a+b") as file:
             file.truncate(self._CONTROL.size)
             self._memory = mmap.mmap(file.fileno(), self._CONTROL.size)
 
-    def arm(self, k, kill=False):
-        self._memory[8:] = self._CONTROL.pack(0, kill, b"")[8:]
+    def arm(self, k, kill=False, only=""):
+        self._memory[8:] = self._CONTROL.pack(0, kill, only.encode(), b"")[8:]
         self._memory[:8] = struct.pack("q", k)
 
     def disarm(self):
         """Returns the name of the call that was hit, if one was."""
         self._memory[:8] = bytes(8)
-        return self._CONTROL.unpack(self._memory)[2].rstrip(b"\0").decode()
+        return self._CONTROL.unpack(self._memory)[-1].rstrip(b"\0").decode()
 
 
 @contextlib.contextmanager
@@ -98,10 +98,10 @@ def hand_off(session, device, _communicator):
     assert notes.result() == [b"a", b"b", b"c"]
 
 
-def run(session, scenario, device, faults, k=0, kill=False):
+def run(session, scenario, device, faults, k=0, kill=False, only=""):
     error = None
     with communicator(device) as handle:
-        faults.arm(k, kill)
+        faults.arm(k, kill, only)
         try:
             globals()[scenario](session, device, handle)
         except commpool.Error as failure:

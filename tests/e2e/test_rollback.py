@@ -3,6 +3,7 @@
 The GPU is the simulated one. fault_client.py has the scenarios."""
 
 import contextlib
+import functools
 import itertools
 import json
 import select
@@ -94,22 +95,28 @@ class Rig:
                 break
         assert error is None
 
-    def fail_each_call(self, attempt):
-        """`attempt(k)` returns the call that it hit and the client's error."""
+    def fail_each_call(self, attempt, names):
+        """`attempt(k, only)` returns the call that it hit and the client's error.
+
+        Threads make their calls in another order each time, so counting them all can step over
+        one. The calls in `names` are therefore also counted by themselves, and must be hit.
+        """
         # If one side of a hand-off fails before they have met, the other waits this out.
         self.start_client(hand_off_timeout=0.3)
         start = self.warm_up()
 
-        def checked(k):
+        def checked(k, only=""):
             for _ in range(10):
-                hit, error = attempt(k)
+                hit, error = attempt(k, only)
                 self.settle(start, (k, hit, error))
                 self.succeed()
                 if hit or not error:
                     return hit
             raise AssertionError(f"with no fault: {error}")
 
-        return each_k(checked)
+        each_k(checked)
+        for name in names:
+            each_k(functools.partial(checked, only=name), expected=[name])
 
     def warm_up(self, with_client=True):
         """Returns the state between scenarios."""
@@ -127,39 +134,36 @@ def rig(tmp_path, scenario, device):
         yield Rig(stack, tmp_path, scenario, device)
 
 
-def each_k(attempt):
+def each_k(attempt, expected=("sendmsg", "recvmsg")):
     """Calls `attempt(k)`, which returns the call that it hit, until k is past the last call."""
-    hits = list(itertools.takewhile(bool, map(attempt, itertools.count(1))))
-    assert {"sendmsg", "recvmsg"} <= set(hits)
-    return hits
+    assert set(expected) <= set(itertools.takewhile(bool, map(attempt, itertools.count(1))))
 
 
 @each_device
 @each_scenario
 def test_the_clients_kth_call_fails(rig, device, scenario):
-    def attempt(k):
-        outcome = rig.ask("run", k=k, **rig.what)
+    def attempt(k, only):
+        outcome = rig.ask("run", k=k, only=only, **rig.what)
         return outcome["hit"], outcome["error"]
 
-    hits = rig.fail_each_call(attempt)
-    if scenario != "connect":
-        assert ("mmap" if device == "cpu" else "cuMemMap") in hits
+    names = [] if scenario == "connect" else ["mmap" if device == "cpu" else "cuMemMap"]
     if (scenario, device) == ("train", "cuda:0"):
-        assert {"ncclCommRegister", "ncclCommDeregister", "cuMemCreate"} <= set(hits)
+        names += ["ncclCommRegister", "ncclCommDeregister", "cuMemCreate"]
+    rig.fail_each_call(attempt, names)
 
 
 @each_device
 @each_scenario
 def test_the_daemons_kth_call_fails(rig, device, scenario):
-    def attempt(k):
-        rig.daemon_faults.arm(k)
+    def attempt(k, only):
+        rig.daemon_faults.arm(k, only=only)
         outcome = rig.ask("run", **rig.what)
         return rig.daemon_faults.disarm(), outcome["error"]
 
-    hits = rig.fail_each_call(attempt)
-    assert "write" in hits  # Of the record.
+    names = ["write"]  # Of the record.
     if scenario != "connect":
-        assert ("memfd_create" if device == "cpu" else "cuMemCreate") in hits
+        names.append("memfd_create" if device == "cpu" else "cuMemCreate")
+    rig.fail_each_call(attempt, names)
 
 
 @each_device

@@ -23,7 +23,8 @@ namespace {
 struct Control {
   std::atomic<std::int64_t> countdown;  // The call that takes it from 1 to 0 is hit.
   std::int64_t kill;
-  std::array<char, 48> hit;  // That call's name.
+  std::array<char, 48> only;  // If not empty, calls of any other name do not count.
+  std::array<char, 48> hit;   // The name of the call that was hit.
 };
 
 Control* control = nullptr;
@@ -42,6 +43,7 @@ bool Armed(bool kill) {
 }
 
 bool Hit(std::string_view name) {
+  if (control->only[0] != '\0' && name != control->only.data()) return false;
   if (control->countdown.fetch_sub(1) != 1) return false;
   name.copy(control->hit.data(), control->hit.size() - 1);
   return true;
