@@ -55,6 +55,13 @@ def options_in(help):
     return set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", help, re.MULTILINE))
 
 
+def defaults_in(help):
+    """By option. There must be some, so that a change in the help's format cannot go unseen."""
+    defaults = dict(re.findall(r"^  (--[\w-]+) \S*=(\S+)", help, re.MULTILINE))
+    assert defaults, help
+    return defaults
+
+
 def every_help(*path):
     """The --help of commpoolctl and of all its commands, by their words."""
     helps = {path: help_of(COMMPOOLCTL, *path)}

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from ctl import defaults_in, help_of
 from harness import COMMPOOLCTL, COMMPOOLD, REPO, GiB, MiB, refused, run, wait_until
 from raw_session import Session
 
@@ -59,8 +60,8 @@ def test_the_sample_changes_nothing_and_shows_the_real_defaults(start_daemon, fi
 
     file.write_text(text)
     assert run(COMMPOOLD, "--config", file, "--check").returncode == 0
-    for flag, default in re.findall(r"--([a-z-]+) [A-Z|]+ \[(.*?)\]", run(COMMPOOLD, "-h").stdout):
-        assert f'\n{flag.replace("-", "_")} = "{default}"\n' in text
+    for flag, default in defaults_in(help_of(COMMPOOLD)).items():
+        assert f'\n{flag[2:].replace("-", "_")} = "{default}"\n' in text
 
 
 @pytest.mark.parametrize("page", ["operating.md", "monitoring.md"])

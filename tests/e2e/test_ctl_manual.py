@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from ctl import Terminal, ask, claim, every_help, help_of, options_in
+from ctl import Terminal, ask, claim, defaults_in, every_help, help_of, options_in
 from harness import BUILD, COMMPOOLCTL, COMMPOOLD, REPO, MiB, run
 from raw_session import Session
 
@@ -61,7 +61,7 @@ def test_man_page_of_commpoolctl_has_exactly_the_commands_and_options_of_its_hel
 def test_man_page_of_commpoold_has_exactly_the_options_and_defaults_of_its_help():
     help, text = help_of(COMMPOOLD), page("commpoold.8")
     assert options_described(text) == options_in(help)
-    for option, default in re.findall(r"^  (--[\w-]+) \S*=(\S+)", help, re.MULTILINE):
+    for option, default in defaults_in(help).items():
         entry = next(part for part in text.split(".TP\n")[1:] if option in part.split("\n")[0])
         assert f"Default: {default}." in entry
 
@@ -79,6 +79,7 @@ def test_man_page_of_the_config_has_exactly_the_daemons_keys_and_their_defaults(
     top, *tables = text.partition(".SH KEYS")[2].partition("\n.SH ")[0].split(".SS ")
     sections = {"": top} | {table.split("\n")[0]: table for table in tables}
     sample = (REPO / "deploy" / "commpool.toml").read_text()
+    assert "Default: " in top
     for header, section in sections.items():
         entries = {entry.split()[1]: entry for entry in section.split(".TP\n")[1:]}
         subtables = set() if header else {name.strip("[]") for name in sections if name}

@@ -271,5 +271,8 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(watched, ask_pro
     for variable in dashboard["templating"]["list"][1:]:
         query, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert label in has_numbers(query)[0]["metric"]
-    for rule in re.findall(r"expr: (.*) [=>]+ [\d.]+\n", (MONITORING / "alerts.yml").read_text()):
+    alerts = (MONITORING / "alerts.yml").read_text()
+    rules = re.findall(r"expr: (.*) [=>]+ [\d.]+\n", alerts)
+    assert len(rules) == alerts.count("alert: ")
+    for rule in rules:
         assert has_numbers(rule), rule
