@@ -10,7 +10,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from harness import CallError, run, wait_until
+from harness import REPO, CallError, run, wait_until
 
 HERE = Path(__file__).parent
 USER, UID = "trainer", 4321
@@ -124,7 +124,7 @@ class Client:
     value if that is an expression. `wrapper` goes before its command."""
 
     def __init__(self, node, python, user=USER, wrapper=""):
-        source = shlex.quote((HERE / "puppet.py").read_text())
+        source = shlex.quote((REPO / "tests/e2e/puppet.py").read_text())
         self._process = node.start(f"exec {wrapper} {python} -c {source}", user)
         self.pid = self("os.getpid()")
 

@@ -1,14 +1,12 @@
 """The real library in a process of its own, which a test can stop, interrupt and kill."""
 
 import json
-import os
 import select
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from harness import CallError
+from harness import CallError, MiB
 
 
 class Client:
@@ -16,14 +14,13 @@ class Client:
 
     def __init__(self, daemon, **env):
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__)],
+            [sys.executable, Path(__file__).with_name("puppet.py")],
             env={**daemon.env, **env},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.pid = self.process.pid
-        self("import commpool; session = commpool.connect()")
+        self.pid = self("os.getpid()")
 
     def __enter__(self):
         return self
@@ -48,26 +45,13 @@ class Client:
             raise CallError(*error)
         return value
 
+    def hold(self, size=MiB):
+        """Acquires `buffer`, and writes "kept" to it."""
+        self(f"buffer = session.group('dp').acquire({size}); memoryview(buffer)[:4] = b'kept'")
+
+    def held(self):
+        return self("bytes(memoryview(buffer)[:4]).decode()")
+
     def kill(self):
         self.process.kill()
         self.process.wait()
-
-
-def _serve():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it ignored.
-    scope = {}
-    for line in sys.stdin:
-        code = json.loads(line)
-        try:
-            program = compile(code, "<test>", "eval")
-        except SyntaxError:
-            program = compile(code, "<test>", "exec")
-        try:
-            answer = eval(program, scope), None
-        except (Exception, KeyboardInterrupt) as error:
-            answer = None, [type(error).__name__, str(error)]
-        os.write(1, json.dumps(answer, default=repr).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    _serve()

@@ -2,7 +2,9 @@ import contextlib
 
 import pytest
 
-from harness import Daemon
+import commpool
+from forked import forking
+from harness import Daemon, wait_until
 
 
 @pytest.fixture
@@ -16,3 +18,18 @@ def start_daemon():
 def daemon(start_daemon):
     """A daemon with the default flags."""
     return start_daemon()
+
+
+@pytest.fixture
+def session(daemon):
+    with commpool.connect(daemon.dir) as session:
+        yield session
+
+
+@pytest.fixture
+def fork(daemon, monkeypatch):
+    """Starts a `Forked`. It and this process both find the daemon, and must leave no lease."""
+    monkeypatch.setenv("COMMPOOL_DIR", str(daemon.dir))
+    with forking(daemon) as fork:
+        yield fork
+        wait_until(lambda: not daemon.leases())

@@ -42,7 +42,7 @@ def claim(session, size, job="", pool="host"):
 
 
 def wait_for_waiters(daemon, count):
-    wait_until(lambda: len(ask(daemon, "waiters")["waiters"]) == count)
+    wait_until(lambda: len(daemon.waiters()) == count)
 
 
 def help_of(*command):

@@ -18,6 +18,7 @@ COMMPOOLCTL = BUILD / "bin" / "commpoolctl"
 SIM = BUILD / "sim"
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+NOBODY = 65534  # A second user's uid.
 
 # grpcurl exits with 64 plus the index in this list.
 GRPC_CODES = [
@@ -206,6 +207,9 @@ class Daemon:
                 targets.append("socket" if target.startswith("socket:") else target)
         return sorted(targets)
 
+    def slab_fds(self):
+        return [fd for fd in self.fds() if "memfd:" in fd]
+
     def ctl(self, *args):
         """Runs commpoolctl, which must succeed, and returns what it printed."""
         done = run(COMMPOOLCTL, "--dir", self.dir, *args)
@@ -220,6 +224,9 @@ class Daemon:
 
     def leases(self):
         return json.loads(self.ctl("leases", "--json"))["leases"]
+
+    def waiters(self):
+        return json.loads(self.ctl("waiters", "--json"))["waiters"]
 
     def states(self):
         """The state of each lease, such as "ACTIVE", by its id."""

@@ -20,7 +20,7 @@ from ctl import (
     is_only_text,
     wait_for_waiters,
 )
-from harness import COMMPOOLCTL, MiB, run
+from harness import COMMPOOLCTL, NOBODY, MiB, run
 from raw_session import Holder, Session, group, message
 
 ME = str(os.getpid())
@@ -264,10 +264,9 @@ def test_missing_daemon_is_a_clear_error(daemon, end):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 def test_user_who_is_no_operator_is_told_so(daemon):
-    program = shutil.copy(
-        COMMPOOLCTL, daemon.dir
-    )  # No other user may be able to read the checkout.
-    done = run(program, "status", env=daemon.env, user=65534)
+    # No other user may be able to read the checkout.
+    program = shutil.copy(COMMPOOLCTL, daemon.dir)
+    done = run(program, "status", env=daemon.env, user=NOBODY)
     assert (done.returncode, done.stdout) == (1, "")
     assert f"no permission to open {daemon.control_socket}" in done.stderr
 

@@ -11,12 +11,11 @@ import threading
 import pytest
 
 from ctl import HOSTILE, is_only_text
-from harness import COMMPOOLCTL, SIM, run
+from harness import COMMPOOLCTL, NOBODY, SIM, run
 from raw_session import Reply
 
 CHECKS = {"client-socket", "control-socket", "permissions", "pid-namespace", "versions"}
 CHECKS |= {"driver", "re-export", "nccl"}
-NOBODY = 65534
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user or a namespace")
 

@@ -12,10 +12,6 @@ def gpus(daemon):
     return [pool["name"] for pool in daemon.pools()[1:]]
 
 
-def slab_fds(daemon):
-    return [fd for fd in daemon.fds() if "memfd:" in fd]
-
-
 def test_each_gpu_has_a_pool_named_by_its_uuid(start_daemon):
     daemon = start_daemon(
         "--gpu-limit", "25%", sim=True, env={"COMMPOOL_SIM_GPU_BYTES": "8589934592"}
@@ -34,8 +30,8 @@ def test_slab_is_exported_without_a_context_and_only_its_fd_is_kept(start_daemon
         session.open_gpu(gpu)
         slab = session.lease(3 * MiB, gpu)
         assert slab.size == daemon.pool(gpu)["leased_bytes"] == 4 * MiB
-        assert slab_fds(daemon) == [os.readlink(f"/proc/self/fd/{slab.fd}")]
-    wait_until(lambda: slab_fds(daemon) == [])
+        assert daemon.slab_fds() == [os.readlink(f"/proc/self/fd/{slab.fd}")]
+    wait_until(lambda: daemon.slab_fds() == [])
     calls = [line.split()[1] for line in trace.read_text().splitlines()]
     assert calls[-3:] == ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemRelease"]
     assert [call for call in calls if "Ctx" in call] == []
@@ -84,17 +80,17 @@ def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon)
         session.call(release_slabs={"slabs": [{"lease_id": made.id}]})
         slab = session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT")
         assert slab.fd is None
-        assert slab_fds(daemon) == []  # The warm slab has made way.
+        assert daemon.slab_fds() == []  # The warm slab has made way.
 
         session.call([made.fd], deposit_slab={"lease_id": slab.id})
         with refused("FAILED_PRECONDITION", "already has its slab"):
             session.call([made.fd], deposit_slab={"lease_id": slab.id})
         assert daemon.leases()[0]["origin"] == "SLAB_ORIGIN_CLIENT"
-        wait_until(lambda: slab_fds(daemon) == [os.readlink(f"/proc/self/fd/{made.fd}")])
+        wait_until(lambda: daemon.slab_fds() == [os.readlink(f"/proc/self/fd/{made.fd}")])
 
         session.release(slab)
         session.release(session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT"))  # No deposit.
-        wait_until(lambda: slab_fds(daemon) == [] and daemon.pool(gpu)["idle_bytes"] == 0)
+        wait_until(lambda: daemon.slab_fds() == [] and daemon.pool(gpu)["idle_bytes"] == 0)
 
 
 def test_warm_slabs_give_way_when_the_driver_is_out_of_memory(start_daemon):
@@ -117,5 +113,5 @@ def test_driver_failure_is_reported_and_leaves_nothing(start_daemon, call):
     before = daemon.pools()
     with refused("INTERNAL", call):
         daemon.grpcurl("AcquireLease", request)
-    assert (daemon.pools(), slab_fds(daemon)) == (before, [])
+    assert (daemon.pools(), daemon.slab_fds()) == (before, [])
     assert daemon.grpcurl("AcquireLease", request)["sizeBytes"] == str(2 * MiB)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import BUILD, MiB, refused, run, wait_until
+from harness import BUILD, NOBODY, MiB, refused, run, wait_until
 from raw_session import Holder, Request, Session, group
 
 
@@ -58,12 +58,12 @@ def test_released_slab_is_kept_warm_for_its_tenant(daemon):
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 def test_another_user_gets_the_room_of_a_warm_slab_but_not_its_data(start_daemon):
     daemon = start_daemon("--host-limit", "1M")
-    with Session(daemon.client_socket) as mine, Holder(daemon.client_socket, uid=65534) as theirs:
+    with Session(daemon.client_socket) as mine, Holder(daemon.client_socket, uid=NOBODY) as theirs:
         slab = mine.lease(MiB)
         write(mine, slab, b"mine")
         mine.release(slab)
         assert theirs.do(read, theirs.lease(MiB), 4) == bytes(4)
-        assert daemon.leases()[0]["tenant"].split("/")[0] == "uid:65534"
+        assert daemon.leases()[0]["tenant"].split("/")[0] == f"uid:{NOBODY}"
 
 
 @pytest.mark.parametrize("warm_for", ["0", "200ms"])

@@ -4,17 +4,10 @@ import functools
 
 import pytest
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
-from llama import Llama
 from ranks import run_ranks
-from training import TINY, batches, compare_with_stock, outcome, plain_steps
-
-
-def ddp_model(**options):
-    torch.manual_seed(0)
-    return DistributedDataParallel(Llama(TINY), bucket_cap_mb=0.02, **options)
+from training import batches, compare_with_stock, ddp_model, outcome, plain_steps
 
 
 def accumulating(model):

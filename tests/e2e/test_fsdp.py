@@ -14,10 +14,14 @@ import commpool.torch
 from commpool.torch._dlpack import borrow
 from harness import BUILD, COMMPOOLCTL, REPO, run, wait_until
 from ranks import run_ranks
-from training import TINY, batches, compare_with_stock, new_model, outcome, plain_steps
-
-# Two gathers and a reduce-scatter for each block; the root stays gathered for the backward pass.
-BUFFERS_IN_A_STEP = 3 * TINY.layers + 2
+from training import (
+    BUFFERS_IN_A_STEP,
+    batches,
+    compare_with_stock,
+    new_model,
+    outcome,
+    plain_steps,
+)
 
 
 def bf16_model():

@@ -7,6 +7,7 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
+from control import Control
 from ctl import LONG_WAIT, claim, wait_for_waiters
 from harness import Daemon, MiB
 from raw_session import Holder, Session, group, message
@@ -23,14 +24,12 @@ FILTERS = [(method, name) for method in LISTS for name in fields_of(method) if "
 
 
 class Api:
-    def __init__(self, channel):
-        self._channel = channel
+    def __init__(self, control):
+        self._control = control
 
     def page(self, method, **request):
         """Its items, less what changes by itself, and the next token."""
-        call = self._channel.unary_unary(f"/{SERVICE.full_name}/{method}")
-        reply = call(message(f"{method}Request")(**request).SerializeToString(), timeout=30)
-        response = message(f"{method}Response").FromString(reply)
+        response = self._control.call(method, f"{method}Response", **request)
         moving = {"ttl_remaining", "waited", "timeout_remaining", "explanation"}
         items = [
             json_format.MessageToDict(item, preserving_proto_field_name=True)
@@ -73,7 +72,7 @@ def api():
         for pair in (("uid:1", "uid:2"), ("uid:2", "uid:3"), ("uid:1", "uid:4")):
             daemon.ctl("share", "add", *pair)
         daemon.ctl("drain", spare)
-        yield Api(stack.enter_context(grpc.insecure_channel(daemon.address)))
+        yield Api(stack.enter_context(Control(daemon)))
 
 
 def values_of(method, item, name):

@@ -15,12 +15,10 @@ import pytest
 
 import commpool
 from control import Control
-from harness import MiB, refused, wait_until
+from harness import NOBODY, MiB, refused, wait_until
 from raw_session import Holder, Session, Slab
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user, and cgroups")
-
-NOBODY = 65534
 
 
 def own_cgroup(controller):

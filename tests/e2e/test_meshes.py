@@ -18,9 +18,7 @@ from harness import COMMPOOLCTL, run
 from llama import Llama, shard
 from ranks import run_ranks
 from settling import prefetch, settles
-from training import TINY, batches, new_model, outcome, plain_steps
-
-BUFFERS_IN_A_STEP = 3 * TINY.layers + 2
+from training import BUFFERS_IN_A_STEP, TINY, batches, new_model, outcome, plain_steps
 
 
 @functools.cache  # So that the stock model and ours share their process groups.

@@ -13,12 +13,6 @@ from control import Control
 from harness import MiB, wait_until
 
 
-@pytest.fixture
-def session(daemon):
-    with commpool.connect(daemon.dir) as session:
-        yield session
-
-
 def publish(session, name="weights", data=b"seven", **options):
     buffer = session.create(name, len(data), **options)
     memoryview(buffer)[:] = data

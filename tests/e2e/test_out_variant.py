@@ -13,7 +13,7 @@ from commpool.torch import _internals, all_gather_in_place
 from harness import wait_until
 from ranks import run_ranks
 from settling import settles
-from training import TINY, bits, new_model, plain_steps
+from training import BUFFERS_IN_A_STEP, bits, new_model, plain_steps
 
 functional = torch.ops._c10d_functional
 ROWS, WIDTH = 2 * 16, 64
@@ -187,4 +187,4 @@ def training_compiled(whole_model):
 @pytest.mark.parametrize("whole_model", [False, True], ids=["each_block", "whole_model"])
 def test_a_compiled_model_trains_as_stock(daemon, whole_model):
     for stats in run_ranks(daemon, 2, training_compiled, whole_model):
-        assert (stats.steps, stats.plans, len(stats.plan)) == (4, 1, 3 * TINY.layers + 2)
+        assert (stats.steps, stats.plans, len(stats.plan)) == (4, 1, BUFFERS_IN_A_STEP)

@@ -16,12 +16,6 @@ from harness import BUILD, MiB, run, wait_until
 LIBRARY = BUILD / "lib" / "libcommpool.so"
 
 
-@pytest.fixture
-def session(daemon):
-    with commpool.connect(daemon.dir) as session:
-        yield session
-
-
 def leased(daemon):
     return daemon.pool()["leased_bytes"]
 
@@ -170,14 +164,6 @@ def test_the_library_needs_only_the_c_and_cpp_runtimes():
     needed = re.findall(r"\(NEEDED\).*\[(.*?)\.so", run("readelf", "-d", LIBRARY).stdout)
     assert "libc" in needed
     assert set(needed) <= {"libc", "libm", "libstdc++", "libgcc_s", "ld-linux-x86-64"}
-
-
-def test_the_library_exports_exactly_what_its_header_declares():
-    header = (Path(__file__).parents[2] / "client/include/commpool/commpool.h").read_text()
-    declared = set(re.findall(r"^[a-z].*?\b(commpool_\w+)\(", header, re.MULTILINE))
-    exported = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", LIBRARY).stdout
-    assert "commpool_connect" in declared
-    assert set(exported.split()) == declared
 
 
 def test_the_package_imports_neither_torch_nor_grpcio():

@@ -16,13 +16,6 @@ from harness import Daemon, MiB, refused, run, stopped, wait_until
 
 ENDS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
 
-HOLD = f"buffer = session.group('dp').acquire({MiB}); memoryview(buffer)[:4] = b'kept'"
-HELD = "bytes(memoryview(buffer)[:4]).decode()"
-
-
-def waiters(daemon):
-    return daemon.grpcurl("ListWaiters")["waiters"]
-
 
 def lasting(leases):
     return [{**lease, "ttl_remaining": None} for lease in leases]
@@ -51,7 +44,7 @@ def test_every_kind_of_lease_is_the_same_afterwards(daemon, how):
 def test_stopped_holder_is_counted_before_any_grant_and_comes_back_to_its_data(start_daemon, how):
     daemon = start_daemon("--host-limit", "1M", "--lease-ttl", "1s")
     with Client(daemon) as holder:
-        holder(HOLD)
+        holder.hold()
         (lease,) = daemon.states()
         with stopped(holder.pid):
             for _ in range(2):  # The second daemon passes on what it was never told.
@@ -60,7 +53,7 @@ def test_stopped_holder_is_counted_before_any_grant_and_comes_back_to_its_data(s
                     commpool.connect(daemon.dir).claim(1)
             wait_until(lambda: daemon.states() == {lease: "EXPIRED"})
         wait_until(lambda: daemon.states() == {lease: "ACTIVE"})
-        assert holder(HELD) == "kept"
+        assert holder.held() == "kept"
         holder("session.close()")
         assert daemon.leases() == []
 
@@ -68,8 +61,8 @@ def test_stopped_holder_is_counted_before_any_grant_and_comes_back_to_its_data(s
 @pytest.mark.parametrize("reaped", [True, False], ids=["reaped", "zombie"])
 def test_holder_that_died_in_the_gap_holds_nothing(daemon, reaped):
     with Client(daemon) as doomed, Client(daemon) as survivor:
-        doomed(HOLD)
-        survivor(HOLD)
+        doomed.hold()
+        survivor.hold()
         with daemon.away():
             doomed.process.kill()
             os.waitid(os.P_PID, doomed.pid, os.WEXITED | os.WNOWAIT)
@@ -80,7 +73,7 @@ def test_holder_that_died_in_the_gap_holds_nothing(daemon, reaped):
 
 def test_holder_that_dies_before_it_has_reconnected_holds_nothing(daemon):
     with Client(daemon) as holder:
-        holder(HOLD)
+        holder.hold()
         with stopped(holder.pid):
             daemon.restart()
             assert daemon.pool()["leased_bytes"] == MiB
@@ -91,8 +84,8 @@ def test_holder_that_dies_before_it_has_reconnected_holds_nothing(daemon):
 def reuse_a_holders_pid():
     assert os.getpid() == 1, "this sets the next pid, so it needs a PID namespace of its own"
     with Daemon() as daemon, Client(daemon) as holder, Client(daemon) as control:
-        holder(HOLD)
-        control(HOLD)
+        holder.hold()
+        control.hold()
         daemon.end()
         holder.kill()
         with stopped(control.pid):
@@ -135,7 +128,7 @@ def test_what_was_let_go_in_the_gap_is_free_afterwards(daemon, how):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "stopped"])
 def test_session_closed_in_the_gap_holds_nothing_though_its_process_lives(daemon, how):
     with Client(daemon) as client:
-        client(HOLD)
+        client.hold()
         with daemon.away(how):
             client("session.close(); del buffer")
         wait_until(lambda: daemon.leases() == [])
@@ -183,9 +176,9 @@ def test_waiters_and_openers_wait_on_across_the_gap(start_daemon, how):
             threads.submit(session.create, "mine", MiB, timeout=30),
             threads.submit(session.open, "weights", timeout=30),
         ]
-        wait_until(lambda: len(waiters(daemon)) == 4)
+        wait_until(lambda: len(daemon.waiters()) == 4)
         daemon.restart(how)
-        wait_until(lambda: len(waiters(daemon)) == 4)
+        wait_until(lambda: len(daemon.waiters()) == 4)
         assert not any(wait.done() for wait in waits)
         holder("memoryview(draft)[:4] = b'kept'; draft.publish(); room.release()")
         *_, opened = [wait.result() for wait in waits]
@@ -230,12 +223,12 @@ def test_revocations_quotas_shares_and_drains_last(daemon):
 
 def test_new_daemon_with_a_lower_limit_takes_nothing_and_grants_nothing(daemon):
     with Client(daemon) as holder:
-        holder(HOLD)
+        holder.hold()
         daemon.end(signal.SIGTERM)
         daemon.start("--host-limit", "512K")
         with refused("OutOfMemory"):
             holder("session.claim(1)")
-        assert (holder(HELD), daemon.pool()["leased_bytes"]) == ("kept", MiB)
+        assert (holder.held(), daemon.pool()["leased_bytes"]) == ("kept", MiB)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "stopped"])
@@ -267,6 +260,6 @@ def test_call_waits_out_its_timeout_and_then_raises_unavailable(start_daemon, ho
             assert min(threads.map(waited, calls)) > 0.99
         # A stopped daemon now grants what nobody wants any more.
         session.claim(1).release()
-        wait_until(lambda: daemon.leases() == [] and waiters(daemon) == [])
+        wait_until(lambda: daemon.leases() == [] and daemon.waiters() == [])
         parked.resume()
         group.acquire(MiB).release()

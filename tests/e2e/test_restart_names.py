@@ -102,7 +102,7 @@ def test_opener_waits_for_a_stopped_holder_to_hand_the_buffer_back(daemon):
         with stopped(writer.pid):
             daemon.restart()
             opened = threads.submit(read, daemon, timeout=30)
-            (waiter,) = wait_until(lambda: daemon.grpcurl("ListWaiters")["waiters"])
+            (waiter,) = wait_until(daemon.waiters)
             assert "handed its slab back" in waiter["explanation"]
         assert opened.result() == b"kept"
 
@@ -163,7 +163,7 @@ def test_stored_fd_that_the_record_does_not_vouch_for_is_dropped(store, start_da
             os.dup2(impostor.fileno(), *store.fds().values(), inheritable=False)
     store.start(daemon)
     assert (store.fds(), daemon.leases()) == ({}, [])
-    wait_until(lambda: not any("memfd:" in fd for fd in daemon.fds()))
+    wait_until(lambda: not daemon.slab_fds())
 
 
 PARCELS = [bytes([number]) * (48 * KiB) for number in range(12)]
@@ -211,7 +211,7 @@ def test_handoff_that_is_waiting_for_readers_gets_them_from_the_new_daemon(daemo
 def test_reader_that_is_waiting_for_a_sender_finds_it_through_the_new_daemon(daemon):
     with ThreadPoolExecutor() as threads:
         received = threads.submit(receive, daemon)
-        wait_until(lambda: daemon.grpcurl("ListWaiters")["waiters"])
+        wait_until(daemon.waiters)
         daemon.restart()
         send(daemon)
         assert received.result() == PARCELS

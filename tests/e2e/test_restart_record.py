@@ -8,9 +8,6 @@ import commpool
 from client_process import Client
 from harness import MiB, refused, stopped, wait_until
 
-HOLD = "buffer = session.group('dp').acquire({}); memoryview(buffer)[:4] = b'kept'"
-HELD = "bytes(memoryview(buffer)[:4]).decode()"
-
 
 def tear(record, _):
     record.write_bytes(record.read_bytes()[:-5])
@@ -38,9 +35,9 @@ def test_what_the_record_has_lost_is_counted_again_once_its_holder_reconnects(da
     spoil, remembered = SPOILERS[how]
     record = daemon.dir / "record"
     with Client(daemon) as first, Client(daemon) as second:
-        first(HOLD.format(MiB))
+        first.hold(MiB)
         second_begins = record.stat().st_size
-        second(HOLD.format(2 * MiB))
+        second.hold(2 * MiB)
         with stopped(first.pid), stopped(second.pid):
             with daemon.away():
                 spoil(record, second_begins)
@@ -52,7 +49,7 @@ def test_what_the_record_has_lost_is_counted_again_once_its_holder_reconnects(da
         with stopped(first.pid), stopped(second.pid):
             daemon.restart()
             assert daemon.pool()["leased_bytes"] == 3 * MiB
-        assert first(HELD) == second(HELD) == "kept"
+        assert first.held() == second.held() == "kept"
         second("buffer.release(); del buffer")
         first.kill()
         wait_until(lambda: daemon.leases() == [])
@@ -79,7 +76,7 @@ def test_id_that_is_given_out_again_is_not_mistaken_for_the_old_lease(daemon):
 def test_lost_lease_whose_room_has_been_given_away_is_counted_once_there_is_room(start_daemon):
     daemon = start_daemon("--host-limit", "1M", "--lease-ttl", "1s")
     with Client(daemon) as holder:
-        holder(HOLD.format(MiB))
+        holder.hold(MiB)
         with stopped(holder.pid):
             with daemon.away():
                 (daemon.dir / "record").unlink()
@@ -88,7 +85,7 @@ def test_lost_lease_whose_room_has_been_given_away_is_counted_once_there_is_room
         with newcomer, refused("OutOfMemory"):
             holder("session.claim(1)")
         wait_until(lambda: [each["holders"] for each in daemon.leases()] == [[{"pid": holder.pid}]])
-        assert holder(HELD) == "kept"
+        assert holder.held() == "kept"
 
 
 def test_draft_that_the_record_has_lost_cannot_be_published(daemon):
@@ -121,7 +118,7 @@ def test_nothing_is_granted_while_the_record_cannot_be_written(daemon):
 
 def test_daemon_that_cannot_write_the_record_does_not_start_and_leaves_it_whole(daemon):
     with Client(daemon) as holder:
-        holder(HOLD.format(MiB))
+        holder.hold(MiB)
         with stopped(holder.pid):
             with daemon.away():
                 (daemon.dir / "record.new").mkdir()

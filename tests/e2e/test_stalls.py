@@ -19,10 +19,6 @@ from raw_session import Holder, Session, group
 STUCK = 12 * KiB
 
 
-def slab_fds(daemon):
-    return [fd for fd in daemon.fds() if "memfd:" in fd]
-
-
 def serves_others(daemon):
     """A slab is created, granted and freed, and an operator sees it go."""
     before = daemon.pool()["idle_bytes"]
@@ -59,7 +55,7 @@ def test_blocked_frees_delay_nobody_else(start_daemon, count):
             wait_until(lambda: blocked() == count)
             serves_others(daemon)
             assert daemon.pool()["idle_bytes"] == count * STUCK
-        wait_until(lambda: daemon.pool()["idle_bytes"] == 0 and slab_fds(daemon) == [])
+        wait_until(lambda: daemon.pool()["idle_bytes"] == 0 and daemon.slab_fds() == [])
         wait_until(lambda: threads_of(daemon) < 50)
 
 
@@ -105,7 +101,7 @@ def test_in_a_nearly_full_pool_a_blocked_create_keeps_only_its_own_bytes(start_d
             other.ask(8 * MiB)
             assert other.revoked() == []  # The slab may yet come to exist, so this one waits.
         assert other.grant().size == 8 * MiB
-        assert len(slab_fds(daemon)) == 1
+        assert len(daemon.slab_fds()) == 1
 
 
 def test_it_exits_with_a_create_and_a_free_blocked_and_the_next_daemon_takes_over(start_daemon):
@@ -197,17 +193,13 @@ def interrupt(client):
 @pytest.mark.parametrize("call", WAITS)
 def test_ctrl_c_ends_a_wait_and_leaves_no_waiter(start_daemon, call):
     daemon = start_daemon("--host-limit", "1M")
-
-    def waiters():
-        return daemon.grpcurl("ListWaiters")["waiters"]
-
     with Client(daemon) as client, commpool.connect(daemon.dir) as other:
         client("parked = session.group('parked'); parked.reserve(1); parked.suspend()")
         with other.claim(MiB):
             client.begin(WAITS[call])
-            wait_until(waiters)
+            wait_until(daemon.waiters)
             interrupt(client)
-            wait_until(lambda: waiters() == [])
+            wait_until(lambda: daemon.waiters() == [])
         assert daemon.leases() == []
         client(f"session.claim({MiB})")
 

@@ -12,8 +12,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import commpool
 from commpool.torch import receive, send
-from forked import forking
-from harness import KiB, MiB, wait_until
+from harness import KiB, MiB
 from llama import Llama
 from ranks import context, run_ranks
 from training import TINY, new_model
@@ -23,14 +22,6 @@ QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quin
 DTYPES = sorted(
     {x for x in vars(torch).values() if isinstance(x, torch.dtype)} - QUANTIZED, key=str
 )
-
-
-@pytest.fixture
-def fork(daemon, monkeypatch):
-    monkeypatch.setenv("COMMPOOL_DIR", str(daemon.dir))
-    with forking(daemon) as fork:
-        yield fork
-        wait_until(lambda: not daemon.leases())
 
 
 def noise(*shape, dtype=torch.float32):

@@ -16,20 +16,12 @@ from torch.utils.data import DataLoader
 
 import commpool
 from commpool.torch import receive, send
-from forked import die, forking
+from forked import die
 from harness import KiB, MiB, wait_until
 from ranks import context
 
 BUCKET = 64 * KiB
 COUNT = 12
-
-
-@pytest.fixture
-def fork(daemon, monkeypatch):
-    monkeypatch.setenv("COMMPOOL_DIR", str(daemon.dir))
-    with forking(daemon) as fork:
-        yield fork
-    wait_until(lambda: not daemon.leases())
 
 
 def bucketfuls(count=COUNT, first=0):
@@ -55,10 +47,6 @@ def fails(error, function, *arguments, **options):
     return str(raised.value)
 
 
-def waiting_for_names(daemon):
-    return len(daemon.grpcurl("ListWaiters")["waiters"])
-
-
 def keep_all(**options):
     kept = []
     with pytest.raises(commpool.Error) as raised:
@@ -70,7 +58,7 @@ def keep_all(**options):
 
 def test_a_reader_that_keeps_tensors_keeps_right_data_and_both_sides_are_told_why(daemon, fork):
     keeper, other = fork(keep_all), fork(fails, commpool.Unavailable, read_all)
-    wait_until(lambda: waiting_for_names(daemon) == 2, 60)
+    wait_until(lambda: len(daemon.waiters()) == 2, 60)
     with pytest.raises(commpool.Timeout, match=f"pid {keeper.pid} still holds .* must copy"):
         send_all(readers=2, timeout=2)
     kept, kind, message = keeper.result()

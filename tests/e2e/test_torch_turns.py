@@ -8,18 +8,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
 from harness import MiB
-from llama import Llama
 from ranks import run_ranks
-from training import TINY, new_model, outcome, plain_steps
-
-
-def ddp_model():
-    torch.manual_seed(0)
-    return DistributedDataParallel(Llama(TINY), bucket_cap_mb=0.02)
+from training import ddp_model, new_model, outcome, plain_steps
 
 
 def take_a_break(pool):

@@ -11,23 +11,16 @@ import pytest
 
 import commpool
 from control import Control
-from harness import MiB, refused, wait_until
+from harness import NOBODY, MiB, refused, wait_until
 from raw_session import Holder
 
 LONG = 60
-NOBODY = 65534
 second_user = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 
 
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon("--host-limit", "80MiB")
-
-
-@pytest.fixture
-def session(daemon):
-    with commpool.connect(daemon.dir) as session:
-        yield session
 
 
 @pytest.fixture

@@ -3,18 +3,26 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
 from llama import Llama, Shape, shard
 
 # No length divides by 4, so that FSDP2 pads.
 TINY = Shape(vocabulary=67, width=18, hidden=41, layers=3, heads=3, key_heads=1)
+# Two gathers and a reduce-scatter for each block; the root stays gathered for the backward pass.
+BUFFERS_IN_A_STEP = 3 * TINY.layers + 2
 
 
 def new_model(seed=0, **options):
     torch.manual_seed(seed)
     options.setdefault("mesh", init_device_mesh("cpu", (dist.get_world_size(),)))
     return shard(Llama(TINY), **options)
+
+
+def ddp_model(**options):
+    torch.manual_seed(0)
+    return DistributedDataParallel(Llama(TINY), bucket_cap_mb=0.02, **options)
 
 
 def batches():

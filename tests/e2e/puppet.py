@@ -1,11 +1,13 @@
-"""What node.Client runs: code comes in, and values or errors go out, as lines of JSON."""
+"""A client that a test drives: code comes in, and values or errors go out, as lines of JSON."""
 
 import json
 import os
+import signal
 import sys
 
 import commpool
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it ignored.
 names = {"os": os, "commpool": commpool, "session": commpool.connect()}
 for line in sys.stdin:
     code = json.loads(line)
@@ -15,7 +17,7 @@ for line in sys.stdin:
         program = compile(code, "<test>", "exec")
     try:
         answer = eval(program, names), None
-    except commpool.Error as error:
+    except (Exception, KeyboardInterrupt) as error:
         answer = None, (type(error).__name__, str(error))
     print(json.dumps(answer, default=repr), flush=True)
-os._exit(0)
+os._exit(0)  # Without giving anything back.
