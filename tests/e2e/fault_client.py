@@ -43,17 +43,12 @@ def communicator(device):
     if device == "cpu":
         yield None
         return
+    # Not at the top: test_rollback.py imports this module where there is no driver.
+    from communicators import join, leave, new_id
 
-    class Id(ctypes.Structure):
-        _fields_ = (("bytes", ctypes.c_char * 128),)
-
-    cuda, nccl = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libnccl.so.2")
-    context, id, handle = ctypes.c_void_p(), Id(), ctypes.c_void_p()
-    assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-    assert cuda.cuCtxSetCurrent(context) == nccl.ncclGetUniqueId(ctypes.byref(id)) == 0
-    assert nccl.ncclCommInitRankConfig(ctypes.byref(handle), 1, id, 0, None) == 0
-    yield handle.value
-    assert nccl.ncclCommAbort(handle) == cuda.cuDevicePrimaryCtxRelease_v2(0) == 0
+    handle = join(new_id(), rank=0, size=1)
+    yield handle
+    leave(handle)
 
 
 def connect(_session, device, _communicator):

@@ -8,23 +8,10 @@ from client_process import Client
 from harness import MiB, refused, stopped, wait_until
 
 SETUP = """
-import ctypes, simulated
+import simulated
+from communicators import join, new_id
 driver = simulated.Driver()
 stream = driver.new_stream()
-nccl = ctypes.CDLL("libnccl.so.2")
-
-class Id(ctypes.Structure):
-    _fields_ = [("bytes", ctypes.c_char * 128)]
-
-def new_id():
-    id = Id()
-    assert nccl.ncclGetUniqueId(ctypes.byref(id)) == 0
-    return bytes(id).hex()
-
-def join(id, rank):
-    communicator, id = ctypes.c_void_p(), Id.from_buffer_copy(bytes.fromhex(id))
-    assert nccl.ncclCommInitRank(ctypes.byref(communicator), 2, id, rank) == 0
-    return communicator.value
 
 def fill(buffer, byte):
     driver.fill(simulated.address_of(buffer.__dlpack__()), 4, byte, stream)
@@ -68,7 +55,7 @@ def ranks(on_gpu):
     for number, rank in enumerate(ranks):
         rank(f"rank = {number}")
     for name in "world", "side":
-        together(ranks, f"{name} = join({ranks[0]('new_id()')!r}, rank)")
+        together(ranks, f"{name} = join({ranks[0]('new_id()')!r}, rank, 2)")
     options = "rank=rank, size=2, exchange_communicator=side"
     together(ranks, f"group = session.group('dp', 'cuda:0', {options})")
     together(ranks, f"group.add_communicator(world, 'world'); group.reserve({2 * MiB})")
