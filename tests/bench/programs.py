@@ -147,3 +147,10 @@ def warm(quick):
             row("The same, writing every byte", "warm_bytes", "new memfd", "new_bytes"),
         ]
     )
+
+
+def grant(quick):
+    with _one_core(), Daemon("--host-limit", "2MiB") as daemon:
+        times = _times("grant_bench", daemon.dir, turns=1 if quick else 300)
+    measure, peer = "From a release to a waiter's grant", "a lease call with no wait"
+    return Table.of([Row(measure, seconds, times["grant"], peer, times["no_wait"], at_most(3))])

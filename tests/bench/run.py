@@ -20,7 +20,7 @@ BENCHMARKS = {
     "step": "fsdp_step:step",
     "lease": "programs:lease",
     "warm": "programs:warm",
-    "grant": "grant:grant",
+    "grant": "programs:grant",
     "handoff": "handoff:handoff",
     "reliability": "reliability:reliability",
     "gpu": "gpu:gpu",
