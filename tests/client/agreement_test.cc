@@ -5,9 +5,9 @@
 #include <condition_variable>
 #include <thread>
 
-#include "tests/client/errors.h"
 #include "tests/client/workload.h"
 #include "tests/support/daemon_process.h"
+#include "tests/support/errors.h"
 
 namespace commpool::testing {
 namespace {
@@ -75,7 +75,7 @@ TEST_F(Agreement, RanksThatMakeEqualCallsAgreeWhateverTheCalls) {
 TEST_F(Agreement, AnOddSizeFailsEveryRankAndTheyCanGoOn) {
   WithGroup([](Group& group, int rank) {
     EXPECT_THAT([&] { std::ignore = group.Acquire(rank == 0 ? 100 : 200); },
-                Fails(COMMPOOL_RANK_MISMATCH, "rank 0 is acquiring 100 bytes"));
+                FailsWith(COMMPOOL_RANK_MISMATCH, "rank 0 is acquiring 100 bytes"));
     EXPECT_EQ(group.stats().reserved_bytes, 0);
     group.Acquire(200).Release();
     group.MarkStep();
@@ -85,7 +85,7 @@ TEST_F(Agreement, AnOddSizeFailsEveryRankAndTheyCanGoOn) {
 TEST_F(Agreement, AnOddCallIsNamed) {
   WithGroup([](Group& group, int rank) {
     EXPECT_THAT([&] { rank == 2 ? group.MarkStep() : group.Reserve(kMiB); },
-                Fails(COMMPOOL_RANK_MISMATCH, "rank 2 is ending a step"));
+                FailsWith(COMMPOOL_RANK_MISMATCH, "rank 2 is ending a step"));
   });
 }
 
@@ -94,7 +94,7 @@ TEST_F(Agreement, AnotherOrderOfReleasesFailsBeforeAPlanIsMade) {
     Workload workload(group);
     workload.Run(rank == 1 ? Calls{{0, kKiB}, {1, kMiB}, {0, 0}, {1, 0}}
                            : Calls{{0, kKiB}, {0, kMiB}, {0, 0}});
-    EXPECT_THAT([&] { group.MarkStep(); }, Fails(COMMPOOL_RANK_MISMATCH, "rank 1 is"));
+    EXPECT_THAT([&] { group.MarkStep(); }, FailsWith(COMMPOOL_RANK_MISMATCH, "rank 1 is"));
     EXPECT_EQ(group.stats().plans, 0);
     workload.Step({{0, kKiB}, {0, 0}});
     EXPECT_EQ(group.stats().plans, 1);
@@ -106,13 +106,14 @@ TEST_F(Agreement, OtherOptionsFailTheOpening) {
     GroupOptions options = Options(rank);
     options.check = rank != 1;
     EXPECT_THAT([&] { Session::Connect(daemon_.dir()).OpenGroup(options); },
-                Fails(COMMPOOL_RANK_MISMATCH, "rank 1 is opening"));
+                FailsWith(COMMPOOL_RANK_MISMATCH, "rank 1 is opening"));
   });
 }
 
 TEST_F(Agreement, OneRankOutOfMemoryFailsAllAndTheyGiveTheirSlabsBack) {
   WithGroup([](Group& group, int) {
-    EXPECT_THAT([&] { group.Reserve(30 * kMiB); }, Fails(COMMPOOL_OUT_OF_MEMORY, "of group dp"));
+    EXPECT_THAT([&] { group.Reserve(30 * kMiB); },
+                FailsWith(COMMPOOL_OUT_OF_MEMORY, "of group dp"));
     EXPECT_EQ(group.stats().reserved_bytes, 0);
   });
   EXPECT_EQ(daemon_.LeasedBytes(), 0);
@@ -123,7 +124,7 @@ TEST_F(Agreement, ARankThatNeverComesIsNamed) {
   WithGroup([](Group& group, int rank) {
     if (rank == 1) return;
     EXPECT_THAT([&] { group.Reserve(kMiB); },
-                Fails(COMMPOOL_TIMEOUT, "rank 1 of group dp did not come"));
+                FailsWith(COMMPOOL_TIMEOUT, "rank 1 of group dp did not come"));
   });
 }
 
@@ -136,7 +137,7 @@ TEST_F(Agreement, TheExchangeMayReleaseBuffersButNotCallTheGroup) {
     finalizer = [&] {
       garbage.Release();
       EXPECT_EQ(group.stats().live_buffers, 1);
-      EXPECT_THAT([&] { group.Trim(); }, Fails(COMMPOOL_FAILED_PRECONDITION, "own exchange"));
+      EXPECT_THAT([&] { group.Trim(); }, FailsWith(COMMPOOL_FAILED_PRECONDITION, "own exchange"));
     };
     group.MarkStep();
     EXPECT_EQ(group.stats().live_buffers, 0);

@@ -7,9 +7,9 @@
 #include <future>
 #include <thread>
 
-#include "tests/client/errors.h"
 #include "tests/client/workload.h"
 #include "tests/support/daemon_process.h"
+#include "tests/support/errors.h"
 
 namespace commpool::testing {
 namespace {
@@ -25,13 +25,13 @@ TEST_F(HostGroup, BadOptionsAreRefusedByName) {
   const auto open = [&](const GroupOptions& options) {
     return [=, this] { session_.OpenGroup(options); };
   };
-  const auto invalid = [](const char* text) { return Fails(COMMPOOL_INVALID_ARGUMENT, text); };
+  const auto invalid = [](const char* text) { return FailsWith(COMMPOOL_INVALID_ARGUMENT, text); };
   EXPECT_THAT(open({}), invalid("needs a name"));
   EXPECT_THAT(open({.name = std::string(257, 'n')}), invalid("the most is 256"));
   for (const char* device : {"tpu", "cuda", "cuda:", "cuda:-1", "cuda:0x", "cuda:99999999999"}) {
     EXPECT_THAT(open({.name = "g", .device = device}), invalid(device));
   }
-  EXPECT_THAT(open({.name = "g", .device = "cuda:63"}), Fails(COMMPOOL_NOT_FOUND, "no "));
+  EXPECT_THAT(open({.name = "g", .device = "cuda:63"}), FailsWith(COMMPOOL_NOT_FOUND, "no "));
   EXPECT_THAT(open({.name = "g", .rank = 2, .size = 2}), invalid("no rank 2"));
   EXPECT_THAT(open({.name = "g", .registration = Registration::kLocal}), invalid("host"));
   EXPECT_THAT(open({.name = "g", .size = 2, .check = true}), invalid("exchange"));
@@ -45,13 +45,13 @@ TEST_F(HostGroup, BadRequestsChangeNothing) {
   const auto acquire = [&](std::uint64_t size, double timeout = 0) {
     return [=, this] { std::ignore = group_.Acquire(size, nullptr, Seconds(timeout)); };
   };
-  EXPECT_THAT(acquire(0), Fails(COMMPOOL_INVALID_ARGUMENT, "not 0"));
-  EXPECT_THAT(acquire(UINT64_MAX), Fails(COMMPOOL_INVALID_ARGUMENT, "too large"));
-  EXPECT_THAT(acquire(1, -1), Fails(COMMPOOL_INVALID_ARGUMENT, "timeout"));
-  EXPECT_THAT(acquire(1, NAN), Fails(COMMPOOL_INVALID_ARGUMENT, "timeout"));
-  EXPECT_THAT(acquire(81 * kMiB, 60), Fails(COMMPOOL_OUT_OF_MEMORY, "81.0 MiB"));
-  EXPECT_THAT([&] { group_.Reserve(0); }, Fails(COMMPOOL_INVALID_ARGUMENT, "not 0"));
-  EXPECT_THAT([&] { group_.Reserve(81 * kMiB); }, Fails(COMMPOOL_OUT_OF_MEMORY, "81.0 MiB"));
+  EXPECT_THAT(acquire(0), FailsWith(COMMPOOL_INVALID_ARGUMENT, "not 0"));
+  EXPECT_THAT(acquire(UINT64_MAX), FailsWith(COMMPOOL_INVALID_ARGUMENT, "too large"));
+  EXPECT_THAT(acquire(1, -1), FailsWith(COMMPOOL_INVALID_ARGUMENT, "timeout"));
+  EXPECT_THAT(acquire(1, NAN), FailsWith(COMMPOOL_INVALID_ARGUMENT, "timeout"));
+  EXPECT_THAT(acquire(81 * kMiB, 60), FailsWith(COMMPOOL_OUT_OF_MEMORY, "81.0 MiB"));
+  EXPECT_THAT([&] { group_.Reserve(0); }, FailsWith(COMMPOOL_INVALID_ARGUMENT, "not 0"));
+  EXPECT_THAT([&] { group_.Reserve(81 * kMiB); }, FailsWith(COMMPOOL_OUT_OF_MEMORY, "81.0 MiB"));
   EXPECT_EQ(daemon_.LeasedBytes(), kMiB);
   workload.Step(step);
   EXPECT_EQ(group_.stats().planned_acquires, before.planned_acquires + 1);
@@ -62,10 +62,10 @@ TEST_F(HostGroup, AFullPoolNamesItsHolder) {
   const Buffer held = group_.Acquire(60 * kMiB);
   Group other = session_.OpenGroup({.name = "other"});
   const auto acquire = [&] { std::ignore = other.Acquire(30 * kMiB); };
-  EXPECT_THAT(acquire, Fails(COMMPOOL_OUT_OF_MEMORY, "trainer"));
-  EXPECT_THAT(acquire, Fails(COMMPOOL_OUT_OF_MEMORY, Cat("pid ", ::getpid())));
+  EXPECT_THAT(acquire, FailsWith(COMMPOOL_OUT_OF_MEMORY, "trainer"));
+  EXPECT_THAT(acquire, FailsWith(COMMPOOL_OUT_OF_MEMORY, Cat("pid ", ::getpid())));
   EXPECT_THAT([&] { std::ignore = other.Acquire(30 * kMiB, nullptr, Seconds(0.05)); },
-              Fails(COMMPOOL_TIMEOUT, "trainer"));
+              FailsWith(COMMPOOL_TIMEOUT, "trainer"));
   EXPECT_EQ(daemon_.LeasedBytes(), 60 * kMiB);
 }
 
@@ -95,7 +95,7 @@ TEST_F(HostGroup, ClosingTakesEffectForASlabWhenItsLastBufferGoes) {
   group_.Close();
   EXPECT_EQ(daemon_.LeasedBytes(), kMiB);
   EXPECT_THAT([&] { std::ignore = group_.Acquire(1); },
-              Fails(COMMPOOL_FAILED_PRECONDITION, "dp is closed"));
+              FailsWith(COMMPOOL_FAILED_PRECONDITION, "dp is closed"));
   std::memset(kept.data(), 1, kMiB);
   kept.Release();
   EXPECT_EQ(daemon_.LeasedBytes(), 0);

@@ -10,9 +10,9 @@
 
 #include "common/packet_socket.h"
 #include "common/paths.h"
-#include "tests/client/errors.h"
 #include "tests/client/workload.h"
 #include "tests/support/daemon_process.h"
+#include "tests/support/errors.h"
 
 extern "C" commpool_status OpenFromC(commpool_session* session, size_t struct_size,
                                      int registration);
@@ -51,25 +51,25 @@ class Impostor : public TempDir {
 TEST(Connect, NamesTheSocketOfAMissingDaemon) {
   const TempDir dir;
   EXPECT_THAT([&] { Session::Connect(dir.path()); },
-              Fails(COMMPOOL_UNAVAILABLE, dir.path() / "public/client.sock"));
+              FailsWith(COMMPOOL_UNAVAILABLE, dir.path() / "public/client.sock"));
 }
 
 TEST(Connect, RefusesAPathThatIsTooLongForASocket) {
   EXPECT_THAT([] { Session::Connect("/tmp/" + std::string(120, 'x')); },
-              Fails(COMMPOOL_INVALID_ARGUMENT, "too long"));
+              FailsWith(COMMPOOL_INVALID_ARGUMENT, "too long"));
 }
 
 TEST(Connect, SaysThatAnOlderDaemonMustBeUpgraded) {
   // id: 1, welcome { daemon_version: "0.0.9" }, and so protocol version 0.
   const Impostor older(std::string("\x08\x01\x1a\x07\x12\x05") + "0.0.9");
   EXPECT_THAT([&] { Session::Connect(older.path()); },
-              Fails(COMMPOOL_UNAVAILABLE, "commpoold 0.0.9"));
+              FailsWith(COMMPOOL_UNAVAILABLE, "commpoold 0.0.9"));
 }
 
 TEST(Connect, SaysWhenTheListenerIsNoDaemon) {
   const Impostor stranger("\xff\xff\xff");
   EXPECT_THAT([&] { Session::Connect(stranger.path()); },
-              Fails(COMMPOOL_UNAVAILABLE, "does not speak"));
+              FailsWith(COMMPOOL_UNAVAILABLE, "does not speak"));
 }
 
 TEST(CInterface, RefusesNullsAndTakesTheStructsOfAnOlderHeader) {
@@ -126,7 +126,7 @@ TEST(SessionLife, SteadyStepsSurviveTheDaemonsDeath) {
   daemon.Kill();
   for (int i = 0; i < 300; ++i) workload.Step(step);
   EXPECT_THAT([&] { std::ignore = group.Acquire(64 * kMiB, nullptr, Seconds(0.1)); },
-              Fails(COMMPOOL_UNAVAILABLE, "to come back"));
+              FailsWith(COMMPOOL_UNAVAILABLE, "to come back"));
   // A request that could not be served has not cost the group its plan.
   workload.Step(step);
   workload.Step(step);
@@ -144,9 +144,9 @@ TEST(SessionLife, AForkedChildHasNoSlabAndCannotReleaseOne) {
   if (child == 0) {
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) EXPECT_EQ(line.find("memfd:"), line.npos);
-    EXPECT_THAT([&] { group.MarkStep(); }, Fails(COMMPOOL_FAILED_PRECONDITION, "forked"));
+    EXPECT_THAT([&] { group.MarkStep(); }, FailsWith(COMMPOOL_FAILED_PRECONDITION, "forked"));
     EXPECT_THAT([&] { session.OpenGroup({.name = "h"}); },
-                Fails(COMMPOOL_FAILED_PRECONDITION, "forked"));
+                FailsWith(COMMPOOL_FAILED_PRECONDITION, "forked"));
     buffer.Release();
     group.Close();
     {

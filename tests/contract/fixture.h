@@ -15,6 +15,7 @@
 #include "tests/contract/backend.h"
 #include "tests/sim/control.h"
 #include "tests/support/daemon_process.h"
+#include "tests/support/errors.h"
 #include "tests/support/nccl_communicator.h"
 #include "tests/support/ranks.h"
 
@@ -26,13 +27,6 @@
 namespace commpool::testing {
 
 inline constexpr std::uint64_t kMiB = 1 << 20;
-
-// Matches a callable that throws a commpool::Error with this status, and `words` in its message.
-inline auto FailsWith(commpool_status status, const std::string& words = "") {
-  return ::testing::Throws<Error>(
-      ::testing::AllOf(::testing::Property("status", &Error::status, status),
-                       ::testing::Property("what", &Error::what, ::testing::HasSubstr(words))));
-}
 
 // What one rank of a trainer has before it opens a group.
 class Trainer {
