@@ -26,6 +26,11 @@ def join(id, rank, size):
     return communicator.value
 
 
+def destroy(communicator):
+    """Fails if the communicator is in error, or has collectives queued."""
+    assert _nccl.ncclCommDestroy(ctypes.c_void_p(communicator)) == 0
+
+
 def leave(communicator):
     """Undoes `join`, whatever state the communicator is in."""
     assert _nccl.ncclCommAbort(ctypes.c_void_p(communicator)) == 0

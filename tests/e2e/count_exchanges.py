@@ -9,11 +9,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import commpool
-from communicators import join, leave, new_id
+from communicators import destroy, join, new_id
 
 RANKS = 3
 MiB = 1 << 20
-
 
 barrier = threading.Barrier(RANKS)
 votes = {}
@@ -41,7 +40,7 @@ def train(rank, unique_id, steps, change_at):
             if rounds:
                 costs[step] = len(rounds)
         stats = group.stats()
-    leave(communicator)
+    destroy(communicator)
     return {"exchanges": costs, "plans": stats.plans, "registrations": stats.registrations}
 
 
