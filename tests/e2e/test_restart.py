@@ -12,6 +12,7 @@ import pytest
 import commpool
 import gates
 from client_process import Client
+from ctl import wait_for_waiters
 from harness import Daemon, MiB, refused, run, stopped, wait_until
 
 ENDS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
@@ -176,9 +177,9 @@ def test_waiters_and_openers_wait_on_across_the_gap(start_daemon, how):
             threads.submit(session.create, "mine", MiB, timeout=30),
             threads.submit(session.open, "weights", timeout=30),
         ]
-        wait_until(lambda: len(daemon.waiters()) == 4)
+        wait_for_waiters(daemon, 4)
         daemon.restart(how)
-        wait_until(lambda: len(daemon.waiters()) == 4)
+        wait_for_waiters(daemon, 4)
         assert not any(wait.done() for wait in waits)
         holder("memoryview(draft)[:4] = b'kept'; draft.publish(); room.release()")
         *_, opened = [wait.result() for wait in waits]
