@@ -15,6 +15,17 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
+# Most of a small file's compile time goes to the standard headers, so files are compiled in batches.
+# The preset "lint" turns this off, and so still finds a missing include.
+option(CMAKE_UNITY_BUILD "Compile each target's files in batches" ON)
+
+# commpool_optimize(LEVEL TARGET...): in a Release build, -O<LEVEL> in place of -O3.
+function(commpool_optimize level)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O${level}>)
+  endforeach()
+endfunction()
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})

@@ -2,6 +2,7 @@ add_library(commpool_common STATIC
   bytes.cc
   cuda_driver.cc
   cuda_memory.cc
+  failure.cc
   nccl_settings.cc
   packet_socket.cc
   paths.cc)

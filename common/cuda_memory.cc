@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <iomanip>
+#include <sstream>
 
 #include "common/cuda_driver.h"
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <sstream>
+#include <initializer_list>
+#include <ostream>
 #include <stdexcept>
 #include <string>
 
@@ -29,12 +30,28 @@ constexpr Code ToCode(std::int64_t number) {
   return known ? static_cast<Code>(number) : Code::kInternal;
 }
 
+// Refers to anything that a stream can print. With it, the code that builds a string is compiled
+// once, and not for each list of arguments.
+class Piece {
+ public:
+  template <typename T>
+  explicit Piece(const T& value)
+      : value_(&value),
+        print_([](std::ostream& out, const void* erased) { out << *static_cast<const T*>(erased); }) {}
+  explicit Piece(const char* text);
+  explicit Piece(std::ios_base& (*manipulator)(std::ios_base&));
+
+  static std::string Join(std::initializer_list<Piece> pieces);
+
+ private:
+  const void* value_;
+  void (*print_)(std::ostream&, const void*);
+};
+
 // Joins the printed forms of `parts`. Abseil's StrCat cannot be linked into the client library.
 template <typename... Parts>
 std::string Cat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return std::move(text).str();
+  return Piece::Join({Piece(parts)...});
 }
 
 class Failure : public std::runtime_error {

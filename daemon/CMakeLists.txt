@@ -84,4 +84,13 @@ add_executable(commpoold
   main.cc)
 target_link_libraries(commpoold PRIVATE commpool_config commpool_metrics commpool_protos)
 
+# In a batch, GCC takes this file for a header, and objects to its anonymous namespace.
+set_source_files_properties(control/control_server.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_subdirectory(ctl)
+
+# Only the first three are on the path of a lease.
+commpool_optimize(2 commpool_ledger commpool_engine commpool_messages)
+commpool_optimize(1
+  commpool_protos commpool_flags commpool_config commpool_metrics commpoold commpoolctl)

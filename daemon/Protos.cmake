@@ -43,3 +43,6 @@ add_custom_command(
 
 add_library(commpool_protos STATIC ${generated} ${out}/descriptors.cc)
 target_link_libraries(commpool_protos PUBLIC commpool_messages PkgConfig::GRPC)
+
+# protoc gives the tables in every file the same names.
+set_target_properties(commpool_messages commpool_protos PROPERTIES UNITY_BUILD OFF)

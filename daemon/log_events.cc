@@ -1,5 +1,6 @@
 #include "daemon/log_events.h"
 
+#include <sstream>
 #include <iomanip>
 
 #include "daemon/log.h"

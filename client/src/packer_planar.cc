@@ -12,14 +12,14 @@ namespace commpool::client::packer {
 namespace {
 
 using Index = std::uint32_t;
-constexpr Index kNone = UINT32_MAX;
+constexpr Index kNoIndex = UINT32_MAX;
 
 // Back edges that must share a side, from the one that returns highest to the lowest.
 struct Interval {
-  Index low = kNone;
-  Index high = kNone;
+  Index low = kNoIndex;
+  Index high = kNoIndex;
 
-  bool empty() const { return high == kNone; }
+  bool empty() const { return high == kNoIndex; }
 };
 
 // Two intervals that must lie on opposite sides.
@@ -50,8 +50,8 @@ class Drawer {
 
  private:
   struct Node {
-    Index height = kNone;
-    Index parent = kNone;     // The tree arc that leads here.
+    Index height = kNoIndex;
+    Index parent = kNoIndex;     // The tree arc that leads here.
     std::vector<Index> arcs;  // Once oriented, only those that leave.
   };
 
@@ -61,9 +61,9 @@ class Drawer {
     bool oriented = false;
     Index low, second_low;  // The two lowest heights that it or its subtree returns to.
     std::int64_t nesting = 0;
-    Index lowest_return = kNone;
+    Index lowest_return = kNoIndex;
     std::size_t conflicts_before = 0;
-    Index reference = kNone;  // Its side is `side` times this arc's.
+    Index reference = kNoIndex;  // Its side is `side` times this arc's.
     int side = 1;
   };
 
@@ -95,7 +95,7 @@ class Drawer {
       if (arc.from != node) std::swap(arc.from, arc.to);
       arc.low = arc.second_low = nodes_[node].height;
       Node& target = nodes_[arc.to];
-      if (target.height != kNone) {
+      if (target.height != kNoIndex) {
         arc.low = target.height;
         return false;
       }
@@ -107,7 +107,7 @@ class Drawer {
       Arc& arc = arcs_[e];
       if (arc.from != node) return;
       arc.nesting = 2 * std::int64_t{arc.low} + (arc.second_low < nodes_[node].height ? 2 : 1);
-      if (nodes_[node].parent == kNone) return;
+      if (nodes_[node].parent == kNoIndex) return;
       Arc& parent = arcs_[nodes_[node].parent];
       if (arc.low < parent.low) {
         parent.second_low = std::min(parent.low, arc.second_low);
@@ -196,7 +196,7 @@ class Drawer {
 
   Index Lowest(const Conflict& conflict) const {
     const auto low = [&](const Interval& side) {
-      return side.empty() ? kNone : arcs_[side.low].low;
+      return side.empty() ? kNoIndex : arcs_[side.low].low;
     };
     return std::min(low(conflict.left), low(conflict.right));
   }
@@ -205,9 +205,9 @@ class Drawer {
     while (!interval.empty() && arcs_[interval.high].to == node) {
       interval.high = arcs_[interval.high].reference;
     }
-    if (interval.empty() && interval.low != kNone) {
+    if (interval.empty() && interval.low != kNoIndex) {
       arcs_[interval.low].reference = opposite.low;
-      arcs_[std::exchange(interval.low, kNone)].side = -1;
+      arcs_[std::exchange(interval.low, kNoIndex)].side = -1;
     }
   }
 
@@ -230,10 +230,10 @@ class Drawer {
 
   int ResolveSide(Index e) {
     std::vector<Index> chain;
-    for (Index at = e; arcs_[at].reference != kNone; at = arcs_[at].reference) chain.push_back(at);
+    for (Index at = e; arcs_[at].reference != kNoIndex; at = arcs_[at].reference) chain.push_back(at);
     for (; !chain.empty(); chain.pop_back()) {
       Arc& arc = arcs_[chain.back()];
-      arc.side *= arcs_[std::exchange(arc.reference, kNone)].side;
+      arc.side *= arcs_[std::exchange(arc.reference, kNoIndex)].side;
     }
     return arcs_[e].side;
   }

@@ -1,6 +1,7 @@
 // From the TOML file and the flags to a Config.
 #include <arpa/inet.h>
 
+#include <sstream>
 #include <algorithm>
 #include <charconv>
 

@@ -31,8 +31,6 @@ add_executable(commpoolctl
   top_view.cc
   words.cc
   ${CMAKE_CURRENT_BINARY_DIR}/completion_scripts.cc)
-# It spends its time waiting for the daemon, and compiles sooner this way.
-target_compile_options(commpoolctl PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(commpoolctl PRIVATE
   commpool_flags commpool_protos nlohmann_json::nlohmann_json PkgConfig::NCURSES)
 

@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using enum Verdict;
 
-constexpr std::chrono::seconds kPatience(5);
+constexpr std::chrono::seconds kProbeTimeout(5);
 // The kernel gives its first PID namespace this fixed number.
 constexpr std::string_view kHostNamespace = "pid:[4026531836]";
 constexpr const char* kUseHostNamespace =
@@ -72,7 +72,7 @@ Finding CheckControlSocket(const fs::path& dir, Reach& reach) {
                               "host, as an operator."
                             : ""};
     }
-    const Control control(dir, kPatience);
+    const Control control(dir, kProbeTimeout);
     reach.pools = control.List(v1::ListPoolsRequest());
     reach.daemon = control.Call(v1::GetDaemonRequest());
     return {check, kOk, Cat(socket.native(), " answers")};

@@ -12,9 +12,9 @@
 namespace commpool::daemon::ctl {
 namespace {
 
-constexpr std::chrono::milliseconds kPatience(5000);
+constexpr std::chrono::milliseconds kAnswerTimeout(5000);
 
-Fd Connect(const std::filesystem::path& path) {
+Fd ConnectSocket(const std::filesystem::path& path) {
   Fd socket = NewPacketSocket();
   const sockaddr_un address = SocketAddress(path);
   if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
@@ -30,7 +30,7 @@ Fd Connect(const std::filesystem::path& path) {
 
 }  // namespace
 
-TrialSession::TrialSession(const std::filesystem::path& socket) : socket_(Connect(socket)) {
+TrialSession::TrialSession(const std::filesystem::path& socket) : socket_(ConnectSocket(socket)) {
   ucred peer{};
   socklen_t size = sizeof peer;
   CheckErrno(::getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size),
@@ -68,14 +68,14 @@ v1::SessionReply TrialSession::Call(const v1::SessionRequest& request, int fd) {
   // Even if this fails, the daemon may have said why before it closed the socket.
   SendPacket(socket_.get(), request.SerializeAsString(), fd);
   pollfd readable{.fd = socket_.get(), .events = POLLIN};
-  ::poll(&readable, 1, static_cast<int>(kPatience.count()));
+  ::poll(&readable, 1, static_cast<int>(kAnswerTimeout.count()));
 
   std::vector<char> storage(kMaxPacketBytes);
   Packet packet;
   const Io result = ReceivePacket(socket_.get(), storage, packet);
   if (result == Io::kWouldBlock) {
     throw Failure(Code::kTimeout, "the daemon", daemon_pid_ ? Cat(" (pid ", daemon_pid_, ")") : "",
-                  " did not answer in ", FormatDuration(kPatience));
+                  " did not answer in ", FormatDuration(kAnswerTimeout));
   }
   v1::SessionReply reply;
   if (result == Io::kClosed || !reply.ParseFromString(std::string(packet.payload))) {

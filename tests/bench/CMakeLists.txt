@@ -8,6 +8,7 @@ find_package(benchmark REQUIRED)
 function(commpool_benchmark name)
   add_executable(${name} ${name}.cc)
   target_link_libraries(${name} PRIVATE ${ARGN} commpool_common benchmark::benchmark)
+  commpool_optimize(2 ${name})
 endfunction()
 
 commpool_benchmark(acquire_bench commpool)

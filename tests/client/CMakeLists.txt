@@ -1,4 +1,4 @@
-commpool_test(placement_test
+commpool_test(placement_test UNIT
   SOURCES arena_test.cc plan_test.cc placement_test.cc
   LIBRARIES commpool_placement commpool)
 commpool_test(client_test
@@ -6,4 +6,4 @@ commpool_test(client_test
   LIBRARIES commpool commpool_common commpool_test_support)
 add_dependencies(client_test commpoold commpoolctl)
 # A program of its own, because it replaces operator new.
-commpool_test(fast_path_test SOURCES fast_path_test.cc LIBRARIES commpool)
+commpool_test(fast_path_test UNIT SOURCES fast_path_test.cc LIBRARIES commpool)

@@ -5,11 +5,11 @@ endif()
 add_library(commpool_ledger_invariants STATIC ledger_invariants.cc)
 target_link_libraries(commpool_ledger_invariants PUBLIC commpool_ledger)
 
-commpool_test(ledger_test
+commpool_test(ledger_test UNIT
   SOURCES claims_test.cc lease_table_test.cc names_test.cc room_test.cc rules_test.cc
   LIBRARIES commpool_ledger commpool_ledger_invariants)
 
-commpool_test(restart_test
+commpool_test(restart_test UNIT
   SOURCES record_test.cc restore_test.cc
   LIBRARIES commpool_engine commpool_ledger_invariants)
 target_compile_definitions(restart_test PRIVATE
@@ -21,10 +21,10 @@ add_library(commpool_simulation STATIC
 target_link_libraries(commpool_simulation
   PUBLIC commpool_common
   PRIVATE commpool_engine commpool_ledger_invariants)
-target_compile_options(commpool_simulation PRIVATE $<$<CONFIG:Release>:-O2>)
+commpool_optimize(2 commpool_simulation)
 commpool_test(simulation_test SOURCES ledger_random_test.cc LIBRARIES commpool_simulation)
 
-commpool_test(daemon_parsers_test
+commpool_test(daemon_parsers_test UNIT
   SOURCES parsers_test.cc
   LIBRARIES commpool_engine)
 

@@ -6,8 +6,8 @@
 namespace commpool::daemon {
 namespace {
 
-using testing::ElementsAre;
-using testing::IsEmpty;
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
 
 // The fixture's ledger is the new daemon's, and `old_` is the last one's.
 class Restore : public LedgerTest {
@@ -142,7 +142,7 @@ TEST_F(Restore, TellsThatReaderIfTheLastHolderDiesFirst) {
   Restart();
   const LeaseId reader = Open(Newcomer(), "weights");
   Kill(HolderOf(buffer));
-  EXPECT_THAT(Message(reader), testing::HasSubstr("lost in a restart"));
+  EXPECT_THAT(Message(reader), ::testing::HasSubstr("lost in a restart"));
   EXPECT_EQ(LeasedMiB(), 0);
 }
 

@@ -26,7 +26,7 @@ struct Devices {
   std::array<Context, kGpus> contexts;
 };
 
-Devices& State() { return Immortal<Devices>(); }
+Devices& TheDevices() { return Immortal<Devices>(); }
 
 // Not a vector, whose destructor would run before those of static objects that use the driver.
 struct ContextStack {
@@ -53,12 +53,12 @@ std::vector<int> VisibleGpus() {
   return visible;
 }
 
-CUcontext HandleOf(int gpu) { return reinterpret_cast<CUcontext>(&State().contexts.at(gpu)); }
+CUcontext HandleOf(int gpu) { return reinterpret_cast<CUcontext>(&TheDevices().contexts.at(gpu)); }
 
 void Push(CUcontext context) {
   int gpu = 0;
   while (gpu < kGpus && HandleOf(gpu) != context) ++gpu;
-  Require(gpu < kGpus && State().contexts.at(gpu).references > 0, CUDA_ERROR_INVALID_CONTEXT,
+  Require(gpu < kGpus && TheDevices().contexts.at(gpu).references > 0, CUDA_ERROR_INVALID_CONTEXT,
           "the context does not exist");
   stack.gpus.at(stack.depth) = gpu;
   ++stack.depth;
@@ -68,44 +68,44 @@ void Push(CUcontext context) {
 
 CUresult EnterCuda(std::string_view function, const std::function<void()>& body) noexcept {
   return static_cast<CUresult>(Enter(Library::kCuda, function, [&] {
-    Require(State().initialised_in == ::getpid(), CUDA_ERROR_NOT_INITIALIZED,
+    Require(TheDevices().initialised_in == ::getpid(), CUDA_ERROR_NOT_INITIALIZED,
             "cuInit was not called, or was called before a fork");
     body();
   }));
 }
 
 int GpuOf(CUdevice device) {
-  if (device < 0 || device >= std::ssize(State().visible)) throw Refusal{CUDA_ERROR_INVALID_DEVICE};
-  return State().visible[device];
+  if (device < 0 || device >= std::ssize(TheDevices().visible)) throw Refusal{CUDA_ERROR_INVALID_DEVICE};
+  return TheDevices().visible[device];
 }
 
 CUdevice DeviceOf(int gpu) {
-  const auto found = std::ranges::find(State().visible, gpu);
-  return found == State().visible.end() ? -1 : static_cast<int>(found - State().visible.begin());
+  const auto found = std::ranges::find(TheDevices().visible, gpu);
+  return found == TheDevices().visible.end() ? -1 : static_cast<int>(found - TheDevices().visible.begin());
 }
 
 int CurrentGpu() {
   Require(stack.depth > 0, CUDA_ERROR_INVALID_CONTEXT, "this thread has no context");
   const int gpu = stack.gpus.at(stack.depth - 1);
-  Require(State().contexts.at(gpu).references > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED,
+  Require(TheDevices().contexts.at(gpu).references > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED,
           "this thread's context was destroyed");
   return gpu;
 }
 
 void RetainContext(int gpu) {
-  if (State().contexts.at(gpu).references++ == 0) ++Counter("contexts");
+  if (TheDevices().contexts.at(gpu).references++ == 0) ++Counter("contexts");
 }
 
 void ReleaseContext(int gpu) {
-  Context& context = State().contexts.at(gpu);
+  Context& context = TheDevices().contexts.at(gpu);
   Require(context.references > 0, CUDA_ERROR_INVALID_CONTEXT, "the context was not retained");
   Require(context.references > 1 || context.residents == 0, CUDA_ERROR_INVALID_CONTEXT,
           "the context still has ", context.residents, " streams, events or allocations");
   if (--context.references == 0) --Counter("contexts");
 }
 
-ContextResident::ContextResident(int gpu) : gpu_(gpu) { ++State().contexts[gpu_].residents; }
-ContextResident::~ContextResident() { --State().contexts[gpu_].residents; }
+ContextResident::ContextResident(int gpu) : gpu_(gpu) { ++TheDevices().contexts[gpu_].residents; }
+ContextResident::~ContextResident() { --TheDevices().contexts[gpu_].residents; }
 
 // The functions below have C linkage, so they are the ones that cuda.h declares.
 extern "C" {
@@ -113,11 +113,11 @@ extern "C" {
 CUresult cuInit(unsigned int Flags) {
   return static_cast<CUresult>(Enter(Library::kCuda, __func__, [&] {
     Require(Flags == 0, CUDA_ERROR_INVALID_VALUE, "flags must be 0");
-    if (State().initialised_in == ::getpid()) return;
-    if (State().initialised_in != 0) throw Refusal{CUDA_ERROR_NOT_INITIALIZED};
-    State().visible = VisibleGpus();
-    if (State().visible.empty()) throw Refusal{CUDA_ERROR_NO_DEVICE};
-    State().initialised_in = ::getpid();
+    if (TheDevices().initialised_in == ::getpid()) return;
+    if (TheDevices().initialised_in != 0) throw Refusal{CUDA_ERROR_NOT_INITIALIZED};
+    TheDevices().visible = VisibleGpus();
+    if (TheDevices().visible.empty()) throw Refusal{CUDA_ERROR_NO_DEVICE};
+    TheDevices().initialised_in = ::getpid();
   }));
 }
 
@@ -162,7 +162,7 @@ CUresult cuGetErrorName(CUresult error, const char** pStr) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  return EnterCuda(__func__, [&] { *count = static_cast<int>(State().visible.size()); });
+  return EnterCuda(__func__, [&] { *count = static_cast<int>(TheDevices().visible.size()); });
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
@@ -217,7 +217,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned int* flags, int* active) {
   return EnterCuda(__func__, [&] {
-    *active = State().contexts.at(GpuOf(dev)).references > 0 ? 1 : 0;
+    *active = TheDevices().contexts.at(GpuOf(dev)).references > 0 ? 1 : 0;
     *flags = 0;
   });
 }

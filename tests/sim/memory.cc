@@ -42,7 +42,7 @@ struct Memory {
   std::function<void(AddressChange, Range)> watcher = [](AddressChange, Range) {};
 };
 
-Memory& State() { return Immortal<Memory>(); }
+Memory& TheMemory() { return Immortal<Memory>(); }
 
 // The entry that starts at `address` or is the nearest below it.
 template <typename Map>
@@ -52,29 +52,29 @@ typename Map::mapped_type* AtOrBelow(Map& map, CUdeviceptr address) {
 }
 
 bool AnyMappingIn(Range range) {
-  const Mapping* last = AtOrBelow(State().mappings, range.end() - 1);
+  const Mapping* last = AtOrBelow(TheMemory().mappings, range.end() - 1);
   return last != nullptr && last->range.Overlaps(range);
 }
 
 CUmemGenericAllocationHandle AddHandle(std::shared_ptr<Allocation> allocation) {
   ++Counter("handles");
-  return State().handles.emplace(NewId(), std::move(allocation)).first->first;
+  return TheMemory().handles.emplace(NewId(), std::move(allocation)).first->first;
 }
 
 const std::shared_ptr<Allocation>& AllocationOf(CUmemGenericAllocationHandle handle) {
-  Require(State().handles.contains(handle), kInvalid, "no such allocation handle");
-  return State().handles.at(handle);
+  Require(TheMemory().handles.contains(handle), kInvalid, "no such allocation handle");
+  return TheMemory().handles.at(handle);
 }
 
 Range Reserve(std::size_t size, std::size_t alignment) {
   auto reservation = std::make_unique<Reservation>(size, alignment);
   const Range range = reservation->range();
-  State().reservations.emplace(range.address, std::move(reservation));
+  TheMemory().reservations.emplace(range.address, std::move(reservation));
   return range;
 }
 
 Mapping& AddMapping(Range range, std::shared_ptr<Allocation> allocation) {
-  Mapping& mapping = State().mappings[range.address];
+  Mapping& mapping = TheMemory().mappings[range.address];
   mapping.range = range;
   mapping.allocation = std::move(allocation);
   ++Counter("mappings");
@@ -82,8 +82,8 @@ Mapping& AddMapping(Range range, std::shared_ptr<Allocation> allocation) {
 }
 
 Mapping& WholeMapping(Range range) {
-  const auto found = State().mappings.find(range.address);
-  Require(found != State().mappings.end() && found->second.range.size == range.size &&
+  const auto found = TheMemory().mappings.find(range.address);
+  Require(found != TheMemory().mappings.end() && found->second.range.size == range.size &&
               !found->second.legacy,
           kInvalid, "the range is not one whole mapping");
   return found->second;
@@ -91,8 +91,8 @@ Mapping& WholeMapping(Range range) {
 
 void Unmap(Range range) {
   Require(!HasQueuedWork(range), kInvalid, "queued work still uses the memory");
-  State().watcher(AddressChange::kUnmap, range);
-  State().mappings.erase(range.address);
+  TheMemory().watcher(AddressChange::kUnmap, range);
+  TheMemory().mappings.erase(range.address);
   --Counter("mappings");
 }
 
@@ -109,7 +109,7 @@ void RequireGranular(std::size_t size) {
 }  // namespace
 
 const Mapping* FindMapping(Range range) {
-  const Mapping* mapping = AtOrBelow(State().mappings, range.address);
+  const Mapping* mapping = AtOrBelow(TheMemory().mappings, range.address);
   return mapping != nullptr && mapping->range.Contains(range) ? mapping : nullptr;
 }
 
@@ -122,7 +122,7 @@ std::span<std::byte> Access(int gpu, Range range, CUmemAccess_flags needed) {
 }
 
 void WatchAddresses(std::function<void(AddressChange, Range)> watcher) {
-  State().watcher = std::move(watcher);
+  TheMemory().watcher = std::move(watcher);
 }
 
 extern "C" {
@@ -151,7 +151,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return EnterCuda(__func__, [&] {
     AllocationOf(handle);
-    State().handles.erase(handle);
+    TheMemory().handles.erase(handle);
     --Counter("handles");
   });
 }
@@ -210,12 +210,12 @@ CUresult cuMemAddressReserve(CUdeviceptr* ptr, size_t size, size_t alignment, CU
 
 CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
   return EnterCuda(__func__, [&] {
-    const auto found = State().reservations.find(ptr);
-    Require(found != State().reservations.end() && found->second->range().size == size, kInvalid,
+    const auto found = TheMemory().reservations.find(ptr);
+    Require(found != TheMemory().reservations.end() && found->second->range().size == size, kInvalid,
             "the range is not one whole reservation");
     Require(!AnyMappingIn({ptr, size}), kInvalid, "the range is still mapped");
-    State().watcher(AddressChange::kFree, {ptr, size});
-    State().reservations.erase(found);
+    TheMemory().watcher(AddressChange::kFree, {ptr, size});
+    TheMemory().reservations.erase(found);
   });
 }
 
@@ -228,11 +228,11 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
     Require(offset == 0, CUDA_ERROR_NOT_SUPPORTED, "the offset must be zero");
     Require(size == allocation->bytes().size(), CUDA_ERROR_NOT_SUPPORTED,
             "the size must be the allocation's");
-    const auto* reservation = AtOrBelow(State().reservations, ptr);
+    const auto* reservation = AtOrBelow(TheMemory().reservations, ptr);
     Require(flags == 0 && ptr % kGranularity == 0 && reservation != nullptr &&
                 (*reservation)->range().Contains(range) && !AnyMappingIn(range),
             kInvalid, "the range is not reserved, aligned and free");
-    State().watcher(AddressChange::kMap, range);
+    TheMemory().watcher(AddressChange::kMap, range);
     AddMapping(range, allocation);
   });
 }
@@ -273,11 +273,11 @@ CUresult cuMemFree(CUdeviceptr dptr) {
   return EnterCuda(__func__, [&] {
     RequireNoCapture();
     CurrentGpu();
-    const auto found = State().mappings.find(dptr);
-    Require(found != State().mappings.end() && found->second.legacy, kInvalid,
+    const auto found = TheMemory().mappings.find(dptr);
+    Require(found != TheMemory().mappings.end() && found->second.legacy, kInvalid,
             "the address did not come from cuMemAlloc");
     Unmap(found->second.range);
-    State().reservations.erase(dptr);
+    TheMemory().reservations.erase(dptr);
   });
 }
 

@@ -20,7 +20,7 @@ struct Scheduler {
   std::uint64_t tickets = 0;
 };
 
-Scheduler& State() { return Immortal<Scheduler>(); }
+Scheduler& TheScheduler() { return Immortal<Scheduler>(); }
 
 // For each queue, how much of it must be done before `target` is passed.
 std::map<const Queue*, std::uint64_t> Needs(const Marker& target) {
@@ -73,8 +73,8 @@ Marker EndOf(const std::shared_ptr<Queue>& queue) {
 }
 
 Marker Push(const std::shared_ptr<Queue>& queue, Work work) {
-  if (queue->pending.empty()) State().busy.push_back(queue);
-  work.ticket = ++State().tickets;
+  if (queue->pending.empty()) TheScheduler().busy.push_back(queue);
+  work.ticket = ++TheScheduler().tickets;
   queue->pending.push_back(std::move(work));
   ++Counter("queued");
   return EndOf(queue);
@@ -85,7 +85,7 @@ bool Advance(const Marker& marker) {
   std::set<const Queue*> waiting_for_peers;
   while (!marker.Passed()) {
     Queues runnable;
-    for (const std::shared_ptr<Queue>& queue : State().busy) {
+    for (const std::shared_ptr<Queue>& queue : TheScheduler().busy) {
       if (!waiting_for_peers.contains(queue.get()) &&
           std::ranges::all_of(queue->pending.front().after, &Marker::Passed)) {
         runnable.push_back(queue);
@@ -101,7 +101,7 @@ bool Advance(const Marker& marker) {
     next->pending.pop_front();
     ++next->done;
     --Counter("queued");
-    if (next->pending.empty()) std::erase(State().busy, next);
+    if (next->pending.empty()) std::erase(TheScheduler().busy, next);
   }
   return true;
 }
@@ -119,7 +119,7 @@ void Finish(const Marker& marker) {
 }
 
 bool HasQueuedWork(Range range) {
-  for (const std::shared_ptr<Queue>& queue : State().busy) {
+  for (const std::shared_ptr<Queue>& queue : TheScheduler().busy) {
     for (const Work& work : queue->pending) {
       if (Touches(work, range)) return true;
     }

@@ -24,11 +24,11 @@ struct Streams {
   std::map<CUevent, Event> events;
 };
 
-Streams& State() { return Immortal<Streams>(); }
+Streams& TheStreams() { return Immortal<Streams>(); }
 
 Event& EventOf(CUevent handle) {
-  Require(State().events.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such event");
-  return State().events.at(handle);
+  Require(TheStreams().events.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such event");
+  return TheStreams().events.at(handle);
 }
 
 // The marker that the host waits for when it waits for an event.
@@ -53,20 +53,20 @@ Stream& StreamOf(CUstream handle) {
     const int gpu = CurrentGpu();
     const bool legacy = handle != CU_STREAM_PER_THREAD;
     Stream& stream =
-        State().defaults[{gpu, legacy ? std::thread::id() : std::this_thread::get_id()}];
+        TheStreams().defaults[{gpu, legacy ? std::thread::id() : std::this_thread::get_id()}];
     stream.gpu = gpu;
     stream.legacy = legacy;
     return stream;
   }
-  Require(State().created.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such stream");
-  return State().created.at(handle);
+  Require(TheStreams().created.contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such stream");
+  return TheStreams().created.at(handle);
 }
 
 std::vector<Stream*> AllStreams() {
   std::vector<Stream*> streams;
-  streams.reserve(State().created.size() + State().defaults.size());
-  for (auto& [handle, stream] : State().created) streams.push_back(&stream);
-  for (auto& [owner, stream] : State().defaults) streams.push_back(&stream);
+  streams.reserve(TheStreams().created.size() + TheStreams().defaults.size());
+  for (auto& [handle, stream] : TheStreams().created) streams.push_back(&stream);
+  for (auto& [owner, stream] : TheStreams().defaults) streams.push_back(&stream);
   return streams;
 }
 
@@ -91,7 +91,7 @@ CUresult cuStreamCreate(CUstream* phStream, unsigned int Flags) {
   return EnterCuda(__func__, [&] {
     const int gpu = CurrentGpu();
     *phStream = NewHandle<CUstream>();
-    Stream& stream = State().created[*phStream];
+    Stream& stream = TheStreams().created[*phStream];
     stream.gpu = gpu;
     stream.blocking = (Flags & CU_STREAM_NON_BLOCKING) == 0;
     stream.resident.emplace(gpu);
@@ -101,7 +101,7 @@ CUresult cuStreamCreate(CUstream* phStream, unsigned int Flags) {
 
 CUresult cuStreamDestroy(CUstream hStream) {
   return EnterCuda(__func__, [&] {
-    Require(State().created.erase(hStream) == 1, CUDA_ERROR_INVALID_HANDLE, "no such stream");
+    Require(TheStreams().created.erase(hStream) == 1, CUDA_ERROR_INVALID_HANDLE, "no such stream");
     --Counter("streams");
   });
 }
@@ -145,14 +145,14 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int /*Flag
 CUresult cuEventCreate(CUevent* phEvent, unsigned int /*Flags*/) {
   return EnterCuda(__func__, [&] {
     const int gpu = CurrentGpu();
-    *phEvent = State().events.try_emplace(NewHandle<CUevent>(), gpu).first->first;
+    *phEvent = TheStreams().events.try_emplace(NewHandle<CUevent>(), gpu).first->first;
   });
 }
 
 CUresult cuEventDestroy(CUevent hEvent) {
   return EnterCuda(__func__, [&] {
     EventOf(hEvent);
-    State().events.erase(hEvent);
+    TheStreams().events.erase(hEvent);
   });
 }
 

@@ -42,7 +42,7 @@ int Exchange(void* context, std::uint64_t round, const void* mine, std::size_t s
   return done ? 0 : 1;
 }
 
-void Dealloc(PyObject* self) {
+void DeallocGroup(PyObject* self) {
   commpool_group_destroy(Group::Of(self).handle);
   Py_XDECREF(Group::Of(self).exchange);
   FreeObject(self);
@@ -177,7 +177,7 @@ PyObject* Plan(PyObject* self, PyObject* /*unused*/) {
                                    static_cast<Py_ssize_t>(count * sizeof(commpool_plan_entry)));
 }
 
-PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nullptr},
+PyMethodDef group_methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nullptr},
                          {"reserve", Reserve, METH_VARARGS, nullptr},
                          {"acquire", Acquire, METH_VARARGS, nullptr},
                          {"mark_step", Plain<commpool_group_mark_step>, METH_NOARGS, nullptr},
@@ -195,7 +195,7 @@ PyMethodDef methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nul
                          {"record_tensor_stream", RecordTensorStream, METH_VARARGS, nullptr},
                          {}};
 
-PyMethodDef functions[] = {{"export_alias", ExportAlias, METH_VARARGS, nullptr}, {}};
+PyMethodDef tensor_functions[] = {{"export_alias", ExportAlias, METH_VARARGS, nullptr}, {}};
 
 Ref NewGroup() {
   Ref self(PyType_GenericAlloc(Group::type, 0));
@@ -240,12 +240,12 @@ PyObject* OpenDryRun(PyObject* /*module*/, PyObject* granularity) {
 }
 
 bool AddGroupType(PyObject* module) {
-  PyType_Slot slots[] = {{Py_tp_dealloc, Erase<void*>(Dealloc)}, {Py_tp_methods, methods}, {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, Erase<void*>(DeallocGroup)}, {Py_tp_methods, group_methods}, {}};
   PyType_Spec spec = {"commpool._native.Group", sizeof(Group), 0,
                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   Group::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   return Group::type != nullptr && PyModule_AddType(module, Group::type) == 0 &&
-         PyModule_AddFunctions(module, functions) == 0;
+         PyModule_AddFunctions(module, tensor_functions) == 0;
 }
 
 }  // namespace commpool::python

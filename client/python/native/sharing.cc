@@ -189,7 +189,7 @@ PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
       PyBytes_FromStringAndSize(static_cast<const char*>(note), static_cast<Py_ssize_t>(size)));
 }
 
-PyMethodDef functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
+PyMethodDef sharing_functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
                            {"group_claim", GroupClaim, METH_VARARGS, nullptr},
                            {"claim_revoked", ClaimRevoked, METH_O, nullptr},
                            {"create", Create, METH_VARARGS, nullptr},
@@ -207,7 +207,7 @@ PyMethodDef functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
 }  // namespace
 
 bool AddSharingFunctions(PyObject* module) {
-  return PyModule_AddFunctions(module, functions) == 0 &&
+  return PyModule_AddFunctions(module, sharing_functions) == 0 &&
          PyModule_AddIntConstant(module, "max_note_bytes", COMMPOOL_MAX_NOTE_BYTES) == 0;
 }
 
