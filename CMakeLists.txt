@@ -35,6 +35,9 @@ find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 include(cmake/CudaHeaders.cmake)
 
+# The headers that protoc writes, which is all that clang-tidy needs built.
+add_custom_target(commpool_generated)
+
 add_subdirectory(common)
 add_subdirectory(client)
 if(COMMPOOL_DAEMON)

@@ -13,6 +13,8 @@ add_custom_command(
   OUTPUT ${generated}/commpool/v1/session.pb-c.c ${generated}/commpool/v1/session.pb-c.h
   COMMAND ${PROTOC_C} -I ${PROJECT_SOURCE_DIR}/proto --c_out=${generated} ${session_proto}
   DEPENDS ${session_proto})
+add_custom_target(commpool_client_protos DEPENDS ${generated}/commpool/v1/session.pb-c.h)
+add_dependencies(commpool_generated commpool_client_protos)
 
 # The pure part: offsets only, no I/O.
 file(GLOB packer_sources CONFIGURE_DEPENDS src/packer*.cc)
@@ -53,10 +55,12 @@ add_library(commpool SHARED
   src/nccl_exchange.cc
   src/pipe.cc
   src/placement.cc
+  src/placement_graphs.cc
   src/placement_steps.cc
   src/placement_turns.cc
   src/receiver.cc
   src/registrar.cc
+  src/registrations.cc
   src/segments.cc
   src/sender.cc
   src/slabs.cc

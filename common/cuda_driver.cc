@@ -12,7 +12,12 @@ CudaDriver Load() {
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw Failure(Code::kNotFound, "no CUDA driver: ", ::dlerror());
   const CudaDriver driver{library};
-  if (const CUresult result = driver.cuInit(0); result != CUDA_SUCCESS) {
+  const CUresult result = driver.cuInit(0);
+  if (result == CUDA_ERROR_SYSTEM_NOT_READY) {
+    throw Failure(Code::kUnavailable, "the GPUs are not ready: cuInit gave ",
+                  ErrorName(driver, result), ". Check that the fabric manager has started.");
+  }
+  if (result != CUDA_SUCCESS) {
     throw Failure(Code::kNotFound, "no usable GPU: cuInit gave ", ErrorName(driver, result));
   }
   return driver;
@@ -27,8 +32,10 @@ const CudaDriver& Cuda() {
 
 void CheckCuda(CUresult result, const char* call) {
   if (result == CUDA_SUCCESS) return;
-  throw Failure(result == CUDA_ERROR_OUT_OF_MEMORY ? Code::kOutOfMemory : Code::kInternal, call,
-                " failed with ", ErrorName(Cuda(), result));
+  const bool full = result == CUDA_ERROR_OUT_OF_MEMORY;
+  throw Failure(full ? Code::kOutOfMemory : Code::kInternal, call, " failed with ",
+                ErrorName(Cuda(), result))
+      .SetDeviceFull(full);
 }
 
 }  // namespace commpool

@@ -60,7 +60,7 @@ struct CudaDriver {
 };
 
 // Loads libcuda.so.1 and calls cuInit, once. That creates no context. Throws kNotFound where there
-// is no driver or no GPU. Thread-safe.
+// is no driver or no GPU, and kUnavailable where the GPUs are not ready yet. Thread-safe.
 const CudaDriver& Cuda();
 
 // Throws unless `result` is CUDA_SUCCESS: kOutOfMemory where it says so, otherwise kInternal.

@@ -29,6 +29,20 @@ CUmemAllocationProp Properties(CUdevice device) {
   return properties;
 }
 
+// Memory for fds and fabric handles, or nullopt if this process cannot have the second.
+std::optional<CUmemGenericAllocationHandle> CreateForFabric(const Gpu& gpu, Bytes size) {
+  if (!Has(gpu.device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) return std::nullopt;
+  CUmemAllocationProp properties = Properties(gpu.device);
+  properties.requestedHandleTypes =
+      static_cast<CUmemAllocationHandleType>(kFdHandle | CU_MEM_HANDLE_TYPE_FABRIC);
+  CUmemGenericAllocationHandle handle = 0;
+  const CUresult result = Cuda().cuMemCreate(&handle, size, &properties, 0);
+  // An H100 advertises fabric handles, and refuses them if it has no IMEX channel.
+  if (result == CUDA_ERROR_NOT_PERMITTED || result == CUDA_ERROR_NOT_SUPPORTED) return std::nullopt;
+  CheckCuda(result, "cuMemCreate");
+  return handle;
+}
+
 std::string FormatUuid(const CUuuid& uuid) {
   std::ostringstream text;
   text << "GPU" << std::hex << std::setfill('0');
@@ -60,19 +74,9 @@ Gpu FindGpu(int ordinal) {
 }
 
 GpuAllocation GpuAllocation::Create(const Gpu& gpu, Bytes size) {
+  if (const auto handle = CreateForFabric(gpu, size)) return GpuAllocation(*handle);
   const CUmemAllocationProp properties = Properties(gpu.device);
   CUmemGenericAllocationHandle handle = 0;
-  if (Has(gpu.device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) {
-    CUmemAllocationProp with_fabric = properties;
-    with_fabric.requestedHandleTypes =
-        static_cast<CUmemAllocationHandleType>(kFdHandle | CU_MEM_HANDLE_TYPE_FABRIC);
-    const CUresult result = Cuda().cuMemCreate(&handle, size, &with_fabric, 0);
-    // An H100 advertises fabric handles, and refuses them if it has no IMEX channel.
-    if (result != CUDA_ERROR_NOT_PERMITTED && result != CUDA_ERROR_NOT_SUPPORTED) {
-      CheckCuda(result, "cuMemCreate");
-      return GpuAllocation(handle);
-    }
-  }
   COMMPOOL_CUDA(cuMemCreate, &handle, size, &properties, 0);
   return GpuAllocation(handle);
 }
@@ -101,6 +105,26 @@ Fd GpuAllocation::Export() const {
   Fd fd(raw);
   CheckErrno(::fcntl(raw, F_SETFD, FD_CLOEXEC), "cannot mark an exported slab close-on-exec");
   return fd;
+}
+
+bool GpuAllocation::ExportsToFabric() const {
+  CUmemFabricHandle exported{};
+  return Cuda().cuMemExportToShareableHandle(&exported, *handle_, CU_MEM_HANDLE_TYPE_FABRIC, 0) ==
+         CUDA_SUCCESS;
+}
+
+std::optional<std::string> ReexportRefusal(const Gpu& gpu, const GpuAllocation& imported) {
+  try {
+    imported.Export();
+  } catch (const Failure& refusal) {
+    return refusal.what();  // NVIDIA documents no code for it.
+  }
+  // This process may have an IMEX channel where the one that made the memory has none.
+  const std::optional<CUmemGenericAllocationHandle> own = CreateForFabric(gpu, gpu.granularity);
+  if (!own) return std::nullopt;
+  COMMPOOL_CUDA(cuMemRelease, *own);
+  if (imported.ExportsToFabric()) return std::nullopt;
+  return "it cannot be exported as a fabric handle, which this process's own memory can";
 }
 
 }  // namespace commpool

@@ -41,10 +41,18 @@ class GpuAllocation {
   // A new close-on-exec fd for the allocation.
   Fd Export() const;
 
+  // Whether the driver exports it as a fabric handle, as NCCL asks it to on multi-node NVLink.
+  bool ExportsToFabric() const;
+
  private:
   explicit GpuAllocation(CUmemGenericAllocationHandle handle) : handle_(handle) {}
 
   std::optional<CUmemGenericAllocationHandle> handle_;
 };
+
+// The re-export probe. NCCL exports a registered buffer to its peers, and a window registration
+// hangs if the driver refuses. Returns why `imported`, which is on `gpu`, cannot be exported in
+// every way that this process's own memory can, or nullopt if it can.
+std::optional<std::string> ReexportRefusal(const Gpu& gpu, const GpuAllocation& imported);
 
 }  // namespace commpool

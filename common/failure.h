@@ -6,6 +6,7 @@
 #include <ostream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace commpool {
 
@@ -36,8 +37,9 @@ class Piece {
  public:
   template <typename T>
   explicit Piece(const T& value)
-      : value_(&value),
-        print_([](std::ostream& out, const void* erased) { out << *static_cast<const T*>(erased); }) {}
+      : value_(&value), print_([](std::ostream& out, const void* erased) {
+          out << *static_cast<const T*>(erased);
+        }) {}
   explicit Piece(const char* text);
   explicit Piece(std::ios_base& (*manipulator)(std::ios_base&));
 
@@ -63,8 +65,16 @@ class Failure : public std::runtime_error {
 
   Code code() const { return code_; }
 
+  // Whether it was the GPU's driver that had no memory, and not a pool's limit or a quota.
+  bool device_full() const { return device_full_; }
+  Failure&& SetDeviceFull(bool full) && {
+    device_full_ = full;
+    return std::move(*this);
+  }
+
  private:
   Code code_;
+  bool device_full_ = false;
 };
 
 }  // namespace commpool

@@ -26,12 +26,21 @@ bool SimpleProtocolIsOff() {
   return (*protocols == '^') == (::strcasestr(protocols, "simple") != nullptr);
 }
 
+// As ranks must that share a GPU.
+bool PosesAsHostOverSockets() {
+  const char* network = std::getenv("NCCL_NET");
+  return std::getenv("NCCL_HOSTID") != nullptr && network != nullptr &&
+         ::strcasecmp(network, "Socket") == 0;
+}
+
 struct Cause {
   bool holds;
   const char* message;
 };
 
 }  // namespace
+
+bool RegistersInGraphs() { return Setting("NCCL_GRAPH_REGISTER", 1) != 0; }
 
 std::vector<const char*> RegistrationObstacles(const NcclUse& use) {
   const bool local = !use.windows;
@@ -40,6 +49,13 @@ std::vector<const char*> RegistrationObstacles(const NcclUse& use) {
        "NCCL_LOCAL_REGISTER=0 makes NCCL skip every registration: unset it"},
       {local && Setting("NCCL_P2P_USE_CUDA_MEMCPY", 0) != 0,
        "NCCL_P2P_USE_CUDA_MEMCPY=1 makes NCCL skip every registration: unset it"},
+      {local && Setting("NCCL_CUMEM_ENABLE", 1) == 0,
+       "NCCL_CUMEM_ENABLE=0 makes NCCL accept local registrations and then copy: unset it"},
+      {local && !use.several_nodes && Setting("NCCL_P2P_DISABLE", 0) != 0,
+       "NCCL_P2P_DISABLE=1 makes NCCL copy registered buffers through the host: unset it"},
+      {local && PosesAsHostOverSockets(),
+       "NCCL_HOSTID with NCCL_NET=Socket sends data through sockets, which copy registered buffers "
+       "like any others: give each rank a GPU, and unset both"},
       {local && SimpleProtocolIsOff(),
        "NCCL_PROTO leaves out Simple, and the other protocols copy registered buffers like any "
        "others"},

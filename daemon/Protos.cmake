@@ -46,3 +46,6 @@ target_link_libraries(commpool_protos PUBLIC commpool_messages PkgConfig::GRPC)
 
 # protoc gives the tables in every file the same names.
 set_target_properties(commpool_messages commpool_protos PROPERTIES UNITY_BUILD OFF)
+
+add_custom_target(commpool_daemon_protos DEPENDS ${generated} ${out}/record.pb.h)
+add_dependencies(commpool_generated commpool_daemon_protos)

@@ -34,6 +34,15 @@ Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
 
 void Engine::Restore() {
   Accounts accounts = record_.TakeAccounts();
+  // The driver may only be late. Nothing promises that a second cuInit in one process would work,
+  // so it is for a new daemon to try, with the record as it is.
+  const auto is_gpu = [](const auto& device) { return device->info().is_gpu; };
+  const auto on_gpu = [](const auto& entry) { return entry.second.pool.starts_with("GPU-"); };
+  if (std::ranges::none_of(devices_, is_gpu) && std::ranges::any_of(accounts.leases, on_gpu)) {
+    throw Failure(Code::kUnavailable, "there is no usable GPU, but ", record_.path(),
+                  " has leases on one. Start again once the driver works. If the GPUs are gone for "
+                  "good, remove that file.");
+  }
   std::map<LeaseId, Fd> passed = fd_store_.TakePassed();
   for (auto& [id, saved] : accounts.leases) {
     const SlabId slab{Number(id)};

@@ -57,7 +57,7 @@ def train(arguments: argparse.Namespace) -> list[float]:
     model = new_model(arguments)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
     model, optimizer = accelerator.prepare(model, optimizer)
-    commpool.torch.install(model)  # The one added line.
+    pool = commpool.torch.install(model)  # The one added line.
 
     data = torch.Generator().manual_seed(accelerator.process_index)
     losses = []
@@ -72,6 +72,7 @@ def train(arguments: argparse.Namespace) -> list[float]:
         optimizer.zero_grad()
         losses.append(loss.item())
         accelerator.print(f"step {step:3}  loss {losses[-1]:.6f}")
+    pool.close()
     return losses
 
 

@@ -98,6 +98,8 @@ def shards(model: Llama) -> list[torch.Tensor]:
 
 def run(rank: int, rendezvous: Path, steps: int) -> None:
     device = join(rank, rendezvous)
+    if device.type == "cuda" and torch.cuda.get_device_name().startswith("Simulated"):
+        say("The GPUs and NCCL are SIMULATED: this shows what is correct, and not what is fast.")
     say(f"Training with stock FSDP2: {RANKS} ranks, {dist.get_backend()}, {device.type}")
     stock = new_model(device)
     stock_losses = list(train(stock, device, steps))

@@ -4,20 +4,18 @@
 #include <atomic>
 #include <cstdio>
 
-#include "common/nccl_settings.h"
-
 namespace commpool::client {
 namespace {
 
 std::atomic<commpool_warning_handler> warning_handler{nullptr};
 
 // With no lock, which a forked child could inherit held.
-bool IsNew(const char* obstacle) {
-  static std::array<std::atomic<const char*>, 16> reported;
+bool IsNew(const char* text) {
+  static std::array<std::atomic<const char*>, 32> reported;
   for (std::atomic<const char*>& slot : reported) {
     const char* found = nullptr;
-    if (slot.compare_exchange_strong(found, obstacle)) return true;
-    if (found == obstacle) return false;
+    if (slot.compare_exchange_strong(found, text)) return true;
+    if (found == text) return false;
   }
   return true;
 }
@@ -26,15 +24,12 @@ bool IsNew(const char* obstacle) {
 
 void SetWarningHandler(commpool_warning_handler handler) { warning_handler = handler; }
 
-void AdviseOnRegistration(Mode mode, int nccl_version, bool several_nodes) {
-  const NcclUse use{mode != Mode::kLocal, several_nodes, nccl_version};
-  for (const char* obstacle : RegistrationObstacles(use)) {
-    if (!IsNew(obstacle)) continue;
-    if (const commpool_warning_handler handler = warning_handler) {
-      handler(obstacle);
-    } else {
-      std::fprintf(stderr, "commpool: warning: %s\n", obstacle);
-    }
+void WarnOnce(const char* text) {
+  if (!IsNew(text)) return;
+  if (const commpool_warning_handler handler = warning_handler) {
+    handler(text);
+  } else {
+    std::fprintf(stderr, "commpool: warning: %s\n", text);
   }
 }
 

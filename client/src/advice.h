@@ -1,7 +1,6 @@
-// Warns of what makes NCCL accept a registration and then not use it.
+// Warnings, such as of what makes NCCL accept a registration and then not use it.
 #pragma once
 
-#include "client/src/session.h"
 #include "commpool/commpool.h"
 
 namespace commpool::client {
@@ -9,8 +8,7 @@ namespace commpool::client {
 // Null restores the default, which writes to stderr.
 void SetWarningHandler(commpool_warning_handler handler);
 
-// Call it once a communicator exists: NCCL copies nccl.conf into the environment as it starts.
-// Each cause is reported once in a process.
-void AdviseOnRegistration(Mode mode, int nccl_version, bool several_nodes);
+// Gives each `text`, which lives for ever, once in a process. REQUIRES: no lock is held.
+void WarnOnce(const char* text);
 
 }  // namespace commpool::client

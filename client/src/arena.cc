@@ -55,6 +55,22 @@ std::optional<Range> Arena::Take(Bytes size) {
   return Range{hole.slab, hole.offset, size};
 }
 
+std::vector<Range> Arena::TakeWithin(Range range) {
+  std::vector<Range> taken;
+  for (const Range& hole : std::vector(by_place_)) {
+    const Bytes hole_end = hole.offset + hole.size;
+    const Bytes begin = std::max(hole.offset, range.offset);
+    const Bytes end = std::min(hole_end, range.offset + range.size);
+    if (hole.slab != range.slab || begin >= end) continue;
+    by_place_.erase(Find(by_place_, hole, kByPlace));
+    by_size_.erase(Find(by_size_, hole, kBySize));
+    if (hole.offset < begin) Give({hole.slab, hole.offset, begin - hole.offset});
+    if (end < hole_end) Give({hole.slab, end, hole_end - end});
+    taken.push_back({hole.slab, begin, end - begin});
+  }
+  return taken;
+}
+
 void Arena::Give(Range range) {
   auto place = Find(by_place_, range, kByPlace);
   if (place != by_place_.end() && Touch(range, *place)) {

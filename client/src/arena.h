@@ -38,7 +38,11 @@ class Arena {
   // Returns the start of the smallest free range that fits, or nullopt if a new slab is needed.
   std::optional<Range> Take(Bytes size);
 
-  // REQUIRES: `range` came from Take(), or was `taken`, and has not been given back.
+  // Takes the parts of `range` that are free, and returns them.
+  std::vector<Range> TakeWithin(Range range);
+
+  // REQUIRES: `range` came from Take() or TakeWithin(), or was `taken`, and has not been given
+  // back.
   void Give(Range range);
 
  private:

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "client/src/advice.h"
+#include "client/src/full_device.h"
 #include "client/src/group.h"
 #include "client/src/named.h"
 #include "common/packet_socket.h"
@@ -83,6 +84,10 @@ void commpool_set_interrupt_handler(commpool_interrupt_handler handler) {
   interrupt_handler = handler;
 }
 
+void commpool_set_full_device_handler(commpool_full_device_handler handler) {
+  full_device_handler = handler;
+}
+
 commpool_status commpool_connect(const char* dir, commpool_session** session) {
   return Guard([&] {
     commpool_session*& out = Require(session, "session");
@@ -138,6 +143,14 @@ commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* st
   return Guard([&] {
     Visit(
         &Require(buffer, "buffer"), [&](Buffer& b) { b.group->HandToStream(b, stream); },
+        [&](View& v) { v.RecordStream(stream); });
+  });
+}
+
+commpool_status commpool_buffer_end_use(commpool_buffer* buffer, void* stream) {
+  return Guard([&] {
+    Visit(
+        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->EndUse(b, stream); },
         [&](View& v) { v.RecordStream(stream); });
   });
 }

@@ -59,6 +59,12 @@ T ReadStruct(const T& given, const char* name) {
   return value;
 }
 
+template <typename T>
+void WriteStruct(T value, T& out, const char* name) {
+  value.struct_size = out.struct_size;
+  std::memcpy(&out, &value, KnownSize(out, name));
+}
+
 // Each throws if its argument is no good.
 const std::shared_ptr<Session>& SessionOf(commpool_session* session);
 Seconds Timeout(double seconds, const char* what = "a timeout");

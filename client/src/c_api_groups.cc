@@ -1,4 +1,4 @@
-// The calls of commpool.h on groups.
+// The calls of commpool.h on groups and their communicators.
 #include <cstring>
 
 #include "client/src/c_api.h"
@@ -90,6 +90,31 @@ commpool_status commpool_group_add_communicator(commpool_group* group, void* com
   });
 }
 
+commpool_status commpool_group_registration(commpool_group* group, void* communicator,
+                                            commpool_registration_info* info) {
+  return Guard([&] {
+    WriteStruct(Unwrap(group).DescribeRegistration(communicator), Require(info, "info"), "info");
+  });
+}
+
+int32_t commpool_communicator_has_registrations(void* communicator) {
+  const std::shared_ptr<Registrations> registrations = Registrations::Find(communicator);
+  return registrations && !registrations->empty() ? 1 : 0;
+}
+
+commpool_status commpool_communicator_deregister(void* communicator, double timeout) {
+  return Guard([&] {
+    const Seconds limit = Timeout(timeout);
+    if (const auto all = Registrations::Find(communicator)) all->DeregisterAll(limit);
+  });
+}
+
+void commpool_communicator_ended(void* communicator) {
+  Guard([&] {
+    if (const auto all = Registrations::Find(communicator); all && !Exiting()) all->NoteEnded();
+  });
+}
+
 commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, double timeout) {
   return Guard([&] { Unwrap(group).Reserve(size, Timeout(timeout)); });
 }
@@ -160,12 +185,7 @@ void commpool_group_destroy(commpool_group* group) {
 }
 
 commpool_status commpool_group_stats(commpool_group* group, commpool_stats* stats) {
-  return Guard([&] {
-    const std::size_t size = KnownSize(Require(stats, "stats"), "stats");
-    commpool_stats now = Unwrap(group).Stats();
-    now.struct_size = stats->struct_size;
-    std::memcpy(stats, &now, size);
-  });
+  return Guard([&] { WriteStruct(Unwrap(group).Stats(), Require(stats, "stats"), "stats"); });
 }
 
 commpool_status commpool_group_plan(commpool_group* group, commpool_plan_entry* entries,

@@ -1,5 +1,6 @@
 // The calls of commpool.h on claims, named buffers and hand-offs.
 #include "client/src/c_api.h"
+#include "client/src/full_device.h"
 #include "client/src/named.h"
 #include "client/src/receiver.h"
 #include "client/src/sender.h"
@@ -95,7 +96,8 @@ commpool_status commpool_session_create(commpool_session* session, const char* d
                                         commpool_buffer** buffer) {
   return Show(session, device, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
     CheckSize(size);
-    return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left);
+    return RetryIfDeviceFull(
+        [&] { return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left); });
   });
 }
 

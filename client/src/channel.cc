@@ -58,7 +58,8 @@ Reply Channel::Call(Request& request, Wait wait, int fd) {
     throw;
   }
   if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
-    throw Failure(ToCode(reply.message->error->code), reply.message->error->message);
+    throw Failure(ToCode(reply.message->error->code), reply.message->error->message)
+        .SetDeviceFull(reply.message->error->device_full != 0);
   }
   return reply;
 }

@@ -88,13 +88,8 @@ std::unique_ptr<Mapping> CudaDevice::Map(const GpuAllocation& allocation, Bytes 
 }
 
 bool CudaDevice::CanExport(const Mapping& mapping) const {
-  const GpuAllocation allocation = GpuAllocation::Retain(mapping.data());
-  try {
-    const PrivateFd exported([&] { return allocation.Export(); });
-    return true;
-  } catch (const Failure&) {
-    return false;  // NVIDIA documents no code for the refusal, and a deposited slab always works.
-  }
+  const auto no_fork = HoldOffFork();  // A child would keep the probe's fd.
+  return !ReexportRefusal(gpu_, GpuAllocation::Retain(mapping.data()));
 }
 
 }  // namespace commpool::client

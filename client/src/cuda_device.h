@@ -41,8 +41,7 @@ class CudaDevice {
   std::unique_ptr<Mapping> Map(const GpuAllocation& allocation, Bytes size,
                                Access access = Access::kWrite) const;
 
-  // The re-export probe: whether the driver exports the memory behind `mapping`, as NCCL will ask
-  // it to. If it does not, a window registration hangs, so this is asked first.
+  // Whether the memory behind `mapping` passes the re-export probe.
   bool CanExport(const Mapping& mapping) const;
 
  private:

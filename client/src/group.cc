@@ -15,6 +15,19 @@ void NoteOnce(std::vector<void*>& streams, void* stream) {
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
 }
 
+// Notes the work on the buffer's streams. If one is in another capture than `order`'s, a graph may
+// use the buffer.
+bool Order(StreamOrder& order, Buffer& buffer, bool poison) noexcept {
+  try {
+    for (void* stream : buffer.streams) order.End(MemoryOf(buffer), stream);
+    if (poison && !buffer.streams.empty()) order.Poison(MemoryOf(buffer), buffer.streams.back());
+    return true;
+  } catch (const Failure& failure) {
+    buffer.in_graph |= failure.code() == Code::kUnsupported;
+    return false;
+  }
+}
+
 }  // namespace
 
 // Gives this thread the group to itself, unlocked.
@@ -100,10 +113,12 @@ Exchange Group::ExchangeOver(Transport transport, const GroupLabel& label) {
 void Group::AddCommunicator(void* communicator, std::string name) {
   Lock lock = AwaitOpen();
   const Busy busy(*this, lock);
-  if (!registrar_.Add(Communicator(communicator), std::move(name))) return;
-  // A communicator with more ranks than share this daemon must leave the node.
-  AdviseOnRegistration(registrar_.mode(), NcclVersion(),
-                       Communicator(communicator).Size() > agreement_->local_ranks());
+  registrar_.Add(communicator, std::move(name));
+}
+
+commpool_registration_info Group::DescribeRegistration(void* communicator) {
+  const Lock lock = AwaitIdle();
+  return registrar_.Describe(communicator);
 }
 
 void Group::Reserve(Bytes size, Seconds timeout) {
@@ -117,7 +132,8 @@ void Group::Reserve(Bytes size, Seconds timeout) {
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
   Lock lock = AwaitOpen();
-  const bool in_graph = streams_ && streams_->IsCapturing(stream);
+  if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
+  const bool in_graph = in_capture_.has_value();
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
   // Straight into the handle: copying a ticket that was just written stalls the processor.
   if (in_graph || !placement_.TryAcquire(size, unused_->ticket)) {
@@ -130,21 +146,41 @@ Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
     unused_->ticket = ticket;  // Only now, since queued releases change which handle is next.
   }
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
-  if (streams_) Begin(lock, buffer, stream, in_graph);
+  if (streams_) Begin(lock, buffer, stream);
   return buffer;
 }
 
+// What a capture has released may be reused only in that capture.
+void Group::SwitchToCapture(StreamOrder::CaptureId capture) {
+  if (capture == capture_) return;
+  placement_.PinGraph();
+  for (Buffer& buffer : handles_) buffer.of_capture = false;
+  in_capture_.reset();
+  capture_ = capture;
+  if (capture != StreamOrder::kNoCapture) in_capture_.emplace(*gpu_, capture);
+}
+
 // Orders a new buffer after its memory's earlier users, or gives it back and throws.
-void Group::Begin(Lock& lock, Buffer& buffer, void* stream, bool in_graph) {
+void Group::Begin(Lock& lock, Buffer& buffer, void* stream) {
   try {
-    if (in_graph) {
+    if (in_capture_) {
       const Busy busy(*this, lock);
       streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
+      in_capture_->Begin(MemoryOf(buffer), stream);
+      NoteOnce(graph_streams_, stream);
+      if (!buffer.ticket.slab->exportable && slabs_.source().group.size > 1 &&
+          RegistersInGraphs()) {
+        WarnOnce(
+            "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
+            "fails "
+            "to register that in the capture, it keeps the memory for good: mark a step or reserve "
+            "room before capturing, or set NCCL_GRAPH_REGISTER=0");
+      }
     } else {
       streams_->Begin(MemoryOf(buffer), stream);
     }
     buffer.streams.push_back(stream);
-    buffer.in_graph = in_graph;
+    buffer.in_graph = buffer.of_capture = in_capture_.has_value();
   } catch (...) {
     GiveBack(buffer);
     throw;
@@ -154,7 +190,7 @@ void Group::Begin(Lock& lock, Buffer& buffer, void* stream, bool in_graph) {
 void Group::RecordStream(Buffer& buffer, void* stream) {
   birthplace_.Check();
   if (!streams_) return;
-  const bool in_graph = streams_->IsCapturing(stream);
+  const bool in_graph = streams_->CaptureOf(stream) != StreamOrder::kNoCapture;
   const Lock lock(mutex_);
   NoteOnce(buffer.streams, stream);
   buffer.in_graph |= in_graph;
@@ -169,11 +205,29 @@ void Group::HandToStream(Buffer& buffer, void* stream) {
   streams_->Begin(MemoryOf(buffer), stream);
 }
 
+void Group::EndUse(Buffer& buffer, void* stream) {
+  RecordStream(buffer, stream);
+  if (!streams_) return;
+  const Lock lock = AwaitIdle();
+  const bool captured = buffer.of_capture && streams_->CaptureOf(stream) == capture_;
+  if (buffer.in_graph && !captured) return;  // It will be pinned.
+  if (captured) {
+    in_capture_->End(MemoryOf(buffer), stream);
+    NoteOnce(graph_streams_, stream);
+  } else if (poison_) {
+    streams_->Poison(MemoryOf(buffer), stream);
+  } else {
+    streams_->End(MemoryOf(buffer), stream);
+  }
+  buffer.streams.clear();
+  buffer.use_ended = true;
+}
+
 void Group::Release(Buffer& buffer, void* stream) noexcept {
   if (!birthplace_.IsHere() || Exiting()) return;
   if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.ticket.size);
   Lock lock(mutex_);
-  if (streams_) NoteOnce(buffer.streams, stream);
+  if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
   if (busy_ != std::thread::id()) return queued_.push_back(&buffer);
   GiveBack(buffer);
   if (closed_) Settle(std::move(lock));
@@ -182,6 +236,7 @@ void Group::Release(Buffer& buffer, void* stream) noexcept {
 void Group::MarkStep() {
   Lock lock = AwaitOpen();
   if (streams_ && streams_->AnyCapturing()) return;
+  SwitchToCapture(StreamOrder::kNoCapture);
   const Busy busy(*this, lock);
   placement_.MarkStep();
 }
@@ -200,8 +255,19 @@ void Group::Unpin(void* stream) {
   for (Buffer& buffer : handles_) {
     if (std::exchange(buffer.in_graph, false)) NoteOnce(buffer.streams, stream);
   }
+  if (!placement_.pins().empty()) NoteOnce(graph_streams_, stream);
+  UnpinGraphs();
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
   if (closed_) Settle(std::move(lock));
+}
+
+void Group::UnpinGraphs() {
+  for (const Range& pin : placement_.pins()) {
+    const StreamOrder::Memory memory(slabs_.at(pin.slab).data + pin.offset, pin.size);
+    for (void* stream : graph_streams_) streams_->End(memory, stream);
+  }
+  graph_streams_.clear();
+  placement_.UnpinGraphs();
 }
 
 void Group::Suspend() {
@@ -234,6 +300,7 @@ std::string Group::DescribeLive() const {
   }
   if (count > kNamed) text += Cat("; so are ", count - kNamed, " more");
   if (count > 0) return Cat(text, ". Release each, and drop its tensors and views.");
+  if (!placement_.pins().empty()) return "it has memory pinned by a CUDA graph. Unpin that first.";
   if (!segments_ || segments_->bytes() == 0) return "";
   return Cat("a MemPool still has ", FormatBytes(segments_->bytes()),
              " of it. Destroy that first.");
@@ -300,7 +367,7 @@ commpool_stats Group::Stats() {
   birthplace_.Check();
   const Lock lock(mutex_);
   commpool_stats stats = busy_ == std::thread::id() ? placement_.Stats() : stats_before_busy_;
-  stats.pinned_buffers = pinned_.size();
+  stats.pinned_buffers += pinned_.size();
   stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
 }
@@ -333,45 +400,56 @@ Group::Lock Group::AwaitOpen() {
   return lock;
 }
 
-void Group::RefuseInCapture(const char* call) const {
+void Group::RefuseInCapture(const char* call) {
   if (streams_ && streams_->AnyCapturing()) {
     throw Failure(Code::kUnsupported, "cannot ", call, " while a stream of group ", name_,
                   " is capturing a CUDA graph");
   }
+  SwitchToCapture(StreamOrder::kNoCapture);
 }
 
 // REQUIRES: the lock is held and the group is not busy.
 void Group::GiveBack(Buffer& buffer) noexcept {
-  if (!buffer.streams.empty()) {
-    const bool ordered = !buffer.in_graph && Order(buffer, poison_);
-    if (buffer.in_graph) buffer.ticket.slab->discard = true;
-    if (buffer.in_graph || (!ordered && !closed_)) return pinned_.push_back(&buffer);
-    buffer.streams.clear();
+  if (!streams_) {
+    placement_.Release(buffer.ticket);
+  } else if (!GiveBackOnGpu(buffer)) {
+    return pinned_.push_back(&buffer);
   }
-  placement_.Release(buffer.ticket);
   buffer.next_unused = std::exchange(unused_, &buffer);
 }
 
-// Notes the work on the buffer's streams. If one is capturing, its graph may use the buffer.
-bool Group::Order(Buffer& buffer, bool poison) noexcept {
-  try {
-    for (void* stream : buffer.streams) streams_->End(MemoryOf(buffer), stream);
-    if (poison) streams_->Poison(MemoryOf(buffer), buffer.streams.back());
-    return true;
-  } catch (const Failure& failure) {
-    buffer.in_graph |= failure.code() == Code::kUnsupported;
-    return false;
+// Returns false if the buffer must stay pinned.
+bool Group::GiveBackOnGpu(Buffer& buffer) noexcept {
+  if (std::exchange(buffer.of_capture, false) && Order(*in_capture_, buffer, /*poison=*/false)) {
+    for (void* stream : buffer.streams) NoteOnce(graph_streams_, stream);
+    placement_.ReleaseInGraph(buffer.ticket);
+  } else {
+    const bool ordered = !buffer.in_graph && Order(*streams_, buffer, poison_);
+    if (buffer.in_graph) buffer.ticket.slab->discard = true;
+    if (buffer.in_graph || (!ordered && !closed_)) return false;
+    placement_.Release(buffer.ticket);
   }
+  buffer.streams.clear();
+  buffer.in_graph = buffer.use_ended = false;
+  return true;
 }
 
 void Group::Shut(Lock& lock, bool deregister) {
   if (std::exchange(closed_, true)) return;
   if (segments_) segments_->Close();
+  SwitchToCapture(StreamOrder::kNoCapture);
   // NCCL has its users destroy their graphs before they deregister.
+  try {
+    if (deregister) UnpinGraphs();
+  } catch (const Failure&) {
+    placement_.UnpinGraphs();  // The GPU has gone, and runs no graph.
+  }
   for (Buffer& buffer : handles_) buffer.in_graph &= !deregister;
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
   // Deregistering must also wait for the work on buffers that are still live.
-  for (Buffer& buffer : handles_) Order(buffer, /*poison=*/false);
+  if (streams_) {
+    for (Buffer& buffer : handles_) Order(*streams_, buffer, /*poison=*/false);
+  }
   const Busy busy(*this, lock);
   placement_.Close(deregister);
 }

@@ -21,7 +21,9 @@ struct Buffer : Handle {
   // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
   // while the handle is unused.
   std::vector<void*> streams;
-  bool in_graph = false;  // A graph has its address, and may use it at any time.
+  bool use_ended = false;   // Its last use has been noted, so the stream of its release is not.
+  bool in_graph = false;    // A graph has its address, and may use it at any time.
+  bool of_capture = false;  // The latest capture acquired it, and may reuse its memory.
   Buffer* next_unused = nullptr;
 };
 
@@ -55,10 +57,12 @@ class Group {
   explicit Group(Bytes granularity);
 
   void AddCommunicator(void* communicator, std::string name);
+  commpool_registration_info DescribeRegistration(void* communicator);
   void Reserve(Bytes size, Seconds timeout);
   Buffer& Acquire(Bytes size, void* stream, Seconds timeout);
   void RecordStream(Buffer& buffer, void* stream);
   void HandToStream(Buffer& buffer, void* stream);
+  void EndUse(Buffer& buffer, void* stream);
   void Release(Buffer& buffer, void* stream) noexcept;
   void MarkStep();
   void Trim();
@@ -93,9 +97,11 @@ class Group {
   [[gnu::always_inline]] inline Lock AwaitOpen();
   [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept;
   [[gnu::noinline]] void WaitWhileBusy(Lock& lock);
-  bool Order(Buffer& buffer, bool poison) noexcept;
-  void RefuseInCapture(const char* call) const;
-  void Begin(Lock& lock, Buffer& buffer, void* stream, bool in_graph);
+  bool GiveBackOnGpu(Buffer& buffer) noexcept;
+  void RefuseInCapture(const char* call);
+  void SwitchToCapture(StreamOrder::CaptureId capture);
+  void Begin(Lock& lock, Buffer& buffer, void* stream);
+  void UnpinGraphs();
   void Shut(Lock& lock, bool deregister);
   void Settle(Lock lock) noexcept;
 
@@ -116,6 +122,10 @@ class Group {
   commpool_stats stats_before_busy_{};
   std::vector<Buffer*> queued_;  // Released while the group was busy.
   std::vector<Buffer*> pinned_;  // Released, but in a graph, or their streams could not be noted.
+  // Of the latest acquire. The capture may have ended since.
+  StreamOrder::CaptureId capture_ = StreamOrder::kNoCapture;
+  std::optional<StreamOrder> in_capture_;
+  std::vector<void*> graph_streams_;  // On which the pinned graphs may have been launched.
   std::shared_ptr<Segments> segments_;
   std::deque<Buffer> handles_;
   Buffer* unused_ = nullptr;

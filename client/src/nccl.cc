@@ -64,16 +64,24 @@ int NcclVersion() {
   return version;
 }
 
-int Communicator::Size() const { return Ask(Nccl().ncclCommCount, handle_, "ncclCommCount"); }
-int Communicator::Rank() const { return Ask(Nccl().ncclCommUserRank, handle_, "ncclCommUserRank"); }
+void* Communicator::Live() const {
+  void* handle = handle_;
+  if (handle == nullptr) {
+    throw Failure(Code::kUnavailable, "an NCCL communicator has been destroyed or aborted");
+  }
+  return handle;
+}
+
+int Communicator::Size() const { return Ask(Nccl().ncclCommCount, Live(), "ncclCommCount"); }
+int Communicator::Rank() const { return Ask(Nccl().ncclCommUserRank, Live(), "ncclCommUserRank"); }
 int Communicator::Device() const {
-  return Ask(Nccl().ncclCommCuDevice, handle_, "ncclCommCuDevice");
+  return Ask(Nccl().ncclCommCuDevice, Live(), "ncclCommCuDevice");
 }
 
 void Communicator::AwaitReady(Seconds limit) const {
   ncclResult_t state = ncclSuccess;
   if (!PollUntil(limit, [&] {
-        Check(Nccl().ncclCommGetAsyncError(Raw(handle_), &state), "ncclCommGetAsyncError");
+        Check(Nccl().ncclCommGetAsyncError(Raw(Live()), &state), "ncclCommGetAsyncError");
         return state != ncclInProgress;
       })) {
     throw Failure(Code::kTimeout, "waited ", limit.count(),
@@ -85,42 +93,31 @@ void Communicator::AwaitReady(Seconds limit) const {
 void Communicator::AllGather(const void* mine, void* all, std::size_t size, void* stream,
                              Seconds limit) const {
   AwaitReady(limit);
-  Check(Nccl().ncclAllGather(mine, all, size, ncclUint8, Raw(handle_),
+  Check(Nccl().ncclAllGather(mine, all, size, ncclUint8, Raw(Live()),
                              static_cast<cudaStream_t>(stream)),
         "ncclAllGather");
   AwaitReady(limit);
 }
 
-NcclRegistration::NcclRegistration(Communicator communicator, Mode mode, void* data, Bytes size,
-                                   Seconds limit)
-    : communicator_(communicator), mode_(mode) {
-  ncclComm_t raw = Raw(communicator.handle_);
-  communicator.AwaitReady(limit);
+void Communicator::Register(Mode mode, void* data, Bytes size, void** handle, Seconds limit) const {
+  AwaitReady(limit);
   if (mode == Mode::kLocal) {
-    Check(Nccl().ncclCommRegister(raw, data, size, handle_.get()), "ncclCommRegister");
-    return;
+    return Check(Nccl().ncclCommRegister(Raw(Live()), data, size, handle), "ncclCommRegister");
   }
-  auto* window = reinterpret_cast<ncclWindow_t*>(handle_.get());
-  Check(Windows().ncclCommWindowRegister(raw, data, size, window, NCCL_WIN_COLL_SYMMETRIC),
+  auto* window = reinterpret_cast<ncclWindow_t*>(handle);
+  Check(Windows().ncclCommWindowRegister(Raw(Live()), data, size, window, NCCL_WIN_COLL_SYMMETRIC),
         "ncclCommWindowRegister");
-  try {
-    communicator.AwaitReady(limit);
-  } catch (const Failure& failure) {
-    if (failure.code() == Code::kTimeout) std::ignore = handle_.release();  // NCCL may yet write.
-    throw;
-  }
+  AwaitReady(limit);
 }
 
-void NcclRegistration::Deregister(Seconds limit) {
-  ncclComm_t raw = Raw(communicator_.handle_);
-  if (!took()) return;
-  if (mode_ == Mode::kLocal) {
-    Check(Nccl().ncclCommDeregister(raw, *handle_), "ncclCommDeregister");
+void Communicator::Deregister(Mode mode, void* handle, Seconds limit) const {
+  if (mode == Mode::kLocal) {
+    Check(Nccl().ncclCommDeregister(Raw(Live()), handle), "ncclCommDeregister");
   } else {
-    Check(Windows().ncclCommWindowDeregister(raw, static_cast<ncclWindow_t>(*handle_)),
+    Check(Windows().ncclCommWindowDeregister(Raw(Live()), static_cast<ncclWindow_t>(handle)),
           "ncclCommWindowDeregister");
   }
-  communicator_.AwaitReady(limit);
+  AwaitReady(limit);
 }
 
 }  // namespace commpool::client

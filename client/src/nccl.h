@@ -2,10 +2,10 @@
 // since a communicator means nothing to any other. The context must be current for all of them.
 #pragma once
 
-#include <memory>
+#include <atomic>
 
+#include "client/src/lease.h"
 #include "client/src/patience.h"
-#include "client/src/session.h"
 
 namespace commpool::client {
 
@@ -17,7 +17,8 @@ class Communicator {
  public:
   explicit Communicator(void* handle) : handle_(handle) {}
 
-  bool operator==(const Communicator&) const = default;
+  // From now on every call throws kUnavailable, and none reaches NCCL. Thread-safe.
+  void NoteEnded() { handle_ = nullptr; }
 
   int Size() const;
   int Rank() const;
@@ -29,29 +30,15 @@ class Communicator {
   // Queues an all-gather of `size` bytes from each rank.
   void AllGather(const void* mine, void* all, std::size_t size, void* stream, Seconds limit) const;
 
- private:
-  friend class NcclRegistration;
-
-  void* handle_;
-};
-
-// One slab's registration with one communicator. The destructor does not deregister: that waits on
-// the peers, so it is done only once they are known to be there.
-class NcclRegistration {
- public:
-  // Collective over the communicator for Mode::kSymmetric.
-  NcclRegistration(Communicator communicator, Mode mode, void* data, Bytes size, Seconds limit);
-
-  // False if NCCL's settings made it skip the registration.
-  bool took() const { return *handle_ != nullptr; }
-
-  void Deregister(Seconds limit);
+  // Collective for Mode::kSymmetric. `handle` stays null if NCCL skips the registration. After a
+  // kTimeout NCCL may yet write it.
+  void Register(Mode mode, void* data, Bytes size, void** handle, Seconds limit) const;
+  void Deregister(Mode mode, void* handle, Seconds limit) const;
 
  private:
-  Communicator communicator_;
-  Mode mode_;
-  // On the heap because a non-blocking communicator writes it after the call has returned.
-  std::unique_ptr<void*> handle_ = std::make_unique<void*>(nullptr);
+  void* Live() const;
+
+  std::atomic<void*> handle_;
 };
 
 }  // namespace commpool::client

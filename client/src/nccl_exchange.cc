@@ -10,7 +10,7 @@ namespace {
 
 class NcclExchange {
  public:
-  NcclExchange(const CudaDevice& device, Communicator communicator, int rank)
+  NcclExchange(const CudaDevice& device, void* communicator, int rank)
       : device_(device), communicator_(communicator), rank_(rank) {}
   NcclExchange(const NcclExchange&) = delete;
 
@@ -68,7 +68,7 @@ Exchange ExchangeOverNccl(const CudaDevice& device, void* communicator, int rank
     throw Failure(Code::kInvalidArgument, "the exchange communicator is rank ", wrapped.Rank(),
                   " of ", wrapped.Size(), ", but the group is rank ", rank, " of ", size);
   }
-  return [exchange = std::make_shared<NcclExchange>(device, wrapped, rank)](
+  return [exchange = std::make_shared<NcclExchange>(device, communicator, rank)](
              std::uint64_t /*round*/, auto mine, auto all, auto came, Seconds limit) {
     exchange->Run(mine, all, came, limit);
   };

@@ -33,6 +33,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
     admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity),
                       timeout);
   }
+  if (slabs_.frozen()) StayInPlanSlab(span);
   const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
   std::optional<Range> range = reserved_.Take(span);
   if (node != Plan::kNone && !plan_.IsCarried(node)) {
@@ -40,7 +41,8 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   }
   const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
   // A request that can never be met must not take the step off its plan.
-  if (departs && following_ && !IsBound(*plan_slab_) && span <= slabs_.pool().limit) {
+  if (departs && following_ && !IsBound(*plan_slab_) && span <= slabs_.pool().limit &&
+      !slabs_.frozen()) {
     LendPlanSlab();
   }
 
@@ -123,7 +125,7 @@ Range Placement::TakeLoose(Bytes size, Seconds timeout) {
 
 void Placement::Grow(const LooseArena::Growth& growth, Seconds timeout) {
   if (slabs_.MightLease(growth.size)) Retire(growth.trade);
-  Slab& slab = slabs_.Lease(growth.size, /*to_register=*/false, timeout);
+  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, timeout);
   slab.role = Role::kLoose;
   loose_.Add(slab.id, slab.size);
 }
@@ -170,12 +172,14 @@ bool Placement::IsBound(const Slab& slab) const {
 
 commpool_stats Placement::Stats() const {
   commpool_stats stats = counts_;
+  stats.live_buffers += counts_.pinned_buffers;
   stats.reserved_bytes = slabs_.reserved_bytes();
   stats.peak_reserved_bytes = slabs_.peak_reserved_bytes();
   stats.planned_bytes = plan_.extent();
   stats.slabs = slabs_.all().size();
   for (const auto& [id, slab] : slabs_.all()) {
-    const bool took = std::ranges::any_of(slab.registrations, &NcclRegistration::took);
+    const bool took = std::ranges::any_of(
+        slab.registrations, [](const auto& entry) { return entry->mode() != Mode::kNone; });
     stats.registered_bytes += took ? slab.size : 0;
     stats.deposited_slabs += slab.origin == Origin::kClient ? 1 : 0;
   }

@@ -42,6 +42,13 @@ class Placement {
   bool TryAcquire(Bytes size, Ticket& ticket);
   void Release(const Ticket& ticket);
 
+  // A graph's capture reuses what it releases, as any step does. PinGraph() then keeps those bytes
+  // from everything else, until UnpinGraphs(). Between the two only that capture may acquire.
+  void ReleaseInGraph(const Ticket& ticket);
+  void PinGraph();
+  const std::vector<Range>& pins() const { return pins_; }
+  void UnpinGraphs();
+
   // As documented in commpool.h. They may wait for the daemon, for streams and for other ranks.
   Ticket Acquire(Bytes size, Seconds timeout);
   void Reserve(Bytes size, Seconds timeout);
@@ -82,6 +89,9 @@ class Placement {
   void Retire(const std::vector<SlabId>& slabs);
   bool IsBound(const Slab& slab) const;
 
+  // In placement_graphs.cc.
+  void StayInPlanSlab(Bytes size);
+
   // In placement_steps.cc: what happens at boundaries.
   void BeginStep();
   bool Convene(Motion motion);
@@ -103,14 +113,17 @@ class Placement {
   const bool check_;
 
   Plan plan_;
-  Slab* plan_slab_ = nullptr;  // Has Role::kLoose while it is lent to the loose arena.
+  Slab* plan_slab_ = nullptr;  // Has another role while it is lent to an arena.
   bool following_ = false;     // Whether this step has kept to the plan so far.
   Recorder recorder_;
   Learner learner_;
 
   Arena reserved_;
-  std::size_t reserved_slabs_ = 0;  // While there are any, there is no plan.
+  std::size_t reserved_slabs_ = 0;  // While there are any, no plan is followed.
   LooseArena loose_;
+
+  std::vector<Range> released_in_graph_;  // Since the last PinGraph().
+  std::vector<Range> pins_;               // Each counts as a buffer of its slab.
 
   Hash layout_;  // Of this step's sizes, and its offsets outside the loose arena.
   unsigned revocations_heeded_ = 0;

@@ -167,9 +167,10 @@ Slab& Placement::Establish(Bytes size, Seconds timeout) {
   try {
     DeregisterSpent();
     Slab* slab = nullptr;
+    // In every mode, since NCCL registers the buffers of a captured collective by itself.
     agreement_.Together(
         {.topic = Topic::kLease, .size = size, .layout = registrar_.communicators()},
-        [&] { slab = &slabs_.Lease(size, registrar_.enabled(), timeout); });
+        [&] { slab = &slabs_.Lease(size, /*for_nccl=*/true, timeout); });
     registrar_.Register(*slab);
     return *slab;
   } catch (...) {

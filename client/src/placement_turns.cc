@@ -60,7 +60,7 @@ void Placement::Unpark() {
   try {
     agreement_.Poll({.topic = Topic::kResume, .layout = registrar_.communicators()}, [&] {
       for (std::size_t i = 0; i < shapes.size(); ++i) {
-        taken.push_back(&slabs_.Lease(shapes[i].size, registers(i) && registrar_.enabled(), {}));
+        taken.push_back(&slabs_.Lease(shapes[i].size, registers(i), {}));
         taken.back()->live = 1;
       }
       return false;

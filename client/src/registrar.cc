@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "client/src/advice.h"
+
 namespace commpool::client {
 namespace {
 
@@ -12,11 +14,14 @@ constexpr std::size_t kMaxNames = 64;
 
 }  // namespace
 
-bool Registrar::Add(Communicator communicator, std::string name) {
+void Registrar::Add(void* handle, std::string name) {
   if (gpu_ == nullptr) {
     throw Failure(Code::kInvalidArgument, "NCCL cannot register a host group's slabs");
   }
-  if (!enabled() || std::ranges::count(communicators_, communicator) > 0) return false;
+  if (!enabled()) return;
+  std::shared_ptr<Registrations> registrations = Registrations::Of(handle);
+  if (std::ranges::count(communicators_, registrations, &Added::registrations) > 0) return;
+  const Communicator& communicator = registrations->communicator();
   if (communicators_.size() == kMaxCommunicators) {
     throw Failure(Code::kInvalidArgument, "a group takes at most ", kMaxCommunicators,
                   " communicators");
@@ -26,16 +31,37 @@ bool Registrar::Add(Communicator communicator, std::string name) {
     throw Failure(Code::kInvalidArgument, "communicator ", name, " is on cuda:", device,
                   ", but the group is on cuda:", gpu_->ordinal());
   }
-  if (const int size = communicator.Size(); size > ranks_) {
+  const int size = communicator.Size();
+  if (size > ranks_) {
     throw Failure(Code::kInvalidArgument, "communicator ", name, " has ", size,
                   " ranks, but the group has ", ranks_,
                   ": open the group with its rank, its size and an exchange");
   }
-  communicators_.push_back(communicator);
+  // A communicator with more ranks than share this daemon must leave the node.
+  const NcclUse use{mode_ == Mode::kSymmetric, size > agreement_.local_ranks(), NcclVersion()};
+  communicators_.push_back({std::move(registrations), use.several_nodes});
   if (names_.size() < kMaxNames && std::ranges::count(names_, name) == 0) {
     names_.push_back(std::move(name));
   }
-  return true;
+  for (const char* obstacle : RegistrationObstacles(use)) WarnOnce(obstacle);
+}
+
+commpool_registration_info Registrar::Describe(void* communicator) const {
+  const auto added =
+      std::ranges::find(communicators_, Registrations::Find(communicator), &Added::registrations);
+  if (added == communicators_.end()) {
+    throw Failure(Code::kNotFound, "the group does not register with that communicator");
+  }
+  const int version = NcclVersion();
+  const auto first_obstacle = [&](bool windows) {
+    const auto obstacles = RegistrationObstacles({windows, added->several_nodes, version});
+    return obstacles.empty() ? nullptr : obstacles.front();
+  };
+  return {.registration = added->took ? static_cast<commpool_registration>(*added->took)
+                                      : COMMPOOL_REGISTRATION_DEFAULT,
+          .nccl_version = version,
+          .local_obstacle = first_obstacle(false),
+          .window_obstacle = first_obstacle(true)};
 }
 
 void Registrar::Register(Slab& slab) {
@@ -45,13 +71,24 @@ void Registrar::Register(Slab& slab) {
   agreement_.Together(motion, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
   slab.registered = true;
   // The ranks meet after each one: a rank that failed must not leave the others in the next.
-  while (Owes(slab)) {
-    agreement_.Together(motion, [&] {
-      const CudaDevice::Scope scope(*gpu_);
-      slab.registrations.emplace_back(communicators_[slab.registrations.size()], mode_, slab.data,
-                                      slab.size, limit_);
-      ++registrations_;
-    });
+  while (Owes(slab)) agreement_.Together(motion, [&] { RegisterNext(slab); });
+}
+
+void Registrar::RegisterNext(Slab& slab) {
+  const CudaDevice::Scope scope(*gpu_);
+  Added& added = communicators_[slab.registrations.size()];
+  added.registrations->Add(mode_, slab.data, slab.size, limit_, slab.registrations);
+  added.took = slab.registrations.back()->mode();
+  ++registrations_;
+  if (mode_ != Mode::kSymmetric || added.took == Mode::kSymmetric) return;
+  WarnOnce(
+      "NCCL has no windows for a communicator, so its slabs are registered locally instead. "
+      "Windows "
+      "need peer access between the GPUs of a node, and either one NVLink domain or GPU-initiated "
+      "networking");
+  const auto is_window = [](const auto& entry) { return entry->mode() == Mode::kSymmetric; };
+  if (!Owes(slab) && std::ranges::none_of(slab.registrations, is_window)) {
+    slabs_.AnnounceRegistration(slab, Mode::kLocal, names_);
   }
 }
 
@@ -62,14 +99,16 @@ void Registrar::Deregister(const std::vector<Slab*>& slabs) {
   for (const Slab* slab : slabs) size += slab->size;
   try {
     agreement_.Together({.topic = Topic::kQuiesce, .size = size}, [&] {
-      for (const Communicator& communicator : communicators_) communicator.AwaitReady(limit_);
-      for (Slab* slab : slabs) slabs_.Finish(*slab);
+      for (Slab* slab : slabs) {
+        for (const auto& registration : slab->registrations) registration->AwaitReady(limit_);
+        slabs_.Finish(*slab);
+      }
     });
     agreement_.Together({.topic = Topic::kDeregister, .size = size}, [&] {
       const CudaDevice::Scope scope(*gpu_);
       for (Slab* slab : slabs) {
         for (; !slab->registrations.empty(); slab->registrations.pop_back()) {
-          slab->registrations.back().Deregister(limit_);
+          slab->registrations.back()->Deregister(limit_);
         }
       }
     });
@@ -88,6 +127,7 @@ void Registrar::Clear() {
 
 void Registrar::Abandon(Slab& slab) {
   slab.mapping->RetireAddresses();
+  slab.abandoned.insert(slab.abandoned.end(), slab.registrations.begin(), slab.registrations.end());
   slab.registrations.clear();
   slab.registered = false;
   slab.unclean = true;

@@ -3,6 +3,8 @@
 
 #include "client/src/agreement.h"
 #include "client/src/slabs.h"
+#include "common/nccl_settings.h"
+#include "commpool/commpool.h"
 
 namespace commpool::client {
 
@@ -19,8 +21,11 @@ class Registrar {
         slabs_(slabs),
         agreement_(agreement) {}
 
-  // Returns whether it is new, and slabs will be registered with it.
-  bool Add(Communicator communicator, std::string name);
+  // `communicator` is an ncclComm_t. Adding one twice does nothing.
+  void Add(void* communicator, std::string name);
+
+  // All but `struct_size`. Throws kNotFound if the communicator has not been added.
+  commpool_registration_info Describe(void* communicator) const;
 
   // Whether there is a communicator that `slab` is not registered with.
   bool Owes(const Slab& slab) const { return slab.registrations.size() < communicators_.size(); }
@@ -33,8 +38,8 @@ class Registrar {
   // Collective. If it fails, they are abandoned.
   void Deregister(const std::vector<Slab*>& slabs);
 
-  // Forgets the slab's registrations without telling NCCL, which would wait for peers that may be
-  // gone. They end with their communicators.
+  // Leaves the slab's registrations to their communicators without telling NCCL, which would wait
+  // for peers that may be gone.
   static void Abandon(Slab& slab);
 
   // Forgets every communicator, and abandons the registrations with them.
@@ -46,13 +51,21 @@ class Registrar {
   std::uint64_t registrations() const { return registrations_; }
 
  private:
+  struct Added {
+    std::shared_ptr<Registrations> registrations;
+    bool several_nodes;
+    std::optional<Mode> took;  // For the latest slab.
+  };
+
+  void RegisterNext(Slab& slab);
+
   const Mode mode_;
   const CudaDevice* const gpu_;
   const int ranks_;
   const Seconds limit_;
   Slabs& slabs_;
   Agreement& agreement_;
-  std::vector<Communicator> communicators_;
+  std::vector<Added> communicators_;
   std::vector<std::string> names_;
   std::uint64_t registrations_ = 0;
 };

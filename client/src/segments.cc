@@ -74,7 +74,9 @@ Segments::Segments(const Slabs::Source& source, Mode mode)
     : mode_(mode == Mode::kNone ? Mode::kLocal : mode),
       gpu_(source.gpu->ordinal()),
       streams_(gpu_),
-      slabs_({source.session, source.pool, source.group, &gpu_, &streams_, source.stream_limit}) {}
+      slabs_({source.session, source.pool, source.group, &gpu_, &streams_, source.stream_limit,
+              // Its caller holds its cache's lock, and tries again by itself.
+              /*retries_when_full=*/false}) {}
 
 commpool_allocator Segments::Open() {
   SegmentFunctions& all = SegmentFunctions::Get();
@@ -107,13 +109,13 @@ Slab& Segments::Allocate(Bytes size, int device, void* stream) {
     throw Failure(Code::kInvalidArgument, "it is wanted on cuda:", device,
                   ", but this allocator's group is on cuda:", gpu_.ordinal());
   }
-  if (streams_.IsCapturing(stream)) {
+  if (streams_.CaptureOf(stream) != StreamOrder::kNoCapture) {
     throw Failure(Code::kUnsupported,
                   "the stream is capturing a CUDA graph: run the work once before capturing it");
   }
   const std::lock_guard lock(mutex_);
   const RelaxedCapture relaxed;
-  Slab& slab = slabs_.Lease(RoundUp(size, slabs_.pool().granularity), /*to_register=*/true, {});
+  Slab& slab = slabs_.Lease(RoundUp(size, slabs_.pool().granularity), /*for_nccl=*/true, {});
   try {
     // The caller registers it without a word, so the daemon must treat it as registered from now.
     slabs_.AnnounceRegistration(slab, mode_, {{"MemPool"}});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/src/arena.h"
+#include "client/src/full_device.h"
 #include "commpool/commpool.h"
 
 namespace commpool::client {
@@ -22,8 +23,10 @@ Sender::Sender(std::shared_ptr<Session> session, Config config) : config_(std::m
   config_.bucket = RoundUp(config_.bucket, pool.granularity);
   // A reader's write copies a whole host page, which must not hide the start of the next parcel.
   alignment_ = config_.gpu ? kAlignment : pool.granularity;
-  const Grant grant =
-      session->Create(pool.name, config_.name, 2 * config_.bucket, std::nullopt, countdown.left());
+  const Grant grant = RetryIfDeviceFull([&] {
+    return session->Create(pool.name, config_.name, 2 * config_.bucket, std::nullopt,
+                           countdown.left());
+  });
   slab_ = std::make_shared<NamedSlab>(std::move(session), config_.gpu, grant);
   Gather(pool.name, countdown);
 }

@@ -216,6 +216,19 @@ void Session::TryUnlink(const std::string& pool, const std::string& name, LeaseI
   });
 }
 
+void Session::Abandon(LeaseId lease) noexcept {
+  link_->CallNow(link_->connection(), [&](Channel& channel) {
+    Commpool__V1__AbandonSlab abandon = COMMPOOL__V1__ABANDON_SLAB__INIT;
+    abandon.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
+    COMMPOOL_REQUEST(ABANDON_SLAB, abandon_slab, abandon);
+    try {
+      channel.Call(request, {.silence = Wait::kBriefSilence});
+    } catch (const Failure& failure) {
+      if (failure.code() == Code::kUnavailable) throw;  // Otherwise it is too old, or has lost it.
+    }
+  });
+}
+
 void Session::Release(std::span<const SlabReturn> slabs) noexcept {
   std::vector<SlabReturn> returns;
   link_->CallNow(link_->Forget(slabs, returns),

@@ -57,6 +57,10 @@ class Session {
   // Unlinks only this lease, and only if the daemon is there.
   void TryUnlink(const std::string& pool, const std::string& name, LeaseId lease) noexcept;
 
+  // Lets the lease drain while it is still held. One that the daemon does not hear this of stays
+  // active, and charged all the same.
+  void Abandon(LeaseId lease) noexcept;
+
   // A daemon that is away hears of it when it is back.
   void Release(std::span<const SlabReturn> slabs) noexcept;
 

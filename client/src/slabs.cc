@@ -2,21 +2,47 @@
 
 #include <algorithm>
 
+#include "client/src/full_device.h"
 #include "client/src/hash.h"
 
 namespace commpool::client {
+namespace {
 
-Slab& Slabs::Lease(Bytes size, bool to_register, Seconds timeout) {
+// A slab that only NCCL still holds. It stays mapped, so that it can yet be deregistered.
+struct AbandonedSlab {
+  std::shared_ptr<Session> session;
+  LeaseId lease;
+  std::unique_ptr<Mapping> mapping;
+
+  AbandonedSlab(std::shared_ptr<Session> session, Slab& slab)
+      : session(std::move(session)), lease(slab.lease), mapping(std::move(slab.mapping)) {}
+  ~AbandonedSlab() {
+    mapping.reset();
+    session->Release({{{lease, /*unclean=*/true}}});
+  }
+};
+
+}  // namespace
+
+// The application's cache cannot be emptied during a capture.
+auto Slabs::Retrying(auto attempt) const {
+  const bool may_retry =
+      source_.retries_when_full && source_.streams != nullptr && !source_.streams->AnyCapturing();
+  return RetryIfDeviceFull(attempt, may_retry);
+}
+
+Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   if (frozen_) {
-    throw Failure(Code::kUnsupported, "cannot lease ", FormatBytes(size),
-                  " more while the stream is capturing a CUDA graph. Before the capture, reserve "
-                  "room for the sum of the graph's buffers.");
+    throw Failure(
+        Code::kUnsupported, "cannot lease ", FormatBytes(size),
+        " more while the stream is capturing a CUDA graph. A graph keeps its memory until it is "
+        "unpinned. Before each capture, run the step and mark it, or reserve room.");
   }
   std::vector<SlabReturn> trade = UnmapSpent();
   if (trade.size() > kMaxReturnsInCall) Return(std::exchange(trade, {}));
   Slab slab{.id = SlabId{last_id_ + 1}, .size = size};
   if (source_.session) {
-    Obtain(slab, to_register, trade, timeout);
+    Obtain(slab, for_nccl && source_.gpu != nullptr, trade, timeout);
     slab.data = slab.mapping->data();
   } else {
     ++daemon_calls_;
@@ -73,26 +99,41 @@ std::vector<SlabReturn> Slabs::UnmapSpent() {
     }
   }
   std::vector<SlabReturn> returns;
-  for (const Slab* slab : spent) {
-    returns.push_back({slab->lease, slab->unclean || (slab->discard && !slab->announced)});
+  for (Slab* slab : spent) {
+    if (slab->abandoned.empty()) {
+      returns.push_back({slab->lease, slab->unclean || (slab->discard && !slab->announced)});
+    } else {
+      LeaveToNccl(*slab);
+    }
     reserved_bytes_ -= slab->size;
     slabs_.erase(SlabId{slab->id});
   }
   return returns;
 }
 
-void Slabs::Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> trade,
-                   Seconds timeout) {
-  const bool deposit = to_register && !reexports_.value_or(true);
-  slab.origin = deposit ? Origin::kClient : Origin::kDaemon;
+void Slabs::LeaveToNccl(Slab& slab) {
   ++daemon_calls_;
-  Grant grant = source_.session->Lease(source_.pool.name, source_.group,
-                                       {slab.size, slab.origin, trade, room_}, timeout);
+  const auto left = std::make_shared<AbandonedSlab>(source_.session, slab);
+  for (const auto& registration : slab.abandoned) registration->Keep(left);
+  if (left.use_count() > 1) source_.session->Abandon(slab.lease);
+}
+
+void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout) {
+  const bool deposit = for_nccl && !reexports_.value_or(true);
+  slab.origin = deposit ? Origin::kClient : Origin::kDaemon;
+  // Even a refused request ends its trade and draws on the claim, so a second does neither.
+  Session::SlabOrder order{slab.size, slab.origin, trade, room_};
+  Grant grant = Retrying([&] {
+    ++daemon_calls_;
+    return source_.session->Lease(source_.pool.name, source_.group,
+                                  std::exchange(order, {slab.size, slab.origin}), timeout);
+  });
   slab.lease = grant.lease;
+  slab.exportable = for_nccl || reexports_.value_or(false);
   try {
     Map(slab, std::exchange(grant.fd, nullptr).get());
-    if (!to_register || reexports_.has_value()) return;
-    reexports_ = source_.gpu->CanExport(*slab.mapping);
+    if (!for_nccl || reexports_.has_value()) return;
+    reexports_ = Retrying([&] { return source_.gpu->CanExport(*slab.mapping); });
   } catch (...) {
     slab.mapping.reset();
     Return({{{slab.lease, true}}});
@@ -100,7 +141,7 @@ void Slabs::Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> tra
   }
   if (*reexports_) return;
   slab.mapping.reset();
-  Obtain(slab, to_register, {{{slab.lease, false}}}, timeout);
+  Obtain(slab, for_nccl, {{{slab.lease, false}}}, timeout);
 }
 
 void Slabs::Map(Slab& slab, const PrivateFd* fd) {
@@ -115,7 +156,8 @@ void Slabs::Map(Slab& slab, const PrivateFd* fd) {
     slab.mapping = source_.gpu->Map(GpuAllocation::Import(fd->get()), slab.size);
     return;
   }
-  const GpuAllocation allocation = GpuAllocation::Create(source_.gpu->gpu(), slab.size);
+  const GpuAllocation allocation =
+      Retrying([&] { return GpuAllocation::Create(source_.gpu->gpu(), slab.size); });
   slab.mapping = source_.gpu->Map(allocation, slab.size);
   const PrivateFd exported([&] { return allocation.Export(); });
   ++daemon_calls_;

@@ -5,7 +5,8 @@
 #include <optional>
 
 #include "client/src/arena.h"
-#include "client/src/nccl.h"
+#include "client/src/registrations.h"
+#include "client/src/session.h"
 #include "client/src/stream_order.h"
 
 namespace commpool::client {
@@ -31,13 +32,17 @@ struct Slab {
   LeaseId lease{};
   Origin origin = Origin::kDaemon;
   std::unique_ptr<Mapping> mapping;
+  bool exportable = false;  // Known to be, as NCCL needs.
   bool unclean = false;
   bool discard = false;    // The daemon is not to keep it warm: a graph had it, or room is wanted.
   bool announced = false;  // As registered, which also keeps the daemon from reusing it.
 
   // True on all ranks or on none, from the agreement to register it until it is deregistered.
   bool registered = false;
-  std::vector<NcclRegistration> registrations;  // With the group's first so many communicators.
+  // With the group's first so many communicators, and those that it has left to their
+  // communicators.
+  std::vector<std::shared_ptr<Registrations::Entry>> registrations;
+  std::vector<std::shared_ptr<Registrations::Entry>> abandoned;
 };
 
 // Not thread-safe.
@@ -51,13 +56,15 @@ class Slabs {
     const CudaDevice* gpu = nullptr;  // Both null on the host.
     StreamOrder* streams = nullptr;
     Seconds stream_limit{};
+    bool retries_when_full = true;  // See full_device.h.
   };
 
   explicit Slabs(Source source) : source_(std::move(source)) {}
 
   // Trades the spent, unregistered slabs for a new one, which is retired until it is given a role.
-  // They go back even if this fails. REQUIRES: `size` is a multiple of the granularity.
-  Slab& Lease(Bytes size, bool to_register, Seconds timeout);
+  // They go back even if this fails. On a GPU, NCCL can register one that is `for_nccl`.
+  // REQUIRES: `size` is a multiple of the granularity.
+  Slab& Lease(Bytes size, bool for_nccl, Seconds timeout);
 
   // Holds room that the next leases draw on, until the rest is released or taken over.
   void ClaimRoom(Room use, Bytes size, Party party, Seconds timeout);
@@ -74,6 +81,7 @@ class Slabs {
 
   // While frozen, for a graph's capture, Lease() throws and Sweep() does nothing.
   void Freeze(bool frozen) { frozen_ = frozen; }
+  bool frozen() const { return frozen_; }
 
   // Blocks until the work on the slab's released buffers is done.
   void Finish(Slab& slab);
@@ -108,7 +116,9 @@ class Slabs {
 
  private:
   std::vector<SlabReturn> UnmapSpent();
-  void Obtain(Slab& slab, bool to_register, std::span<const SlabReturn> trade, Seconds timeout);
+  void LeaveToNccl(Slab& slab);
+  auto Retrying(auto attempt) const;
+  void Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout);
   void Map(Slab& slab, const PrivateFd* fd);
   void Return(std::span<const SlabReturn> slabs);
 
@@ -117,7 +127,7 @@ class Slabs {
   std::uint64_t last_id_ = 0;
   std::optional<LeaseId> room_;
   bool frozen_ = false;
-  // Whether the driver exports an imported slab again. Unknown until the first one to register.
+  // Whether the driver exports an imported slab again. Unknown until the first one for NCCL.
   std::optional<bool> reexports_;
   Bytes reserved_bytes_ = 0;
   Bytes peak_reserved_bytes_ = 0;

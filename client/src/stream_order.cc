@@ -7,8 +7,24 @@
 namespace commpool::client {
 namespace {
 
+using CaptureId = StreamOrder::CaptureId;
+
+// The default stream cannot be used while a blocking stream captures, though it is in no capture.
+constexpr CaptureId kImplicitCapture = ~CaptureId{0};
+
+// By this name, because the version that cuda.h declares needs a driver for CUDA 12.3.
+CaptureId CaptureIdOf(CUstream stream) {
+  using Function = CUresult (*)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                const CUgraphNode**, std::size_t*);
+  static const auto ask = FindSymbol<Function>(Cuda().library, "cuStreamGetCaptureInfo_v2");
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  CheckCuda(ask(stream, &status, &id, nullptr, nullptr, nullptr), "cuStreamGetCaptureInfo");
+  return id + 1;  // Nothing says that the driver's is never 0.
+}
+
 // REQUIRES: the context is current.
-bool InCapture(void* stream) {
+CaptureId CaptureInContext(void* stream) {
   if (stream == CU_STREAM_PER_THREAD) {
     throw Failure(Code::kInvalidArgument,
                   "the per-thread default stream is another stream on each thread, so reuse cannot "
@@ -16,17 +32,10 @@ bool InCapture(void* stream) {
   }
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = Cuda().cuStreamIsCapturing(static_cast<CUstream>(stream), &status);
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return kImplicitCapture;
   CheckCuda(result, "cuStreamIsCapturing");
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
-void CheckOrderable(void* stream) {
-  if (InCapture(stream)) {
-    throw Failure(Code::kUnsupported,
-                  "a stream that this memory was used on is capturing a CUDA graph, so nothing "
-                  "outside that graph can wait for it: try again after the capture");
-  }
+  return status == CU_STREAM_CAPTURE_STATUS_NONE ? StreamOrder::kNoCapture
+                                                 : CaptureIdOf(static_cast<CUstream>(stream));
 }
 
 }  // namespace
@@ -39,13 +48,23 @@ StreamOrder::~StreamOrder() {
   }
 }
 
-bool StreamOrder::IsCapturing(void* stream) const {
+StreamOrder::CaptureId StreamOrder::CaptureOf(void* stream) const {
   const CudaDevice::Scope scope(device_);
-  return InCapture(stream);
+  return CaptureInContext(stream);
 }
 
 bool StreamOrder::AnyCapturing() const {
-  return std::ranges::any_of(lanes_, [this](const Lane& lane) { return IsCapturing(lane.stream); });
+  return std::ranges::any_of(
+      lanes_, [this](const Lane& lane) { return CaptureOf(lane.stream) != kNoCapture; });
+}
+
+// REQUIRES: the context is current.
+void StreamOrder::CheckOrderable(void* stream) const {
+  if (CaptureInContext(stream) != capture_ || capture_ == kImplicitCapture) {
+    throw Failure(Code::kUnsupported,
+                  "a stream that this memory was used on is capturing a CUDA graph, so nothing "
+                  "outside that graph can wait for it: try again after the capture");
+  }
 }
 
 void StreamOrder::Begin(Memory memory, void* stream) {
@@ -68,7 +87,8 @@ void StreamOrder::End(Memory memory, void* stream) {
   CheckOrderable(stream);
   Lane& lane = LaneOf(stream);
   SetLastUse(lane, memory, ++lane.clock);
-  if (!lane.awaited) return;
+  // A capture has no second step in which to do better, and its records cost nothing to replay.
+  if (!lane.awaited && capture_ == kNoCapture) return;
   try {
     StampFor(lane, lane.clock);
   } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next user records it, or fails.
@@ -86,7 +106,7 @@ void StreamOrder::Poison(Memory memory, void* stream) {
 void StreamOrder::BeginInGraph(Memory memory, void* stream, Seconds limit) {
   LaneOf(stream);
   for (Lane& lane : lanes_) {
-    if (!IsCapturing(lane.stream)) Await(lane, memory, limit);
+    if (CaptureOf(lane.stream) == kNoCapture) Await(lane, memory, limit);
   }
 }
 
@@ -148,7 +168,7 @@ void StreamOrder::SetLastUse(Lane& lane, Memory memory, Tick tick) {
 }
 
 // The earliest stamp that follows `tick`, recorded now if there is none.
-const StreamOrder::Stamp& StreamOrder::StampFor(Lane& lane, Tick tick) {
+const StreamOrder::Stamp& StreamOrder::StampFor(Lane& lane, Tick tick) const {
   for (std::size_t age = 0; age < lane.stamps.size(); ++age) {
     const Stamp& stamp = lane.stamps[(lane.next_stamp + age) % lane.stamps.size()];
     if (stamp.tick >= tick) return stamp;

@@ -17,17 +17,23 @@ namespace commpool::client {
 // Each stream has a clock that ticks at every release on it. A stream whose memory only it reuses
 // records no events. Once another stream has had to wait for it, it records one at each release, so
 // that later waits cover that buffer's work and none that was queued after.
+//
+// Events do not cross the edge of a graph's capture, so each capture has an order of its own.
 class StreamOrder {
  public:
   using Memory = std::span<std::byte>;
 
-  explicit StreamOrder(const CudaDevice& device) : device_(device) {}
+  using CaptureId = std::uint64_t;
+  static constexpr CaptureId kNoCapture = 0;
+
+  explicit StreamOrder(const CudaDevice& device, CaptureId capture = kNoCapture)
+      : device_(device), capture_(capture) {}
   StreamOrder(const StreamOrder&) = delete;
   ~StreamOrder();
 
-  // Whether `stream` is capturing a graph. Thread-safe. Throws for the per-thread stream.
-  bool IsCapturing(void* stream) const;
-  // Whether any stream that was ever given is.
+  // The capture that `stream` is in. Thread-safe. Throws for the per-thread stream.
+  CaptureId CaptureOf(void* stream) const;
+  // Whether any stream that was ever given is in one.
   bool AnyCapturing() const;
 
   // Makes `stream` wait for the earlier users of `memory`.
@@ -37,7 +43,8 @@ class StreamOrder {
   // the host waits instead. REQUIRES: a RelaxedCapture.
   void BeginInGraph(Memory memory, void* stream, Seconds limit);
 
-  // Notes that the work now on `stream` may use `memory`. Throws if the stream is capturing.
+  // Notes that the work now on `stream` may use `memory`. Throws kUnsupported unless the stream
+  // is in this order's capture, or like it in none.
   void End(Memory memory, void* stream);
 
   // Fills `memory` with 0xff on `stream`, after its users.
@@ -77,9 +84,11 @@ class StreamOrder {
   void Await(Lane& lane, Memory memory, Seconds limit) const;
   static Tick LastUse(const Lane& lane, Memory memory);
   static void SetLastUse(Lane& lane, Memory memory, Tick tick);
-  static const Stamp& StampFor(Lane& lane, Tick tick);
+  const Stamp& StampFor(Lane& lane, Tick tick) const;
+  void CheckOrderable(void* stream) const;
 
   const CudaDevice& device_;
+  const CaptureId capture_;
   std::deque<Lane> lanes_;
 };
 

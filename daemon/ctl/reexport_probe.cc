@@ -89,15 +89,9 @@ bool ReexportProbe::WaitForChild() {
 
 std::optional<std::string> ReexportProbe::Run() const {
   if (!memory_) throw Failure(static_cast<Code>(trouble_.front()), trouble_.substr(1));
-  const Bytes size = FindGpu(0).granularity;
-  const Mapped mapped(GpuAllocation::Import(memory_.get()), size);
-  const GpuAllocation retained = GpuAllocation::Retain(mapped.data());
-  try {
-    retained.Export();
-    return std::nullopt;
-  } catch (const Failure& refusal) {
-    return refusal.what();
-  }
+  const Gpu gpu = FindGpu(0);
+  const Mapped mapped(GpuAllocation::Import(memory_.get()), gpu.granularity);
+  return ReexportRefusal(gpu, GpuAllocation::Retain(mapped.data()));
 }
 
 }  // namespace commpool::daemon::ctl

@@ -132,6 +132,19 @@ void Ledger::Register(SessionId session, LeaseId id, Registration registration,
   effects_.emplace_back(Amendment{id});
 }
 
+void Ledger::Abandon(SessionId session, LeaseId id) {
+  Lease& lease = HeldBy(session, id);
+  if (lease.registration == Registration::kNone) {
+    throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
+                  " is not registered: release it");
+  }
+  if (lease.state == LeaseState::kDraining) return;
+  CountAsInUse(lease, sessions_.at(session), -1);
+  sessions_.at(session).revoked.erase(id);
+  PoolOf(lease).Drain(lease);
+  effects_.emplace_back(Event{Cause::kReleased, lease});
+}
+
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
   CheckReturns(session, slabs);
   for (const auto [id, unclean] : slabs) {
@@ -231,8 +244,8 @@ Lease& Ledger::NotDraining(LeaseId id) {
   const Lease& lease = FindLease(id);
   if (lease.state == LeaseState::kDraining) {
     throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
-                  " is draining. It ends when the other ranks of group ", Quoted(lease.group.name),
-                  " let go or die.");
+                  " is draining. It ends when the ranks of group ", Quoted(lease.group.name),
+                  " destroy their communicators, or die.");
   }
   return leases_.at(id);
 }
@@ -261,7 +274,8 @@ void Ledger::SetExpired(Session& session, bool expired, Cause cause) {
 }
 
 LeaseState Ledger::StateOf(const Lease& lease) const {
-  if (lease.state == LeaseState::kRevoked) return lease.state;
+  if (lease.state == LeaseState::kRevoked || lease.state == LeaseState::kDraining)
+    return lease.state;
   const auto heard = [this](const Hold& hold) { return !sessions_.at(hold.session).expired; };
   const bool active = lease.held_by_ttl() || std::ranges::any_of(lease.holds, heard);
   return active ? LeaseState::kActive : LeaseState::kExpired;
@@ -292,13 +306,18 @@ void Ledger::Index(Lease& lease, SessionId session_id, int sign) {
     session.revoked.erase(lease.id);
   }
   if (!lease.named()) {
-    Count(leases_by_process_, ProcessOf(lease, lease.kind), sign);
-    const bool of_group = lease.kind == Kind::kGroup || lease.group.id != 0;
-    if (of_group) Count(session.leases_by_rank, RankOf(lease), sign);
+    if (lease.state != LeaseState::kDraining) CountAsInUse(lease, session, sign);
   } else if (!lease.holder || lease.holder->session != session_id) {
     sign > 0 ? tenants_.Add(session.process.tenant, Tenants::kOpened)
              : tenants_.Remove(session.process.tenant, Tenants::kOpened);
   }
+}
+
+// What a process has in use decides whether it may wait, and whether it may pass those who do.
+void Ledger::CountAsInUse(const Lease& lease, Session& session, int sign) {
+  Count(leases_by_process_, ProcessOf(lease, lease.kind), sign);
+  const bool of_group = lease.kind == Kind::kGroup || lease.group.id != 0;
+  if (of_group) Count(session.leases_by_rank, RankOf(lease), sign);
 }
 
 // Ends one hold of a process. The lease ends with the last, unless it has to drain.
@@ -326,8 +345,12 @@ void Ledger::LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause
     End(lease, slab, cause);
     return;
   }
-  const Drains::Outcome outcome = drains_.LetGo(lease, clean);
-  if (outcome.drains) {
+  const bool abandoned = lease.state == LeaseState::kDraining;
+  const Drains::Outcome outcome = drains_.LetGo(lease, clean && !abandoned);
+  if (outcome.drains && abandoned) {
+    lease.holds.clear();
+    effects_.emplace_back(Amendment{lease.id});
+  } else if (outcome.drains) {
     PoolOf(lease).Drain(lease);
     effects_.emplace_back(Event{cause, lease});
     lease.holds.clear();

@@ -148,6 +148,8 @@ class Ledger {
   SlabId Deposit(SessionId session, LeaseId id);
   void Register(SessionId session, LeaseId id, Registration registration,
                 std::vector<std::string> communicators);
+  // The registered slab drains from now on, but the hold lasts until it is released.
+  void Abandon(SessionId session, LeaseId id);
   void Publish(SessionId session, LeaseId id, bool writable);
   // With `only`, no other lease is unlinked.
   void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only);
@@ -277,6 +279,7 @@ class Ledger {
   void Restate(Lease& lease, Cause cause);
   void AddHold(Lease& lease, SessionId session, std::uint32_t count = 1);
   void Index(Lease& lease, SessionId session, int sign);
+  void CountAsInUse(const Lease& lease, Session& session, int sign);
   void LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
   void End(Lease& lease, Slab slab, Cause cause);
 

@@ -81,7 +81,7 @@ void Ledger::SlabFailed(PoolId pool_id, SlabId slab, const Failure& why) {
     const Lease& request = requests_.at(*id);
     std::string message = Cat(CannotLease(request, pool), why.what());
     if (out_of_memory) message += Cat(". The pool is under its limit: ", pool.DescribeHeld(), ".");
-    Refuse(request, Failure(why.code(), message));
+    Refuse(request, Failure(why.code(), message).SetDeviceFull(why.device_full()));
   }
   Settle();
 }

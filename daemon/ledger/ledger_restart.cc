@@ -18,13 +18,11 @@ bool MakesSense(const SavedLease& saved) {
       std::ranges::count(saved.holds, true, &SavedHold::first) > 1) {
     return false;
   }
-  if (lease.state == LeaseState::kDraining) {
-    return !lease.named() && saved.holds.empty() && lease.registration != Registration::kNone &&
-           !lease.linked && !lease.published;
-  }
+  const bool draining = lease.state == LeaseState::kDraining;
+  if (draining && lease.registration == Registration::kNone) return false;
   if (!lease.named()) {
-    return saved.holds.size() == 1 && written && saved.holds[0].count == 1 && !lease.linked &&
-           !lease.published;
+    const bool held = saved.holds.size() == 1 && written && saved.holds[0].count == 1;
+    return (held || (draining && saved.holds.empty())) && !lease.linked && !lease.published;
   }
   return lease.registration == Registration::kNone && lease.length <= lease.size &&
          (lease.held_by_ttl() || (lease.linked ? written : !saved.holds.empty()));
@@ -74,7 +72,8 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
       if (hold.first) lease.holder = Holder{entry->second, hold.process.pid};
       holds.emplace_back(entry->second, hold.count);
     }
-    if (lease.state == LeaseState::kDraining) {
+    const bool draining = lease.state == LeaseState::kDraining;
+    if (draining && holds.empty()) {
       // Its holder dies a second time below, once its peers are back.
       const int pid = lease.holder ? lease.holder->pid : 0;
       lease.holder = Holder{ghosts.emplace_back(AddSession({pid, lease.tenant})), pid};
@@ -86,6 +85,7 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
     pool->Restore(lease);
     tenants_.Add(lease.tenant, Tenants::UseOf(lease));
     if (lease.registration != Registration::kNone) drains_.Registered(lease);
+    if (draining && !saved.holds.empty()) Abandon(lease.holder->session, id);
     if (lease.held_by_ttl()) lease_deadlines_.Set(id, now_ + lease.ttl);
     if (lease.holds.empty() && !lease.has_slab) lost.push_back(id);
   }

@@ -19,6 +19,7 @@ class Record {
   // Reads what the last daemon left. Throws if that cannot be read, or is of a later version.
   explicit Record(std::filesystem::path path);
 
+  const std::filesystem::path& path() const { return path_; }
   std::uint64_t daemon_id() const { return daemon_id_; }
   Accounts TakeAccounts() { return std::move(accounts_); }
 

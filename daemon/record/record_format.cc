@@ -59,6 +59,7 @@ SavedLease FromProto(const record::Lease& in) {
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kManual);
   lease.state = EnumOf(in.state(), LeaseState::kActive, LeaseState::kDraining);
+  if (in.abandoned()) lease.state = LeaseState::kDraining;
   lease.tenant = Label(in.tenant());
   if (lease.kind != Kind::kManual) lease.holder = Holder{{}, Within(in.pid(), 0, INT32_MAX)};
   lease.group = {in.group_id(), Label(in.group()), Label(in.job()), in.rank(), in.group_size()};
@@ -165,7 +166,8 @@ void EncodeLease(const SavedLease& saved, std::string& out) {
   to.set_size(lease.size);
   to.set_length(lease.length);
   to.set_kind(Number(lease.kind));
-  to.set_state(Number(lease.state));
+  to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
+  to.set_state(Number(to.abandoned() ? LeaseState::kActive : lease.state));
   to.set_tenant(lease.tenant);
   to.set_pid(lease.holder ? lease.holder->pid : 0);
   to.set_group_id(lease.group.id);

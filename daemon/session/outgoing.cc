@@ -22,6 +22,7 @@ v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
   reply.set_id(id);
   reply.mutable_error()->set_code(static_cast<v1::ErrorCode>(failure.code()));
   reply.mutable_error()->set_message(Printable(failure.what()));
+  reply.mutable_error()->set_device_full(failure.device_full());
   return reply;
 }
 

@@ -160,6 +160,11 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
     case v1::SessionRequest::kRegisterSlab:
       RegisterSlab(request.register_slab());
       return true;
+    case v1::SessionRequest::kAbandonSlab:
+      engine_.Apply([&](Ledger& ledger) {
+        ledger.Abandon(*session_, LeaseId{request.abandon_slab().lease_id()});
+      });
+      return true;
     case v1::SessionRequest::kReleaseSlabs:
       engine_.Apply([&](Ledger& ledger) {
         ledger.Release(*session_, FromProto(request.release_slabs().slabs()));

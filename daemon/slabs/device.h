@@ -60,7 +60,7 @@ using Devices = std::vector<std::unique_ptr<Device>>;
 std::unique_ptr<Device> HostDevice();
 
 // Every GPU that this process can use; none, with a line in the log, where there is no driver.
-// `nodes` is the directory of the nvidiaN files.
+// Throws kUnavailable if the GPUs are not ready yet. `nodes` is the directory of the nvidiaN files.
 Devices GpuDevices(const std::filesystem::path& nodes);
 
 }  // namespace commpool::daemon

@@ -1,6 +1,8 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <mutex>
+#include <optional>
 
 #include "common/cuda_driver.h"
 #include "common/cuda_memory.h"
@@ -38,20 +40,19 @@ DeviceInfo Describe(const Gpu& gpu) {
 
 class GpuDevice final : public Device {
  public:
-  GpuDevice(const Gpu& gpu, const std::filesystem::path& nodes) : Device(Describe(gpu)), gpu_(gpu) {
+  GpuDevice(const Gpu& gpu, const std::filesystem::path& nodes)
+      : Device(Describe(gpu)), gpu_(gpu), nodes_(std::filesystem::absolute(nodes)) {
     try {
-      node_ = std::filesystem::absolute(nodes / Cat("nvidia", MinorNumber(gpu.uuid)));
+      Node();
     } catch (const Failure& failure) {
-      no_node_ = Cat("cannot use ", gpu.uuid, ": the daemon needs NVML to check who may, and ",
-                     failure.what());
-      Log(Level::kWarning, "clients ", no_node_);
+      Log(Level::kWarning, "for now, clients ", failure.what());
     }
   }
 
   // The handle is dropped here, so the fd alone keeps the memory.
   Fd CreateSlab(Bytes size) const override { return GpuAllocation::Create(gpu_, size).Export(); }
 
-  // All exported fds share one inode, and only a mapping, which needs a context, shows a size.
+  // All exported fds share one inode, and the driver tells an imported allocation's size to nobody.
   Fd Recognize(Fd fd, Bytes /*size*/, std::uint64_t /*inode*/) const override {
     CUmemAllocationProp properties{};
     try {
@@ -68,15 +69,24 @@ class GpuDevice final : public Device {
     return fd;
   }
 
+  // NVML may come up after the daemon, so it is asked until it has answered.
   std::filesystem::path Node() const override {
-    if (node_.empty()) throw Failure(Code::kPermissionDenied, no_node_);
-    return node_;
+    const std::lock_guard lock(mutex_);
+    try {
+      if (!minor_) minor_ = MinorNumber(gpu_.uuid);
+    } catch (const Failure& failure) {
+      throw Failure(Code::kPermissionDenied, "cannot use ", gpu_.uuid,
+                    ": the daemon needs NVML to check who may, and ", failure.what(),
+                    ". If this is a MIG instance, commpool does not support those.");
+    }
+    return nodes_ / Cat("nvidia", *minor_);
   }
 
  private:
-  Gpu gpu_;
-  std::filesystem::path node_;
-  std::string no_node_;  // Why node_ is empty, if it is.
+  const Gpu gpu_;
+  const std::filesystem::path nodes_;
+  mutable std::mutex mutex_;
+  mutable std::optional<unsigned> minor_;
 };
 
 }  // namespace
@@ -86,6 +96,7 @@ Devices GpuDevices(const std::filesystem::path& nodes) {
   try {
     COMMPOOL_CUDA(cuDeviceGetCount, &count);
   } catch (const Failure& failure) {
+    if (failure.code() == Code::kUnavailable) throw;
     Log(Level::kInfo, "serving host memory only: ", failure.what());
   }
   Devices devices;

@@ -27,6 +27,7 @@
 namespace commpool::testing {
 
 inline constexpr std::uint64_t kMiB = 1 << 20;
+inline constexpr Seconds kLong{60};  // For a wait that is meant to succeed.
 
 // What one rank of a trainer has before it opens a group.
 class Trainer {

@@ -9,7 +9,6 @@
 namespace commpool::testing {
 namespace {
 
-constexpr Seconds kLong{60};
 constexpr std::uint64_t kBucket = 2 * kMiB;
 
 class Sharing : public Contract {

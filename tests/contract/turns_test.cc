@@ -9,8 +9,6 @@ namespace {
 
 using ::testing::HasSubstr;
 
-constexpr Seconds kLong{60};
-
 class Turns : public EachRegistration {
  protected:
   void SetUp() override { StartDaemon({"--host-limit", "80MiB", "--gpu-limit", "80MiB"}); }

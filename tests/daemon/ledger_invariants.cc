@@ -13,8 +13,9 @@ void CheckLease(const Ledger& ledger, const Lease& lease) {
   const bool revoked = lease.state == LeaseState::kRevoked;
   Require(id <= ledger.last_lease(), "the id of lease ", id, " will be used again");
   Require(lease.state != LeaseState::kReleased, "lease ", id, " has ended, but is listed");
-  Require(draining ? lease.holds.empty() : !lease.holds.empty() || lease.held_by_ttl(),
-          "nothing holds lease ", id, ", or it drains while it is held");
+  Require(draining ? lease.registration != Registration::kNone
+                   : !lease.holds.empty() || lease.held_by_ttl(),
+          "nothing holds lease ", id, ", or it drains though it was never registered");
   Require(!revoked || !(lease.linked || lease.published), "revoked lease ", id, " can be opened");
   Require(!lease.held_by_ttl() || ledger.TtlRemaining(lease), "lease ", id, " will never end");
   Require(lease.kind != Kind::kClaim || !lease.has_slab, "claim ", id, " has a slab");

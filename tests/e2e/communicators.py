@@ -2,6 +2,8 @@
 
 import ctypes
 
+from commpool import _native
+
 _cuda, _nccl = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libnccl.so.2")
 
 
@@ -29,9 +31,11 @@ def join(id, rank, size):
 def destroy(communicator):
     """Fails if the communicator is in error, or has collectives queued."""
     assert _nccl.ncclCommDestroy(ctypes.c_void_p(communicator)) == 0
+    _native.communicator_ended(communicator)
 
 
 def leave(communicator):
     """Undoes `join`, whatever state the communicator is in."""
     assert _nccl.ncclCommAbort(ctypes.c_void_p(communicator)) == 0
+    _native.communicator_ended(communicator)
     assert _cuda.cuDevicePrimaryCtxRelease_v2(0) == 0

@@ -1,4 +1,5 @@
 import contextlib
+import zlib
 
 import pytest
 
@@ -18,6 +19,27 @@ def start_daemon():
 def daemon(start_daemon):
     """A daemon with the default flags."""
     return start_daemon()
+
+
+@pytest.fixture
+def start_gpus(start_daemon, request):
+    """Starts a daemon whose ranks run on simulated GPUs. Keywords are environment variables.
+
+    Each test has a seed of its own for the order in which streams run.
+    """
+    seed = zlib.crc32(request.node.name.encode()) % 1000 + 1
+
+    def start(*flags, **env):
+        env = {name: str(value) for name, value in ({"COMMPOOL_SIM_SEED": seed} | env).items()}
+        return start_daemon(*flags, sim=True, env=env)
+
+    return start
+
+
+@pytest.fixture
+def gpus(start_gpus):
+    """Such a daemon, with the default flags."""
+    return start_gpus()
 
 
 @pytest.fixture

@@ -5,16 +5,13 @@ import os
 import signal
 import traceback
 
-from ranks import context
+from ranks import context, settings_for
 
 PATIENCE = 120
 
 
-def _main(pipe, directory, function, arguments, options):
-    import torch
-
-    os.environ["COMMPOOL_DIR"] = directory
-    torch.set_num_threads(1)
+def _main(pipe, settings, function, arguments, options):
+    os.environ.update(settings)
     try:
         pipe.send((function(*arguments, **options), None))
     except BaseException:
@@ -23,9 +20,9 @@ def _main(pipe, directory, function, arguments, options):
 
 class Forked:
     def __init__(self, daemon, function, *arguments, **options):
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_main, args=(theirs, str(daemon.dir), function, arguments, options)
+        self._pipe, theirs = context().Pipe()
+        self._process = context().Process(
+            target=_main, args=(theirs, settings_for(daemon), function, arguments, options)
         )
         self._process.start()
         theirs.close()

@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import simulate
+
 REPO = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("COMMPOOL_BUILD_DIR") or REPO / "build").resolve()
 COMMPOOLD = BUILD / "bin" / "commpoold"
@@ -101,7 +103,7 @@ class Daemon:
     """A running commpoold in a directory of its own. As a context manager, it cleans up.
 
     `flags` go to the daemon, and `env` adds to its environment and its clients'. With `sim`, both
-    use the simulated GPU driver. `dir` names a directory to use, and to leave in place.
+    use the simulated GPU driver, and must break none of its rules. `dir` names a directory to use, and to leave in place.
     """
 
     def __init__(self, *flags, sim=False, env=None, dir=None):
@@ -111,12 +113,15 @@ class Daemon:
         scratch = Path(self._cleanup.enter_context(scratch))
         scratch.chmod(0o755)
         self.dir = Path(dir) if dir else scratch
-        self.env = {**os.environ, "COMMPOOL_DIR": str(self.dir)}
+        self.sim = sim
+        self.settings = {"COMMPOOL_DIR": str(self.dir)}  # What it adds to an environment.
+        self._machine = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         if sim:
-            libraries = [str(SIM), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-            self.env["LD_LIBRARY_PATH"] = os.pathsep.join(libraries)
+            self._machine.chmod(0o777)
+            self.settings |= simulate.driver_environment(self._machine)
             flags = ("--device-nodes", SIM / "dev", *flags)
-        self.env.update(env or {})
+        self.settings |= env or {}
+        self.env = os.environ | self.settings
         self.client_socket = self.dir / "public" / "client.sock"
         self.control_socket = self.dir / "control.sock"
         self.address = f"unix://{self.control_socket}"
@@ -185,6 +190,13 @@ class Daemon:
             status = self.stop()
             # A test may kill its daemon. Any other bad end is a crash, or a sanitizer's report.
             assert status in (0, -signal.SIGKILL), f"commpoold exited with {status}:\n{self.log()}"
+            assert not (broken := self.take_violations()), broken
+
+    def take_violations(self):
+        """The simulated driver's rules that any process has broken since the last call."""
+        broken = simulate.violations(self._machine)
+        (self._machine / "violations").unlink(missing_ok=True)
+        return broken
 
     def stop(self):
         """Ends the daemon with SIGTERM if it is running, and returns its exit status."""

@@ -134,12 +134,13 @@ def test_install_refuses_what_it_cannot_hook_and_leaves_the_model_as_it_was(daem
 
 
 def test_the_demo_trains_and_leaves_the_pool_at_zero():
-    path = os.pathsep.join([str(BUILD / "bin"), os.environ["PATH"]])
+    env = os.environ | {"PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
     demo = (sys.executable, REPO / "client/examples/train_fsdp2.py", "--steps", "3")
-    done = run(COMMPOOLCTL, "run", "--", *demo, env={**os.environ, "PATH": path})
+    done = run(COMMPOOLCTL, "run", "--", *demo, env=env)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("  equal\n") == 3
     assert done.stdout.count(" active ") == 2
+    assert "simulated" not in done.stdout.lower()
 
 
 def test_a_trainer_exits_cleanly_with_buffers_still_alive(daemon):

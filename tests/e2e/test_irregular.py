@@ -1,4 +1,7 @@
-"""What training scripts do besides one forward and one backward pass, over and over."""
+"""What training scripts do besides one forward and one backward pass, over and over.
+
+On simulated GPUs.
+"""
 
 import functools
 import itertools
@@ -21,14 +24,14 @@ from torch.utils.checkpoint import checkpoint
 
 import commpool.torch
 from llama import Llama, shard
-from ranks import run_ranks
+from ranks import device, run_ranks
 from settling import assert_settled, optimizer_for, settles, update
 from training import TINY, batches, new_model, outcome, plain_steps
 
 
 def unsharded_model():
     torch.manual_seed(0)
-    return Llama(TINY), init_device_mesh("cpu", (dist.get_world_size(),))
+    return Llama(TINY), init_device_mesh(device().type, (dist.get_world_size(),))
 
 
 def accumulating(model, setters, counts=(1, 3, 2, 3, 1, 2)):
@@ -54,8 +57,8 @@ def accumulating(model, setters, counts=(1, 3, 2, 3, 1, 2)):
     ],
     ids=["sync", "no_sync", "last_backward", "no_sync_and_no_reshard"],
 )
-def test_accumulation_may_change_from_step_to_step(daemon, setters):
-    run_ranks(daemon, 2, settles, functools.partial(accumulating, setters=setters), new_model, 3)
+def test_accumulation_may_change_from_step_to_step(gpus, setters):
+    run_ranks(gpus, 2, settles, functools.partial(accumulating, setters=setters), new_model, 3)
 
 
 def finalizing_by_hand(model):
@@ -74,8 +77,8 @@ def finalizing_by_hand(model):
 
 
 @pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="not in this torch")
-def test_a_backward_pass_that_is_finalized_by_hand_ends_its_step_there(daemon):
-    for stats in run_ranks(daemon, 2, settles, finalizing_by_hand):
+def test_a_backward_pass_that_is_finalized_by_hand_ends_its_step_there(gpus):
+    for stats in run_ranks(gpus, 2, settles, finalizing_by_hand):
         assert stats.steps == 4
 
 
@@ -89,8 +92,8 @@ def evaluating(model, mode, method="__call__"):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_of_any_length_may_come_between_steps(daemon, mode):
-    run_ranks(daemon, 2, settles, functools.partial(evaluating, mode=mode))
+def test_evaluation_of_any_length_may_come_between_steps(gpus, mode):
+    run_ranks(gpus, 2, settles, functools.partial(evaluating, mode=mode))
 
 
 def model_that_generates():
@@ -100,9 +103,9 @@ def model_that_generates():
     return model
 
 
-def test_evaluation_may_go_through_a_method_other_than_forward(daemon):
+def test_evaluation_may_go_through_a_method_other_than_forward(gpus):
     train = functools.partial(evaluating, mode=torch.no_grad, method="generate")
-    run_ranks(daemon, 2, settles, train, model_that_generates)
+    run_ranks(gpus, 2, settles, train, model_that_generates)
 
 
 def in_a_container():
@@ -113,8 +116,8 @@ def evaluating_the_first(models):
     return evaluating(models[0], torch.no_grad)
 
 
-def test_evaluation_may_go_through_a_member_of_a_container(daemon):
-    run_ranks(daemon, 2, settles, evaluating_the_first, in_a_container)
+def test_evaluation_may_go_through_a_member_of_a_container(gpus):
+    run_ranks(gpus, 2, settles, evaluating_the_first, in_a_container)
 
 
 def partly_frozen_model():
@@ -124,8 +127,8 @@ def partly_frozen_model():
     return shard(model, mesh=mesh)
 
 
-def test_frozen_parameters_are_gathered_and_not_reduced(daemon):
-    for stats in run_ranks(daemon, 2, settles, plain_steps, partly_frozen_model):
+def test_frozen_parameters_are_gathered_and_not_reduced(gpus):
+    for stats in run_ranks(gpus, 2, settles, plain_steps, partly_frozen_model):
         gathers, reductions = 2 * TINY.layers + 1, TINY.layers
         assert len(stats.plan) == gathers + reductions
 
@@ -137,8 +140,8 @@ def thawing(model):
         yield loss
 
 
-def test_frozen_parameters_may_thaw(daemon):
-    run_ranks(daemon, 2, settles, thawing, partly_frozen_model)
+def test_frozen_parameters_may_thaw(gpus):
+    run_ranks(gpus, 2, settles, thawing, partly_frozen_model)
 
 
 def tied_model(as_a_unit):
@@ -150,8 +153,8 @@ def tied_model(as_a_unit):
 
 
 @pytest.mark.parametrize("as_a_unit", [False, True], ids=["in_the_root", "as_a_unit"])
-def test_parameters_may_be_tied(daemon, as_a_unit):
-    run_ranks(daemon, 2, settles, plain_steps, functools.partial(tied_model, as_a_unit))
+def test_parameters_may_be_tied(gpus, as_a_unit):
+    run_ranks(gpus, 2, settles, plain_steps, functools.partial(tied_model, as_a_unit))
 
 
 def checkpointed_model(reentrant, around_units):
@@ -170,9 +173,9 @@ def checkpointed_model(reentrant, around_units):
 
 @pytest.mark.parametrize("around_units", [False, True], ids=["inside_units", "around_units"])
 @pytest.mark.parametrize("reentrant", [False, True], ids=["saved_hooks", "reentrant"])
-def test_activation_checkpointing_leaves_a_step_one_step(daemon, reentrant, around_units):
+def test_activation_checkpointing_leaves_a_step_one_step(gpus, reentrant, around_units):
     make = functools.partial(checkpointed_model, reentrant, around_units)
-    for stats in run_ranks(daemon, 2, settles, plain_steps, make):
+    for stats in run_ranks(gpus, 2, settles, plain_steps, make):
         assert (stats.steps, stats.plans) == (4, 1)
 
 
@@ -186,8 +189,8 @@ def keeping_gradients(model):
         yield loss
 
 
-def test_gradients_that_live_for_ever_hold_nothing_in_the_pool(daemon):
-    run_ranks(daemon, 2, settles, keeping_gradients)
+def test_gradients_that_live_for_ever_hold_nothing_in_the_pool(gpus):
+    run_ranks(gpus, 2, settles, keeping_gradients)
 
 
 def clipping(model):
@@ -200,8 +203,8 @@ def clipping(model):
         yield norm
 
 
-def test_gradients_may_be_clipped(daemon):
-    run_ranks(daemon, 2, settles, clipping)
+def test_gradients_may_be_clipped(gpus):
+    run_ranks(gpus, 2, settles, clipping)
 
 
 def distilling(student, teacher):
@@ -248,13 +251,13 @@ def two_models(train, share_a_pool):
 
 @pytest.mark.parametrize("share_a_pool", [False, True], ids=["a_pool_each", "one_pool"])
 @pytest.mark.parametrize("train", [distilling, competing])
-def test_two_models_may_share_a_process(daemon, train, share_a_pool):
-    run_ranks(daemon, 2, two_models, train, share_a_pool)
+def test_two_models_may_share_a_process(gpus, train, share_a_pool):
+    run_ranks(gpus, 2, two_models, train, share_a_pool)
 
 
 def offloaded_model():
-    return new_model(offload_policy=CPUOffloadPolicy(pin_memory=False))
+    return new_model(offload_policy=CPUOffloadPolicy())
 
 
-def test_parameters_may_be_offloaded(daemon):
-    run_ranks(daemon, 2, settles, plain_steps, offloaded_model)
+def test_parameters_may_be_offloaded(gpus):
+    run_ranks(gpus, 2, settles, plain_steps, offloaded_model)

@@ -19,7 +19,7 @@ import commpool.torch
 from commpool.torch import _internals
 from commpool.torch._dlpack import borrow
 from llama import Llama, shard
-from ranks import run_ranks
+from ranks import device, run_ranks
 from settling import optimizer_for, settles, update
 from training import TINY, batches, bits, new_model, outcome, plain_steps
 
@@ -44,25 +44,25 @@ def rolling_back(model, directory):
     assert list(map(bits, losses[4:])) == list(map(bits, losses[2:4]))
 
 
-def test_a_distributed_checkpoint_may_be_saved_and_loaded(daemon, tmp_path):
+def test_a_distributed_checkpoint_may_be_saved_and_loaded(gpus, tmp_path):
     train = functools.partial(rolling_back, directory=tmp_path)
-    run_ranks(daemon, 2, settles, train, new_model, 5)
+    run_ranks(gpus, 2, settles, train, new_model, 5)
 
 
 def materialized_after_install():
     reference = new_model()
     with torch.device("meta"):
         model = Llama(TINY)
-    shard(model, mesh=init_device_mesh("cpu", (2,)))
+    shard(model, mesh=init_device_mesh(device().type, (2,)))
     with commpool.torch.install(model, poison=True) as pool:
-        model.to_empty(device="cpu")
+        model.to_empty(device=device())
         model.load_state_dict(reference.state_dict())
         assert outcome(model, plain_steps) == outcome(reference, plain_steps)
         return pool.stats()
 
 
-def test_a_model_on_the_meta_device_may_be_filled_after_install(daemon):
-    for stats in run_ranks(daemon, 2, materialized_after_install):
+def test_a_model_on_the_meta_device_may_be_filled_after_install(gpus):
+    for stats in run_ranks(gpus, 2, materialized_after_install):
         assert stats.planned_acquires == 3 * len(stats.plan) > 0
 
 
@@ -156,8 +156,8 @@ def retrying(model, failing_step):
 
 
 @pytest.mark.parametrize("failing_step", [0, 1], ids=["while_learning", "on_the_plan"])
-def test_a_step_may_be_retried_after_an_exception_in_backward(daemon, failing_step):
-    run_ranks(daemon, 2, settles, functools.partial(retrying, failing_step=failing_step))
+def test_a_step_may_be_retried_after_an_exception_in_backward(gpus, failing_step):
+    run_ranks(gpus, 2, settles, functools.partial(retrying, failing_step=failing_step))
 
 
 def dropping_a_model_in_mid_gather():

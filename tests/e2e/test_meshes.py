@@ -1,4 +1,7 @@
-"""Models whose collectives span several process groups, all served from one arena."""
+"""Models whose collectives span several process groups, all served from one arena.
+
+On simulated GPUs.
+"""
 
 import functools
 import json
@@ -16,14 +19,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import commpool.torch
 from harness import COMMPOOLCTL, run
 from llama import Llama, shard
-from ranks import run_ranks
+from ranks import device, run_ranks
 from settling import prefetch, settles
 from training import BUFFERS_IN_A_STEP, TINY, batches, new_model, outcome, plain_steps
 
 
 @functools.cache  # So that the stock model and ours share their process groups.
 def mesh(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def hsdp_model():
@@ -96,12 +99,13 @@ def sizes(labels):
         (tensor_parallel_model, BUFFERS_IN_A_STEP, [2]),
     ],
 )
-def test_one_slab_serves_all_of_a_models_process_groups(daemon, make, buffers, group_sizes):
-    ranks = run_ranks(daemon, 4, settles, sgd_steps, make)
+def test_one_slab_serves_all_of_a_models_process_groups(gpus, make, buffers, group_sizes):
+    ranks = run_ranks(gpus, 4, settles, sgd_steps, make)
     assert len({stats.plan for stats in ranks}) == 1
     for stats in ranks:
         assert (stats.plans, len(stats.plan)) == (1, buffers)
         assert sizes(stats.process_groups) == group_sizes
+        assert stats.communicators == stats.registrations == len(group_sizes)
 
 
 def skipping_the_all_reduce(model):
@@ -116,8 +120,8 @@ def skipping_the_all_reduce(model):
         yield loss
 
 
-def test_hsdp_may_hold_partly_reduced_gradients_between_passes(daemon):
-    run_ranks(daemon, 4, settles, skipping_the_all_reduce, hsdp_model)
+def test_hsdp_may_hold_partly_reduced_gradients_between_passes(gpus):
+    run_ranks(gpus, 4, settles, skipping_the_all_reduce, hsdp_model)
 
 
 def reducing_on_a_group_of_its_own():
@@ -129,8 +133,8 @@ def reducing_on_a_group_of_its_own():
 @pytest.mark.skipif(
     not hasattr(FSDPModule, "set_separate_reduce_scatter_group"), reason="not in this torch"
 )
-def test_a_separate_reduce_scatter_group_is_served_too(daemon):
-    for stats in run_ranks(daemon, 2, settles, sgd_steps, reducing_on_a_group_of_its_own):
+def test_a_separate_reduce_scatter_group_is_served_too(gpus):
+    for stats in run_ranks(gpus, 2, settles, sgd_steps, reducing_on_a_group_of_its_own):
         assert sizes(stats.process_groups) == [2, 2]
 
 
@@ -144,8 +148,8 @@ def names_in_stats_and_leases():
         return pool.stats().process_groups, [lease["group"] for lease in leases]
 
 
-def test_stats_and_leases_name_the_process_groups(daemon):
-    for (whole, pair), leases in run_ranks(daemon, 4, names_in_stats_and_leases):
+def test_stats_and_leases_name_the_process_groups(gpus):
+    for (whole, pair), leases in run_ranks(gpus, 4, names_in_stats_and_leases):
         assert whole.endswith("[4]")
         assert pair == "mesh_experts[2]"
         assert leases == [f"{whole}+{pair}"] * 4
@@ -166,8 +170,8 @@ def uninstalling():
     return pool.stats()
 
 
-def test_uninstall_gives_the_memory_back_and_training_goes_on_as_stock(daemon):
-    for stats in run_ranks(daemon, 4, uninstalling):
+def test_uninstall_gives_the_memory_back_and_training_goes_on_as_stock(gpus):
+    for stats in run_ranks(gpus, 4, uninstalling):
         assert (stats.steps, stats.reserved_bytes) == (2, 0)
 
 
@@ -185,8 +189,8 @@ def installing_again():
     return [pool.stats() for pool in pools]
 
 
-def test_a_model_may_be_installed_again_after_uninstall(daemon):
-    for pools in run_ranks(daemon, 2, installing_again):
+def test_a_model_may_be_installed_again_after_uninstall(gpus):
+    for pools in run_ranks(gpus, 2, installing_again):
         assert [(stats.steps, stats.acquires) for stats in pools] == [
             (2, 2 * BUFFERS_IN_A_STEP)
         ] * 2
@@ -204,16 +208,16 @@ def without_and_with_async_op(depth):
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
-def test_async_unshard_saves_nothing_at_equal_prefetch_depth(daemon, depth):
-    for plain, asynchronous in run_ranks(daemon, 2, without_and_with_async_op, depth):
+def test_async_unshard_saves_nothing_at_equal_prefetch_depth(gpus, depth):
+    for plain, asynchronous in run_ranks(gpus, 2, without_and_with_async_op, depth):
         assert plain.planned_bytes == asynchronous.planned_bytes
         assert plain.reserved_bytes == asynchronous.reserved_bytes
 
 
-def test_at_a_forward_peak_async_unshard_saves_only_the_buffer_that_fsdp_keeps(daemon):
+def test_at_a_forward_peak_async_unshard_saves_only_the_buffer_that_fsdp_keeps(gpus):
     """Without it, FSDP2 holds a unit's gathered buffer until the next unit's turn. That shows
     when the whole model is prefetched at once, and it is live memory, not fragmentation."""
-    for plain, asynchronous in run_ranks(daemon, 2, without_and_with_async_op, TINY.layers):
+    for plain, asynchronous in run_ranks(gpus, 2, without_and_with_async_op, TINY.layers):
         root, *blocks = [entry.size for entry in plain.plan[: 1 + TINY.layers]]
         assert (plain.planned_bytes, asynchronous.planned_bytes) == (
             root + sum(blocks),

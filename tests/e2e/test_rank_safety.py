@@ -130,9 +130,9 @@ def test_every_rank_hears_why_though_rank_0_exits_with_the_store(start_daemon, f
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank, daemon in enumerate(daemons):
-                ours, theirs = context.Pipe()
+                ours, theirs = context().Pipe()
                 arguments = (theirs, listener, rank, daemon.dir, fault)
-                ranks[ours] = context.Process(target=exit_at_once_on_the_error, args=arguments)
+                ranks[ours] = context().Process(target=exit_at_once_on_the_error, args=arguments)
                 ranks[ours].start()
                 theirs.close()
         for pipe in list(ranks)[: 2 if fault == "absent" else 3]:

@@ -1,7 +1,7 @@
 """No stream touches a buffer's memory before its earlier users are done, under any of FSDP2's
-schedules. mirror.py has the method. The driver is the simulated one."""
+schedules. On the simulated GPU work runs late and in a seeded order, and freed memory is poisoned,
+so a missing wait makes the result differ from stock's."""
 
-import functools
 from dataclasses import dataclass
 
 import pytest
@@ -10,15 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import commpool.torch
-from mirror import Mirror
+from commpool.torch import _internals
 from ranks import run_ranks
 from settling import prefetch
-from training import batches, new_model, outcome
-
-
-@pytest.fixture
-def daemon(start_daemon):
-    return start_daemon(sim=True)
+from training import batches, compare_with_stock, new_model
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,10 @@ class Schedule:
     forwards_first: bool = False  # As a pipeline stage runs its passes.
     models: int = 1
     mesh: tuple = (2,)
+    divide_by: float | None = None
+    by_hand: bool = False  # Gathers the root and a block ahead of the pass.
+    side_stream: bool = False
+    registration: str = "local"
 
     @property
     def ranks(self):
@@ -45,32 +44,46 @@ class Schedule:
         names = ("replicate", "shard")[-len(self.mesh) :]
         model = new_model(
             seed,
-            mesh=init_device_mesh("cpu", self.mesh, mesh_dim_names=names),
+            mesh=init_device_mesh("cuda", self.mesh, mesh_dim_names=names),
             mp_policy=MixedPrecisionPolicy(*self.dtypes),
             reshard_after_forward=self.reshard_after_forward,
         )
         model._set_unshard_async_op(self.async_op)
+        for unit in (model, *model.blocks) if self.divide_by else ():
+            unit.set_gradient_divide_factor(self.divide_by)
         return prefetch(model, self.prefetch)
 
-    def train(self, models, mode):
+    def train(self, models):
+        stream = torch.cuda.Stream() if self.side_stream else torch.cuda.current_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            losses = list(self._steps(models))
+        torch.cuda.current_stream().wait_stream(stream)
+        return losses
+
+    def _steps(self, models):
         optimizer, data = torch.optim.SGD(models.parameters(), lr=0.1), batches()
+        # Copying a batch to the GPU waits for the stream, which would leave less to go wrong.
+        data = iter([next(data) for _ in range(3 * (self.passes + 1) * self.models)])
 
         def forward():
+            if self.by_hand:
+                models[0].unshard(async_op=True).wait()
+                models[0].blocks[0].unshard(async_op=True)
             return sum(model(next(data)) for model in models)
 
         for _ in range(3):
-            with mode:
-                ahead = [forward() for _ in range(self.passes if self.forwards_first else 0)]
-                for remaining in reversed(range(self.passes)):
-                    for setter in self.withheld:
-                        getattr(models[0], setter)(remaining == 0)
-                    loss = ahead.pop(0) if ahead else forward()
-                    loss.backward()
+            ahead = [forward() for _ in range(self.passes if self.forwards_first else 0)]
+            for remaining in reversed(range(self.passes)):
+                for setter in self.withheld:
+                    getattr(models[0], setter)(remaining == 0)
+                loss = ahead.pop(0) if ahead else forward()
+                loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             yield loss
             if self.evaluate:
-                with mode, torch.no_grad():
+                with torch.no_grad():
                     loss = forward()
                 yield loss
 
@@ -83,6 +96,13 @@ SCHEDULES = {
     "no_sync": Schedule(passes=2, withheld=("set_requires_gradient_sync",)),
     "mixed_precision": Schedule(dtypes=(BF16, torch.float32)),
     "bf16_reduction": Schedule(dtypes=(BF16, BF16)),
+    "fp16": Schedule(dtypes=(torch.float16, None)),
+    "custom_factor": Schedule(divide_by=3.0),
+    "windows": Schedule(registration="symmetric"),
+    "unregistered": Schedule(registration="none"),
+    "unshard_by_hand": Schedule(by_hand=True),
+    "side_stream": Schedule(side_stream=True),
+    "resharding_the_root": Schedule(reshard_after_forward=True),
     "explicit_prefetch": Schedule(prefetch=2),
     "async_unshard": Schedule(async_op=True),
     "async_unshard_with_prefetch": Schedule(async_op=True, prefetch=2, passes=2),
@@ -98,62 +118,39 @@ SCHEDULES = {
 }
 
 
-def mirrored_training(schedule, rule=None):
-    stock = outcome(schedule.make(), functools.partial(schedule.train, mode=torch.enable_grad()))
-    mirror = Mirror(rule)
-    model = schedule.make()
-    with commpool.torch.install(model, poison=True) as pool:
-        assert outcome(model, functools.partial(schedule.train, mode=mirror)) == stock
-        findings, stats = mirror.finish()
-        assert stats.acquires == pool.stats().acquires
-        assert stats.planned_acquires > 0
-    return findings
+def training(schedule):
+    return compare_with_stock(schedule.make, schedule.train, registration=schedule.registration)
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_every_use_of_a_buffer_precedes_the_reuse_of_its_memory(daemon, name):
+def test_training_equals_stock_bit_for_bit(start_gpus, name, seed):
     schedule = SCHEDULES[name]
-    for findings in run_ranks(daemon, schedule.ranks, mirrored_training, schedule):
-        assert findings.races == []
-        assert len(findings.streams) >= 3
-        assert findings.handovers > 0
-        assert findings.unmaps > 0
+    for stats in run_ranks(start_gpus(COMMPOOL_SIM_SEED=seed), schedule.ranks, training, schedule):
+        assert stats.planned_acquires > 0
+        registered = 0 if schedule.registration == "none" else stats.reserved_bytes
+        assert stats.registered_bytes == registered
 
 
-# In most schedules FSDP2's own waits happen to cover a pool that holds no gradients. In these two,
-# a backward pass starts to gather into memory that another pass has used since.
-@pytest.mark.parametrize("name", ["forwards_first", "two_models"])
-def test_reuse_with_no_wait_is_a_race(daemon, name):
-    for findings in run_ranks(daemon, 2, mirrored_training, SCHEDULES[name], "no_wait"):
-        assert "fsdp.all_gather_copy_in.default" in findings.races
+def blind_to_streams():
+    _internals.current_stream_getter = lambda device: lambda: 0
+    with pytest.raises(AssertionError):
+        training(SCHEDULES["plain"])
 
 
-def test_giving_a_slab_back_with_no_wait_is_a_race(daemon):
-    for findings in run_ranks(daemon, 2, mirrored_training, SCHEDULES["plain"], "no_finish"):
-        assert set(findings.races) == {"cuMemUnmap"}
+def test_the_comparison_catches_a_pool_that_knows_nothing_of_streams(gpus):
+    run_ranks(gpus, 2, blind_to_streams)
 
 
-def handing_over(rule, dies_on_a_reader):
-    """FSDP2 joins its streams before it drops a buffer, so either one would do. Other code drops a
-    tensor on the stream that read it last, or on one that has nothing to do with it."""
-    mirror = Mirror(rule)
-    writer, other, next_user = (torch.cpu.Stream() for _ in range(3))
-    with commpool.torch.Pool() as pool, mirror:
-        with torch.cpu.stream(writer):
-            tensor = pool.empty(64).fill_(1)
-        with torch.cpu.stream(other):
-            if dies_on_a_reader:
-                other.wait_stream(writer)
-                tensor.sum()
-            del tensor
-        with torch.cpu.stream(next_user):
-            pool.empty(64).fill_(2)
-    return "aten.fill_.Scalar" in mirror.finish()[0].races
+def shards_after_training(registration):
+    model = new_model()
+    with commpool.torch.install(model, registration=registration):
+        list(Schedule().train(torch.nn.ModuleList([model])))
+    return torch.cat([p.detach().to_local().flatten() for p in model.parameters()]).cpu().tolist()
 
 
-@pytest.mark.parametrize(
-    ("rule", "races"),
-    [(None, [False, False]), ("acquiring", [True, False]), ("releasing", [False, True])],
-)
-def test_neither_the_acquiring_nor_the_releasing_stream_is_enough_alone(daemon, rule, races):
-    assert [run_ranks(daemon, 1, handing_over, rule, on)[0] for on in (True, False)] == races
+def test_symmetric_kernels_on_three_ranks_round_differently_and_no_more(gpus):
+    local, windows = (run_ranks(gpus, 3, shards_after_training, r) for r in ("local", "symmetric"))
+    assert local != windows
+    for ours, theirs in zip(windows, local, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-5)

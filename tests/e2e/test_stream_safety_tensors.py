@@ -1,14 +1,9 @@
-"""A GPU pool's tensors and their streams, on the simulated driver.
-
-They are real CUDA tensors, which torch can make without a GPU. It cannot compute with them, so work
-is queued through the driver. There it runs late, and a missing wait gives the wrong bytes.
-"""
+"""A GPU pool's tensors and their streams. On the simulated GPU work runs only when something waits
+for it, so a missing wait gives the wrong bytes."""
 
 import contextlib
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import commpool.torch
 from harness import run, wait_until
 from ranks import run_ranks
-from simulated import Driver
 
 SIZE = 4096
 
@@ -27,29 +21,12 @@ def daemon(start_daemon):
     return start_daemon(sim=True)
 
 
-class Gpu:
-    """A pool on the simulated GPU, and a current stream for each thread, as torch keeps."""
-
-    def __init__(self):
-        self.driver = Driver()
-        self._local = threading.local()
-        torch.cuda._lazy_init = lambda: None
-        torch.cuda.is_available = lambda: True
-        torch.cuda.is_current_stream_capturing = lambda: False
-        torch._C._cuda_getCurrentRawStream = lambda _: getattr(self._local, "stream", 0)
-        self.pool = commpool.torch.Pool(device="cuda:0", registration="none")
-
-    def switch_to_a_new_stream(self):
-        self._local.stream = self.driver.new_stream()
-        return self._local.stream
-
-    def filled(self, byte):
-        """A tensor that is made and filled on a stream of its own."""
-        stream = self.switch_to_a_new_stream()
-        tensor = self.pool.empty(SIZE, dtype=torch.uint8)
-        self.driver.fill(tensor.data_ptr(), SIZE, byte, stream)
-        self.driver.synchronize(stream)
-        return tensor
+def filled(pool, byte):
+    """A tensor that is made and filled on a new stream, which stays current."""
+    torch.cuda.set_stream(torch.cuda.Stream())
+    tensor = pool.empty(SIZE, dtype=torch.uint8).fill_(byte)
+    torch.cuda.current_stream().synchronize()
+    return tensor
 
 
 class Passing(TorchDispatchMode):
@@ -60,55 +37,59 @@ class Passing(TorchDispatchMode):
 # Each lets go of the one tensor in `held`, on which `reader` has work queued.
 
 
-def drop_on_the_reader(gpu, held, reader):
-    gpu._local.stream = reader
+def drop_on_the_reader(pool, held, reader):
+    torch.cuda.set_stream(reader)
     held.clear()
 
 
-def drop_on_the_reader_in_another_thread(gpu, held, reader):
+def drop_on_the_reader_in_another_thread(pool, held, reader):
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(drop_on_the_reader, gpu, held, reader).result()
+        thread.submit(drop_on_the_reader, pool, held, reader).result()
 
 
-def drop_on_the_reader_while_an_exception_unwinds(gpu, held, reader):
-    gpu._local.stream = reader
+def drop_on_the_reader_while_an_exception_unwinds(pool, held, reader):
+    torch.cuda.set_stream(reader)
     with pytest.raises(ZeroDivisionError):
         _ = [held.pop(), 1 / 0]
 
 
-def record_and_drop(gpu, held, reader):
-    gpu.pool.record_stream(held[0], SimpleNamespace(cuda_stream=reader))
-    assert gpu.pool.stats().live_bytes == SIZE
+def record_and_drop(pool, held, reader):
+    pool.record_stream(held[0], reader)
+    assert pool.stats().live_bytes == SIZE
     held.clear()
 
 
-def record_a_view_and_drop(gpu, held, reader):
-    held[0] = held[0].as_strided((16,), (1,), 1024)
-    record_and_drop(gpu, held, reader)
+def record_a_stream_of_no_particular_device_and_drop(pool, held, reader):
+    generic = torch.Stream(reader.stream_id, reader.device_index, reader.device_type)
+    record_and_drop(pool, held, generic)
 
 
-def record_under_a_dispatch_mode_and_drop(gpu, held, reader):
+def record_a_view_and_drop(pool, held, reader):
+    held[0] = held[0][1024:1040]
+    record_and_drop(pool, held, reader)
+
+
+def record_under_a_dispatch_mode_and_drop(pool, held, reader):
     with Passing():
-        record_a_view_and_drop(gpu, held, reader)
+        record_a_view_and_drop(pool, held, reader)
 
 
-def drop_and_say_nothing(gpu, held, reader):
+def drop_and_say_nothing(pool, held, reader):
     held.clear()
 
 
 def what_a_late_reader_sees(drop, mode=contextlib.nullcontext):
-    gpu = Gpu()
-    with mode():
-        held = [gpu.filled(1)]
-    address, reader = held[0].data_ptr(), gpu.driver.new_stream()
-    seen = gpu.driver.read(address, SIZE, reader)
-    drop(gpu, held, reader)
-    assert gpu.pool.stats().live_bytes == 0
-    assert gpu.filled(2).data_ptr() == address
-    gpu.driver.synchronize(reader)
-    gpu.pool.close()
-    assert gpu.driver.take_violations() == ""
-    return set(seen.raw)
+    with commpool.torch.Pool(registration="none") as pool:
+        with mode():
+            held = [filled(pool, 1)]
+        address, reader = held[0].data_ptr(), torch.cuda.Stream()
+        with torch.cuda.stream(reader):
+            seen = held[0].clone()
+        drop(pool, held, reader)
+        assert pool.stats().live_bytes == 0
+        assert filled(pool, 2).data_ptr() == address
+        reader.synchronize()
+    return set(seen.tolist())
 
 
 @pytest.mark.parametrize(
@@ -118,6 +99,7 @@ def what_a_late_reader_sees(drop, mode=contextlib.nullcontext):
         drop_on_the_reader_in_another_thread,
         drop_on_the_reader_while_an_exception_unwinds,
         record_and_drop,
+        record_a_stream_of_no_particular_device_and_drop,
         record_a_view_and_drop,
     ],
 )
@@ -135,15 +117,14 @@ def test_a_stream_that_the_pool_was_not_told_of_reads_the_next_tensor(daemon):
 
 
 def what_the_first_stream_sees():
-    gpu = Gpu()
-    tensor = gpu.filled(1)
-    address, first = tensor.data_ptr(), gpu._local.stream
-    seen = gpu.driver.read(address, SIZE, first)
-    gpu.switch_to_a_new_stream()
+    pool = commpool.torch.Pool(registration="none")
+    tensor = filled(pool, 1)
+    address, first, seen = tensor.data_ptr(), torch.cuda.current_stream(), tensor.clone()
+    torch.cuda.set_stream(torch.cuda.Stream())
     del tensor
-    assert gpu.filled(2).data_ptr() == address
-    gpu.driver.synchronize(first)
-    return set(seen.raw)
+    assert filled(pool, 2).data_ptr() == address
+    first.synchronize()
+    return set(seen.tolist())
 
 
 def test_reuse_waits_for_the_stream_that_a_tensor_was_made_on(daemon):
@@ -151,7 +132,7 @@ def test_reuse_waits_for_the_stream_that_a_tensor_was_made_on(daemon):
 
 
 def recording_on_the_host():
-    with commpool.torch.Pool(poison=True) as pool, Passing():
+    with commpool.torch.Pool(device="cpu", poison=True) as pool, Passing():
         view = pool.empty(SIZE, dtype=torch.uint8).fill_(1)[8:16]
         pool.record_stream(view, torch.cpu.Stream())
         pool.empty(SIZE, dtype=torch.uint8).fill_(2)

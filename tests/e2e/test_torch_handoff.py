@@ -202,7 +202,7 @@ def send_slowly(seen):
 
 
 def test_a_slow_iterator_does_not_keep_its_reader_waiting_for_a_full_bucket(fork):
-    seen = context.Event()
+    seen = context().Event()
     sender = fork(send_slowly, seen)
     for _ in receive("policy"):
         seen.set()

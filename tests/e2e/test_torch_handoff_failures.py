@@ -108,7 +108,7 @@ def send_and_say(returned):
 
 
 def test_send_returns_only_when_the_reader_has_reached_the_end(fork):
-    returned = context.Event()
+    returned = context().Event()
     sender = fork(send_and_say, returned)
     for name, _ in receive("policy"):
         if name == str(COUNT - 1):

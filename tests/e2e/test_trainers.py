@@ -1,6 +1,7 @@
 """commpool under the trainers that people use."""
 
 import os
+import re
 from unittest import mock
 
 import torch
@@ -48,12 +49,17 @@ def load(lines):
 def with_and_without_commpool():
     let_accelerate_shard_on_cpus()
     lines = EXAMPLE.read_text().splitlines()
-    stock_lines = [line for line in lines if "commpool.torch" not in line]
-    assert len(lines) - len(stock_lines) == 2, "the import and the call"
+    stock_lines = [line for line in lines if not re.search(r"commpool\.torch|pool\.close", line)]
+    assert len(lines) - len(stock_lines) == 3, "the import, install and close"
     stock, example = load(stock_lines), load(lines)
     arguments = example["parse_arguments"](SMALL.split())
     pools, install = [], commpool.torch.install
-    with mock.patch("commpool.torch.install", lambda m: pools.append(install(m, poison=True))):
+
+    def install_with_poison(model):
+        pools.append(install(model, poison=True))
+        return pools[-1]
+
+    with mock.patch("commpool.torch.install", install_with_poison):
         losses = stock["train"](arguments), example["train"](arguments)
     with torch.device("meta"):
         full_size = example["new_model"](example["parse_arguments"]([])).num_parameters()

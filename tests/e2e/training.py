@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
 from llama import Llama, Shape, shard
+from ranks import device
 
 # No length divides by 4, so that FSDP2 pads.
 TINY = Shape(vocabulary=67, width=18, hidden=41, layers=3, heads=3, key_heads=1)
@@ -16,19 +17,19 @@ BUFFERS_IN_A_STEP = 3 * TINY.layers + 2
 
 def new_model(seed=0, **options):
     torch.manual_seed(seed)
-    options.setdefault("mesh", init_device_mesh("cpu", (dist.get_world_size(),)))
+    options.setdefault("mesh", init_device_mesh(device().type, (dist.get_world_size(),)))
     return shard(Llama(TINY), **options)
 
 
 def ddp_model(**options):
     torch.manual_seed(0)
-    return DistributedDataParallel(Llama(TINY), bucket_cap_mb=0.02, **options)
+    return DistributedDataParallel(Llama(TINY).to(device()), bucket_cap_mb=0.02, **options)
 
 
 def batches():
     data = torch.Generator().manual_seed(dist.get_rank())
     while True:
-        yield torch.randint(TINY.vocabulary, (2, 9), generator=data)
+        yield torch.randint(TINY.vocabulary, (2, 9), generator=data).to(device())
 
 
 def plain_steps(model, steps=4, optimizer=None):
@@ -42,13 +43,13 @@ def plain_steps(model, steps=4, optimizer=None):
 
 
 def bits(tensor):
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).cpu()
     assert tensor.isfinite().all()
     return tensor.detach().flatten().view(torch.uint8).tolist()
 
 
 def outcome(model, train):
-    losses = [bits(loss) for loss in train(model)]
+    losses = [bits(loss) for loss in list(train(model))]  # No step waits for the device.
     assert losses
     return losses, [bits(parameter) for parameter in model.parameters()]
 

@@ -24,7 +24,11 @@ PROGRAMS = [
 ]
 
 # What the GPU benchmark reads, besides tests/bench.
-BENCH_FILES = ["tests/e2e/harness.py", "tests/traces/llama3_8b_default.csv"]
+BENCH_FILES = [
+    "tests/e2e/harness.py",
+    "tests/sim/simulate.py",
+    "tests/traces/llama3_8b_default.csv",
+]
 
 SCRIPTS = [
     "tests/gpu/torch_checks.py",

@@ -12,10 +12,26 @@ function(commpool_sim_library target name version)
 endfunction()
 
 commpool_sim_library(commpool_sim_cuda cuda 1
-  allocation.cc capture.cc copies.cc core.cc devices.cc gpus.cc memory.cc
-  runtime_entry.cc scheduler.cc streams.cc)
+  driver/allocation.cc
+  driver/capture.cc
+  driver/copies.cc
+  driver/core.cc
+  driver/devices.cc
+  driver/gpus.cc
+  driver/graphs.cc
+  driver/memory.cc
+  driver/poison.cc
+  driver/runtime_entry.cc
+  driver/scheduler.cc
+  driver/streams.cc)
 commpool_sim_library(commpool_sim_nccl nccl 2
-  collectives.cc communicator.cc mesh.cc registration.cc)
+  nccl/allocator.cc
+  nccl/collectives.cc
+  nccl/communicator.cc
+  nccl/mesh.cc
+  nccl/numbers.cc
+  nccl/registration.cc
+  nccl/transfers.cc)
 commpool_sim_library(commpool_sim_nvml nvidia-ml 1 nvml.cc)
 target_link_libraries(commpool_sim_nccl PRIVATE commpool_sim_cuda)
 target_link_libraries(commpool_sim_nvml PRIVATE commpool_sim_cuda)
@@ -27,6 +43,10 @@ add_dependencies(commpool_sim commpool_sim_cuda commpool_sim_nccl commpool_sim_n
 file(MAKE_DIRECTORY ${sim_dir}/dev)
 file(CREATE_LINK /dev/null ${sim_dir}/dev/nvidia0 SYMBOLIC)
 file(CREATE_LINK /dev/zero ${sim_dir}/dev/nvidia1 SYMBOLIC)
+
+if(COMMPOOL_PYTHON)
+  include(Torch.cmake)
+endif()
 
 commpool_test(sim_test
   SOURCES driver_test.cc nccl_test.cc

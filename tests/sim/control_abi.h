@@ -11,6 +11,4 @@ int64_t commpool_sim_count(const char* name);
 void commpool_sim_fail(const char* function, int64_t call, int result);
 void commpool_sim_clear_faults();
 const char* commpool_sim_take_violations();
-// For tests in Python. README.md has the format.
-const char* commpool_sim_take_order();
 }

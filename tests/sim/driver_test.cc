@@ -75,7 +75,7 @@ TEST_F(SimulatedMemory, NeedsAccessToBeSet) {
 
 TEST_F(SimulatedMemory, CannotBeUsedPastItsEnd) {
   ExpectViolation(cuMemsetD8Async(Address(memory_.data()) + 1, 0, kSize, stream_.get()),
-                  "not inside one mapping");
+                  "not all mapped");
 }
 
 TEST_F(SimulatedMemory, CannotBeUnmappedUnderQueuedWork) {

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "commpool/commpool.h"
 #include "tests/support/wait.h"
 
 namespace commpool::testing {
@@ -56,7 +57,7 @@ NcclCommunicator::NcclCommunicator(const Context& context, const ncclUniqueId& i
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already loaded NCCL.
 NcclCommunicator::~NcclCommunicator() {
-  if (handle_ != nullptr) Nccl().ncclCommAbort(handle_);
+  if (handle_ != nullptr) End(Nccl().ncclCommAbort);
 }
 
 ncclResult_t NcclCommunicator::Settle(ncclResult_t result) const {
@@ -83,14 +84,20 @@ void NcclCommunicator::ReduceScatter(const void* from, void* to, std::size_t cou
 
 void NcclCommunicator::Destroy() {
   const Context::Scope scope(context_);
-  const ncclResult_t result = Nccl().ncclCommDestroy(std::exchange(handle_, nullptr));
+  const ncclResult_t result = End(Nccl().ncclCommDestroy);
   if (result != ncclInProgress) CheckNccl(result, "ncclCommDestroy");
 }
 
 void NcclCommunicator::Abort() {
   const Context::Scope scope(context_);
-  const ncclResult_t result = Nccl().ncclCommAbort(std::exchange(handle_, nullptr));
+  const ncclResult_t result = End(Nccl().ncclCommAbort);
   if (result != ncclInProgress) CheckNccl(result, "ncclCommAbort");
+}
+
+ncclResult_t NcclCommunicator::End(decltype(&ncclCommAbort) how) {
+  const ncclResult_t result = how(handle_);
+  commpool_communicator_ended(std::exchange(handle_, nullptr));
+  return result;
 }
 
 void NcclCommunicator::Check(ncclResult_t result, const char* call) const {

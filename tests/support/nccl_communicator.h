@@ -57,10 +57,12 @@ class NcclCommunicator {
   void AllGather(const void* from, void* to, std::size_t count, const Stream& stream) const;
   void ReduceScatter(const void* from, void* to, std::size_t count, const Stream& stream) const;
 
+  // Both tell commpool, as the destructor does.
   void Destroy();
   void Abort();
 
  private:
+  ncclResult_t End(decltype(&ncclCommAbort) how);
   void Check(ncclResult_t result, const char* call) const;
 
   const Context& context_;

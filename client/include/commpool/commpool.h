@@ -54,7 +54,7 @@ const char* commpool_last_error(void);
 const char* commpool_version(void);
 
 /* Receives each warning, once in a process: that a setting makes NCCL ignore registrations, say.
- * It runs inside commpool_group_add_communicator, and must make no call on that group. */
+ * It runs inside a call on a group, and must make no call on that group. */
 typedef void (*commpool_warning_handler)(const char* message);
 
 /* NULL restores the default, which writes to stderr. */
@@ -66,6 +66,15 @@ typedef int (*commpool_interrupt_handler)(void);
 
 /* NULL, the default, interrupts nothing. */
 void commpool_set_interrupt_handler(commpool_interrupt_handler handler);
+
+/* Is called when the pool has room for a slab and the GPU's driver has none, after which the slab
+ * is tried for once more. It should give the driver back what the application has cached. It runs
+ * inside the call that needs the slab, but never during a capture of the group's streams. It may
+ * release buffers, and must make no other call on that group. */
+typedef void (*commpool_full_device_handler)(void);
+
+/* NULL, the default, makes the first refusal final. */
+void commpool_set_full_device_handler(commpool_full_device_handler handler);
 
 /* ---- Sessions ---- */
 
@@ -137,9 +146,26 @@ commpool_status commpool_group_open_dry_run(uint64_t granularity, commpool_group
  * next commpool_group_reserve or commpool_group_mark_step. Adding one twice does nothing.
  *
  * NCCL does not lock its registrations: no other thread may use the communicator during reserve,
- * mark_step, trim or close. Close the group before destroying the communicator. */
+ * mark_step, trim or close. Before destroying the communicator, close the group or call
+ * commpool_communicator_deregister. */
 commpool_status commpool_group_add_communicator(commpool_group* group, void* communicator,
                                                 const char* name);
+
+typedef struct commpool_registration_info {
+  size_t struct_size;
+  /* How the latest slab was registered: NONE if NCCL skipped it, and DEFAULT before the first. It
+   * is LOCAL in a SYMMETRIC group where NCCL has no windows for the communicator. */
+  commpool_registration registration;
+  int32_t nccl_version; /* As ncclGetVersion gives it. */
+  /* What keeps NCCL from using a registration of each kind, and what to do about it. NULL if
+   * nothing is known to. The texts live for ever. */
+  const char* local_obstacle;
+  const char* window_obstacle;
+} commpool_registration_info;
+
+/* Says how the group's slabs are registered with a communicator that has been added. */
+commpool_status commpool_group_registration(commpool_group* group, void* communicator,
+                                            commpool_registration_info* info);
 
 /* Leases and registers one more slab of `size` bytes, for callers who know what they need. From
  * then on buffers are cut from the reserved slabs, and steps are compared but not planned. Waits up
@@ -157,8 +183,9 @@ commpool_status commpool_group_reserve(commpool_group* group, uint64_t size, dou
  * opening or trimming, which a `timeout` makes collective.
  *
  * While `stream` is capturing a graph, no slab is leased: a buffer that the group's slabs have no
- * room for is COMMPOOL_UNSUPPORTED. The buffer is pinned: after its release nothing reuses it until
- * commpool_group_unpin. Finish the earlier work on the capture's streams before capturing. */
+ * room for is COMMPOOL_UNSUPPORTED. The capture reuses what it releases, by the plan if there is
+ * one. That memory is then pinned: nothing else gets it until commpool_group_unpin, and the plan's
+ * slab is pinned whole. Finish the earlier work on the capture's streams before capturing. */
 commpool_status commpool_group_acquire(commpool_group* group, uint64_t size, void* stream,
                                        double timeout, commpool_buffer** buffer);
 
@@ -211,8 +238,9 @@ commpool_status commpool_group_allocator(commpool_group* group, commpool_allocat
 commpool_status commpool_group_close(commpool_group* group);
 
 /* Closes the group without any call to NCCL or to the other ranks, which is the way out after an
- * abort or a dead peer. Slabs that were registered stay charged until the group's other ranks on
- * this node let go. Pinned buffers stay pinned. Does nothing to a closed group. */
+ * abort or a dead peer. NCCL keeps the memory of registered slabs, so those stay charged until each
+ * of the group's ranks on this node has exited, or has made one of the calls under "Communicators".
+ * Pinned buffers stay pinned. Does nothing to a closed group. */
 commpool_status commpool_group_abandon(commpool_group* group);
 
 /* Abandons the group if it is still open, and frees the handle. */
@@ -261,6 +289,24 @@ typedef struct commpool_plan_entry {
 commpool_status commpool_group_plan(commpool_group* group, commpool_plan_entry* entries,
                                     size_t capacity, size_t* count);
 
+/* ---- Communicators ---- */
+
+/* These take an ncclComm_t, and apply to all this process's groups, abandoned ones too. They do
+ * nothing to a communicator that no group has been given, or in a forked child. */
+
+/* Whether any slab is registered with it. NCCL reads freed memory if it is destroyed in that state.
+ */
+int32_t commpool_communicator_has_registrations(void* communicator);
+
+/* Deregisters every slab from it. Groups that are open keep their slabs. First make sure that every
+ * rank of the communicator has finished its collectives, and afterwards that every rank has
+ * returned from this call, before any destroys it. `timeout` is for a non-blocking one. */
+commpool_status commpool_communicator_deregister(void* communicator, double timeout);
+
+/* Says that it has been destroyed or aborted. No group calls it again. From NCCL 2.29.7 on, the
+ * abandoned slabs that it held go back. An older NCCL holds them until the process exits. */
+void commpool_communicator_ended(void* communicator);
+
 /* ---- Buffers ---- */
 
 void* commpool_buffer_data(const commpool_buffer* buffer);
@@ -279,6 +325,12 @@ commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* str
 
 /* The same, and also makes `stream` wait for the work that is now on the buffer's own stream. */
 commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* stream);
+
+/* Says that the buffer's last use is the work that is now on `stream`, and that this work follows
+ * all its other uses. Its memory's next user will wait for just that, however late the buffer is
+ * released, and on whichever stream. The contents are undefined from here on. For a named buffer or
+ * a parcel it is the same as commpool_buffer_record_stream. */
+commpool_status commpool_buffer_end_use(commpool_buffer* buffer, void* stream);
 
 /* Frees the handle and returns the memory to the group. Its next user will wait for the work that
  * is now on `stream`, on the stream it was acquired on and on the recorded ones. Cannot fail, and

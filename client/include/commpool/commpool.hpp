@@ -26,6 +26,7 @@ namespace commpool {
 
 using Seconds = std::chrono::duration<double>;
 using Stats = commpool_stats;
+using RegistrationInfo = commpool_registration_info;
 using PlanEntry = commpool_plan_entry;
 
 class Error : public std::runtime_error {
@@ -72,6 +73,9 @@ class Buffer {
   void HandToStream(void* stream) {
     detail::Check(commpool_buffer_hand_to_stream(handle_.get(), stream));
   }
+
+  // Says that the work now on `stream` is the buffer's last use, and follows all the others.
+  void EndUse(void* stream) { detail::Check(commpool_buffer_end_use(handle_.get(), stream)); }
 
   bool revoked() const {
     std::int32_t revoked = 0;
@@ -170,6 +174,13 @@ class Group {
   // `communicator` is an ncclComm_t.
   void AddCommunicator(void* communicator, const std::string& name) {
     detail::Check(commpool_group_add_communicator(handle_.get(), communicator, name.c_str()));
+  }
+
+  RegistrationInfo registration(void* communicator) const {
+    RegistrationInfo info{};
+    info.struct_size = sizeof info;
+    detail::Check(commpool_group_registration(handle_.get(), communicator, &info));
+    return info;
   }
 
   void Reserve(std::uint64_t size, Seconds timeout = {}) {

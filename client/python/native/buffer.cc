@@ -88,11 +88,12 @@ PyObject* Publish(PyObject* self, PyObject* args, PyObject* keywords) {
   return NoneIf(hold && Call([&] { return commpool_buffer_publish(hold->handle, stream); }));
 }
 
-PyObject* RecordStream(PyObject* self, PyObject* argument) {
+template <commpool_status (*function)(commpool_buffer*, void*)>
+PyObject* OnStream(PyObject* self, PyObject* argument) {
   void* stream = nullptr;
   const SharedHold hold = Usable(self);
   if (!hold || ToPointer(argument, &stream) == 0 ||
-      !Call([&] { return commpool_buffer_record_stream(hold->handle, stream); })) {
+      !Call([&] { return function(hold->handle, stream); })) {
     return nullptr;
   }
   Py_RETURN_NONE;
@@ -198,7 +199,10 @@ PyMethodDef methods[] = {
      "Give the memory back once no view of it is left. Releasing twice does nothing."},
     {"publish", Erase(Publish), METH_VARARGS | METH_KEYWORDS,
      "Wait for the writer's streams, then let others open a buffer from Session.create."},
-    {"record_stream", RecordStream, METH_O, "Note that the buffer is also used on a stream."},
+    {"record_stream", OnStream<commpool_buffer_record_stream>, METH_O,
+     "Note that the buffer is also used on a stream."},
+    {"end_use", OnStream<commpool_buffer_end_use>, METH_O,
+     "Say that the work now on a stream is the buffer's last use, and follows all the others."},
     {"__enter__", Enter, METH_NOARGS, nullptr},
     {"__exit__", Exit, METH_VARARGS, nullptr},
     {"__dlpack__", Erase(Dlpack), METH_VARARGS | METH_KEYWORDS, nullptr},

@@ -70,6 +70,18 @@ PyObject* AddCommunicator(PyObject* self, PyObject* args) {
                 }));
 }
 
+PyObject* DescribeRegistration(PyObject* self, PyObject* argument) {
+  void* communicator = nullptr;
+  commpool_registration_info info{.struct_size = sizeof info};
+  if (ToPointer(argument, &communicator) == 0 || !Call([&] {
+        return commpool_group_registration(Group::Of(self).handle, communicator, &info);
+      })) {
+    return nullptr;
+  }
+  return Py_BuildValue("iizz", static_cast<int>(info.registration), info.nccl_version,
+                       info.local_obstacle, info.window_obstacle);
+}
+
 PyObject* Reserve(PyObject* self, PyObject* args) {
   std::uint64_t size = 0;
   double timeout = 0;
@@ -178,22 +190,24 @@ PyObject* Plan(PyObject* self, PyObject* /*unused*/) {
 }
 
 PyMethodDef group_methods[] = {{"add_communicator", AddCommunicator, METH_VARARGS, nullptr},
-                         {"reserve", Reserve, METH_VARARGS, nullptr},
-                         {"acquire", Acquire, METH_VARARGS, nullptr},
-                         {"mark_step", Plain<commpool_group_mark_step>, METH_NOARGS, nullptr},
-                         {"trim", Plain<commpool_group_trim>, METH_NOARGS, nullptr},
-                         {"close", Closing<commpool_group_close>, METH_NOARGS, nullptr},
-                         {"abandon", Closing<commpool_group_abandon>, METH_NOARGS, nullptr},
-                         {"suspend", Plain<commpool_group_suspend>, METH_NOARGS, nullptr},
-                         {"resume", Resume, METH_VARARGS, nullptr},
-                         {"rebind", Rebind, METH_VARARGS, nullptr},
-                         {"unpin", Unpin, METH_O, nullptr},
-                         {"allocator", Allocator, METH_NOARGS, nullptr},
-                         {"stats", Stats, METH_NOARGS, nullptr},
-                         {"plan", Plan, METH_NOARGS, nullptr},
-                         {"export_tensor", Erase(ExportTensor), METH_FASTCALL, nullptr},
-                         {"record_tensor_stream", RecordTensorStream, METH_VARARGS, nullptr},
-                         {}};
+                               {"registration", DescribeRegistration, METH_O, nullptr},
+                               {"reserve", Reserve, METH_VARARGS, nullptr},
+                               {"acquire", Acquire, METH_VARARGS, nullptr},
+                               {"mark_step", Plain<commpool_group_mark_step>, METH_NOARGS, nullptr},
+                               {"trim", Plain<commpool_group_trim>, METH_NOARGS, nullptr},
+                               {"close", Closing<commpool_group_close>, METH_NOARGS, nullptr},
+                               {"abandon", Closing<commpool_group_abandon>, METH_NOARGS, nullptr},
+                               {"suspend", Plain<commpool_group_suspend>, METH_NOARGS, nullptr},
+                               {"resume", Resume, METH_VARARGS, nullptr},
+                               {"rebind", Rebind, METH_VARARGS, nullptr},
+                               {"unpin", Unpin, METH_O, nullptr},
+                               {"allocator", Allocator, METH_NOARGS, nullptr},
+                               {"stats", Stats, METH_NOARGS, nullptr},
+                               {"plan", Plan, METH_NOARGS, nullptr},
+                               {"export_tensor", Erase(ExportTensor), METH_FASTCALL, nullptr},
+                               {"record_tensor_stream", RecordTensorStream, METH_VARARGS, nullptr},
+                               {"end_tensor_use", EndTensorUse, METH_VARARGS, nullptr},
+                               {}};
 
 PyMethodDef tensor_functions[] = {{"export_alias", ExportAlias, METH_VARARGS, nullptr}, {}};
 
@@ -240,7 +254,8 @@ PyObject* OpenDryRun(PyObject* /*module*/, PyObject* granularity) {
 }
 
 bool AddGroupType(PyObject* module) {
-  PyType_Slot slots[] = {{Py_tp_dealloc, Erase<void*>(DeallocGroup)}, {Py_tp_methods, group_methods}, {}};
+  PyType_Slot slots[] = {
+      {Py_tp_dealloc, Erase<void*>(DeallocGroup)}, {Py_tp_methods, group_methods}, {}};
   PyType_Spec spec = {"commpool._native.Group", sizeof(Group), 0,
                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   Group::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));

@@ -20,5 +20,6 @@ struct Group {
 PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count);
 PyObject* ExportAlias(PyObject* module, PyObject* args);
 PyObject* RecordTensorStream(PyObject* self, PyObject* args);
+PyObject* EndTensorUse(PyObject* self, PyObject* args);
 
 }  // namespace commpool::python

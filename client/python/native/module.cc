@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "client/python/native/native.h"
 
@@ -54,10 +55,54 @@ int Interrupted() {
   return raised ? 1 : 0;
 }
 
-PyMethodDef functions[] = {
-    {"connect", Connect, METH_VARARGS, nullptr},   {"open_group", OpenGroup, METH_VARARGS, nullptr},
-    {"open_dry_run", OpenDryRun, METH_O, nullptr}, {"dlpack_type", DlpackType, METH_O, nullptr},
-    {"note_exit", NoteExit, METH_NOARGS, nullptr}, {}};
+PyObject* full_device_handler = nullptr;  // Guarded by the GIL.
+
+void OnFullDevice() {
+  if (finalizing) return;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  // Raising on one rank would leave the others waiting.
+  if (PyErr_Occurred() == nullptr && !Ref(PyObject_CallNoArgs(full_device_handler))) {
+    PyErr_WriteUnraisable(full_device_handler);
+  }
+  PyGILState_Release(gil);
+}
+
+PyObject* SetFullDeviceHandler(PyObject* /*module*/, PyObject* handler) {
+  Py_DecRef(std::exchange(full_device_handler, Py_NewRef(handler)));
+  commpool_set_full_device_handler(OnFullDevice);
+  Py_RETURN_NONE;
+}
+
+PyObject* HasRegistrations(PyObject* /*module*/, PyObject* address) {
+  void* communicator = nullptr;
+  if (ToPointer(address, &communicator) == 0) return nullptr;
+  return PyBool_FromLong(commpool_communicator_has_registrations(communicator));
+}
+
+PyObject* Deregister(PyObject* /*module*/, PyObject* args) {
+  void* communicator = nullptr;
+  double timeout = 0;
+  return NoneIf(PyArg_ParseTuple(args, "O&d", ToPointer, &communicator, &timeout) != 0 &&
+                Call([&] { return commpool_communicator_deregister(communicator, timeout); }));
+}
+
+PyObject* CommunicatorEnded(PyObject* /*module*/, PyObject* address) {
+  void* communicator = nullptr;
+  if (ToPointer(address, &communicator) == 0) return nullptr;
+  Unlocked([&] { commpool_communicator_ended(communicator); });
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {{"set_full_device_handler", SetFullDeviceHandler, METH_O, nullptr},
+                           {"communicator_has_registrations", HasRegistrations, METH_O, nullptr},
+                           {"communicator_deregister", Deregister, METH_VARARGS, nullptr},
+                           {"communicator_ended", CommunicatorEnded, METH_O, nullptr},
+                           {"connect", Connect, METH_VARARGS, nullptr},
+                           {"open_group", OpenGroup, METH_VARARGS, nullptr},
+                           {"open_dry_run", OpenDryRun, METH_O, nullptr},
+                           {"dlpack_type", DlpackType, METH_O, nullptr},
+                           {"note_exit", NoteExit, METH_NOARGS, nullptr},
+                           {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};
 

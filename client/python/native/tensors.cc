@@ -77,6 +77,18 @@ DataType Unpack(unsigned long packed) {
   return std::bit_cast<DataType>(static_cast<std::uint32_t>(packed));
 }
 
+// Takes a tensor's address and a stream. Returns False if no tensor of ours begins there.
+PyObject* OnGpuTensor(PyObject* args, commpool_status (*function)(commpool_buffer*, void*)) {
+  void* data = nullptr;
+  void* stream = nullptr;
+  if (PyArg_ParseTuple(args, "O&O&", ToPointer, &data, ToPointer, &stream) == 0) return nullptr;
+  const auto found = GpuTensors().find(data);
+  if (found == GpuTensors().end()) Py_RETURN_FALSE;
+  commpool_buffer* buffer = found->second;
+  if (!Call([&] { return function(buffer, stream); })) return nullptr;
+  Py_RETURN_TRUE;
+}
+
 }  // namespace
 
 // Arguments: the shape, the packed type, the stream getter, and the timeout.
@@ -128,14 +140,11 @@ PyObject* ExportAlias(PyObject* /*module*/, PyObject* args) {
 }
 
 PyObject* RecordTensorStream(PyObject* /*self*/, PyObject* args) {
-  void* data = nullptr;
-  void* stream = nullptr;
-  if (PyArg_ParseTuple(args, "O&O&", ToPointer, &data, ToPointer, &stream) == 0) return nullptr;
-  const auto found = GpuTensors().find(data);
-  if (found == GpuTensors().end()) Py_RETURN_FALSE;
-  commpool_buffer* buffer = found->second;
-  if (!Call([&] { return commpool_buffer_record_stream(buffer, stream); })) return nullptr;
-  Py_RETURN_TRUE;
+  return OnGpuTensor(args, commpool_buffer_record_stream);
+}
+
+PyObject* EndTensorUse(PyObject* /*self*/, PyObject* args) {
+  return OnGpuTensor(args, commpool_buffer_end_use);
 }
 
 }  // namespace commpool::python

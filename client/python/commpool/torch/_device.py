@@ -22,4 +22,9 @@ def resolve_device(
         raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
     if not torch.cuda.is_available():
         raise commpool.NotFound(f"no device '{device}': torch sees no GPU")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.index is not None:
+        return device
+    bound = group.bound_device_id if group is not None else None
+    if bound is not None and bound.type == "cuda":
+        return bound
+    return torch.device("cuda", torch.cuda.current_device())

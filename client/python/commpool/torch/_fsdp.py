@@ -1,13 +1,9 @@
 """Serves FSDP2's collective buffers from a pool."""
 
-import contextlib
 import functools
 import math
-import os
-import sys
 import warnings
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,47 +12,21 @@ from torch import nn
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._backends import label
 from commpool.torch._dlpack import borrow
+from commpool.torch._in_flight import InFlight
 from commpool.torch._journal import FirstSteps
-from commpool.torch._pool import Pool, label
+from commpool.torch._pool import Pool
+from commpool.torch._registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
 
 
 @functools.cache
-def _warn_of_average() -> None:
-    if torch.cuda.nccl.version() < (2, 30, 3):
-        warnings.warn(
-            "commpool: before 2.30.3 NCCL's symmetric kernels can only sum, and FSDP2 averages, so "
-            "reduce-scatter does not use the window: call set_force_sum_reduction_for_comms(True) "
-            "on each unit",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-
-
-class _Gathering(dist.Work):
-    """Holds an asynchronous gather's buffer until the gather has been waited for.
-
-    The backend has only an alias. A model that is dropped with a prefetch under way, as after an
-    exception, would otherwise release or unmap memory that is still being written.
-    """
-
-    def __init__(self, work: dist.Work, output: torch.Tensor) -> None:
-        super().__init__()
-        self._work = work
-        self._output: torch.Tensor | None = output
-        self._pid = os.getpid()
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        try:
-            return self._work.wait(timeout)
-        finally:
-            self._output = None
-
-    def __del__(self) -> None:
-        # A forked child has none of the backend's threads, and an exiting process reuses nothing.
-        if self._output is not None and not sys.is_finalizing() and os.getpid() == self._pid:
-            with contextlib.suppress(RuntimeError):  # A gather that has failed is over too.
-                self.wait()
+def _warn_of_unused_window(why: str) -> None:
+    warnings.warn(
+        f"commpool: reduce-scatter does not use the window: {why.removeprefix('no: ')}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 class _AllGather(_internals.AllGather):
@@ -81,18 +51,20 @@ class _AllGather(_internals.AllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        self._pool._serve(group)
+        self._pool._served.add(group, ALL_GATHER)
+        self._pool._note_use(output_tensor)
         work = _internals.stock_all_gather(
             borrow(output_tensor), borrow(input_tensor), group, async_op
         )
-        return None if work is None else _Gathering(work, output_tensor)
+        return None if work is None else InFlight(work, output_tensor, self._pool)
 
 
 class _ReduceScatter(_internals.ReduceScatter):
     """Keeps gradients out of the pool.
 
     The output becomes ``param.grad`` and can live for ever, so it is an ordinary tensor. The
-    collective reduces in place inside the input, so that both its operands are registered.
+    collective reduces in place inside the input, so that both its operands are registered, unless
+    NCCL would not use the registration anyway.
     """
 
     def __init__(self, pool: Pool, journal: FirstSteps, ranks: int) -> None:
@@ -124,14 +96,26 @@ class _ReduceScatter(_internals.ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        self._pool._serve(group)
-        if self._pool._symmetric and op != dist.ReduceOp.SUM:
-            _warn_of_average()
+        collective = Collective("reduce-scatter", getattr(op, "op", op).name, input_tensor.dtype)
+        self._pool._served.add(group, collective)
         whole = borrow(input_tensor)
-        length = output_tensor.numel()
-        shard = whole.narrow(0, group.rank() * length, length)
-        _internals.stock_reduce_scatter(shard, whole, group, op)
-        output_tensor.copy_(shard)
+        self._pool._note_use(input_tensor)
+        if whole.is_cuda and not self._gains_in_place(collective, group):
+            _internals.stock_reduce_scatter(output_tensor, whole, group, op)
+        else:
+            length = output_tensor.numel()
+            shard = whole.narrow(0, group.rank() * length, length)
+            _internals.stock_reduce_scatter(shard, whole, group, op)
+            output_tensor.copy_(shard)
+        self._pool._end_use(input_tensor)
+
+    def _gains_in_place(self, collective: Collective, group: dist.ProcessGroup) -> bool:
+        registration = self._pool._served.registration(self._pool._group, group)
+        if not is_ruled_out(collective, registration):
+            return registration.mode in (Mode.LOCAL, Mode.SYMMETRIC)
+        if registration.mode == Mode.SYMMETRIC:
+            _warn_of_unused_window(explain(collective, registration))
+        return False
 
 
 def _called(model: nn.Module) -> list[nn.Module]:
@@ -184,6 +168,12 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
         pool._undo.append(functools.partial(setattr, unit, "comms", unit.comms))
         ranks = unit.process_group.size()
         unit.comms = _AllGather(pool, journal), _ReduceScatter(pool, journal, ranks)
+        if pool.device.type == "cuda":
+            # FSDP2 drops the buffer much later, when its stream has more work that nobody need
+            # wait for.
+            pool._undo.append(unit.after_copy_out(pool._end_use))
+        if unit.replicas is not None and unit.replicas.size() > 1:
+            pool._served.leave_out(unit.replicas, "all-reduce", "gradients are not in the pool")
 
     def mark_step() -> None:
         journal.mark_step()

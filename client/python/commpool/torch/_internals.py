@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -76,26 +77,28 @@ def pluggable_allocator(allocate: int, free: int) -> Any:
     return torch._C._cuda_customAllocator(allocate, free)
 
 
-def nccl_communicator(group: dist.ProcessGroup, device: torch.device) -> int | None:
-    """Return the ncclComm_t: 0 before the group's first collective, None if it is not NCCL's."""
-    pointer = getattr(group._get_backend(device), "_comm_ptr", None)
-    if pointer is None:
-        return None
-    with torch.cuda.device(device):
-        return int(pointer())
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
 
 
-def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
-    """Return how many seconds the group's collectives wait, or else its store."""
-    try:
-        timeout = cast(Any, group._get_backend(device)).options._timeout
-    except (RuntimeError, AttributeError):  # It has no backend for the device, or a foreign one.
-        timeout = cast(Any, group.get_group_store()).timeout
-    return float(timeout.total_seconds())
+def communicator_getter(backend: Any) -> Callable[[], int] | None:
+    """A function that gives the current GPU's ncclComm_t, if the backend has one."""
+    return getattr(backend, "_comm_ptr", None)
+
+
+def timeout_of(backend: Any) -> timedelta:
+    return cast(timedelta, backend.options._timeout)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` last in the backward pass that is running, if one is."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    if torch._C._current_graph_task_id() != -1:
+        queue(lambda: queue(callback))  # Behind those that are queued later in the pass.
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
-    """Whether the group has been destroyed or aborted, and its communicator with it."""
+    """Whether the group has been destroyed. One that has only been aborted is still listed."""
     return group not in distributed_c10d._world.pg_map
 
 
@@ -128,6 +131,29 @@ class Unit:
     @comms.setter
     def comms(self, comms: tuple[AllGather, ReduceScatter]) -> None:
         self._group._all_gather_comm, self._group._reduce_scatter_comm = comms
+
+    @property
+    def replicas(self) -> dist.ProcessGroup | None:
+        """The group that HSDP all-reduces the reduced shards over."""
+        return getattr(self._group.mesh_info, "replicate_process_group", None)
+
+    def after_copy_out(self, callback: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+        """Call ``callback`` with each gathered buffer, once FSDP2 has queued its last use of it.
+
+        That is the copy into the parameters, on the current stream. Returns the undoing.
+        """
+        group = self._group
+
+        def wait_for_unshard() -> None:
+            result = group._all_gather_result
+            type(group).wait_for_unshard(group)
+            # From torch 2.16 on the user may give a function for the copy, which may do anything.
+            copy_out = getattr(group, "_all_gather_output_fn", None)
+            if result and (copy_out is None or _is_foreign(copy_out)):
+                callback(result.all_gather_output)
+
+        group.wait_for_unshard = untraced(wait_for_unshard)
+        return functools.partial(delattr, group, "wait_for_unshard")
 
     def has_stock_comms(self) -> bool:
         stock = (type(stock_all_gather), type(stock_reduce_scatter))
@@ -169,6 +195,7 @@ def units(model: nn.Module) -> list[Unit]:
                 unit = found.setdefault(group, Unit(name or type(module).__name__, group))
                 # Fail here, and not silently or in mid-step, if a name has changed.
                 _ = unit.comms, state._root_post_backward_final_callback
+                _ = group.wait_for_unshard, group._all_gather_result
     except AttributeError as error:
         raise _unsupported(error) from error
     return list(found.values())

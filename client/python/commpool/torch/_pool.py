@@ -1,30 +1,36 @@
 """Tensors in leased memory."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
 import commpool
-from commpool._stats import format_bytes
-from commpool.torch import _baselines, _internals
+from commpool import _native
+from commpool.torch import _backends, _internals, _report
+from commpool.torch._backends import label
 from commpool.torch._device import resolve_device
 from commpool.torch._dlpack import dlpack_type
-from commpool.torch._exchange import StoreExchange
 from commpool.torch._internals import from_dlpack
 from commpool.torch._journal import Journal
+from commpool.torch._served import Served
 
 
-def label(group: dist.ProcessGroup) -> str:
-    """Name a process group for people: its description, and its size."""
-    described = group.group_name if group.group_desc == "undefined" else group.group_desc
-    return f"{described[:60]}[{group.size()}]"
+class CudaOutOfMemory(commpool.OutOfMemory, torch.OutOfMemoryError):
+    """What a pool on a GPU raises, so that code which catches torch's own error catches it too."""
+
+
+def _empty_cache() -> None:
+    """As torch does before it gives up on an allocation of its own."""
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
 
 
 class Pool:
@@ -33,11 +39,13 @@ class Pool:
     Args:
         process_group: The ranks that use the pool alike. By default all of them, or this process
             alone if torch.distributed is not initialised.
-        device: By default the current GPU under NCCL, otherwise the host.
+        device: Under NCCL, by default the GPU that the group is bound to, or else the current one.
+            Otherwise the host.
         check: Compare every request between the ranks, and raise ``RankMismatch`` at the first
             that differs. It costs a round trip to the store each time.
         registration: ``"local"`` (the default on a GPU), ``"symmetric"`` or ``"none"``.
-        poison: Fill released memory with NaN, so that a late reader shows.
+        poison: Fill released memory with NaN, so that a late reader shows. By default only if
+            $COMMPOOL_POISON is 1.
         name: What operators see the pool as. By default the process group's description.
         job: The job that operators see it under. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
@@ -51,7 +59,7 @@ class Pool:
         check: bool = False,
         *,
         registration: commpool.Registration | None = None,
-        poison: bool = False,
+        poison: bool | None = None,
         name: str | None = None,
         job: str | None = None,
         dir: str | os.PathLike[str] | None = None,
@@ -62,12 +70,14 @@ class Pool:
         self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
         self._session = commpool.connect(dir)
+        on_gpu = self.device.type == "cuda"
+        self._registers = on_gpu and registration != "none"
+        self._served = Served(self.device, self._registers)
         rank, size, exchange, default_timeout = 0, 1, None, 300.0
         if process_group is not None and process_group.size() > 1:
             rank, size = process_group.rank(), process_group.size()
-            store = process_group.get_group_store()
-            exchange = StoreExchange(store, rank, size)
-            default_timeout = _internals.timeout_of(process_group, self.device)
+            exchange = self._served.exchange_over(process_group)
+            default_timeout = _backends.timeout(process_group, self.device)
         self._group = self._session.group(
             self.name,
             self.device,
@@ -76,17 +86,14 @@ class Pool:
             job=job or os.environ.get("COMMPOOL_JOB"),
             registration=registration,
             check=check,
-            poison=poison,
+            poison=os.environ.get("COMMPOOL_POISON") == "1" if poison is None else poison,
             exchange=exchange,
             timeout=default_timeout if timeout is None else timeout,
         )
         self._handle = self._group._handle
-        on_gpu = self.device.type == "cuda"
         self._current_stream = _internals.current_stream_getter(self.device) if on_gpu else None
-        self._registers = on_gpu and registration != "none"
-        self._symmetric = registration == "symmetric"
-        # In the order of first use, which is the same on every rank: whether each has been added.
-        self._process_groups: dict[dist.ProcessGroup, bool] = {}
+        if on_gpu:
+            _native.set_full_device_handler(_empty_cache)
         self._undo: list[Callable[[], None]] = []
         self._process_group = process_group if exchange else None  # The one whose store it uses.
         self._place = rank, size
@@ -96,7 +103,7 @@ class Pool:
         self._end_step: Callable[[], None] | None = None  # Drops what a hook holds between steps.
         self._journal: Journal | None = None  # Of FSDP2's first steps, for report().
         if process_group is not None:
-            self._serve(process_group)
+            self._served.add(process_group)
 
     def empty(
         self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, timeout: float = 0.0
@@ -107,27 +114,59 @@ class Pool:
         ``Tensor.record_stream`` does nothing on this memory: use ``Pool.record_stream``.
         """
         dtype = dtype or torch.get_default_dtype()
-        capsule = self._handle.export_tensor(
-            shape, dlpack_type(dtype), self._current_stream, timeout
-        )
+        try:
+            capsule = self._handle.export_tensor(
+                shape, dlpack_type(dtype), self._current_stream, timeout
+            )
+        except commpool.OutOfMemory:
+            with self._as_torch_would():
+                raise
         if capsule is None:
             return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
         return from_dlpack(capsule)
 
-    def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+    @contextlib.contextmanager
+    def _as_torch_would(self) -> Iterator[None]:
+        """Searches for a batch size go by the error's class, or by its first words."""
+        try:
+            yield
+        except commpool.OutOfMemory as error:
+            if self.device.type != "cuda":
+                raise
+            raise CudaOutOfMemory(f"CUDA out of memory. {error}") from None
+
+    def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream | torch.Stream) -> None:
         """Keep the tensor's memory from reuse until ``stream`` has done the work it has by then.
 
         The streams that are current when the tensor is made and when it dies need no recording.
         """
-        if tensor.is_cuda and not self._handle.record_tensor_stream(
-            tensor.untyped_storage().data_ptr(), stream.cuda_stream
-        ):
+        if not tensor.is_cuda:
+            return
+        if not hasattr(stream, "cuda_stream"):
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id,
+                device_index=stream.device_index,
+                device_type=stream.device_type,
+            )
+        address = tensor.untyped_storage().data_ptr()
+        if not self._handle.record_tensor_stream(address, stream.cuda_stream):
             tensor.record_stream(stream)
+
+    def _note_use(self, tensor: torch.Tensor) -> None:
+        """Like ``record_stream`` with the current stream, for a tensor as ``empty`` made it."""
+        if self._current_stream:
+            self._handle.record_tensor_stream(tensor.data_ptr(), self._current_stream())
+
+    def _end_use(self, tensor: torch.Tensor) -> None:
+        """Say that the current stream has the tensor's last use, and has waited for the others."""
+        if self._current_stream:
+            self._handle.end_tensor_use(tensor.data_ptr(), self._current_stream())
 
     def reserve(self, size: int, *, timeout: float | None = None) -> None:
         """Lease and register ``size`` bytes now to cut tensors from, unplanned. Collective."""
         self._add_communicators(create=True)
-        self._group.reserve(size, timeout=timeout)
+        with self._as_torch_would():
+            self._group.reserve(size, timeout=timeout)
 
     def mark_step(self) -> None:
         """End a step. Its tensors are packed into one registered slab from then on. Collective.
@@ -137,7 +176,8 @@ class Pool:
         if self._current_stream and torch.cuda.is_current_stream_capturing():
             return
         self._add_communicators(create=False)
-        self._group.mark_step()
+        with self._as_torch_would():
+            self._group.mark_step()
 
     def trim(self) -> None:
         """Give back every slab that has no live tensor, and forget the plan. Collective."""
@@ -150,7 +190,7 @@ class Pool:
         The plan is kept. Raises ``FailedPrecondition``, which names it, if a tensor is still alive.
         Suspend first, and destroy the process group after.
         """
-        if self._lost_process_group():
+        if not self._served.is_intact():
             self._rebind(None)
         if self._end_step:
             self._end_step()
@@ -182,7 +222,8 @@ class Pool:
         A model cannot move: make it again, and pass this pool to ``install``.
         """
         self._prepare_to_resume(process_group)
-        self._group.resume(timeout)
+        with self._as_torch_would():
+            self._group.resume(timeout)
 
     def claim(
         self,
@@ -197,16 +238,18 @@ class Pool:
         pool resumes in the same wait, as by ``resume``.
         """
         self._prepare_to_resume(process_group)
-        return self._group.claim(size, timeout)
+        with self._as_torch_would():
+            return self._group.claim(size, timeout)
 
     def _prepare_to_resume(self, process_group: dist.ProcessGroup | None) -> None:
-        groups = filter(None, [self._process_group, *self._process_groups])
-        if process_group is not None or any(map(_internals.is_destroyed, groups)):
+        groups = filter(None, [self._process_group, *self._served])
+        destroyed = any(map(_internals.is_destroyed, groups))
+        if process_group is not None or destroyed or not self._served.is_intact():
             self._rebind(process_group)
         self._add_communicators(create=True)
 
     def _rebind(self, group: dist.ProcessGroup | None) -> None:
-        """Move to a new process group, and forget those that have been destroyed."""
+        """Move to a new process group, and forget those that have been lost."""
         if group is None and self._process_group is not None:
             group = self._process_group
             if _internals.is_destroyed(group):
@@ -224,11 +267,10 @@ class Pool:
             )
         exchange = None
         if group is not None and group.size() > 1:
-            exchange = StoreExchange(group.get_group_store(), *self._place)
+            exchange = self._served.exchange_over(group)
         self._group.rebind(exchange)
         self._process_group = group if exchange else None
-        served = filter(None, [group, *self._process_groups])
-        self._process_groups = {g: False for g in served if not _internals.is_destroyed(g)}
+        self._served.start_again(group)
 
     def unpin(self) -> None:
         """Let go of the tensors made while CUDA graphs were captured. Call it on every rank.
@@ -249,7 +291,10 @@ class Pool:
     def uninstall(self) -> None:
         """Give the model its stock behaviour back, and the daemon the memory. Collective."""
         self._unhook()
-        self.trim()
+        if self._registers and self._served.lost():
+            self.close()
+        else:
+            self.trim()
 
     def _take_over(self, device: torch.device) -> None:
         """Leave the model that it serves, if any, for one on this device."""
@@ -266,58 +311,31 @@ class Pool:
 
     def stats(self) -> commpool.Stats:
         """Return what the pool holds and has done, with its plan."""
-        names = tuple(map(label, self._process_groups))
+        names = tuple(map(label, self._served))
         return dataclasses.replace(self._group.stats(), process_groups=names)
 
     def report(self) -> str:
         """Say in a few lines what the pool holds, how it plans and whether registration took.
 
+        For each collective it says whether NCCL can use the registration, and if not, why not.
         After ``install``, it also says what stock FSDP2 and a MemPool would reserve for the same
         first steps, as ``estimate`` does.
         """
         stats = self.stats()
-        ratio = f" ({stats.reserved_bytes / stats.peak_live_bytes:.2f}x)" if stats.acquires else ""
-        return "\n".join(
-            [
-                f"commpool {self.name} on {self.device}",
-                f"  reserved      {format_bytes(stats.reserved_bytes)} for a live peak of "
-                f"{format_bytes(stats.peak_live_bytes)}{ratio}; "
-                f"{format_bytes(stats.peak_reserved_bytes)} at most",
-                *self._describe_baselines(),
-                f"  plan          {stats.planned_acquires} of {stats.acquires} buffers in "
-                f"{stats.steps} steps; plans {stats.plans}, departures {stats.departures}, "
-                f"daemon calls {stats.daemon_calls}",
-                f"  registration  {self._describe_registration(stats)}",
-            ]
-        )
-
-    def _describe_baselines(self) -> list[str]:
-        if self._journal is None or not self._journal.events:
-            return []
-        trace = self._journal.trace()
-        return [
-            f"  instead       stock FSDP2 {format_bytes(_baselines.stock_bytes(trace))}, "
-            f"a registered MemPool {format_bytes(_baselines.mem_pool_bytes(trace))} "
-            "(by a model of torch's CUDA allocator)"
-        ]
-
-    def _describe_registration(self, stats: commpool.Stats) -> str:
-        if not self._registers:
-            return "none" if self.device.type == "cuda" else "none: NCCL does not use host pools"
-        if stats.registered_bytes:
-            origin = ", deposited by this process" if stats.deposited_slabs else ""
-            size = format_bytes(stats.registered_bytes)
-            return f"{size}{origin}; communicators {stats.communicators}"
-        if stats.registrations and stats.planned_bytes:
-            return "skipped by NCCL: see NCCL_LOCAL_REGISTER and NCCL_P2P_USE_CUDA_MEMCPY"
-        return "not yet: it follows the first step that runs an NCCL collective"
+        lines = [f"commpool {self.name} on {self.device}", *_report.memory(stats, self._journal)]
+        if self._registers:
+            lines += _report.registration(stats, self._served.explain(self._group))
+        else:
+            why = "" if self.device.type == "cuda" else ": NCCL does not use host pools"
+            lines.append(f"  registration  none{why}")
+        return "\n".join(lines)
 
     def close(self) -> None:
         """Unhook the model if there is one, deregister and give the memory back. Collective.
 
         Tensors that are still alive stay valid. It is safe to exit without closing.
         """
-        self._close(deregister=not self._lost_process_group())
+        self._close(deregister=self._served.is_intact())
 
     def _close(self, deregister: bool) -> None:
         self._unhook()
@@ -331,26 +349,15 @@ class Pool:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(deregister=kind is None and not self._lost_process_group())
-
-    def _serve(self, group: dist.ProcessGroup) -> None:
-        """Register with the group's communicator from the next boundary on."""
-        self._process_groups.setdefault(group, False)
-
-    def _lost_process_group(self) -> bool:
-        return self._registers and any(map(_internals.is_destroyed, self._process_groups))
+        self._close(deregister=kind is None and self._served.is_intact())
 
     def _add_communicators(self, create: bool) -> None:
-        if not self._registers:
-            return
-        if self._lost_process_group():
-            self._close(deregister=False)
-            raise commpool.FailedPrecondition(
-                f"a process group of pool {self.name} has been destroyed, so the pool is closed"
-            )
-        for group in [group for group, added in self._process_groups.items() if not added]:
-            if create and _internals.nccl_communicator(group, self.device) == 0:
-                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-            if communicator := _internals.nccl_communicator(group, self.device):
-                self._group.add_communicator(communicator, label(group))
-                self._process_groups[group] = True
+        if not self._served.is_intact():
+            if lost := self._served.lost():
+                self._close(deregister=False)
+                raise commpool.FailedPrecondition(
+                    f"a process group of pool {self.name} has been destroyed or aborted, or has "
+                    f"failed, so the pool is closed: {label(lost[0])}"
+                )
+            self._rebind(None)  # torch has given a group a new communicator.
+        self._served.add_communicators(self._group, create)

@@ -1,0 +1,105 @@
+"""The process groups whose collectives a pool serves."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+import commpool
+from commpool.torch import _backends, _communicators, _internals
+from commpool.torch._exchange import StoreExchange, Votes
+from commpool.torch._registration import USUAL, Collective, Mode, Registration, explain
+
+
+class Served:
+    """They are in the order of first use, which is the same on every rank."""
+
+    def __init__(self, device: torch.device, registers: bool) -> None:
+        self._device = device
+        self._registers = registers
+        self._collectives: dict[dist.ProcessGroup, dict[Collective, None]] = {}
+        self._added: dict[dist.ProcessGroup, _communicators.Communicator] = {}
+        self._left_out: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[dist.ProcessGroup]:
+        return iter(self._collectives)
+
+    def add(self, group: dist.ProcessGroup, collective: Collective | None = None) -> None:
+        """Register with the group's communicator from the next boundary on."""
+        collectives = self._collectives.setdefault(group, {})
+        if collective:
+            collectives[collective] = None
+
+    def leave_out(self, group: dist.ProcessGroup, collective: str, why: str) -> None:
+        """Have `explain` name a collective that does not run in the pool."""
+        self._left_out[f"{_backends.label(group)} {collective}: no: {why}"] = None
+
+    def add_communicators(self, slabs: commpool.Group, create: bool) -> None:
+        """With `create`, make those that torch would make at their first collective."""
+        for group in self if self._registers else ():
+            if group in self._added or not _backends.shows_communicator(group, self._device):
+                continue
+            if create and not _communicators.of(group, self._device):
+                dist.all_reduce(torch.zeros(1, device=self._device), group=group)
+            if communicator := _communicators.of(group, self._device):
+                slabs.add_communicator(communicator.address, _backends.label(group))
+                self._added[group] = communicator
+
+    def exchange_over(self, group: dist.ProcessGroup) -> commpool.Exchange:
+        """One that fails if a communicator is lost while it waits, since NCCL is called next."""
+        through_store = StoreExchange(group.get_group_store(), group.rank(), group.size())
+
+        def exchange(round: int, mine: bytes, timeout: float) -> Votes:
+            was_intact = self.is_intact()
+            votes = through_store(round, mine, timeout)
+            if was_intact and not self.is_intact():
+                raise commpool.FailedPrecondition("a process group failed while the ranks met")
+            return votes
+
+        return exchange
+
+    def is_intact(self) -> bool:
+        """Whether every communicator that has been added may still be called."""
+        usable = [communicator.is_usable() for communicator in self._added.values()]
+        return all(usable) and not (self._registers and any(map(_internals.is_destroyed, self)))
+
+    def lost(self) -> list[dist.ProcessGroup]:
+        """Those that have been destroyed or aborted, or have failed, and not been mended."""
+
+        def is_lost(group: dist.ProcessGroup) -> bool:
+            if group not in self._added:
+                return _internals.is_destroyed(group)
+            communicator = _communicators.of(group, self._device)
+            return not (communicator and communicator.is_usable())
+
+        return list(filter(is_lost, self))
+
+    def start_again(self, first: dist.ProcessGroup | None) -> None:
+        """Forget the lost ones and every communicator, as the group does in `rebind`."""
+        lost = self.lost()
+        kept = [group for group in (first, *self) if group is not None and group not in lost]
+        self._collectives = {group: self._collectives.get(group, {}) for group in kept}
+        self._added.clear()
+
+    def registration(self, slabs: commpool.Group, group: dist.ProcessGroup) -> Registration:
+        if communicator := self._added.get(group):
+            with contextlib.suppress(commpool.Error):  # It has ended, or the pool is closed.
+                return Registration(*slabs._handle.registration(communicator.address))
+        return Registration()
+
+    def explain(self, slabs: commpool.Group) -> Iterator[str]:
+        """A line for each collective of each group: whether NCCL can use the registration."""
+        hooked = any(self._collectives.values())
+        lost = self.lost()
+        for group, collectives in self._collectives.items():
+            name = _backends.label(group)
+            if group in lost:
+                yield f"{name}: no: it has been destroyed or aborted, or has failed"
+            elif not _backends.shows_communicator(group, self._device):
+                yield f"{name}: no: its backend shows no NCCL communicator: use the backend 'nccl'"
+            elif (registration := self.registration(slabs, group)).mode != Mode.NOT_YET:
+                for collective in collectives if hooked else USUAL:
+                    yield f"{name} {collective}: {explain(collective, registration)}"
+        if self._added:
+            yield from self._left_out

@@ -1,0 +1,246 @@
+"""Every order of abort, timeout, destroy, close, garbage collection and exit is safe.
+
+The simulated driver fails a test that calls a communicator after its end, destroys one that has
+registrations, or unmaps memory under queued work.
+"""
+
+import contextlib
+import gc
+import itertools
+import json
+import os
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commpool.torch
+from commpool.torch import _communicators
+from harness import COMMPOOLCTL, run, wait_until
+from ranks import device, join, run_ranks
+from simulated_gpu import count
+from training import batches, ddp_model, new_model, plain_steps
+
+
+def used_pool(**options):
+    """One whose slab is registered, and has been through collectives that have ended."""
+    pool = commpool.torch.Pool(**options)
+    for _ in range(2):
+        tensor = pool.empty(1024).fill_(1)
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [2] * 1024
+        del tensor
+        pool.mark_step()
+    assert pool.stats().registered_bytes > 0
+    dist.barrier()
+    return pool
+
+
+def leave_by_exception(pools):
+    with contextlib.suppress(KeyError), pools[0]:
+        raise KeyError
+
+
+def collect(pools):
+    pools.clear()
+    gc.collect()
+
+
+def refused(call):
+    def act(pools):
+        with pytest.raises(commpool.FailedPrecondition, match="so the pool is closed"):
+            call(pools[0])
+
+    return act
+
+
+# What a script may do to its pool and to its process group.
+POOL = {
+    "close": lambda pools: pools[0].close(),
+    "uninstall": lambda pools: pools[0].uninstall(),
+    "exception": leave_by_exception,
+    "collect": collect,
+}
+GROUP = {
+    "destroy": lambda _: dist.destroy_process_group(),
+    "abort": lambda _: dist.group.WORLD.abort(),
+    "abort_all": lambda _: dist.distributed_c10d._abort_process_group(),
+    "abort_backend": lambda _: dist.group.WORLD._get_backend(device()).abort(),
+}
+AFTER_THE_GROUP = {
+    "mark_step": refused(commpool.torch.Pool.mark_step),
+    "trim": refused(commpool.torch.Pool.trim),
+    "reserve": refused(lambda pool: pool.reserve(4096)),
+}
+ACTS = POOL | GROUP | AFTER_THE_GROUP
+ORDERS = [
+    *itertools.product(POOL, GROUP),
+    *itertools.product(GROUP, [*POOL, *AFTER_THE_GROUP]),
+]
+
+
+def in_every_order(registration):
+    """Each has a process group of its own. Returns those that left a lease."""
+    warnings.filterwarnings("error", "commpool")
+    leaky = []
+    for order in ORDERS:
+        join()
+        pools = [used_pool(registration=registration)]
+        for act in order:
+            ACTS[act](pools)
+        collect(pools)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if own_leases():
+            leaky.append(order)
+    return leaky
+
+
+def own_leases():
+    leases = json.loads(run(COMMPOOLCTL, "leases", "--json").stdout)["leases"]
+    return [x for x in leases if any(holder["pid"] == os.getpid() for holder in x["holders"])]
+
+
+@pytest.mark.parametrize("registration", ["local", "symmetric"])
+def test_a_pool_and_its_group_may_end_in_any_order(start_gpus, registration):
+    gpus = start_gpus(COMMPOOL_SIM_NCCL_VERSION=23007)
+    assert run_ranks(gpus, 2, in_every_order, registration, joined=False) == [[], []]
+    wait_until(lambda: not gpus.leases())
+
+
+def closing_after_an_abort():
+    join()
+    pool = used_pool()
+    GROUP["abort_backend"](None)
+    pool.close()
+    return count("ncclCommDeregister")
+
+
+def test_nothing_is_deregistered_after_an_abort(gpus):
+    assert run_ranks(gpus, 2, closing_after_an_abort, joined=False) == [0, 0]
+
+
+def timing_out():
+    join(seconds=2)
+    pool = used_pool()
+    backend = dist.group.WORLD._get_backend(device())
+    if dist.get_rank() == 0:
+        dist.all_reduce(torch.ones(1, device=device()), async_op=True)
+        wait_until(lambda: backend.get_error().name != "SUCCESS", 60)
+        assert "has failed" in pool.report()
+        pool.close()
+        backend.abort()
+    return count("ncclCommDeregister")
+
+
+def test_a_pool_may_be_closed_after_a_collective_has_timed_out(start_gpus):
+    gpus = start_gpus(TORCH_NCCL_ASYNC_ERROR_HANDLING=2, TORCH_NCCL_DUMP_ON_TIMEOUT=0)
+    assert run_ranks(gpus, 2, timing_out, joined=False) == [0, 0]
+
+
+def aborting_while_the_ranks_meet():
+    join()
+    pool, backend = used_pool(timeout=2), dist.group.WORLD._get_backend(device())
+    leave = commpool.torch._exchange.StoreExchange._leave
+    commpool.torch._exchange.StoreExchange._leave = lambda *a: [leave(*a), backend.abort()][0]
+    with pytest.raises(commpool.Error, match="failed while the ranks met"):
+        pool.trim()
+    pool.close()
+    return count("ncclCommDeregister")
+
+
+def test_a_communicator_that_is_aborted_while_the_ranks_meet_is_not_called(gpus):
+    assert run_ranks(gpus, 2, aborting_while_the_ranks_meet, joined=False) == [0, 0]
+
+
+def resuming_after_an_abort():
+    join()
+    pool = used_pool()
+    dist.group.WORLD.abort()
+    pool.suspend()
+    dist.destroy_process_group()
+    join()
+    pool.resume()
+    dist.all_reduce(pool.empty(1024).fill_(1))
+    torch.cuda.synchronize()
+    return count("registered_collectives"), pool.stats().communicators
+
+
+def test_a_pool_moves_from_an_aborted_group_to_a_new_one(gpus):
+    assert run_ranks(gpus, 2, resuming_after_an_abort, joined=False) == [(2, 1)] * 2
+
+
+def destroying_late():
+    join()
+    _communicators._PATIENCE = 0.2
+    pool = used_pool()
+    time.sleep(1.5 * dist.get_rank())  # As a rank does that saves the model first.
+    dist.destroy_process_group()
+    pool.close()
+    return count("ncclCommDeregister")
+
+
+def test_a_rank_may_destroy_its_group_long_after_the_others(gpus):
+    assert run_ranks(gpus, 2, destroying_late, joined=False) == [1, 1]
+
+
+class Overflow(Exception):
+    pass
+
+
+def fail(*_):
+    raise Overflow
+
+
+def dropping_with_collectives_queued(make, then):
+    """An exception in the backward pass leaves a prefetch or an all-reduce under way."""
+    model = make()
+    pool = commpool.torch.install(model, poison=True)
+    list(plain_steps(model, 3))
+    tokens = next(batches())
+    blocks = getattr(model, "module", model).blocks
+    with blocks[1].up.register_full_backward_hook(fail), pytest.raises(Overflow):
+        model(tokens).backward()
+    assert pool.stats().live_buffers > 0
+    assert count("queued") > 0
+    if then == "abandon":
+        leave_by_exception([pool])
+    pool._unhook()
+    del model, blocks
+    gc.collect()
+    assert pool.stats().live_buffers == 0
+    if then == "reuse":
+        sevens = pool.empty(pool.stats().planned_bytes // 4).fill_(7)
+        torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
+        assert set(sevens.tolist()) == {7}
+    elif then != "abandon":
+        getattr(pool, then)()
+
+
+def gathering_on_the_backends_stream():
+    model = new_model()
+    model._set_unshard_async_op(True)
+    return model
+
+
+@pytest.mark.parametrize("then", ["abandon", "reuse", "trim"])
+@pytest.mark.parametrize("make", [new_model, gathering_on_the_backends_stream, ddp_model])
+def test_a_dropped_models_memory_waits_for_its_collectives(start_gpus, make, then):
+    run_ranks(start_gpus(COMMPOOL_SIM_SEED=0), 2, dropping_with_collectives_queued, make, then)
+
+
+def abandoning():
+    join()
+    leave_by_exception([used_pool()])
+    dist.barrier()
+    before = len(own_leases())
+    dist.destroy_process_group()
+    return before
+
+
+def test_an_abandoned_slab_is_charged_until_its_communicator_is_gone(gpus):
+    assert run_ranks(gpus, 2, abandoning, joined=False) == [1, 1]
+    wait_until(lambda: not gpus.leases())

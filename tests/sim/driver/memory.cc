@@ -1,0 +1,379 @@
+#include "tests/sim/driver/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "tests/sim/driver/capture.h"
+#include "tests/sim/driver/core.h"
+#include "tests/sim/driver/poison.h"
+#include "tests/sim/driver/scheduler.h"
+
+namespace commpool::sim {
+namespace {
+
+constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
+
+constexpr int kNoMemory = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr std::size_t kPage = 4096;
+
+// A range of addresses that nothing else in the process can get. As many again come after it, at
+// which the simulation reaches the bytes.
+class Reservation {
+ public:
+  Reservation(std::size_t size, std::size_t alignment)
+      : half_((size + alignment + kPage - 1) / kPage * kPage),
+        base_(::mmap(nullptr, 2 * half_, PROT_NONE, kNoMemory, -1, 0)) {
+    if (base_ == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+    range_ = {(reinterpret_cast<CUdeviceptr>(base_) + alignment - 1) / alignment * alignment, size};
+  }
+  ~Reservation() { ::munmap(base_, 2 * half_); }
+
+  Range range() const { return range_; }
+  std::byte* BytesAt(CUdeviceptr address) const {
+    return reinterpret_cast<std::byte*>(address + half_);
+  }
+
+ private:
+  std::size_t half_;
+  void* base_;
+  Range range_{};
+  Tally tally_{"reservations"};
+};
+
+struct Memory {
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>> handles;
+  std::map<CUdeviceptr, std::unique_ptr<Reservation>> reservations;
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<CUdeviceptr, Range> pinned;  // Host memory.
+  std::function<void(AddressChange, Range)> watcher = [](AddressChange, Range) {};
+};
+
+Memory& TheMemory() { return Immortal<Memory>(); }
+
+// The entry that starts at `address` or is the nearest below it.
+template <typename Map>
+typename Map::mapped_type* AtOrBelow(Map& map, CUdeviceptr address) {
+  const auto above = map.upper_bound(address);
+  return above == map.begin() ? nullptr : &std::prev(above)->second;
+}
+
+bool AnyMappingIn(Range range) {
+  const Mapping* last = AtOrBelow(TheMemory().mappings, range.end() - 1);
+  return last != nullptr && last->range.Overlaps(range);
+}
+
+CUmemGenericAllocationHandle AddHandle(std::shared_ptr<Allocation> allocation) {
+  ++Counter("handles");
+  return TheMemory().handles.emplace(NewId(), std::move(allocation)).first->first;
+}
+
+const std::shared_ptr<Allocation>& AllocationOf(CUmemGenericAllocationHandle handle) {
+  Require(TheMemory().handles.contains(handle), kInvalid, "no such allocation handle");
+  return TheMemory().handles.at(handle);
+}
+
+Range Reserve(std::size_t size, std::size_t alignment) {
+  auto reservation = std::make_unique<Reservation>(size, alignment);
+  const Range range = reservation->range();
+  TheMemory().reservations.emplace(range.address, std::move(reservation));
+  return range;
+}
+
+// REQUIRES: `range` is reserved.
+Mapping& AddMapping(Range range, std::shared_ptr<Allocation> allocation) {
+  std::byte* bytes = (*AtOrBelow(TheMemory().reservations, range.address))->BytesAt(range.address);
+  if (::mmap(bytes, range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, allocation->fd(),
+             kHeaderBytes) == MAP_FAILED) {
+    throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  }
+  ::madvise(bytes, range.size, MADV_DONTFORK);
+  Mapping& mapping = TheMemory().mappings[range.address];
+  mapping.range = range;
+  mapping.allocation = std::move(allocation);
+  mapping.bytes = bytes;
+  ++Counter("mappings");
+  return mapping;
+}
+
+std::vector<Mapping*> WholeMappings(Range range) {
+  std::vector<Mapping*> parts;
+  for (CUdeviceptr at = range.address; parts.empty() || at < range.end();) {
+    const auto found = TheMemory().mappings.find(at);
+    Require(found != TheMemory().mappings.end() && range.Contains(found->second.range) &&
+                !found->second.legacy,
+            kInvalid, "the range is not made of whole mappings");
+    at = parts.emplace_back(&found->second)->range.end();
+  }
+  return parts;
+}
+
+void Unmap(const Mapping& mapping) {
+  const Range range = mapping.range;
+  Require(!HasQueuedWork(range), kInvalid, "queued work still uses the memory");
+  TheMemory().watcher(AddressChange::kUnmap, range);
+  ForgetFreed(range.address, range.size);
+  std::ignore = ::mmap(mapping.bytes, range.size, PROT_NONE, kNoMemory | MAP_FIXED, -1, 0);
+  TheMemory().mappings.erase(range.address);
+  --Counter("mappings");
+}
+
+int GpuOf(const CUmemLocation& location) {
+  Require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, kInvalid, "the location is not a device");
+  return sim::GpuOf(location.id);
+}
+
+void RequireGranular(std::size_t size) {
+  Require(size > 0 && size % kGranularity == 0, kInvalid, size,
+          " bytes is not a multiple of the granularity");
+}
+
+}  // namespace
+
+const Mapping* FindMapping(Range range) {
+  const Mapping* mapping = AtOrBelow(TheMemory().mappings, range.address);
+  return mapping != nullptr && mapping->range.Contains(range) ? mapping : nullptr;
+}
+
+std::span<std::byte> Access(int gpu, Range range, CUmemAccess_flags needed) {
+  if (range.size == 0) return {};
+  for (CUdeviceptr at = range.address; at < range.end();) {
+    const Mapping* part = FindMapping({at, 1});
+    Require(part != nullptr, kInvalid, "the range is not all mapped");
+    Require((part->access.at(gpu) & needed) == needed, kInvalid,
+            "cuMemSetAccess did not give this device that access");
+    at = part->range.end();
+  }
+  const Mapping& first = *FindMapping({range.address, 1});
+  return {first.bytes + (range.address - first.range.address), range.size};
+}
+
+// A page that was never touched holds nothing, and filling gigabytes of those would be slow.
+void Poison(Range range) {
+  for (CUdeviceptr at = range.address; at < range.end();) {
+    const Mapping* part = FindMapping({at, 1});
+    if (part == nullptr) return;
+    const std::size_t begin = at - part->range.address;
+    at = std::min(range.end(), part->range.end());
+    const std::size_t end = at - part->range.address;
+    const std::size_t first = begin / kPage * kPage;
+    std::vector<unsigned char> touched((end - first + kPage - 1) / kPage);
+    ::mincore(part->bytes + first, end - first, touched.data());
+    for (std::size_t i = 0; i < touched.size(); ++i) {
+      const std::size_t from = std::max(begin, first + i * kPage);
+      const std::size_t to = std::min(end, first + (i + 1) * kPage);
+      if ((touched[i] & 1) != 0) std::memset(part->bytes + from, 0xff, to - from);
+    }
+  }
+}
+
+bool IsReserved(CUdeviceptr address) {
+  const auto* reservation = AtOrBelow(TheMemory().reservations, address);
+  return reservation != nullptr && (*reservation)->range().Contains({address, 1});
+}
+
+bool IsPinned(const void* host) {
+  const auto address = reinterpret_cast<CUdeviceptr>(host);
+  const Range* pinned = AtOrBelow(TheMemory().pinned, address);
+  return pinned != nullptr && pinned->Contains({address, 1});
+}
+
+void WatchAddresses(std::function<void(AddressChange, Range)> watcher) {
+  TheMemory().watcher = std::move(watcher);
+}
+
+extern "C" {
+
+CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* prop,
+                                       CUmemAllocationGranularity_flags /*option*/) {
+  return EnterCuda(__func__, [&] {
+    GpuOf(prop->location);
+    *granularity = kGranularity;
+  });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
+                     const CUmemAllocationProp* prop, unsigned long long flags) {
+  return EnterCuda(__func__, [&] {
+    Require(flags == 0 && prop->type == CU_MEM_ALLOCATION_TYPE_PINNED, kInvalid,
+            "the allocation must be pinned, with no flags");
+    RequireGranular(size);
+    const int types = prop->requestedHandleTypes;
+    if ((types & CU_MEM_HANDLE_TYPE_FABRIC) != 0 && !HasImexChannel()) {
+      throw Refusal{CUDA_ERROR_NOT_PERMITTED};
+    }
+    *handle = AddHandle(Allocation::Create(GpuOf(prop->location), size, types));
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return EnterCuda(__func__, [&] {
+    AllocationOf(handle);
+    TheMemory().handles.erase(handle);
+    --Counter("handles");
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* shareableHandle, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType handleType,
+                                      unsigned long long flags) {
+  return EnterCuda(__func__, [&] {
+    const Allocation& allocation = *AllocationOf(handle);
+    Require(flags == 0, kInvalid, "flags must be 0");
+    if (!allocation.CanBeExported(handleType)) throw Refusal{kInvalid};
+    if (handleType == CU_MEM_HANDLE_TYPE_FABRIC) {
+      *static_cast<CUmemFabricHandle*>(shareableHandle) = {};  // Nothing here imports one.
+      return;
+    }
+    const int fd = ::dup(allocation.fd());
+    if (fd < 0) throw Refusal{CUDA_ERROR_OPERATING_SYSTEM};
+    *static_cast<int*>(shareableHandle) = fd;
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* osHandle,
+                                        CUmemAllocationHandleType shHandleType) {
+  return EnterCuda(__func__, [&] {
+    Require(shHandleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, kInvalid,
+            "only fds can be imported");
+    *handle =
+        AddHandle(Allocation::Import(static_cast<int>(reinterpret_cast<std::intptr_t>(osHandle))));
+  });
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* prop,
+                                                CUmemGenericAllocationHandle handle) {
+  return EnterCuda(__func__, [&] {
+    const int device = DeviceOf(AllocationOf(handle)->gpu());
+    *prop = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};
+    prop->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    prop->location.id = device;
+  });
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* addr) {
+  return EnterCuda(__func__, [&] {
+    const Mapping* mapping = FindMapping({reinterpret_cast<CUdeviceptr>(addr), 1});
+    if (mapping == nullptr || mapping->legacy) throw Refusal{kInvalid};
+    *handle = AddHandle(mapping->allocation);
+  });
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* ptr, size_t size, size_t alignment, CUdeviceptr /*addr*/,
+                             unsigned long long flags) {
+  return EnterCuda(__func__, [&] {
+    RequireGranular(size);
+    Require(flags == 0 && (alignment & (alignment - 1)) == 0, kInvalid, "bad flags or alignment");
+    *ptr = Reserve(size, std::max(alignment, kGranularity)).address;
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
+  return EnterCuda(__func__, [&] {
+    const auto found = TheMemory().reservations.find(ptr);
+    Require(found != TheMemory().reservations.end() && found->second->range().size == size,
+            kInvalid, "the range is not one whole reservation");
+    Require(!AnyMappingIn({ptr, size}), kInvalid, "the range is still mapped");
+    TheMemory().watcher(AddressChange::kFree, {ptr, size});
+    TheMemory().reservations.erase(found);
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags) {
+  return EnterCuda(__func__, [&] {
+    RequireNoCapture();
+    const Range range{ptr, size};
+    const std::shared_ptr<Allocation>& allocation = AllocationOf(handle);
+    Require(offset == 0, CUDA_ERROR_NOT_SUPPORTED, "the offset must be zero");
+    Require(size == allocation->size(), CUDA_ERROR_NOT_SUPPORTED,
+            "the size must be the allocation's");
+    const auto* reservation = AtOrBelow(TheMemory().reservations, ptr);
+    Require(flags == 0 && ptr % kGranularity == 0 && reservation != nullptr &&
+                (*reservation)->range().Contains(range) && !AnyMappingIn(range),
+            kInvalid, "the range is not reserved, aligned and free");
+    TheMemory().watcher(AddressChange::kMap, range);
+    AddMapping(range, allocation);
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
+  return EnterCuda(__func__, [&] {
+    RequireNoCapture();
+    for (const Mapping* mapping : WholeMappings({ptr, size})) Unmap(*mapping);
+  });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* desc, size_t count) {
+  return EnterCuda(__func__, [&] {
+    RequireNoCapture();
+    for (Mapping* mapping : WholeMappings({ptr, size})) {
+      for (const CUmemAccessDesc& access : std::span(desc, count)) {
+        mapping->access.at(GpuOf(access.location)) = access.flags;
+      }
+    }
+  });
+}
+
+CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
+  return EnterCuda(__func__, [&] {
+    RequireNoCapture();
+    const int gpu = CurrentGpu();
+    Require(bytesize > 0, kInvalid, "the size is zero");
+    auto allocation = Allocation::Create(gpu, bytesize, CU_MEM_HANDLE_TYPE_NONE);
+    Mapping& mapping = AddMapping(Reserve(bytesize, kPage), std::move(allocation));
+    std::memset(mapping.bytes, 0xff, std::min(bytesize, kGranularity));
+    mapping.access.at(gpu) = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    mapping.legacy.emplace(gpu);
+    *dptr = mapping.range.address;
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr dptr) {
+  return EnterCuda(__func__, [&] {
+    RequireNoCapture();
+    CurrentGpu();
+    const auto found = TheMemory().mappings.find(dptr);
+    Require(found != TheMemory().mappings.end() && found->second.legacy, kInvalid,
+            "the address did not come from cuMemAlloc");
+    Unmap(found->second);
+    TheMemory().reservations.erase(dptr);
+  });
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* pbase, size_t* psize, CUdeviceptr dptr) {
+  return EnterCuda(__func__, [&] {
+    const Mapping* mapping = FindMapping({dptr, 1});
+    if (mapping == nullptr) throw Refusal{CUDA_ERROR_NOT_FOUND};
+    if (pbase != nullptr) *pbase = mapping->range.address;
+    if (psize != nullptr) *psize = mapping->range.size;
+  });
+}
+
+CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int /*Flags*/) {
+  return EnterCuda(__func__, [&] {
+    CurrentGpu();
+    const Range range{reinterpret_cast<CUdeviceptr>(p), bytesize};
+    const Range* last = AtOrBelow(TheMemory().pinned, range.end() - 1);
+    if (last != nullptr && last->Overlaps(range)) {
+      throw Refusal{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
+    }
+    TheMemory().pinned.emplace(range.address, range);
+  });
+}
+
+CUresult cuMemHostUnregister(void* p) {
+  return EnterCuda(__func__, [&] {
+    const auto found = TheMemory().pinned.find(reinterpret_cast<CUdeviceptr>(p));
+    if (found == TheMemory().pinned.end()) throw Refusal{CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED};
+    Require(!HasQueuedWork(found->second), kInvalid, "queued work still uses the memory");
+    TheMemory().pinned.erase(found);
+  });
+}
+
+}  // extern "C"
+}  // namespace commpool::sim

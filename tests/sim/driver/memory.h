@@ -1,0 +1,89 @@
+// Device memory. A device address is reserved with no access, so the host faults on it; simulated
+// work reaches the bytes through a second mapping of the allocation's memfd.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "common/posix.h"
+#include "tests/sim/driver/devices.h"
+#include "tests/sim/driver/gpus.h"
+
+namespace commpool::sim {
+
+struct Range {
+  CUdeviceptr address;
+  std::size_t size;
+
+  CUdeviceptr end() const { return address + size; }
+  bool Contains(Range other) const { return address <= other.address && other.end() <= end(); }
+  bool Overlaps(Range other) const { return address < other.end() && other.address < end(); }
+};
+
+// This process's reference to a physical allocation.
+class Allocation {
+ public:
+  // `handle_types` are CUmemAllocationHandleTypes.
+  static std::shared_ptr<Allocation> Create(int gpu, std::size_t size, int handle_types);
+  static std::shared_ptr<Allocation> Import(int fd);
+
+  Allocation(Fd fd, bool imported);
+
+  int fd() const { return fd_.get(); }
+  int gpu() const { return header_.gpu; }
+  std::size_t size() const { return header_.size; }
+  int handle_types() const { return header_.handle_types; }
+
+  // Whether it was created for that type and, if it was imported, COMMPOOL_SIM_REEXPORT allows it.
+  bool CanBeExported(CUmemAllocationHandleType type) const;
+
+ private:
+  struct Header {
+    std::uint64_t magic;
+    std::size_t size;
+    int gpu;
+    int handle_types;
+  };
+
+  Fd fd_;
+  bool imported_;
+  Header header_{};
+};
+
+// Whether this process may use fabric handles: COMMPOOL_SIM_IMEX.
+bool HasImexChannel();
+
+struct Mapping {
+  Range range;
+  std::shared_ptr<Allocation> allocation;
+  std::byte* bytes = nullptr;  // Mappings that touch on the device touch here too.
+  std::array<CUmemAccess_flags, kGpus> access{};
+  std::optional<ContextResident> legacy;  // Set for memory from cuMemAlloc.
+};
+
+// The one mapping that holds all of `range`, or null.
+const Mapping* FindMapping(Range range);
+
+// The bytes of `range`, for work on `gpu`. It is a violation if that card lacks the access.
+std::span<std::byte> Access(int gpu, Range range, CUmemAccess_flags needed);
+
+// Fills with 0xff, a NaN, whatever is mapped in `range` and has ever been touched.
+void Poison(Range range);
+
+// Whether `address` is a device address, mapped or not.
+bool IsReserved(CUdeviceptr address);
+
+// Whether cuMemHostRegister has pinned the byte.
+bool IsPinned(const void* host);
+
+// Lets the simulated NCCL object, by throwing, to what is done to registered addresses.
+enum class AddressChange { kMap, kUnmap, kFree };
+void WatchAddresses(std::function<void(AddressChange, Range)> watcher);
+
+}  // namespace commpool::sim
