@@ -25,8 +25,13 @@ SHAPE = llama.Shape(vocabulary=512, width=128, hidden=352, layers=3)
 
 
 def on_ranks(daemon, work, *, gpu):
-    """Runs `work(device)` on the ranks of a new process group, and returns rank 0's result."""
-    environment = {"COMMPOOL_DIR": str(daemon.dir)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    """Runs `work(device)` on the ranks of a new process group, and returns rank 0's result.
+
+    With no `daemon` they use the one that this process would.
+    """
+    environment = {"COMMPOOL_POISON": "0"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    if daemon:
+        environment["COMMPOOL_DIR"] = str(daemon.dir)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.start_processes(
             _rank,

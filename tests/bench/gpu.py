@@ -1,10 +1,11 @@
 """Measures commpool on a GPU, beside a MemPool that is registered with NCCL. One GPU is enough."""
 
+import argparse
 import functools
-from collections import defaultdict
 
 import torch
 import torch.distributed as dist
+from allocator import MemPool, mem_pool_bytes, new_streams, replay
 from fsdp_step import on_ranks, step_row, time_steps
 from handoff import GiB, device_row
 from idle import idle_row
@@ -15,31 +16,6 @@ from tensors import compare_empty
 import commpool.torch
 from commpool.torch import _internals
 from commpool.trace import Trace
-
-
-class MemPool:
-    """The peer: PyTorch's caching allocator over ncclMemAlloc, registered with a communicator."""
-
-    name = "registered `MemPool`"
-
-    def __init__(self, group, device):
-        self._backend = group._get_backend(device)
-        self._device = device
-        dist.all_reduce(torch.zeros(1, device=device), group=group)  # Makes the communicator.
-        self._pool = torch.cuda.MemPool(self._backend.mem_allocator)
-        self._backend.register_mem_pool(self._pool)
-
-    def scope(self):
-        """Sends this thread's allocations to the pool."""
-        return torch.cuda.use_mem_pool(self._pool, self._device)
-
-    def reserved_bytes(self):
-        return sum(segment["total_size"] for segment in self._pool.snapshot())
-
-    def close(self):
-        torch.cuda.synchronize(self._device)
-        self._backend.deregister_mem_pool(self._pool)
-        del self._pool
 
 
 def _hook(model, peer):
@@ -60,44 +36,28 @@ def _hook(model, peer):
         unit.comms = AllGather(), ReduceScatter()
 
 
-def _replay(trace, device, empty, mark_step):
-    """Makes and drops the trace's tensors, each on the stream that FSDP2 had current."""
-    module = torch.get_device_module(device)
-    streams = defaultdict(module.Stream)
-    live = {}
-    for event in trace.pooled():
-        if event.op == "step":
-            mark_step()
-            continue
-        with module.stream(streams[event.stream]):
-            if event.op == "alloc":
-                live[event.id] = empty(event.bytes, dtype=torch.uint8)
-            else:
-                del live[event.id]
-
-
-def _reserved(path, device, peer):
+def _reserved(path, device, with_peer):
     trace = Trace.read(path)
     with commpool.torch.Pool(device=device) as pool:
-        _replay(trace, device, pool.empty, pool.mark_step)
+        replay(trace.pooled(), new_streams(), pool.empty, pool.mark_step)
         ours = pool.stats().reserved_bytes
-    with peer.scope():
-        _replay(trace, device, functools.partial(torch.empty, device=device), lambda: None)
     measure = f"Reserved in a steady step, `{path.stem}`"
-    below = Target("below the peer", lambda row: row.ratio < 1)
-    return [
-        Row(measure, size, ours, "live peak", trace.peak_live_bytes, at_most(1.01)),
-        Row("The same", size, ours, peer.name, peer.reserved_bytes(), below),
-    ]
+    yield Row(measure, size, ours, "live peak", trace.peak_live_bytes, at_most(1.01))
+    if with_peer:
+        below = Target("below the peer", lambda row: row.ratio < 1)
+        yield Row("The same", size, ours, MemPool.name, mem_pool_bytes(trace, device), below)
 
 
-def compare(device, new_peer, trace, rounds):
-    """Runs on every rank. `new_peer` makes an object like `MemPool`."""
-    peer = new_peer(dist.group.WORLD, device)
-    rows = _reserved(trace, device, peer)
-    peer.close()
+def compare(device, trace, rounds):
+    """Runs on every rank."""
+    obstacle = MemPool.obstacle(dist.group.WORLD, device)
+    rows = list(_reserved(trace, device, with_peer=not obstacle))
+    if obstacle:
+        if dist.get_rank() == 0:
+            print(f"Skipped: {obstacle}, so the rows that need one are missing.\n", flush=True)
+        return Table.of(rows)
 
-    peer = new_peer(dist.group.WORLD, device)
+    peer = MemPool(dist.group.WORLD, device)
     with commpool.torch.Pool(device=device) as pool:
         rows.append(compare_empty(pool, 10 * rounds, peer.name, at_most(1.5), peer.scope))
     peer.close()
@@ -105,7 +65,7 @@ def compare(device, new_peer, trace, rounds):
     peers = []
 
     def set_up(model):
-        peers.append(new_peer(_internals.units(model)[0].process_group, device))
+        peers.append(MemPool(_internals.units(model)[0].process_group, device))
         _hook(model, peers[0])
 
     times = time_steps(device, rounds, {"peer": set_up})
@@ -114,24 +74,28 @@ def compare(device, new_peer, trace, rounds):
     return Table.of(rows)
 
 
-def gpu(quick=False):
+def gpu(quick=False, daemon_flags=()):
     """Returns None where there is no GPU."""
     if not torch.cuda.is_available():
         print("Skipped: torch sees no GPU.\n")
         return None
     trace = TRACES / "llama3_8b_default.csv"
-    work = functools.partial(compare, new_peer=MemPool, trace=trace, rounds=2 if quick else 150)
-    with Daemon("--warm-for", "0") as daemon:
+    work = functools.partial(compare, trace=trace, rounds=2 if quick else 150)
+    with Daemon("--warm-for", "0", *daemon_flags) as daemon:
         table = on_ranks(daemon, work, gpu=True)
         idle = idle_row(daemon)
     # The source and the peer's target are both on the card, so a small one gets less than 8 GiB.
-    total = min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
-    with Daemon() as daemon:
+    total = GiB // 64 if quick else min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
+    with Daemon(*daemon_flags) as daemon:
         rows = [idle, device_row(daemon, torch.device("cuda:0"), total, 2 if quick else 21)]
     lines = [*table.lines, *(row.cells() for row in rows)]
     missed = table.missed + sum(row.missed for row in rows)
     return Table(table.header, lines, missed, torch.cuda.get_device_name())
 
 
-if __name__ == "__main__" and (table := gpu()):
-    print(table.markdown())
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the daemon.")
+    parser.add_argument("--quick", action="store_true", help="only show that it runs")
+    options, flags = parser.parse_known_args()
+    if table := gpu(options.quick, flags):
+        print(table.markdown())

@@ -2,14 +2,15 @@
 
 import mmap
 
+import on_simulated_gpus
 from layout import TRACES
 from table import Row, Table, at_most, size
 
 import commpool
-from commpool.torch._baselines import mem_pool_bytes, stock_bytes
 from commpool.trace import Trace
 
 GPU_GRANULARITY = 2 << 20
+CARD = {"COMMPOOL_SIM_GPU_BYTES": 80 << 30, "COMMPOOL_SIM_MULTICAST": 1}
 HEADER = (
     "Trace",
     "Granularity",
@@ -17,8 +18,8 @@ HEADER = (
     "Steady step, target 1.01x",
     "At any time, target 1.10x",
     "Result",
-    "`MemPool`, modelled",
-    "Stock FSDP2, modelled",
+    "Registered `MemPool`",
+    "Stock FSDP2",
 )
 
 
@@ -50,7 +51,9 @@ def _replay(trace, granularity):
 
 def reserved(quick):
     lines, missed = [], 0
-    for path in sorted(TRACES.glob("*.csv")):
+    paths = sorted(TRACES.glob("*.csv"))
+    by_torch = on_simulated_gpus.call("allocator:reserved_by_torch", list(map(str, paths)), **CARD)
+    for path, peers in zip(paths, by_torch, strict=True):
         trace = Trace.read(path)
         live = trace.peak_live_bytes
         # A GPU's granularity would be all that a tiny trace measures.
@@ -66,7 +69,14 @@ def reserved(quick):
         verdict = "**missed**" if misses else "met"
         if misses and most - live < granularity:
             verdict += ": no smaller slab holds the peak"
-        modelled = [model(trace) for model in (mem_pool_bytes, stock_bytes)]
-        models = [f"{size(value)} ({value / live:.2f}x)" for value in modelled]
-        lines.append([f"`{path.stem}`", size(granularity), size(live), *figures, verdict, *models])
-    return Table(HEADER, lines, missed)
+        theirs = [f"{size(value)} ({value / live:.2f}x)" for value in peers]
+        lines.append([f"`{path.stem}`", size(granularity), size(live), *figures, verdict, *theirs])
+    return Table(HEADER, lines, missed, on_simulated_gpus.DEVICE)
+
+
+def captured(quick):
+    path = TRACES / "llama3_8b_default.csv"
+    eager, ours = on_simulated_gpus.call("allocator:reserved_eager_and_captured", str(path), **CARD)
+    measure = f"Reserved with a step of `{path.stem}` captured"
+    row = Row(measure, size, ours, "an eager step", eager, at_most(1.1))
+    return Table.of([row], on_simulated_gpus.DEVICE)

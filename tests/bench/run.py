@@ -13,6 +13,8 @@ PAGE = REPO / "docs" / "performance.md"
 # By name, since importing torch is slow. The GPU is last, since nothing may fork after it.
 BENCHMARKS = {
     "reserved": "memory:reserved",
+    "captured": "memory:captured",
+    "overlap": "overlap:overlap",
     "packing": "programs:packing",
     "planning": "programs:planning",
     "acquire": "programs:acquire",

@@ -34,7 +34,9 @@ class Target:
 
 
 def at_most(ratio):
-    return Target(f"at most {ratio:.2f}x", lambda row: row.ratio <= ratio)
+    return Target(
+        f"at most {ratio:.{2 if round(ratio, 2) == ratio else 3}f}x", lambda row: row.ratio <= ratio
+    )
 
 
 def faster(times):

@@ -45,6 +45,8 @@ INSTANTIATE_TEST_SUITE_P(
                       Setting{"NCCL_PROTO", "LL,LL128", Registration::kLocal, true},
                       Setting{"NCCL_PROTO", "^simple", Registration::kLocal, true},
                       Setting{"NCCL_PROTO", "^LL128", Registration::kLocal, false},
+                      Setting{"NCCL_CUMEM_ENABLE", "0", Registration::kLocal, true},
+                      Setting{"NCCL_P2P_DISABLE", "1", Registration::kLocal, true},
                       Setting{"NCCL_WIN_ENABLE", "0", Registration::kSymmetric, true},
                       Setting{"NCCL_WIN_ENABLE", "0", Registration::kLocal, false},
                       Setting{"NCCL_CUMEM_ENABLE", "0", Registration::kSymmetric, true}));
@@ -53,6 +55,7 @@ TEST_F(Advice, NamesWhatKeepsRegistrationOffTheNetwork) {
   SKIP_UNLESS_SIM();
   InTwoRanks([](Trainer& trainer) {
     const DaemonProcess own_node;
+    ::setenv("COMMPOOL_SIM_NCCL_VERSION", "22809", 1);
     commpool_set_warning_handler([](const char* message) { warnings.emplace_back(message); });
     for (const Registration mode : {Registration::kLocal, Registration::kSymmetric}) {
       Group group = Session::Connect(own_node.dir()).OpenGroup(trainer.Options(mode));

@@ -29,8 +29,8 @@ TEST_F(Graphs, KeepTheirBuffersUntilUnpinned) {
   Buffer earlier = group.Acquire(kMiB, stream.get());
   Buffer kept;
   Capture(stream, [&] {
-    stream.Fill(group.Acquire(kMiB, stream.get()).data(), kMiB, 1);
     kept = group.Acquire(kMiB, stream.get());
+    stream.Fill(group.Acquire(kMiB, stream.get()).data(), kMiB, 1);
     stream.Fill(earlier.data(), kMiB, 2);
     earlier.Release();
   });
@@ -43,6 +43,28 @@ TEST_F(Graphs, KeepTheirBuffersUntilUnpinned) {
   group.Unpin(stream.get());
   EXPECT_EQ(group.stats().live_buffers, 0);
   EXPECT_EQ(group.Acquire(4 * kMiB, stream.get()).slab(), 1);
+}
+
+TEST_F(Graphs, ReuseMemoryAsThePlanDoesAndThenKeepItsSlab) {
+  const Stream stream(context());
+  Group group = trainer().Open();
+  const auto step = [&] {
+    for (int i = 0; i < 10; ++i) {
+      stream.Fill(group.Acquire(2 * kMiB, stream.get()).data(), kMiB, 1);
+    }
+    group.MarkStep();
+  };
+  step();
+  Capture(stream, [&] {
+    step();
+    step();
+  });
+  EXPECT_EQ(group.stats().reserved_bytes, 2 * kMiB);
+  step();
+  EXPECT_EQ(group.stats().reserved_bytes, 4 * kMiB) << "the graph's slab is for it alone";
+  group.Unpin(stream.get());
+  group.MarkStep();
+  EXPECT_EQ(group.stats().reserved_bytes, 2 * kMiB);
 }
 
 TEST_F(Graphs, LeaseMapAndRegisterNothingWhileCapturing) {

@@ -130,13 +130,33 @@ TEST_P(Registering, CanBeTriedAgainAfterAnyDriverCallFails) {
 TEST_P(Registering, IsNotUndoneByAGroupThatIsDestroyedWithoutClosing) {
   SKIP_UNLESS_SIM();
   std::optional<Group> group = trainer().Open(GetParam());
-  trainer().Connect(*group);
+  NcclCommunicator& communicator = *trainer().Connect(*group);
   group->Reserve(2 * kMiB);
   const std::int64_t calls = sim::Count("nccl_calls");
   const std::int64_t reservations = sim::Count("reservations");
   group.reset();
   EXPECT_EQ(sim::Count("nccl_calls"), calls);
   EXPECT_EQ(sim::Count("reservations"), reservations) << "the addresses could get new pages";
+  EXPECT_EQ(daemon().LeasedBytes(), 2 * kMiB) << "NCCL may still hold the memory";
+  communicator.Abort();
+}
+
+TEST_P(Registering, MayBeUndoneForACommunicatorThatIsAboutToEnd) {
+  Group open = trainer().Open(GetParam());
+  Group abandoned = trainer().Open(GetParam());
+  NcclCommunicator& communicator = trainer().NewCommunicator();
+  for (Group* group : {&open, &abandoned}) {
+    group->AddCommunicator(communicator.get(), "shared");
+    group->Reserve(2 * kMiB);
+  }
+  abandoned.Abandon();
+  EXPECT_TRUE(commpool_communicator_has_registrations(communicator.get()));
+  ASSERT_EQ(commpool_communicator_deregister(communicator.get(), kLong.count()), COMMPOOL_OK);
+  EXPECT_FALSE(commpool_communicator_has_registrations(communicator.get()));
+  EXPECT_EQ(daemon().LeasedBytes(), 2 * kMiB);
+  EXPECT_EQ(open.stats().registered_bytes, 0);
+  communicator.Destroy();
+  open.Close();
 }
 
 INSTANTIATE_TEST_SUITE_P(, Registering, ::testing::ValuesIn(EachRegistration::Modes()),
@@ -146,9 +166,39 @@ using NoRegistration = Contract;
 
 TEST_F(NoRegistration, LeavesTheDaemonsSlabsAsTheyAre) {
   Group group = trainer().Open(Registration::kNone);
-  group.Reserve(2 * kMiB);
+  const Buffer buffer = trainer().Acquire(group, 2 * kMiB);
   EXPECT_EQ(group.stats().registered_bytes, 0);
   EXPECT_THAT(daemon().Leases(), ElementsAre(Field(&LeaseView::origin, "SLAB_ORIGIN_DAEMON")));
+}
+
+using Fallback = Contract;
+
+TEST_F(Fallback, ToALocalRegistrationIsMadeAndReportedWhereWindowsAreNull) {
+  SKIP_UNLESS_SIM();
+  InTwoRanks([&](Trainer& trainer) {
+    ::setenv("COMMPOOL_SIM_WINDOWS", "null", 1);
+    Group group = trainer.Open(Registration::kSymmetric);
+    const NcclCommunicator* communicator = trainer.Connect(group);
+    EXPECT_EQ(group.registration(communicator->get()).registration, COMMPOOL_REGISTRATION_DEFAULT);
+    group.Reserve(2 * kMiB);
+    EXPECT_EQ(group.registration(communicator->get()).registration, COMMPOOL_REGISTRATION_LOCAL);
+    EXPECT_EQ(group.stats().registered_bytes, 2 * kMiB);
+    EXPECT_THAT(daemon().Ctl({"leases"}), ::testing::HasSubstr("local"));
+    group.Close();
+    EXPECT_EQ(sim::Count("ncclCommDeregister"), 1);
+  });
+}
+
+TEST_F(Fallback, ToADepositIsMadeWhereOnlyTheClientCanExportToTheFabric) {
+  SKIP_UNLESS_SIM();
+  InTwoRanks([&](Trainer& trainer) {
+    ::setenv("COMMPOOL_SIM_IMEX", "1", 1);
+    Group group = trainer.Open(Registration::kSymmetric);
+    trainer.Connect(group);
+    group.Reserve(2 * kMiB);
+    EXPECT_EQ(group.stats().deposited_slabs, 1);
+    group.Close();
+  });
 }
 
 }  // namespace

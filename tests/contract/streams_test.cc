@@ -57,6 +57,29 @@ class Streams : public Contract {
   }
 };
 
+TEST_F(Streams, TheNextUserWaitsForTheEndOfUseAndForNothingLater) {
+  const Stream first(context());
+  const Stream second(context());
+  Group group = trainer().Open();
+  group.Reserve(kSize);
+  Buffer buffer = group.Acquire(kSize, first.get());
+  const Context::Scope scope(context());
+  const DeviceMapping elsewhere(context().gpu(), kSize);
+  Delay(first);
+  first.Fill(buffer.data(), kSize, 1);
+  buffer.EndUse(first.get());
+  first.Fill(elsewhere.data(), kSize, 1);
+  buffer.Release();
+
+  buffer = group.Acquire(kSize, second.get());
+  second.Fill(buffer.data(), kSize, 2);
+  second.Synchronize();
+  if (OnSim()) {
+    EXPECT_EQ(sim::Count("queued"), 1);
+  }
+  EXPECT_EQ(first.Read(buffer.data(), 1).front(), 2);
+}
+
 class Reuse : public Streams, public ::testing::WithParamInterface<std::tuple<Told, Source>> {
  protected:
   static constexpr std::uint8_t kOld = 1;

@@ -116,6 +116,17 @@ TEST_F(Restore, KeepsADeadRanksSlabDrainingUntilItsPeerLetsGo) {
   EXPECT_EQ(State(dead), std::nullopt);
 }
 
+TEST_F(Restore, KeepsAnAbandonedSlabDrainingUntilItsOwnHolderLetsGo) {
+  const LeaseId lease = Before(Want(writer_, 10, kGpu0));
+  EXPECT_EQ(CodeOf([&] { old_.Abandon(writer_, lease); }), Code::kFailedPrecondition);
+  old_.Register(writer_, lease, Registration::kLocal, {});
+  old_.Abandon(writer_, lease);
+  Restart();
+  EXPECT_EQ(State(lease), LeaseState::kDraining);
+  Give(HolderOf(lease), lease, /*unclean=*/true);
+  EXPECT_EQ(State(lease), std::nullopt);
+}
+
 TEST_F(Restore, KeepsAnUnheldBufferOnlyIfItsFdWasStored) {
   const LeaseId stored = PublishBefore("stored");
   const LeaseId lost = PublishBefore("lost");

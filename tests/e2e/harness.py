@@ -1,6 +1,7 @@
 """A real commpoold for tests, and the means to look at it from outside."""
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -11,13 +12,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import simulate
-
 REPO = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("COMMPOOL_BUILD_DIR") or REPO / "build").resolve()
 COMMPOOLD = BUILD / "bin" / "commpoold"
 COMMPOOLCTL = BUILD / "bin" / "commpoolctl"
 SIM = BUILD / "sim"
+
+sys.path.append(str(REPO / "tests/sim"))
+simulate = importlib.import_module("simulate")
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 NOBODY = 65534  # A second user's uid.
@@ -103,7 +105,8 @@ class Daemon:
     """A running commpoold in a directory of its own. As a context manager, it cleans up.
 
     `flags` go to the daemon, and `env` adds to its environment and its clients'. With `sim`, both
-    use the simulated GPU driver, and must break none of its rules. `dir` names a directory to use, and to leave in place.
+    use the simulated GPU driver, and must break none of its rules. `dir` names a directory to use,
+    and to leave in place.
     """
 
     def __init__(self, *flags, sim=False, env=None, dir=None):

@@ -4,6 +4,7 @@ Under a daemon with simulated GPUs they use CUDA and NCCL, and under any other t
 """
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -13,7 +14,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from unittest import mock
 
-import simulate
+from harness import simulate
 
 
 @functools.cache
@@ -66,6 +67,7 @@ def _rank(pipe, settings, joined, function, arguments):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # Or each collection would copy the server's pages.
     os.environ.update(settings)
     try:
         if joined:

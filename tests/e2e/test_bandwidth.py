@@ -71,9 +71,11 @@ def test_the_benchmark_runs_on_gloo_and_claims_no_registration(daemon):
     done = run(*torchrun, *loopback, *script, 1, 2, env=daemon.env | {"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
     assert "NOT A GPU RESULT" in done.stdout
-    rows = re.findall(r"\| (\S+) \| (\d) \| none \| (\S+) \| (\S+) \| not logged \|", done.stdout)
+    rows = re.findall(r"\| ([^|]+) \| (\d) \| none \| (\S+) \| (\S+) \| not logged \|", done.stdout)
     assert [row[:2] for row in rows] == [
-        (name, mib) for name in ("all-gather", "reduce-scatter") for mib in "12"
+        (name, mib)
+        for name in ("all-gather", "reduce-scatter (AVG)", "reduce-scatter (SUM)")
+        for mib in "12"
     ]
     for _, mib, microseconds, bandwidth in rows:  # Each of two ranks receives half.
         received = int(mib) * 2**20 / 2

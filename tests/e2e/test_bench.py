@@ -37,6 +37,8 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
     page = PAGE.read_text()
     expected = {
         "reserved": len(list(TRACES.glob("*.csv"))),
+        "captured": 1,
+        "overlap": 6,
         "packing": 2,
         "planning": 5,
         "acquire": 2,
@@ -56,6 +58,8 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
     for name in expected:
         assert written[name] in printed
         assert re.search(r"\| (met|\*\*missed\*\*)", written[name])
+    # No clock is in these: they are counted in bytes and in virtual time.
+    assert "missed" not in written["captured"] + written["overlap"]
     assert written.keys() - expected.keys() == {"gpu"}
     assert written["gpu"] == sections(page)["gpu"]
     assert PAGE.read_text() == page
@@ -68,35 +72,6 @@ def test_a_result_follows_from_the_figures():
             print(Row("it", seconds, value, "peer", 1, target).cells()[-1])
     """)
     assert printed.split() == ["met", "**missed**", "met", "**missed**"]
-
-
-def test_the_gpu_comparison_runs_on_gloo_with_a_stand_in_for_the_mempool():
-    printed = script(f"""
-        import contextlib, functools, pathlib
-        import fsdp_step, gpu, layout
-
-        class StandIn:
-            name = "stand-in"
-            def __init__(self, group, device): self.scopes = 0
-            def scope(self): self.scopes += 1; return contextlib.nullcontext()
-            def reserved_bytes(self): return 1
-            def close(self): assert self.scopes > 0
-
-        trace = pathlib.Path({str(TRACES / "small_uneven.csv")!r})
-        work = functools.partial(gpu.compare, new_peer=StandIn, trace=trace, rounds=2)
-        with layout.Daemon() as daemon:
-            print(fsdp_step.on_ranks(daemon, work, gpu=False).markdown())
-    """)
-    assert len(rows(printed)) == 4
-
-
-def test_the_gpu_hand_off_row_runs_on_the_host():
-    printed = script("""
-        import handoff, layout, torch
-        with layout.Daemon() as daemon:
-            print(handoff.device_row(daemon, torch.device("cpu"), 1 << 20, 2, "fork").cells())
-    """)
-    assert "Hand-off of 1 MiB" in printed
 
 
 def test_the_idle_row_sees_a_slab_that_a_simulated_daemon_keeps(start_daemon):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run
+from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run, simulate
 
 MAKE_BUNDLE = REPO / "tests/gpu/make_bundle.py"
 STEPS = [
@@ -45,10 +45,23 @@ def bundle(tmp_path_factory):
 
 
 @pytest.fixture
-def one_gpu(tmp_path):
-    """The environment of a machine with one simulated GPU, whose driver is outside the build."""
+def two_gpus(tmp_path):
+    """The environment of a machine with simulated GPUs, whose driver is outside the build."""
     driver = shutil.copytree(SIM, tmp_path / "driver", symlinks=True)
-    return {"PATH": os.defpath, "LD_LIBRARY_PATH": str(driver), "CUDA_VISIBLE_DEVICES": "0"}
+    (machine := tmp_path / "machine").mkdir()
+    yield {
+        "PATH": os.defpath,
+        "OMP_NUM_THREADS": "1",
+        **simulate.driver_environment(machine, driver),
+        **simulate.torch_environment(driver),
+    }
+    assert simulate.violations(machine) == ""
+
+
+@pytest.fixture
+def one_gpu(two_gpus):
+    """Its ranks pose as two hosts, so NCCL gives them no windows."""
+    return two_gpus | {"CUDA_VISIBLE_DEVICES": "0"}
 
 
 def out_of_reach():
@@ -74,15 +87,15 @@ def test_bundle_is_small_and_has_no_links_driver_or_runtime(bundle):
     assert not [path for path in files if foreign.match(path.name)]
 
 
-@pytest.mark.timeout(540)
-def test_every_step_passes_with_the_build_and_the_system_grpc_out_of_reach(
+@pytest.mark.timeout(1300)
+def test_every_step_passes_on_one_card_with_the_build_and_the_system_grpc_out_of_reach(
     bundle, one_gpu, tmp_path
 ):
     hide = out_of_reach()
     unbundled = shutil.copy(COMMPOOLD, tmp_path)
     assert run(*hide, unbundled, "--help").returncode == 127, "the libraries are not hidden"
 
-    command = [*hide, sys.executable, bundle / "run", "--report", "out"]
+    command = [*hide, sys.executable, bundle / "run", "--report", "out", "--seconds", "1200"]
     done = subprocess.run(command, cwd=tmp_path, env=one_gpu, capture_output=True, text=True)
     assert (tmp_path / "out").exists(), done.stderr
     assert done.returncode == 0, (tmp_path / "out/log.txt").read_text()
@@ -90,13 +103,26 @@ def test_every_step_passes_with_the_build_and_the_system_grpc_out_of_reach(
     assert verdicts(report) == dict.fromkeys(STEPS, "passed") | {
         "bandwidth": "skipped: it needs 2 GPUs"
     }
-    assert len(re.findall(r"(?m)^- \S+: passed on gloo ", report)) == 11
-    assert len(re.findall(r"(?m)^- \S+: skipped: it needs CUDA ", report)) == 8
-    for words in ["SIMULATED", "ran on gloo", "1 x Simulated GPU", "NCCL: 2.", "torch: 2."]:
+    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", report)) == 19
+    for words in ["SIMULATED", "1 x Simulated GPU", "NCCL: 2.", "torch: 2.", "window: null"]:
         assert words in report
-    assert "Skipped: torch sees no GPU" in report
+    assert "| FSDP2 step" in report
     assert re.search(r"PASSED: [1-9]\d+ tests", report)
     assert sorted(os.listdir(tmp_path / "out")) == ["log.txt", "report.md"]
+
+
+@pytest.mark.timeout(900)
+def test_the_pytorch_steps_pass_on_two_cards(bundle, two_gpus, tmp_path):
+    """ctest runs the other steps on two, and the benchmark needs only one."""
+    steps = ["demo", "turns", "pytorch", "bandwidth"]
+    command = [sys.executable, bundle / "run", "--report", tmp_path, "--seconds", "800", "--only"]
+    done = subprocess.run([*command, *steps], env=two_gpus, capture_output=True, text=True)
+    log = (tmp_path / "log.txt").read_text()
+    assert verdicts(done.stdout) == dict.fromkeys(steps, "passed"), log
+    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", done.stdout)) == 19
+    assert done.stdout.count("| reduce-scatter (AVG) |") == 3
+    for words in ["NCCL are SIMULATED", "2 ranks, nccl, cuda", "all-gather: yes", "bit for bit"]:
+        assert words in log
 
 
 def test_the_daemons_libraries_stay_out_of_the_trainer(bundle):
@@ -131,7 +157,7 @@ def test_steps_are_stopped_when_the_time_is_up(bundle, one_gpu, tmp_path):
 
 def test_steps_that_all_hang_each_get_their_share_and_no_more_than_the_total():
     runner = runpy.run_path(str(REPO / "tests/gpu/run_bundle.py"))
-    plan, left = runner["steps"]([]), runner["TOTAL_SECONDS"]
+    plan, left = runner["steps"](None), runner["TOTAL_SECONDS"]
     assert runner["limit_of"](plan[1:], left, 1) == plan[0].seconds + plan[1].seconds
     for index, step in enumerate(plan):
         limit = runner["limit_of"](plan[index:], left, 1)

@@ -71,6 +71,20 @@ def test_nobody_may_lease_on_a_gpu_whose_node_is_unknown(start_daemon):
         assert session.lease(MiB).size == MiB
 
 
+def test_nvml_is_asked_again_until_it_answers(start_daemon):
+    failures = "nvmlDeviceGetMinorNumber:1,nvmlDeviceGetMinorNumber:3"
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": failures})
+    with Session(daemon.client_socket) as session:
+        with refused("PERMISSION_DENIED", "MIG"):
+            session.open_gpu(gpus(daemon)[0])
+        session.open_gpu(gpus(daemon)[0])
+
+
+def test_a_daemon_whose_system_is_not_ready_exits_to_be_started_again(start_daemon):
+    with pytest.raises(AssertionError, match=r"(?s)commpoold exited with 1.*cuInit"):
+        start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": "cuInit:0:802"})
+
+
 def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon):
     daemon = start_daemon(sim=True)
     gpu = gpus(daemon)[0]

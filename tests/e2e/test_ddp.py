@@ -49,7 +49,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_ddp_on_gpus_equals_stock_bit_for_bit(start_gpus, name, seed):
     options, train = VARIANTS[name]
@@ -80,5 +80,6 @@ def settling_and_leaving():
     assert pool.stats().reserved_bytes == 0
 
 
+@pytest.mark.oldest
 def test_ddp_settles_at_one_copy_of_the_gradients_and_can_be_uninstalled(daemon):
     run_ranks(daemon, 2, settling_and_leaving)

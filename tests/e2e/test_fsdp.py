@@ -92,6 +92,7 @@ def operands_and_gradients():
     return operands, [is_leased(p.grad.to_local()) for p in model.parameters()]
 
 
+@pytest.mark.oldest
 def test_every_collective_operand_is_leased_and_no_gradient_is(daemon):
     for operands, gradients in run_ranks(daemon, 2, operands_and_gradients):
         assert operands == [True] * (2 * 2 * BUFFERS_IN_A_STEP)

@@ -1,14 +1,21 @@
 """A pool beside torch's own allocator on a GPU that fills up, and inside CUDA graphs."""
 
+import importlib
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
+from simulated_gpu import count
 
 import commpool.torch
-from harness import MiB
+from commpool.torch import _baselines
+from commpool.trace import Trace
+from harness import REPO, GiB, MiB
 from ranks import device, run_ranks
-from simulated_gpu import count
 from training import batches, bits, ddp_model, new_model
+
+pytestmark = pytest.mark.oldest
 
 GPU = 256 * MiB
 
@@ -113,3 +120,31 @@ def capturing_a_step(make, registration):
 def test_a_captured_step_runs_in_the_eager_steps_slab(start_gpus, make, registration):
     gpus = start_gpus(COMMPOOL_SIM_REEXPORT="refuse", TORCH_NCCL_ASYNC_ERROR_HANDLING=0)
     assert run_ranks(gpus, 2, capturing_a_step, make, registration) == [(0, 0)] * 2
+
+
+def by_the_model_and_by_torch(paths):
+    sys.path.append(str(REPO / "tests/bench"))
+    traces = map(Trace.read, paths)
+    modelled = [(_baselines.mem_pool_bytes(t), _baselines.stock_bytes(t)) for t in traces]
+    return modelled, importlib.import_module("allocator").reserved_by_torch(paths)
+
+
+def test_the_model_that_reports_and_estimates_use_equals_torchs_allocator(start_gpus):
+    gpus = start_gpus(COMMPOOL_SIM_GPU_BYTES=80 * GiB, COMMPOOL_SIM_MULTICAST=1)
+    paths = sorted((REPO / "tests/traces").glob("*.csv"))
+    ((modelled, real),) = run_ranks(gpus, 1, by_the_model_and_by_torch, paths, joined=False)
+    assert modelled == real
+    assert len(real) == 7
+
+
+def what_keeps_the_benchmark_from_its_peer():
+    sys.path.append(str(REPO / "tests/bench"))
+    peer = importlib.import_module("allocator").MemPool
+    if not (obstacle := peer.obstacle(dist.group.WORLD, device())):
+        peer(dist.group.WORLD, device()).close()
+    return obstacle
+
+
+def test_the_benchmark_makes_a_registered_mem_pool_or_says_why_not(gpus):
+    (obstacle,) = run_ranks(gpus, 1, what_keeps_the_benchmark_from_its_peer)
+    assert (obstacle is not None) == (torch.__version__ < "2.12")  # This GPU has no multicast.

@@ -6,11 +6,11 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from simulated_gpu import count
 from torch.distributed.device_mesh import init_device_mesh
 
 import commpool.torch
 from ranks import device, join, run_ranks
-from simulated_gpu import count
 from training import TINY, ddp_model, new_model, plain_steps
 
 GATHERS, REDUCTIONS = 2 * TINY.layers + 1, TINY.layers + 1
@@ -85,6 +85,7 @@ def copies_in_a_step(force_sum):
 
 
 @pytest.mark.parametrize("force_sum", [False, True])
+@pytest.mark.oldest
 def test_a_reduction_pays_for_a_copy_only_if_it_can_use_the_registration(gpus, force_sum):
     assert run_ranks(gpus, 2, copies_in_a_step, force_sum) == [[force_sum] * REDUCTIONS] * 2
 
@@ -144,6 +145,7 @@ def lacks(backend):
     ],
     ids=["beside_gloo", "debug_detail", "bound_device", "legacy"],
 )
+@pytest.mark.oldest
 def test_slabs_are_registered_however_the_group_was_made(gpus, backend, options):
     for registered, report in run_ranks(gpus, 2, under, backend, options, joined=False):
         assert registered == 1

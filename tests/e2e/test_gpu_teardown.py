@@ -15,13 +15,15 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from simulated_gpu import count
 
 import commpool.torch
 from commpool.torch import _communicators
 from harness import COMMPOOLCTL, run, wait_until
-from ranks import device, join, run_ranks
-from simulated_gpu import count
+from ranks import context, device, join, run_ranks
 from training import batches, ddp_model, new_model, plain_steps
+
+pytestmark = pytest.mark.oldest
 
 
 def used_pool(**options):
@@ -145,8 +147,9 @@ def aborting_while_the_ranks_meet():
     pool, backend = used_pool(timeout=2), dist.group.WORLD._get_backend(device())
     leave = commpool.torch._exchange.StoreExchange._leave
     commpool.torch._exchange.StoreExchange._leave = lambda *a: [leave(*a), backend.abort()][0]
-    with pytest.raises(commpool.Error, match="failed while the ranks met"):
+    with pytest.raises(commpool.Error) as raised:
         pool.trim()
+    assert "failed while the ranks met" in str(raised.value.__cause__)
     pool.close()
     return count("ncclCommDeregister")
 
@@ -209,8 +212,8 @@ def dropping_with_collectives_queued(make, then):
         leave_by_exception([pool])
     pool._unhook()
     del model, blocks
-    gc.collect()
-    assert pool.stats().live_buffers == 0
+    # Autograd's thread lets go of the failed pass a moment after it has raised.
+    wait_until(lambda: gc.collect() >= 0 and pool.stats().live_buffers == 0)
     if then == "reuse":
         sevens = pool.empty(pool.stats().planned_bytes // 4).fill_(7)
         torch.cuda.current_stream().synchronize()
@@ -232,15 +235,33 @@ def test_a_dropped_models_memory_waits_for_its_collectives(start_gpus, make, the
     run_ranks(start_gpus(COMMPOOL_SIM_SEED=0), 2, dropping_with_collectives_queued, make, then)
 
 
-def abandoning():
+def held_and_charged(meet):
+    """The MiB of this rank's GPU that torch does not account for, and that the daemon does."""
+    meet()
+    free, total = torch.cuda.mem_get_info()
+    pool = json.loads(run(COMMPOOLCTL, "status", "--json").stdout)["pools"][1 + device().index]
+    meet()
+    return (total - free - torch.cuda.memory_reserved()) >> 20, pool["leased_bytes"] >> 20
+
+
+def abandoning(registration, barrier):
     join()
-    leave_by_exception([used_pool()])
-    dist.barrier()
-    before = len(own_leases())
-    dist.destroy_process_group()
-    return before
+    meet = barrier.wait
+    leave_by_exception([used_pool(registration=registration)])
+    abandoned = held_and_charged(meet)
+    dist.distributed_c10d._abort_process_group()
+    return abandoned, held_and_charged(meet)
 
 
-def test_an_abandoned_slab_is_charged_until_its_communicator_is_gone(gpus):
-    assert run_ranks(gpus, 2, abandoning, joined=False) == [1, 1]
+@pytest.mark.parametrize("registration", ["local", "symmetric"])
+@pytest.mark.parametrize(("version", "left"), [(22902, 2), (22907, 0)])
+def test_an_abandoned_slab_is_charged_for_as_long_as_nccl_holds_it(
+    start_gpus, registration, version, left
+):
+    gpus = start_gpus("--warm-for=0", COMMPOOL_SIM_NCCL_VERSION=version)
+    barrier = context().Barrier(2)
+    assert (
+        run_ranks(gpus, 2, abandoning, registration, barrier, joined=False)
+        == [((2, 2), (left, left))] * 2
+    )
     wait_until(lambda: not gpus.leases())

@@ -103,6 +103,7 @@ def model_that_generates():
     return model
 
 
+@pytest.mark.oldest
 def test_evaluation_may_go_through_a_method_other_than_forward(gpus):
     train = functools.partial(evaluating, mode=torch.no_grad, method="generate")
     run_ranks(gpus, 2, settles, train, model_that_generates)

@@ -156,6 +156,7 @@ def retrying(model, failing_step):
 
 
 @pytest.mark.parametrize("failing_step", [0, 1], ids=["while_learning", "on_the_plan"])
+@pytest.mark.oldest
 def test_a_step_may_be_retried_after_an_exception_in_backward(gpus, failing_step):
     run_ranks(gpus, 2, settles, functools.partial(retrying, failing_step=failing_step))
 

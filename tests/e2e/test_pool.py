@@ -10,6 +10,8 @@ import commpool.torch
 from harness import MiB
 from ranks import run_ranks
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.fixture
 def pool(daemon):

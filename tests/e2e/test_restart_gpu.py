@@ -9,7 +9,7 @@ from harness import MiB, refused, stopped, wait_until
 
 SETUP = """
 import simulated
-from communicators import join, new_id
+from communicators import join, leave, new_id
 driver = simulated.Driver()
 stream = driver.new_stream()
 
@@ -80,7 +80,6 @@ def test_registered_and_deposited_slabs_stay_so_and_the_group_can_register_more(
     assert [each["registration"] for each in described(daemon)] == 4 * ["REGISTRATION_LOCAL"]
     assert together(ranks, "read(buffer)") == 2 * [[7, 7, 7, 7]]
     together(ranks, "group.close()")
-    assert together(ranks, "driver.take_violations()") == ["", ""]
     wait_until(lambda: [pool["leased_bytes"] for pool in daemon.pools()] == [0, 0, 0])
 
 
@@ -101,7 +100,20 @@ def test_dead_ranks_registered_slab_drains_until_its_peer_lets_go(daemon, ranks,
         daemon.restart()
         assert states() == ["ACTIVE", "DRAINING"]
     ranks[0]("group.abandon()")
+    daemon.restart()
+    assert states() == ["DRAINING", "DRAINING"]  # NCCL still holds both.
+    ranks[0]("leave(world)")
     wait_until(lambda: states() == [])
+
+
+@pytest.mark.parametrize("error", [802, 100], ids=["not_ready", "no_device"])
+def test_a_daemon_that_finds_no_gpu_leaves_the_gpu_leases_to_the_next(daemon, ranks, error):
+    before = described(daemon)
+    daemon.end()
+    with pytest.raises(AssertionError, match="commpoold exited with 1"):
+        daemon.start(prefix=["env", f"COMMPOOL_SIM_FAIL=cuInit:0:{error}"])
+    daemon.start()
+    assert described(daemon) == before
 
 
 def test_group_that_closed_in_the_gap_leaves_nothing_draining(daemon, ranks):

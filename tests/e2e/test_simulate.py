@@ -80,11 +80,12 @@ def test_torchrun_ranks_may_end_with_everything_still_open(tmp_path, ending):
     (tmp_path / "train.py").write_text(f"""
 import os, torch, torch.distributed as dist, commpool.torch
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
 dist.init_process_group(device_id=device)
 pool = commpool.torch.Pool()
 pool.reserve(4096)
 with torch.cuda.use_mem_pool(mem_pool := torch.cuda.MemPool(pool.mem_allocator)):
-    segment = torch.ones(5, device="cuda")
+    segment = torch.ones(5, device=device)
 dist.all_reduce(kept := pool.empty(5).fill_(1))
 os.write(1, b"%d\\n" % kept.sum().item())
 {ending}

@@ -15,6 +15,8 @@ from client_process import Client
 from harness import KiB, MiB, find_grpcurl, refused, stopped, wait_until
 from raw_session import Holder, Session, group
 
+pytestmark = pytest.mark.alone
+
 # The size of the slabs that block.
 STUCK = 12 * KiB
 

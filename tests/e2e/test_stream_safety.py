@@ -13,7 +13,7 @@ import commpool.torch
 from commpool.torch import _internals
 from ranks import run_ranks
 from settling import prefetch
-from training import batches, compare_with_stock, new_model
+from training import batches, compare_with_stock, new_model, outcome
 
 
 @dataclass(frozen=True)
@@ -118,24 +118,40 @@ SCHEDULES = {
 }
 
 
-def training(schedule):
-    return compare_with_stock(schedule.make, schedule.train, registration=schedule.registration)
+def stock_outcome(schedule):
+    return outcome(schedule.make(), schedule.train)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_training_equals_stock_bit_for_bit(start_gpus, name, seed):
+def pooled_outcome(schedule):
+    model = schedule.make()
+    with commpool.torch.install(model, registration=schedule.registration, poison=True) as pool:
+        result, stats = outcome(model, schedule.train), pool.stats()
+    assert stats.planned_acquires > 0
+    assert stats.registered_bytes == (schedule.registration != "none") * stats.reserved_bytes
+    return result
+
+
+ALSO_ON_THE_OLDEST = {"plain", "async_unshard_with_prefetch", "custom_factor"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.oldest] * (n in ALSO_ON_THE_OLDEST)) for n in SCHEDULES],
+)
+def test_training_equals_stock_bit_for_bit(start_gpus, name):
+    """With seed 0 the least work runs that a wait needs. The others run more, in any order."""
     schedule = SCHEDULES[name]
-    for stats in run_ranks(start_gpus(COMMPOOL_SIM_SEED=seed), schedule.ranks, training, schedule):
-        assert stats.planned_acquires > 0
-        registered = 0 if schedule.registration == "none" else stats.reserved_bytes
-        assert stats.registered_bytes == registered
+    stock = run_ranks(start_gpus(), schedule.ranks, stock_outcome, schedule)
+    for seed in range(3):
+        gpus = start_gpus(COMMPOOL_SIM_SEED=seed)
+        is_equal = run_ranks(gpus, schedule.ranks, pooled_outcome, schedule) == stock
+        assert is_equal, f"with seed {seed}"
 
 
 def blind_to_streams():
     _internals.current_stream_getter = lambda device: lambda: 0
     with pytest.raises(AssertionError):
-        training(SCHEDULES["plain"])
+        compare_with_stock()
 
 
 def test_the_comparison_catches_a_pool_that_knows_nothing_of_streams(gpus):

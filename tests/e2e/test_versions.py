@@ -11,6 +11,8 @@ from torch.torch_version import TorchVersion
 import commpool.torch
 from harness import REPO
 
+pytestmark = pytest.mark.oldest
+
 PACKAGE = REPO / "client/python/commpool"
 
 

@@ -7,6 +7,7 @@ gloo and the host pool, which registers nothing: that only tries the script.
 """
 
 import argparse
+import functools
 import os
 import sys
 import tempfile
@@ -46,21 +47,26 @@ def checked_all_gather(whole: torch.Tensor) -> Callable[[], object]:
     return lambda: all_gather(whole, mine)
 
 
-def checked_reduce_scatter(whole: torch.Tensor) -> Callable[[], object]:
-    """The same. It sums, because NCCL's symmetric kernels do not average."""
+def checked_reduce_scatter(whole: torch.Tensor, op: dist.ReduceOp) -> Callable[[], object]:
+    """The same. NCCL uses a registration for a sum far more often than for an average."""
     size, rank = dist.get_world_size(), dist.get_rank()
     shards = whole.view(size, -1)
     for index, shard in enumerate(shards):
         shard.fill_(rank + index)
     mine = shards[rank]
-    reduce_scatter(mine, whole)
-    if not mine.eq(sum(range(size)) + size * rank).all():
+    reduce_scatter(mine, whole, op)
+    expected = (sum(range(size)) + size * rank) / (size if op == dist.ReduceOp.AVG else 1)
+    if not mine.sub(expected).abs().le(1e-5 * expected).all():
         sys.exit(f"rank {rank}: a reduce-scatter of {whole.nbytes} bytes gave wrong data")
     whole.zero_()  # Or the repeated sums would overflow.
-    return lambda: reduce_scatter(mine, whole)
+    return lambda: reduce_scatter(mine, whole, op)
 
 
-COLLECTIVES = {"all-gather": checked_all_gather, "reduce-scatter": checked_reduce_scatter}
+COLLECTIVES = {
+    "all-gather": checked_all_gather,
+    "reduce-scatter (AVG)": functools.partial(checked_reduce_scatter, op=dist.ReduceOp.AVG),
+    "reduce-scatter (SUM)": functools.partial(checked_reduce_scatter, op=dist.ReduceOp.SUM),
+}
 
 
 def seconds_for(collective: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -80,7 +86,8 @@ def rows(
     mode: str, device: torch.device, log: nccl_log.Log | None, arguments: argparse.Namespace
 ) -> Iterator[list[str]]:
     size = dist.get_world_size()
-    with commpool.torch.Pool(device=device, registration=mode, name=f"bandwidth-{mode}") as pool:
+    name = f"bandwidth-{mode}"
+    with commpool.torch.Pool(device=device, registration=mode, name=name, poison=False) as pool:
         pool.reserve(max(arguments.mib) * MiB)
         # Kept to the end, since a backend's threads would release it at different times.
         slab = pool.empty(max(arguments.mib) * MiB // 4, dtype=torch.float32)

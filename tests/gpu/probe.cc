@@ -11,8 +11,8 @@ namespace {
 
 int RunAll() {
   int status = 0;
-  for (const char* experiment : {"card", "reexport", "no-context", "orphan", "zeroed", "read-only",
-                                 "window", "imported-window", "two-ranks"}) {
+  for (const char* experiment : {"card", "reexport", "no-context", "recognize", "orphan", "zeroed",
+                                 "read-only", "window", "imported-window", "two-ranks"}) {
     if (Child(experiment).Succeeds()) continue;
     Finding("experiment ", experiment, " FAILED");
     status = 1;

@@ -48,11 +48,19 @@ Fd FillAndExport(Handle handle) {
   return TryExport(retained);
 }
 
+// What NCCL does in place of that on multi-node NVLink.
+bool ExportsToFabric(Handle handle) {
+  CUmemFabricHandle exported{};
+  return PROBE_TRY(cuMemExportToShareableHandle, &exported, handle, CU_MEM_HANDLE_TYPE_FABRIC, 0);
+}
+
 // Q: a trainer. First on the memory that it is sent, then, as the control, on its own.
 void Reexporter() {
   UseContext();
   const Handle imported = Import(Parent().Receive().fd);
   Finding("an imported handle itself can be exported: ", YesOrNo(!!TryExport(imported)));
+  Finding("a fabric handle can be had for imported memory: ", YesOrNo(ExportsToFabric(imported)),
+          "; for the trainer's own: ", YesOrNo(ExportsToFabric(Create())));
   Parent().Send("imported", FillAndExport(imported));
   Parent().Send("control", FillAndExport(Create()));
   Parent().Receive();
@@ -108,6 +116,26 @@ void NoContext() {
           " MiB of the card, in a process of ", usage.ru_maxrss >> 10, " MiB resident");
   UseContext();
   Finding("a context takes ", UsedMiB() - holding, " MiB more");
+}
+
+// The daemon checks a deposit's device with no context, and `doctor` maps with none. The creator
+// sees only the last GPU, so with several the two processes number it differently.
+void Recognize() {
+  const Gpu last = FindGpu(testing::GpuCount() - 1);
+  const Child creator("creator", {{"CUDA_VISIBLE_DEVICES", last.uuid}});
+  const Handle handle = Import(creator.line().Receive().fd);
+  CUmemAllocationProp properties{};
+  PROBE_MUST(cuMemGetAllocationPropertiesFromHandle, &properties, handle);
+  Finding("with no context, memory that its creator had on device 0 is imported on device ",
+          properties.location.id, ", and should be on ", last.device);
+  Rely(properties.location.id == last.device, "the importer's own number for the device");
+
+  CUdeviceptr address = 0;
+  Handle retained = 0;
+  PROBE_MUST(cuMemAddressReserve, &address, kSize, last.granularity, 0, 0);
+  PROBE_MUST(cuMemMap, address, kSize, 0, handle, 0);
+  PROBE_MUST(cuMemRetainAllocationHandle, &retained, reinterpret_cast<void*>(address));
+  Finding("with no context, imported memory can be mapped");
 }
 
 // Fills new memory, hands it over, and lives until it is killed.
@@ -173,7 +201,7 @@ Roles MemoryRoles() {
   return {{"card", Card},       {"reexport", Reexport},     {"no-context", NoContext},
           {"orphan", Orphan},   {"zeroed", Zeroed},         {"read-only", ReadOnly},
           {"creator", Creator}, {"reexporter", Reexporter}, {"reader", Reader},
-          {"writer", Writer}};
+          {"writer", Writer},   {"recognize", Recognize}};
 }
 
 }  // namespace commpool::probe

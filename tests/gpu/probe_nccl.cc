@@ -24,23 +24,33 @@ double Milliseconds(const std::function<void()>& work) {
       .count();
 }
 
-bool RegisterWindow(const NcclCommunicator& communicator, std::byte* data) {
+enum class Window { kRefused, kNull, kRegistered };
+
+const char* Name(Window window) {
+  if (window == Window::kNull) return "null, as NCCL has no windows here";
+  return window == Window::kRefused ? "refused" : "registered";
+}
+
+Window RegisterWindow(const NcclCommunicator& communicator, std::byte* data) {
   ncclWindow_t window = nullptr;
-  return Logged(Nccl().ncclCommWindowRegister(communicator.get(), data, kSize, &window,
-                                              NCCL_WIN_COLL_SYMMETRIC),
-                "ncclCommWindowRegister") &&
-         window != nullptr;
+  const ncclResult_t result = Nccl().ncclCommWindowRegister(communicator.get(), data, kSize,
+                                                            &window, NCCL_WIN_COLL_SYMMETRIC);
+  if (!Logged(result, "ncclCommWindowRegister")) return Window::kRefused;
+  return window != nullptr ? Window::kRegistered : Window::kNull;
 }
 
 // If the memory is still in use once this process has let go of it, the window holds it.
-void Window() {
+void OneRankWindow() {
   int version = 0;
   Rely(Logged(Nccl().ncclGetVersion(&version), "ncclGetVersion"), "NCCL");
   Finding("NCCL: ", version / 10000, '.', version / 100 % 100, '.', version % 100);
   const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
   const Handle handle = Create();
   std::byte* data = Map(handle);
-  Rely(RegisterWindow(communicator, data), "a window over new memory");
+  const Window window = RegisterWindow(communicator, data);
+  Rely(window != Window::kRefused, "a window over new memory");
+  Finding("a one-rank window: ", Name(window));
+  if (window == Window::kNull) return;
   const std::int64_t registered = UsedMiB();
   Unmap(data);
   PROBE_MUST(cuMemRelease, handle);
@@ -53,8 +63,8 @@ void Window() {
 void ImportedWindow() {
   const Child creator("creator");
   const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
-  const bool registered = RegisterWindow(communicator, Map(Import(creator.line().Receive().fd)));
-  Finding("a one-rank window over imported memory: ", registered ? "registered" : "refused",
+  const Window window = RegisterWindow(communicator, Map(Import(creator.line().Receive().fd)));
+  Finding("a one-rank window over imported memory: ", Name(window),
           " (one rank exports nothing, so a real NCCL's yes proves nothing)");
 }
 
@@ -83,8 +93,9 @@ void OneOfTwo(int rank) {
 
   Swap("ready");
   if (rank == 1) std::this_thread::sleep_for(kLateness);
-  const double waited =
-      Milliseconds([&] { Rely(RegisterWindow(communicator, shard), "a two-rank window"); });
+  Window window{};
+  const double waited = Milliseconds([&] { window = RegisterWindow(communicator, shard); });
+  Rely(window != Window::kRefused, "asking for a two-rank window");
 
   stream.Write(shard, std::vector<float>(kCount, static_cast<float>(rank + 1)));
   communicator.AllGather(shard, whole, kCount, stream);
@@ -97,7 +108,8 @@ void OneOfTwo(int rank) {
 
   if (rank == 0) {
     Finding("two ranks on one GPU all-gather 256 KiB each in ", took / kRounds, " ms");
-    Finding("a window waited ", waited, " ms for a rank that was ", kLateness.count(), " ms late");
+    Finding("a two-rank window: ", Name(window), "; the call waited ", waited,
+            " ms for a rank that was ", kLateness.count(), " ms late");
     communicator.AllGather(shard, whole, kCount, stream);
     const auto idle = [&] { return Cuda().cuStreamQuery(stream.get()) != CUDA_ERROR_NOT_READY; };
     Rely(!testing::WaitUntil(idle, testing::Seconds(0.2)), "a collective waiting for its peer");
@@ -125,7 +137,7 @@ void TwoRanks() {
 }  // namespace
 
 Roles NcclRoles() {
-  return {{"window", Window},
+  return {{"window", OneRankWindow},
           {"imported-window", ImportedWindow},
           {"two-ranks", TwoRanks},
           {"rank-0", [] { OneOfTwo(0); }},

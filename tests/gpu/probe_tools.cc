@@ -156,9 +156,10 @@ std::pair<Fd, Fd> Child::NewSockets() {
   return {Fd(ends[0]), Fd(ends[1])};
 }
 
-Child::Child(const std::string& role, std::pair<Fd, Fd> sockets)
+Child::Child(const std::string& role, const testing::Environment& environment,
+             std::pair<Fd, Fd> sockets)
     : line_(std::move(sockets.first)),
-      process_({testing::ThisProgram(), role}, {}, {{kParentFd, sockets.second.get()}}) {}
+      process_({testing::ThisProgram(), role}, environment, {{kParentFd, sockets.second.get()}}) {}
 
 bool Child::Succeeds(int seconds) {
   std::ignore =

@@ -84,7 +84,8 @@ const Line& Parent();
 
 class Child {
  public:
-  explicit Child(const std::string& role) : Child(role, NewSockets()) {}
+  explicit Child(const std::string& role, const testing::Environment& environment = {})
+      : Child(role, environment, NewSockets()) {}
 
   const Line& line() const { return line_; }
   void Kill() { process_.Kill(); }
@@ -93,7 +94,8 @@ class Child {
 
  private:
   static std::pair<Fd, Fd> NewSockets();
-  Child(const std::string& role, std::pair<Fd, Fd> sockets);
+  Child(const std::string& role, const testing::Environment& environment,
+        std::pair<Fd, Fd> sockets);
 
   Line line_;
   testing::Subprocess process_;

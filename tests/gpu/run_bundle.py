@@ -29,7 +29,7 @@ class Step:
     name: str
     seconds: float  # Its share of TOTAL_SECONDS. What it leaves goes to the steps after it.
     command: list[str | Path]
-    gpus: int = 0  # It is skipped with fewer real ones.
+    gpus: int = 0  # It is skipped with fewer.
 
 
 @dataclass
@@ -40,13 +40,19 @@ class Outcome:
     output: str
 
 
-def steps(daemon_flags: list[str | Path]) -> list[Step]:
-    """The longest comes last, where it can have whatever time the others leave."""
+def steps(simulation: Path | None) -> list[Step]:
+    """The longest comes last, where it can have whatever time the others leave.
+
+    On a simulated driver, whose speed means nothing, the benchmarks only show that they run.
+    """
+    daemon_flags = ["--device-nodes", simulation / "dev"] if simulation else []
+    sizes = ["--mib", "1", "--repeats", "1"] if simulation else ["--mib", "1", "16", "256"]
+    bench = [HERE / "tests/bench/gpu.py", *(["--quick"] if simulation else []), *daemon_flags]
     private = [HERE / "bin/commpoolctl", "run", *daemon_flags, "--"]
     bandwidth = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *(HERE / "tests/gpu/collective_bandwidth.py", "--mib", "1", "16", "256"),
+        *(HERE / "tests/gpu/collective_bandwidth.py", *sizes),
     ]
     turns = [
         *(HERE / "bin/commpoolctl", "run", *daemon_flags),
@@ -61,7 +67,7 @@ def steps(daemon_flags: list[str | Path]) -> list[Step]:
         Step("turns", 40, turns),
         Step("pytorch", 90, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
         Step("bandwidth", 30, [*private, *bandwidth], gpus=2),
-        Step("bench", 70, [sys.executable, HERE / "tests/bench/gpu.py"]),
+        Step("bench", 70, [sys.executable, *bench]),
         Step("contract", 100, [HERE / "tests/bin/contract_test"]),
     ]
 
@@ -82,11 +88,11 @@ def simulated_driver() -> Path | None:
     return None
 
 
-def real_gpus() -> int:
+def gpu_count() -> int:
     count = ctypes.c_int(0)
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
-        if not simulated_driver() and driver.cuInit(0) == 0:
+        if driver.cuInit(0) == 0:
             driver.cuDeviceGetCount(ctypes.byref(count))
     return count.value
 
@@ -145,7 +151,7 @@ def run_step(step: Step, limit: float, log: Path) -> Outcome:
         print(f"\n===== {step.name}: {' '.join(map(str, step.command))}", file=output)
     offset = log.stat().st_size
     start = time.monotonic()
-    if step.gpus and real_gpus() < step.gpus:
+    if step.gpus and gpu_count() < step.gpus:
         verdict = f"skipped: it needs {step.gpus} GPUs"
     elif limit > 0:
         verdict = execute(step, limit, log)
@@ -208,7 +214,7 @@ def report(simulated: bool, driver: str, outcomes: list[Outcome], planned: int) 
             lines += ["", f"## {title}", "", *(f"- {line}" for line in found)]
     titles = {"bandwidth": "Collective bandwidth", "bench": "The benchmark"}
     for outcome in outcomes:
-        table = re.findall(r"(?m)^(?:\|[ -].*|Skipped: torch .*)", outcome.output)
+        table = re.findall(r"(?m)^(?:\|[ -].*|Skipped: .*)", outcome.output)
         if table and outcome.step.name in titles:
             lines += ["", f"## {titles[outcome.step.name]}", "", *table]
     return "\n".join([*lines, "", "Every step's output is in log.txt.", ""])
@@ -216,7 +222,7 @@ def report(simulated: bool, driver: str, outcomes: list[Outcome], planned: int) 
 
 def main() -> None:
     simulation = simulated_driver()
-    plan = steps(["--device-nodes", simulation / "dev"] if simulation else [])
+    plan = steps(simulation)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--report", type=Path, default=Path("report"), metavar="DIR")
     parser.add_argument("--only", nargs="+", choices=[step.name for step in plan])

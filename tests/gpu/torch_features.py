@@ -75,8 +75,7 @@ def compare_with_stock(
         assert_equal(train(model, device, micro_batches), stock)
         stats, leases = pool.stats(), own_leases()
     assert stats.planned_acquires > 0, stats
-    # DDP reads its buckets after the backward pass, so they live until the next forward pass.
-    assert stats.live_bytes == 0 or isinstance(model, DistributedDataParallel), stats
+    assert stats.live_bytes == 0, stats
     assert (stats.registered_bytes > 0) == (device.type == "cuda"), stats
     assert not own_leases(), "a lease outlived its pool"
     return stats, leases

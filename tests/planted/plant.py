@@ -3,6 +3,7 @@
 It edits the checkout in place and puts every file back, so run nothing else there meanwhile.
 """
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ class Fault:
     file: str
     right: str
     wrong: str
-    program: str  # The tests that must fail: a GoogleTest program, and a filter.
-    tests: str
+    program: str  # The tests that must fail: a GoogleTest program and a filter, or
+    tests: str  # "pytest" and a test.
 
 
 FAULTS = [
@@ -63,6 +64,30 @@ FAULTS = [
         "contract_test",
         "Ranks.ThatLearnUnequal*",
     ),
+    Fault(
+        "drop a stream wait in the FSDP2 hook",
+        "client/python/commpool/torch/_fsdp.py",
+        "        self._pool._note_use(output_tensor)\n",
+        "",
+        "pytest",
+        "test_gpu_teardown.py::test_a_dropped_models_memory_waits_for_its_collectives",
+    ),
+    Fault(
+        "end a buffer's use before FSDP2 has copied it out",
+        "client/python/commpool/torch/_fsdp.py",
+        "        return None if work is None else",
+        "        self._pool._end_use(output_tensor)\n        return None if work is None else",
+        "pytest",
+        "test_stream_safety.py::test_training_equals_stock_bit_for_bit[plain]",
+    ),
+    Fault(
+        "deregister after an abort",
+        "client/python/commpool/torch/_communicators.py",
+        "return not self.has_ended() and not _backends.has_failed(self._group, self._device)",
+        "return True",
+        "pytest",
+        "test_gpu_teardown.py::test_nothing_is_deregistered_after_an_abort",
+    ),
 ]
 
 
@@ -73,6 +98,12 @@ def build(*targets):
 
 def failures(fault):
     """The names of the fault's tests that fail with the source as it is."""
+    if fault.program == "pytest":
+        build("commpool_python")
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", f"tests/e2e/{fault.tests}"]
+        done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
+        assert done.returncode in (0, 1), done.stdout + done.stderr
+        return sorted(set(re.findall(r"(?m)^(?:FAILED|ERROR) \S+::(\S+)", done.stdout)))
     # Not the test program where that is enough: it would relink the daemon for nothing.
     build("commpool" if fault.file.startswith("client/") else fault.program)
     done = subprocess.run(

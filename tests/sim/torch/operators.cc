@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 #include <unordered_map>
@@ -237,20 +238,25 @@ void commpool_sim_route_operators() {
     void process(const c10::Warning& /*warning*/) override {}
   } deaf;
   const c10::WarningUtils::WarningHandlerGuard unheard(&deaf);
-  static auto& library =
-      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
-  constexpr std::string_view kAten = "aten::";
+  const auto library_for = [](const char* space) {
+    return new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::CUDA, __FILE__,
+                              __LINE__);
+  };
+  static const auto& libraries = *new std::map<std::string, torch::Library*>{
+      {"aten", library_for("aten")}, {"fsdp", library_for("fsdp")}};
   for (const c10::OperatorName& full : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(full);
-    if (!op || !full.name.starts_with(kAten)) continue;
-    const std::string name = full.name.substr(kAten.size());
+    const auto library = libraries.find(std::string(full.getNamespace().value_or("")));
+    if (!op || library == libraries.end()) continue;
+    const std::string name = full.name.substr(library->first.size() + 2);
     // A convolution would choose a back end by its device, and not every one has a CPU kernel.
     const bool has_kernel = op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
                             (name == "convolution" && full.overload_name.empty());
     if (!has_kernel || NeedsNoKernel(name) || name == "copy_") continue;
-    library.impl(c10::toString(full).c_str(), torch::CppFunction::makeFromBoxedFunction<&Route>());
+    library->second->impl(c10::toString(full).c_str(),
+                          torch::CppFunction::makeFromBoxedFunction<&Route>());
   }
-  library.impl("copy_", torch::CppFunction::makeFromBoxedFunction<&RouteCopy>());
+  libraries.at("aten")->impl("copy_", torch::CppFunction::makeFromBoxedFunction<&RouteCopy>());
 }
 
 // REQUIRES: torch has initialised CUDA. A private pool is left alone: a graph goes on using its
