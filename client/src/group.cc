@@ -172,9 +172,8 @@ void Group::Begin(Lock& lock, Buffer& buffer, void* stream) {
           RegistersInGraphs()) {
         WarnOnce(
             "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
-            "fails "
-            "to register that in the capture, it keeps the memory for good: mark a step or reserve "
-            "room before capturing, or set NCCL_GRAPH_REGISTER=0");
+            "fails to register that in the capture, it keeps the memory for good: mark a step or "
+            "reserve room before capturing, or set NCCL_GRAPH_REGISTER=0");
       }
     } else {
       streams_->Begin(MemoryOf(buffer), stream);

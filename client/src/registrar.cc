@@ -83,9 +83,8 @@ void Registrar::RegisterNext(Slab& slab) {
   if (mode_ != Mode::kSymmetric || added.took == Mode::kSymmetric) return;
   WarnOnce(
       "NCCL has no windows for a communicator, so its slabs are registered locally instead. "
-      "Windows "
-      "need peer access between the GPUs of a node, and either one NVLink domain or GPU-initiated "
-      "networking");
+      "Windows need peer access between the GPUs of a node, and either one NVLink domain or "
+      "GPU-initiated networking");
   const auto is_window = [](const auto& entry) { return entry->mode() == Mode::kSymmetric; };
   if (!Owes(slab) && std::ranges::none_of(slab.registrations, is_window)) {
     slabs_.AnnounceRegistration(slab, Mode::kLocal, names_);

@@ -26,9 +26,10 @@ struct AbandonedSlab {
 
 // The application's cache cannot be emptied during a capture.
 auto Slabs::Retrying(auto attempt) const {
-  const bool may_retry =
-      source_.retries_when_full && source_.streams != nullptr && !source_.streams->AnyCapturing();
-  return RetryIfDeviceFull(attempt, may_retry);
+  return RetryIfDeviceFull(attempt, [&] {
+    return source_.retries_when_full && source_.streams != nullptr &&
+           !source_.streams->AnyCapturing();
+  });
 }
 
 Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {

@@ -26,7 +26,9 @@ class MemPool:
     @staticmethod
     def obstacle(group, device):
         """Why there can be none, or None."""
-        if not group._get_backend(device).supports_tensor_alloc(device):
+        try:
+            _ = group._get_backend(device).mem_allocator
+        except RuntimeError:  # Its message blames NCCL's version.
             return "this torch makes a registered MemPool only on a GPU with multicast"
         return None
 
@@ -111,6 +113,7 @@ def reserved_eager_and_captured(path):
 
         def empty(*arguments, **options):
             tensor = pool.empty(*arguments, **options)
+            tensor[:1].zero_()
             captured.append(pool.stats().reserved_bytes)
             return tensor
 

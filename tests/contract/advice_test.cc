@@ -23,6 +23,7 @@ std::vector<std::string> warnings;
 
 TEST_P(Advice, NamesTheSettingOnce) {
   SKIP_UNLESS_SIM();
+  if (GpuCount() < 2) GTEST_SKIP() << "ranks that share a GPU get a warning for that";
   InTwoRanks([](Trainer& trainer) {
     const Setting& setting = GetParam();
     ::setenv(setting.name, setting.value, 1);
@@ -53,6 +54,7 @@ INSTANTIATE_TEST_SUITE_P(
 
 TEST_F(Advice, NamesWhatKeepsRegistrationOffTheNetwork) {
   SKIP_UNLESS_SIM();
+  if (GpuCount() < 2) GTEST_SKIP() << "ranks that share a GPU get a warning for that";
   InTwoRanks([](Trainer& trainer) {
     const DaemonProcess own_node;
     ::setenv("COMMPOOL_SIM_NCCL_VERSION", "22809", 1);

@@ -62,22 +62,25 @@ TEST_F(Streams, TheNextUserWaitsForTheEndOfUseAndForNothingLater) {
   const Stream second(context());
   Group group = trainer().Open();
   group.Reserve(kSize);
-  Buffer buffer = group.Acquire(kSize, first.get());
   const Context::Scope scope(context());
   const DeviceMapping elsewhere(context().gpu(), kSize);
-  Delay(first);
-  first.Fill(buffer.data(), kSize, 1);
-  buffer.EndUse(first.get());
-  first.Fill(elsewhere.data(), kSize, 1);
-  buffer.Release();
+  // A stream records events only once the library has seen another reuse its memory.
+  for (const bool streams_have_met : {false, true}) {
+    Buffer buffer = group.Acquire(kSize, first.get());
+    Delay(first);
+    first.Fill(buffer.data(), kSize, 1);
+    buffer.EndUse(first.get());
+    first.Fill(elsewhere.data(), kSize, 1);
+    buffer.Release();
 
-  buffer = group.Acquire(kSize, second.get());
-  second.Fill(buffer.data(), kSize, 2);
-  second.Synchronize();
-  if (OnSim()) {
-    EXPECT_EQ(sim::Count("queued"), 1);
+    buffer = group.Acquire(kSize, second.get());
+    second.Fill(buffer.data(), kSize, 2);
+    second.Synchronize();
+    if (OnSim() && streams_have_met) {
+      EXPECT_GT(sim::Count("queued"), 0);
+    }
+    EXPECT_EQ(first.Read(buffer.data(), 1).front(), 2);
   }
-  EXPECT_EQ(first.Read(buffer.data(), 1).front(), 2);
 }
 
 class Reuse : public Streams, public ::testing::WithParamInterface<std::tuple<Told, Source>> {

@@ -79,7 +79,9 @@ class Terminal:
         self._tmux = ["tmux", "-u", "-f", "/dev/null", "-S", Path(self._scratch.name) / "tmux"]
         script = f'trap : INT; {shlex.join(map(str, command))}; echo "exit $?"; read _'
         size = ["-x", columns, "-y", rows]
-        env = env | {"LC_ALL": "C.UTF-8"}
+        # These two would overrule the terminal's own size.
+        env = {k: v for k, v in env.items() if k not in ("COLUMNS", "LINES")}
+        env["LC_ALL"] = "C.UTF-8"
         self.tmux("new-session", "-d", *size, "sh", "-c", script, env=env, stdin=subprocess.DEVNULL)
 
     def __enter__(self):

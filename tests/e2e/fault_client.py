@@ -139,6 +139,8 @@ def main():
             answer = run(session, faults=faults, **options)
         elif command == "run_in_child":
             answer = run_in_child(faults, **options)
+        elif command == "disconnect":
+            session.close()
         elif command == "unlink":
             with contextlib.suppress(commpool.NotFound):
                 session.unlink("weights", **options)

@@ -76,9 +76,10 @@ def test_a_result_follows_from_the_figures():
 
 def test_the_idle_row_sees_a_slab_that_a_simulated_daemon_keeps(start_daemon):
     source = """
-        import commpool, idle, layout
+        import commpool, idle, layout, os
+        machine = {"COMMPOOL_SIM_MACHINE": os.environ["COMMPOOL_SIM_MACHINE"]}
         for warm_for in "0", "1m":
-            with layout.Daemon("--warm-for", warm_for, sim=True) as daemon:
+            with layout.Daemon("--warm-for", warm_for, sim=True, env=machine) as daemon:
                 with commpool.connect(daemon.dir) as session:
                     session.group("dp", device="cuda:0").acquire(4 << 20).release()
                 print(idle.idle_row(daemon).value)

@@ -134,8 +134,8 @@ def test_the_daemons_libraries_stay_out_of_the_trainer(bundle):
     assert str(bundle) not in environment["LD_LIBRARY_PATH"]
 
 
-def test_a_failed_step_fails_the_run_but_not_the_steps_after_it(bundle, one_gpu, tmp_path):
-    broken = {**one_gpu, "COMMPOOL_SIM_FAIL": "ncclCommRegister"}
+def test_a_failed_step_fails_the_run_but_not_the_steps_after_it(bundle, two_gpus, tmp_path):
+    broken = {**two_gpus, "COMMPOOL_SIM_FAIL": "ncclCommRegister"}
     only = ["--only", "example-local", "example-symmetric"]
     done = run(sys.executable, bundle / "run", "--report", tmp_path, *only, env=broken)
     assert done.returncode == 1

@@ -4,9 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import run
 
 
+@pytest.mark.alone
 def test_32_clients_lose_nothing_while_they_and_the_daemon_are_killed_and_stopped():
     done = run(sys.executable, Path(__file__).with_name("chaos.py"), "--seconds", 30, "--seed", 1)
     assert done.stdout, done.stderr

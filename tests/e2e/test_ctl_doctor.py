@@ -65,7 +65,7 @@ def test_healthy_node_passes_and_the_probe_reports_what_the_driver_does(
     assert found["gpu"].count("may lease") == 2
 
     calls = [line.split() for line in trace.read_text().splitlines()]
-    callers = {name: pid for pid, name, *_ in calls}
+    callers = {name: pid for pid, name, *_ in reversed(calls)}  # The first of each.
     assert callers["cuMemCreate"] != callers["cuMemImportFromShareableHandle"]
     assert "cuDevicePrimaryCtxRetain" not in callers
     assert gpu_daemon.leases() == []

@@ -114,6 +114,7 @@ def test_it_says_when_it_will_not_help(model, options, reason):
     assert "This will not help you" in str(result)
 
 
+@pytest.mark.oldest
 def test_every_way_to_describe_one_job_gives_one_answer():
     model = Llama(SHAPE)
     plain = estimate(model, world_size=4).trace
@@ -225,6 +226,7 @@ def estimate_between_steps():
     return figures, pool.stats()
 
 
+@pytest.mark.oldest
 def test_a_live_job_can_ask_about_its_own_model_and_train_on(daemon):
     figures, stats = run_ranks(daemon, 2, estimate_between_steps)[1]
     assert {(f.world_size, f.device) for f in figures} == {(2, "cpu")}

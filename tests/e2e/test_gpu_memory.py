@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 
 import pytest
 import torch
@@ -120,6 +121,24 @@ def capturing_a_step(make, registration):
 def test_a_captured_step_runs_in_the_eager_steps_slab(start_gpus, make, registration):
     gpus = start_gpus(COMMPOOL_SIM_REEXPORT="refuse", TORCH_NCCL_ASYNC_ERROR_HANDLING=0)
     assert run_ranks(gpus, 2, capturing_a_step, make, registration) == [(0, 0)] * 2
+
+
+def capturing_with_no_plan():
+    pool = commpool.torch.Pool()
+    dist.all_reduce(pool.empty(1024).fill_(1))
+    torch.cuda.synchronize()
+    with (
+        warnings.catch_warnings(record=True, action="always") as warned,
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        dist.all_reduce(pool.empty(1024).fill_(1))
+    return count("leaked_handles") > 0, any("NCCL_GRAPH_REGISTER" in str(w.message) for w in warned)
+
+
+@pytest.mark.parametrize("registers", [0, 1])
+def test_a_capture_that_would_make_nccl_keep_a_slab_gets_a_warning(start_gpus, registers):
+    gpus = start_gpus(NCCL_GRAPH_REGISTER=registers)
+    assert run_ranks(gpus, 2, capturing_with_no_plan) == [(bool(registers), bool(registers))] * 2
 
 
 def by_the_model_and_by_torch(paths):

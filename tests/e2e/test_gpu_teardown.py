@@ -175,6 +175,63 @@ def test_a_pool_moves_from_an_aborted_group_to_a_new_one(gpus):
     assert run_ranks(gpus, 2, resuming_after_an_abort, joined=False) == [(2, 1)] * 2
 
 
+def reconfiguring():
+    join(enable_reconfigure=True)
+    store, rank = dist.group.WORLD.get_group_store(), dist.get_rank()
+
+    def reconfigure(uuid):
+        store.set(f"handle/{uuid}/{rank}", dist._get_reconfigure_handle())
+        dist._reconfigure(uuid, [store.get(f"handle/{uuid}/{r}").decode() for r in (0, 1)]).wait()
+
+    reconfigure(1)
+    pool = used_pool()
+    reconfigure(2)
+    pool.mark_step()
+    before = count("registered_collectives")
+    for _ in range(2):
+        dist.all_reduce(pool.empty(1024).fill_(1))
+        pool.mark_step()
+    pool.close()
+    return count("registered_collectives") - before
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="not in this torch")
+def test_a_pool_registers_with_the_communicator_that_replaces_its_own(gpus):
+    assert run_ranks(gpus, 2, reconfiguring, joined=False) == [2, 2]
+
+
+def destroying_behind_its_back():
+    join()
+    _communicators.Communicator._deregister = lambda _: None
+    with used_pool():
+        dist.destroy_process_group()
+
+
+def test_a_destroy_with_registrations_left_would_be_caught(gpus):
+    run_ranks(gpus, 2, destroying_behind_its_back, joined=False)
+    assert "still has a registration that was used" in gpus.take_violations()
+
+
+def destroying_in_an_exception(aborted):
+    join()
+    _communicators._PATIENCE = 0.2
+    used_pool()
+    if dist.get_rank() == 1:
+        dist.group.WORLD.abort()
+        return aborted.set()
+    try:
+        raise Overflow
+    except Overflow:
+        aborted.wait()
+        with pytest.warns(RuntimeWarning, match="not every rank came"):
+            dist.destroy_process_group()
+    assert count("ncclCommDeregister") == 0
+
+
+def test_a_rank_that_has_raised_does_not_wait_long_for_a_peer_that_failed(gpus):
+    run_ranks(gpus, 2, destroying_in_an_exception, context().Event(), joined=False)
+
+
 def destroying_late():
     join()
     _communicators._PATIENCE = 0.2

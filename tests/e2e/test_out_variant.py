@@ -88,6 +88,7 @@ def gathering_with_the_out_variant():
         wait_until(lambda: pool.stats().live_bytes == 0)
 
 
+@pytest.mark.oldest
 def test_the_out_variant_gathers_inside_one_pool_tensor(daemon):
     run_ranks(daemon, 2, gathering_with_the_out_variant)
 

@@ -99,7 +99,7 @@ def test_dead_ranks_registered_slab_drains_until_its_peer_lets_go(daemon, ranks,
         wait_until(lambda: states() == ["ACTIVE", "DRAINING"])
         daemon.restart()
         assert states() == ["ACTIVE", "DRAINING"]
-    ranks[0]("group.abandon()")
+    ranks[0]("session.claim(1, timeout=10).release(); group.abandon()")  # Once it has reconnected.
     daemon.restart()
     assert states() == ["DRAINING", "DRAINING"]  # NCCL still holds both.
     ranks[0]("leave(world)")

@@ -118,14 +118,13 @@ class Rig:
         for name in names:
             each_k(functools.partial(checked, only=name), expected=[name])
 
-    def warm_up(self, with_client=True):
+    def warm_up(self):
         """Returns the state between scenarios."""
         self.ask("unlink", device="cpu")
         fds = self.state(with_client=False)["fds"]
-        if with_client:
-            self.succeed()
+        self.succeed()
         wait_until(lambda: (now := self.state(False))["fds"] == fds and now["bytes"] == 0)
-        return self.state(with_client)
+        return self.state()
 
 
 @pytest.fixture
@@ -169,8 +168,9 @@ def test_the_daemons_kth_call_fails(rig, device, scenario):
 @each_device
 @each_scenario
 def test_the_client_dies_after_its_kth_message(rig, device, scenario):
+    start = rig.state(with_client=False)
     rig.start_client(hand_off_timeout=20)
-    start = rig.warm_up(with_client=False)
+    rig.ask("disconnect")  # Or the parent's heartbeat could be the k-th message.
 
     def attempt(k):
         outcome = rig.ask("run_in_child", k=k, **rig.what)

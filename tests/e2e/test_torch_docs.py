@@ -1,4 +1,4 @@
-"""The examples of docs/pytorch.md and docs/planning.md, all but those that need CUDA."""
+"""The examples of docs/pytorch.md and docs/planning.md, on simulated GPUs."""
 
 import os
 import re
@@ -10,13 +10,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from harness import REPO
 from llama import Llama
-from ranks import run_ranks
+from ranks import device, run_ranks
 from training import TINY, new_model
 
 
 def examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs" / page).read_text(), re.DOTALL)
-    return [block for block in blocks if "torch.cuda" not in block]
+    return re.findall(r"```python\n(.*?)```", (REPO / "docs" / page).read_text(), re.DOTALL)
 
 
 def run_examples(scratch):
@@ -26,13 +25,21 @@ def run_examples(scratch):
     names = {"torch": torch, "Path": Path, "MixedPrecisionPolicy": MixedPrecisionPolicy}
     names |= {"Llama": Llama, "shape": TINY, "model": new_model(), "data": range(3)}
     names |= {"process_group": world, "group": world, "rank": rank, "ranks": 2, "length": 4}
-    names["shard"] = torch.full((4,), float(rank))
+    names |= {"backend": world._get_backend(device()), "graph": torch.cuda.CUDAGraph()}
+    names["shard"] = torch.full((4,), float(rank), device=device())
+    steps = torch.zeros(1, device=device())
+
+    def step():
+        steps.add_(names["pool"].empty(8).fill_(1)[0])
+        names["pool"].mark_step()
+
+    names["step"] = step
     for example in examples("pytorch.md") + examples("planning.md"):
         exec(example, names)
-    return names["whole"].tolist(), names["pool"].stats().plans
+    return names["whole"].tolist(), steps.item(), names["pool"].stats().segment_bytes > 0
 
 
-def test_the_examples_run_on_two_ranks(daemon, tmp_path):
+def test_the_examples_run_on_two_ranks(gpus, tmp_path):
     (tmp_path / "tests").symlink_to(REPO / "tests")
-    assert run_ranks(daemon, 2, run_examples, tmp_path) == [([0.0] * 4 + [1.0] * 4, 1)] * 2
+    assert run_ranks(gpus, 2, run_examples, tmp_path) == [([0.0] * 4 + [1.0] * 4, 2, True)] * 2
     assert "My model" in (tmp_path / "plan.svg").read_text()

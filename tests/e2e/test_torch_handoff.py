@@ -327,6 +327,7 @@ def send_sharded():
     send(f"each/{rank}", state.items(), bucket_bytes=4 * KiB)
 
 
+@pytest.mark.oldest
 def test_dtensors_are_gathered_for_one_reader_or_for_one_on_each_rank(daemon, fork):
     readers = [fork(read_all, name) for name in ("once", "each/0", "each/1")]
     run_ranks(daemon, 2, send_sharded)

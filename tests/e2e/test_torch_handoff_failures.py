@@ -222,7 +222,7 @@ def test_loader_workers_forked_on_both_sides_disturb_nothing(fork):
 
 def test_a_loader_worker_does_not_hide_its_parents_death(fork):
     for dying, living in (send_with_a_loader, read_all), (read_with_a_loader, send_all):
-        worker = context.Value("i", 0)
+        worker = context().Value("i", 0)
         fork(dying, worker)
         try:
             assert "died" in fork(fails, commpool.Unavailable, living).result()

@@ -5,7 +5,6 @@ import re
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,24 +21,6 @@ EXAMPLE = REPO / "client/examples/train_accelerate.py"
 SMALL = "--layers 2 --width 24 --heads 3 --vocabulary 131 --length 8 --batch 2 --steps 4"
 
 
-def let_accelerate_shard_on_cpus():
-    """accelerate ignores its FSDP plugin without an accelerator. This overrules that one choice."""
-    from accelerate import Accelerator, DistributedType
-    from accelerate.state import AcceleratorState
-
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-    construct = Accelerator.__init__
-
-    def construct_and_shard(accelerator, fsdp_plugin):
-        construct(accelerator, fsdp_plugin=fsdp_plugin)
-        state = AcceleratorState()
-        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    Accelerator.__init__ = construct_and_shard
-
-
 def load(lines):
     script = {"__name__": "example"}
     exec(compile("\n".join(lines), EXAMPLE, "exec"), script)
@@ -47,7 +28,7 @@ def load(lines):
 
 
 def with_and_without_commpool():
-    let_accelerate_shard_on_cpus()
+    os.environ.update(LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE="2", HF_HUB_OFFLINE="1")
     lines = EXAMPLE.read_text().splitlines()
     stock_lines = [line for line in lines if not re.search(r"commpool\.torch|pool\.close", line)]
     assert len(lines) - len(stock_lines) == 3, "the import, install and close"
@@ -67,8 +48,8 @@ def with_and_without_commpool():
     return losses, pool.stats(), full_size
 
 
-def test_accelerate_trains_gpt2_as_it_does_without_the_added_line(daemon):
-    for (stock, ours), stats, full_size in run_ranks(daemon, 2, with_and_without_commpool):
+def test_accelerate_trains_gpt2_as_it_does_without_the_added_line(gpus):
+    for (stock, ours), stats, full_size in run_ranks(gpus, 2, with_and_without_commpool):
         assert ours == stock
         assert len(set(ours)) == stats.steps == 4
         # Each block is gathered twice and reduced; the tied embeddings stay gathered.

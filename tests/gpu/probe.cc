@@ -10,10 +10,14 @@ namespace commpool::probe {
 namespace {
 
 int RunAll() {
+  using std::string_view_literals::operator""sv;
   int status = 0;
   for (const char* experiment : {"card", "reexport", "no-context", "recognize", "orphan", "zeroed",
                                  "read-only", "window", "imported-window", "two-ranks"}) {
-    if (Child(experiment).Succeeds()) continue;
+    // Two ask what a driver does with a call that the simulated one counts as a mistake.
+    const bool provokes = experiment == "read-only"sv || experiment == "imported-window"sv;
+    const testing::Environment excused = {{"COMMPOOL_SIM_VIOLATIONS", "/dev/null"}};
+    if (Child(experiment, provokes ? excused : testing::Environment()).Succeeds()) continue;
     Finding("experiment ", experiment, " FAILED");
     status = 1;
   }
