@@ -5,8 +5,9 @@
 namespace commpool {
 
 Piece::Piece(const char* text)
-    : value_(text),
-      print_([](std::ostream& out, const void* erased) { out << static_cast<const char*>(erased); }) {}
+    : value_(text), print_([](std::ostream& out, const void* erased) {
+        out << static_cast<const char*>(erased);
+      }) {}
 
 Piece::Piece(std::ios_base& (*manipulator)(std::ios_base&))
     : value_(reinterpret_cast<const void*>(manipulator)),

@@ -1,7 +1,7 @@
 #include "daemon/log_events.h"
 
-#include <sstream>
 #include <iomanip>
+#include <sstream>
 
 #include "daemon/log.h"
 

@@ -51,7 +51,7 @@ class Drawer {
  private:
   struct Node {
     Index height = kNoIndex;
-    Index parent = kNoIndex;     // The tree arc that leads here.
+    Index parent = kNoIndex;  // The tree arc that leads here.
     std::vector<Index> arcs;  // Once oriented, only those that leave.
   };
 
@@ -230,7 +230,8 @@ class Drawer {
 
   int ResolveSide(Index e) {
     std::vector<Index> chain;
-    for (Index at = e; arcs_[at].reference != kNoIndex; at = arcs_[at].reference) chain.push_back(at);
+    for (Index at = e; arcs_[at].reference != kNoIndex; at = arcs_[at].reference)
+      chain.push_back(at);
     for (; !chain.empty(); chain.pop_back()) {
       Arc& arc = arcs_[chain.back()];
       arc.side *= arcs_[std::exchange(arc.reference, kNoIndex)].side;

@@ -1,9 +1,9 @@
 // From the TOML file and the flags to a Config.
 #include <arpa/inet.h>
 
-#include <sstream>
 #include <algorithm>
 #include <charconv>
+#include <sstream>
 
 #include "common/paths.h"
 #include "common/posix.h"

@@ -190,19 +190,19 @@ PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
 }
 
 PyMethodDef sharing_functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
-                           {"group_claim", GroupClaim, METH_VARARGS, nullptr},
-                           {"claim_revoked", ClaimRevoked, METH_O, nullptr},
-                           {"create", Create, METH_VARARGS, nullptr},
-                           {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
-                           {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
-                           {"unlink", Unlink, METH_VARARGS, nullptr},
-                           {"open_sender", OpenSender, METH_VARARGS, nullptr},
-                           {"sender_next", SenderNext, METH_VARARGS, nullptr},
-                           {"sender_post", SenderPost, METH_VARARGS, nullptr},
-                           {"sender_finish", SenderFinish, METH_O, nullptr},
-                           {"open_receiver", OpenReceiver, METH_VARARGS, nullptr},
-                           {"receiver_next", ReceiverNext, METH_VARARGS, nullptr},
-                           {}};
+                                   {"group_claim", GroupClaim, METH_VARARGS, nullptr},
+                                   {"claim_revoked", ClaimRevoked, METH_O, nullptr},
+                                   {"create", Create, METH_VARARGS, nullptr},
+                                   {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
+                                   {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
+                                   {"unlink", Unlink, METH_VARARGS, nullptr},
+                                   {"open_sender", OpenSender, METH_VARARGS, nullptr},
+                                   {"sender_next", SenderNext, METH_VARARGS, nullptr},
+                                   {"sender_post", SenderPost, METH_VARARGS, nullptr},
+                                   {"sender_finish", SenderFinish, METH_O, nullptr},
+                                   {"open_receiver", OpenReceiver, METH_VARARGS, nullptr},
+                                   {"receiver_next", ReceiverNext, METH_VARARGS, nullptr},
+                                   {}};
 
 }  // namespace
 

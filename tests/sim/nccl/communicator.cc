@@ -94,7 +94,8 @@ void LeakMappings(Communicator& communicator) {
 }
 
 // NCCL frees its connections first, and then sends through them to undo each registration that a
-// peer has used. An abort does the same, but that, like a peer's failure, leaves the caller no choice.
+// peer has used. An abort does the same, but that, like a peer's failure, leaves the caller no
+// choice.
 void CheckRegistrationsAreGone(Communicator& communicator) {
   const auto used = [](const auto& entry) { return entry.second.last_collective > 0; };
   if (communicator.size > 1 && std::ranges::any_of(communicator.registrations, used) &&
