@@ -131,8 +131,7 @@ def under(backend, options):
     return count("registered_collectives"), report
 
 
-def lacks(backend):
-    return pytest.mark.skipif(backend not in dist.Backend.backend_list, reason="not in this torch")
+SEVERAL_BACKENDS = pytest.mark.skipif(torch.__version__ < "2.16", reason="not in this torch")
 
 
 @pytest.mark.parametrize(
@@ -141,9 +140,9 @@ def lacks(backend):
         ("cpu:gloo,cuda:nccl", {}),
         ("nccl", {"detail": True}),
         ("nccl", {"set_device": False}),
-        pytest.param("nccl-legacy", {}, marks=lacks("nccl-legacy")),
+        pytest.param("nccl-lazy", {}, marks=SEVERAL_BACKENDS),
     ],
-    ids=["beside_gloo", "debug_detail", "bound_device", "legacy"],
+    ids=["beside_gloo", "debug_detail", "bound_device", "lazy"],
 )
 @pytest.mark.oldest
 def test_slabs_are_registered_however_the_group_was_made(gpus, backend, options):
@@ -152,8 +151,13 @@ def test_slabs_are_registered_however_the_group_was_made(gpus, backend, options)
         assert "all-gather: yes" in report
 
 
-@lacks("nccl-lazy")
-def test_a_backend_that_hides_its_communicator_is_named_as_the_cause(gpus):
-    for registered, report in run_ranks(gpus, 2, under, "nccl-lazy", {}, joined=False):
-        assert registered == 0
+def on_a_gpu_under_gloo():
+    join("gloo")
+    with commpool.torch.Pool(device=device()) as pool:
+        pool.reserve(4096)
+        return pool.report()
+
+
+def test_a_backend_with_no_communicator_is_named_as_the_cause(gpus):
+    for report in run_ranks(gpus, 2, on_a_gpu_under_gloo, joined=False):
         assert "no: its backend shows no NCCL communicator" in report
