@@ -32,10 +32,9 @@ def bf16_model():
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_training_equals_stock_bit_for_bit(daemon, size, make):
     for stats in run_ranks(daemon, size, compare_with_stock, make):
-        assert stats.steps == 4
-        if size > 1:  # One rank runs no collective.
-            assert stats.acquires == 4 * BUFFERS_IN_A_STEP
-            assert stats.planned_acquires == 3 * BUFFERS_IN_A_STEP
+        steps = 4 if size > 1 else 0  # One rank runs no collective.
+        assert (stats.steps, stats.acquires) == (steps, steps * BUFFERS_IN_A_STEP)
+        assert stats.planned_acquires == stats.acquires * 3 // 4
     assert daemon.pool()["leased_bytes"] == 0
 
 

@@ -1,5 +1,6 @@
 """Serves DistributedDataParallel's all-reduces from a pool."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -17,35 +18,66 @@ from commpool.torch._registration import Collective
 class _Staging:
     """DDP allocates its buckets itself, so each is copied into the pool and reduced there.
 
-    DDP reads the results at the end of the backward pass. They are released just after, at
-    the same point on every rank, or before the next forward pass if that one was cut short.
+    DDP reads the results at the end of the backward pass, and the step ends just after. If the
+    script finalizes the pass by hand, or it is cut short, the step ends as the next pass begins.
+    Either way every rank is inside a backward pass that reduces.
     """
 
-    def __init__(self, pool: Pool, group: dist.ProcessGroup) -> None:
+    def __init__(self, pool: Pool, model: DistributedDataParallel) -> None:
         self._pool: Pool | None = pool
-        self._group = group
+        self._model = weakref.proxy(model)  # The model's reducer holds this object.
+        self._group: dist.ProcessGroup = model.process_group
         self._buckets: dict[int, InFlight] = {}
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        gradients = staged = operand = bucket.buffer()
-        if self._pool is not None:
-            self._pool._served.add(self._group, Collective("all-reduce", "SUM", gradients.dtype))
-            staged = self._pool.empty(gradients.shape, dtype=gradients.dtype)
-            operand = borrow(staged)
-        # Stock DDP multiplies by the reciprocal too, which can differ from dividing in one bit.
-        torch.mul(gradients, 1 / self._group.size(), out=operand)
-        work = dist.all_reduce(operand, group=self._group, async_op=True)
-        if self._pool is not None:
-            self._buckets[bucket.index()] = InFlight(work, staged, self._pool)
-            if bucket.is_last():
-                _internals.at_end_of_backward(self.end_step)
+        gradients = bucket.buffer()
+        if self._pool is None:
+            work = self._average(gradients, gradients)
+        elif why := self._why_not_staged(gradients):
+            self._pool._served.leave_out(self._group, "all-reduce", why)
+            work = self._average(gradients, gradients)
+        else:
+            work = self._stage(self._pool, bucket)
         result: torch.futures.Future[torch.Tensor] = work.get_future().then(
             lambda done: done.value()[0]
         )
         return result
 
-    @_internals.untraced
-    def end_step(self, *_: object) -> None:
+    def _why_not_staged(self, gradients: torch.Tensor) -> str | None:
+        if _internals.may_have_joined(self._model):
+            return "under join() a rank that has finished takes no steps"
+        return "sparse gradients have no fixed size" if gradients.is_sparse else None
+
+    def _stage(self, pool: Pool, bucket: dist.GradBucket) -> dist.Work:
+        if bucket.index() in self._buckets:
+            self.end_step()
+        gradients = bucket.buffer()
+        pool._served.add(self._group, Collective("all-reduce", "SUM", gradients.dtype))
+        staged = pool.empty(gradients.shape, dtype=gradients.dtype)
+        work = self._average(gradients, borrow(staged))
+        self._buckets[bucket.index()] = InFlight(work, staged, pool)
+        by_hand = getattr(self._model, "require_manual_backward_finalization", False)
+        if bucket.is_last() and not by_hand:
+            _internals.at_end_of_backward(self.end_step)
+        return work
+
+    def _average(self, gradients: torch.Tensor, operand: torch.Tensor) -> dist.Work:
+        """With stock DDP's arithmetic: dividing and multiplying can differ in one bit."""
+        ranks = self._group.size()
+        if _internals.averages_over_active_ranks(self._model):
+            active = torch.tensor([int(_internals.in_backward())], device=gradients.device)
+            dist.all_reduce(active, group=self._group)
+            ranks = int(active)
+        if gradients.is_sparse:
+            operand.div_(ranks)
+        elif getattr(self._model, "batched_grad_copy", False):
+            torch.div(gradients, ranks, out=operand)
+        else:
+            torch.mul(gradients, 1 / ranks, out=operand)
+        work: dist.Work = dist.all_reduce(operand, group=self._group, async_op=True)
+        return work
+
+    def end_step(self) -> None:
         if self._buckets and self._pool is not None:
             self._buckets.clear()
             self._pool.mark_step()
@@ -68,13 +100,13 @@ def install_ddp(
     if given:
         pool._take_over(model.device)
         pool._served.add(model.process_group)
-    staging = _Staging(pool, model.process_group)
+    staging = _Staging(pool, model)
     try:
-        model.register_comm_hook(staging, _hook)
+        _internals.hook_reducer(model, staging, _hook)
     except RuntimeError as error:
         if not given:
             pool.close()
         raise commpool.InvalidArgument(f"cannot hook the DDP model: {error}") from None
     pool._end_step = staging.end_step
-    pool._undo += [staging.stop, model.register_forward_pre_hook(staging.end_step).remove]
+    pool._undo.append(staging.stop)
     return pool

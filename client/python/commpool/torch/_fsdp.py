@@ -125,6 +125,10 @@ def _called(model: nn.Module) -> list[nn.Module]:
     return [model]
 
 
+def _is_trained(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
 def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
     """The ranks that must agree: the widest shard group if it holds the others, or else all."""
     groups = dict.fromkeys(unit.process_group for unit in units)
@@ -176,12 +180,15 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
             pool._served.leave_out(unit.replicas, "all-reduce", "gradients are not in the pool")
 
     def mark_step() -> None:
-        journal.mark_step()
-        pool.mark_step()
+        # The requests are all that the ranks are sure to share. A pass that made none ran no
+        # collective, and other ranks may run more such passes or fewer.
+        if pool._has_new_requests():
+            journal.mark_step()
+            pool.mark_step()
 
     @_internals.untraced
     def after_forward(*_: object) -> None:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and _is_trained(model)):
             mark_step()
 
     for module in _called(model):

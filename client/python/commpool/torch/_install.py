@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import commpool
+from commpool.torch import _internals
 from commpool.torch._ddp import install_ddp
 from commpool.torch._fsdp import install_fsdp
 from commpool.torch._pool import Pool
@@ -22,6 +23,6 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
     """
     if pool is not None and options:
         raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")
-    if isinstance(model, DistributedDataParallel):
-        return install_ddp(model, pool, options)
+    if isinstance(inner := _internals.uncompiled(model), DistributedDataParallel):
+        return install_ddp(inner, pool, options)
     return install_fsdp(model, pool, options)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import importlib
 import sys
 import threading
@@ -90,11 +91,36 @@ def timeout_of(backend: Any) -> timedelta:
     return cast(timedelta, backend.options._timeout)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` last in the backward pass that is running, if one is."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    if torch._C._current_graph_task_id() != -1:
+    if in_backward():
         queue(lambda: queue(callback))  # Behind those that are queued later in the pass.
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, or `model` itself."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+def hook_reducer(ddp: Any, state: object, hook: Callable[..., Any]) -> None:
+    """Register a comm hook that stays out of the model's pickles and copies."""
+    ddp.register_comm_hook(state, hook)
+    ddp._comm_hooks.pop()
+
+
+def may_have_joined(ddp: Any) -> bool:
+    """Whether the model has been given to a join context. DDP never takes that back."""
+    return bool(ddp._join_config.enable)
+
+
+def averages_over_active_ranks(ddp: Any) -> bool:
+    return may_have_joined(ddp) and not ddp._divide_by_initial_world_size
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
@@ -209,12 +235,12 @@ def after_backward(model: nn.Module, callback: Callable[[], None]) -> Callable[[
     """
     states = _states(model)
 
-    def in_backward(context: Any) -> bool:
+    def is_in_pass(context: Any) -> bool:
         by_hand = getattr(context, "manual_backward_finalization_active", False)
         return bool(context.post_backward_final_callback_queued or by_hand)
 
     def finish(state: Any) -> None:
-        if not any(in_backward(other._state_ctx) for other in states):
+        if not any(is_in_pass(other._state_ctx) for other in states):
             callback()
 
     def finish_if_last(state: Any) -> None:
@@ -340,6 +366,17 @@ def fake_tensors() -> FakeTensorMode:
     """A mode in which tensors have shapes but no data."""
     mode: FakeTensorMode = FakeTensorMode(allow_non_fake_inputs=True)
     return mode
+
+
+def purge_caches(mode: FakeTensorMode) -> None:
+    """Empty each `functools` cache that holds a tensor of the mode, as a model's helpers may."""
+
+    def is_fake(tensor: torch.Tensor) -> bool:
+        return getattr(tensor, "fake_mode", None) is mode
+
+    for cache in [each for each in gc.get_objects() if type(each) is functools._lru_cache_wrapper]:
+        if any(map(is_fake, tensors_in(gc.get_referents(cache)))):
+            cache.cache_clear()
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

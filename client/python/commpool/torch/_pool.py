@@ -67,6 +67,11 @@ class Pool:
     ) -> None:
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
+        if process_group is not None and "fake" in dist.get_backend_config(process_group):
+            raise commpool.Unsupported(
+                "the ranks of torch's fake backend do not exist, so no pool can meet them: leave "
+                "commpool out of a dry run, and ask commpool.torch.estimate for its memory"
+            )
         self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
         self._session = commpool.connect(dir)
@@ -94,6 +99,7 @@ class Pool:
         self._current_stream = _internals.current_stream_getter(self.device) if on_gpu else None
         if on_gpu:
             _native.set_full_device_handler(_empty_cache)
+        self._acquires_seen = 0
         self._undo: list[Callable[[], None]] = []
         self._process_group = process_group if exchange else None  # The one whose store it uses.
         self._place = rank, size
@@ -178,6 +184,11 @@ class Pool:
         self._add_communicators(create=False)
         with self._as_torch_would():
             self._group.mark_step()
+
+    def _has_new_requests(self) -> bool:
+        """Whether a tensor has been made since this was last asked."""
+        before, self._acquires_seen = self._acquires_seen, self._handle.stats()["acquires"]
+        return self._acquires_seen != before
 
     def trim(self) -> None:
         """Give back every slab that has no live tensor, and forget the plan. Collective."""

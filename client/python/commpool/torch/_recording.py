@@ -79,8 +79,10 @@ def rehearse(
     `shard` is None if the model is sharded already. With `mark_passes`, steps end where `install`
     would end them, and not after each call of `step`. See `estimate` for the other arguments.
     """
-    with _stage(world_size):
+    with _stage(world_size), contextlib.ExitStack() as afterwards:
         fake = _internals.fake_tensors()
+        if inputs is not None:  # Only then does the model's own code run.
+            afterwards.callback(_internals.purge_caches, fake)
         with fake:
             twins = _internals.make_twin(model, keep_hooks=inputs is not None)
             args, kwargs = _internals.fake_like(_arguments(inputs))

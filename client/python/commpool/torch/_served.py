@@ -99,7 +99,6 @@ class Served:
             elif not _backends.shows_communicator(group, self._device):
                 yield f"{name}: no: its backend shows no NCCL communicator: use the backend 'nccl'"
             elif (registration := self.registration(slabs, group)).mode != Mode.NOT_YET:
-                for collective in collectives if hooked else USUAL:
+                for collective in collectives if hooked or self._left_out else USUAL:
                     yield f"{name} {collective}: {explain(collective, registration)}"
-        if self._added:
-            yield from self._left_out
+        yield from self._left_out
