@@ -32,6 +32,7 @@ target_compile_options(commpool_placement PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1
 add_library(commpool_session OBJECT
   src/calls.cc
   src/channel.cc
+  src/exec_lock.cc
   src/holds.cc
   src/link.cc
   src/process.cc

@@ -12,4 +12,9 @@ std::filesystem::path DefaultDir();
 std::filesystem::path ControlSocketPath(const std::filesystem::path& dir);
 std::filesystem::path ClientSocketPath(const std::filesystem::path& dir);
 
+// The file beside the client socket on which each session holds a lock. See Hello.exec_lock.
+inline std::filesystem::path ExecLocksPath(const std::filesystem::path& client_socket) {
+  return client_socket.parent_path() / "exec.lock";
+}
+
 }  // namespace commpool

@@ -45,6 +45,7 @@ add_library(commpool_engine STATIC
   runtime_dir.cc
   service_manager.cc
   session/connection.cc
+  session/exec_locks.cc
   session/outgoing.cc
   session/peer.cc
   session/roster.cc

@@ -79,6 +79,11 @@ void Engine::StartTicking(Duration lease_ttl) {
   clock_.SetLongestStep(kTicksInLongestStep * TickFor(lease_ttl));
 }
 
+void Engine::RewriteRecord() {
+  record_.Reopen();
+  unrecorded_ = record_.Update({}, ledger_, slabs_);
+}
+
 void Engine::Configure(const LedgerOptions& options) {
   StartTicking(options.lease_ttl);
   Apply([&](Ledger& ledger) { ledger.Configure(options); });

@@ -75,6 +75,9 @@ class Engine {
     return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
   }
 
+  // Writes the record again, after its file has been removed.
+  void RewriteRecord();
+
   // As Ledger::Configure.
   void Configure(const LedgerOptions& options);
 

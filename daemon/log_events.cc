@@ -17,7 +17,8 @@ LogEntry Describe(const Event& event, const std::string& pool) {
                                    "an operator revoked it",
                                    "its holder died",
                                    "its group's other ranks are gone",
-                                   "its slab was lost in the restart"};
+                                   "its slab was lost in the restart",
+                                   "a slab has taken some of its room"};
   const Lease& lease = event.lease;
   const char* kind = kKindNames.at(IndexOf(lease.kind));
   const char* state = kStateNames.at(IndexOf(lease.state));

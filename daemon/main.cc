@@ -22,6 +22,7 @@ namespace commpool::daemon {
 namespace {
 
 constexpr unsigned kExitSeconds = 5;
+constexpr std::chrono::milliseconds kDirectoryCheckPeriod(100);
 
 // REQUIRES: no other thread exists yet, so that all inherit the mask.
 Fd CatchSignals() {
@@ -57,14 +58,27 @@ void Complain(const std::exception& error) {
   std::cerr << "commpoold: " << Printable(error.what()) << "\n";
 }
 
-void RunUntilStopped(EventLoop& loop, const Fd& signals, Reloader& reloader) {
+// Runs the loop until a signal says to stop, and calls `repair` whenever files have gone from the
+// directory. That is off the loop, since it runs the loop itself while gRPC shuts down.
+void RunUntilStopped(EventLoop& loop, const Fd& signals, Reloader& reloader, const RuntimeDir& dir,
+                     const Task& repair) {
   try {
-    const Watch watch(loop, signals.get(), [&] {
-      signalfd_siginfo signal{};
-      CheckErrno(::read(signals.get(), &signal, sizeof signal), "cannot read a signal");
-      signal.ssi_signo == SIGHUP ? reloader.Reload() : loop.Stop();
-    });
-    loop.Run();
+    for (bool stopped = false;; repair()) {
+      const Watch watch(loop, signals.get(), [&] {
+        signalfd_siginfo signal{};
+        CheckErrno(::read(signals.get(), &signal, sizeof signal), "cannot read a signal");
+        if (signal.ssi_signo == SIGHUP) return reloader.Reload();
+        stopped = true;
+        loop.Stop();
+      });
+      // It waits for a second sighting, so that whoever is removing the files can finish.
+      const Ticker check(loop, kDirectoryCheckPeriod, [&, was_whole = true]() mutable {
+        if (const bool whole = dir.IsWhole(); !std::exchange(was_whole, whole) && !whole)
+          loop.Stop();
+      });
+      loop.Run();
+      if (stopped) return;
+    }
   } catch (const std::exception& error) {
     // Unwinding would hang: gRPC waits for its open calls, and only the loop can end them.
     Complain(error);
@@ -77,13 +91,13 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   const Fd signals = CatchSignals();
   const Logging logging(config.log_level);
   const int fds = RaiseFileLimit();
-  const RuntimeDir dir(config.dir);
+  RuntimeDir dir(config.dir);
 
   Devices devices = FindDevices(config);
   const LedgerOptions options = OptionsFor(config, devices, fds);
   EventLoop loop;
   Engine engine(loop, options, std::move(devices), dir.record(), std::move(fd_store));
-  Roster roster(loop, engine);
+  Roster roster(loop, engine, ExecLocks(dir.exec_locks()));
   if (const std::size_t leases = engine.ledger().leases().size()) {
     Log(Level::kInfo, "leases taken over from the last daemon: ", leases);
   }
@@ -92,9 +106,9 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   if (!config.metrics_listen.empty()) {
     metrics.emplace(loop, engine, reloader.health(), config.metrics_listen);
   }
-  ControlServer control(loop, engine, dir.control_socket());
+  std::optional<ControlServer> control(std::in_place, loop, engine, dir.control_socket());
   // Last, so that whoever sees client.sock can use both sockets.
-  const SessionServer sessions(loop, engine, roster, dir.ListenForClients());
+  SessionServer sessions(loop, engine, roster, dir.ListenForClients());
 
   Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", config.dir);
   if (const Fd ready(flags.ready_fd); ready) {
@@ -106,14 +120,24 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   if (const auto period = WatchdogPeriod()) {
     watchdog.emplace(loop, *period, [] { Notify("WATCHDOG=1"); });
   }
-  RunUntilStopped(loop, signals, reloader);
+  // If another daemon has taken the directory meanwhile, this one exits, and its clients go there.
+  RunUntilStopped(loop, signals, reloader, dir, [&] {
+    Log(Level::kWarning, "files have been removed from ", config.dir, ": making them again");
+    dir.Repair();
+    engine.RewriteRecord();
+    control->Shutdown();
+    control.emplace(loop, engine, dir.control_socket());
+    sessions.Replace(dir.ListenForClients());
+  });
   Notify("STOPPING=1");
+  // gRPC would remove the control socket, which may by now be another daemon's.
+  if (!dir.HasLock()) std::_Exit(0);
   // A thread may be stuck in the driver, or writing to a log that nobody reads. The record is
   // already up to date.
   std::signal(SIGALRM, [](int) { ::_exit(0); });
   ::alarm(kExitSeconds);
   Log(Level::kInfo, "stopping; leases still held: ", engine.ledger().leases().size());
-  control.Shutdown();
+  control->Shutdown();
 }
 
 int Main(int argc, char** argv) {

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "common/packet_socket.h"
@@ -60,15 +61,41 @@ void RemoveStaleSocket(const fs::path& path) {
 
 RuntimeDir::RuntimeDir(const fs::path& dir)
     : client_socket_(ClientSocketPath(dir)), control_socket_(ControlSocketPath(dir)) {
-  MakeDirectory(client_socket_.parent_path());
-  lock_ = Lock(dir);
+  Repair();
   RemoveStaleSocket(client_socket_);
   RemoveStaleSocket(control_socket_);
 }
 
 RuntimeDir::~RuntimeDir() {
+  if (!HasLock()) return;  // They may be another daemon's.
   ::unlink(client_socket_.c_str());
   ::unlink(control_socket_.c_str());
+}
+
+bool RuntimeDir::HasLock() const {
+  struct stat held{};
+  struct stat named{};
+  if (!lock_) return false;
+  // Only a definite answer counts as a loss.
+  if (::fstat(lock_.get(), &held) != 0) return true;
+  if (::lstat((dir() / "lock").c_str(), &named) != 0) return errno != ENOENT && errno != ENOTDIR;
+  return held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+}
+
+bool RuntimeDir::IsWhole() const {
+  const auto is_gone = [](const fs::path& path) {
+    return ::access(path.c_str(), F_OK) != 0 && errno == ENOENT;
+  };
+  const fs::path needed[] = {client_socket_, control_socket_, record(), exec_locks()};
+  return HasLock() && std::ranges::none_of(needed, is_gone);
+}
+
+void RuntimeDir::Repair() {
+  MakeDirectory(client_socket_.parent_path());
+  if (!HasLock()) lock_ = Lock(dir());
+  const Fd file(CheckErrno(::open(exec_locks().c_str(), O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0444),
+                           "cannot create ", exec_locks()));
+  CheckErrno(::fchmod(file.get(), 0444), "cannot set the mode of ", exec_locks());
 }
 
 Fd RuntimeDir::ListenForClients() const {

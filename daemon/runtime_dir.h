@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "common/paths.h"
 #include "common/posix.h"
 
 namespace commpool::daemon {
@@ -18,13 +19,26 @@ class RuntimeDir {
 
   const std::filesystem::path& control_socket() const { return control_socket_; }
 
-  // It outlasts the daemon.
-  std::filesystem::path record() const { return control_socket_.parent_path() / "record"; }
+  // Both outlast the daemon.
+  std::filesystem::path record() const { return dir() / "record"; }
+  std::filesystem::path exec_locks() const { return ExecLocksPath(client_socket_); }
+
+  // False once the lock file has been removed, after which another daemon can start here.
+  bool HasLock() const;
+
+  // Whether the lock and every file that a running daemon needs are still there.
+  bool IsWhole() const;
+
+  // Makes the directory and takes its lock again, if they have gone. Throws as the constructor
+  // does. The caller makes the sockets and the record again.
+  void Repair();
 
   // Creates the session socket, open to every user. It is already listening when its name appears.
   Fd ListenForClients() const;
 
  private:
+  std::filesystem::path dir() const { return control_socket_.parent_path(); }
+
   std::filesystem::path client_socket_;
   std::filesystem::path control_socket_;
   Fd lock_;

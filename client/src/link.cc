@@ -5,6 +5,7 @@
 #include "client/src/calls.h"
 #include "client/src/messages.h"
 #include "common/packet_socket.h"
+#include "common/paths.h"
 
 namespace commpool::client {
 namespace {
@@ -43,7 +44,10 @@ class Link::Use {
 };
 
 Link::Link(std::filesystem::path socket)
-    : socket_(std::move(socket)), channel_(std::make_shared<Channel>(socket_)), ready_(true) {
+    : socket_(std::move(socket)),
+      exec_lock_(ExecLocksPath(socket_)),
+      channel_(std::make_shared<Channel>(socket_)),
+      ready_(true) {
   Greet(*channel_);
 }
 
@@ -156,6 +160,7 @@ void Link::Greet(Channel& channel) {
   Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
   hello.protocol_version = kProtocolVersion;
   hello.session_token = token_;
+  hello.exec_lock = exec_lock_.offset();
   COMMPOOL_REQUEST(HELLO, hello, hello);
   const Reply reply = channel.Call(request, {.silence = kGreetingLimit});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);

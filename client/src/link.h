@@ -10,6 +10,7 @@
 #include <string>
 
 #include "client/src/channel.h"
+#include "client/src/exec_lock.h"
 #include "client/src/holds.h"
 
 namespace commpool::client {
@@ -70,6 +71,7 @@ class Link {
   static bool SayGoodbye(Channel& channel);
 
   const std::filesystem::path socket_;
+  const ExecLock exec_lock_;
   Holds holds_;
 
   mutable std::mutex mutex_;

@@ -41,8 +41,8 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   }
   const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
   // A request that can never be met must not take the step off its plan.
-  if (departs && following_ && !IsBound(*plan_slab_) && span <= slabs_.pool().limit &&
-      !slabs_.frozen()) {
+  if (departs && following_ && !IsBound(*plan_slab_) && !slabs_.frozen() &&
+      slabs_.IsWithinLimit(span)) {
     LendPlanSlab();
   }
 

@@ -53,6 +53,14 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
+bool Slabs::IsWithinLimit(Bytes size) {
+  if (size > limit_ && source_.session && source_.session->reachable()) {
+    ++daemon_calls_;
+    limit_ = source_.session->OpenPool(source_.pool.name).limit;
+  }
+  return size <= limit_;
+}
+
 void Slabs::ClaimRoom(Room use, Bytes size, Party party, Seconds timeout) {
   if (size == 0 && party.size == 1) return;
   ++daemon_calls_;

@@ -91,10 +91,13 @@ class Slabs {
   unsigned revocations() const { return source_.session ? source_.session->revocations() : 0; }
   bool IsRevoked(const Slab& slab) const;
 
+  // Whether the pool's limit allows a slab of `size`. Before it says no it asks the daemon, since
+  // an operator may have raised the limit.
+  bool IsWithinLimit(Bytes size);
+
   // False if a lease of `size` is sure to fail, so that no slab should be traded for it.
-  bool MightLease(Bytes size) const {
-    return !frozen_ && size <= source_.pool.limit &&
-           (!source_.session || source_.session->reachable());
+  bool MightLease(Bytes size) {
+    return !frozen_ && (!source_.session || source_.session->reachable()) && IsWithinLimit(size);
   }
 
   Slab& at(SlabId id) { return slabs_.at(id); }
@@ -123,6 +126,7 @@ class Slabs {
   void Return(std::span<const SlabReturn> slabs);
 
   const Source source_;
+  Bytes limit_ = source_.pool.limit;  // As last heard.
   std::map<SlabId, Slab> slabs_;
   std::uint64_t last_id_ = 0;
   std::optional<LeaseId> room_;

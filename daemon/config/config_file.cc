@@ -1,8 +1,13 @@
 // From the TOML file and the flags to a Config.
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <csignal>
 #include <sstream>
 
 #include "common/paths.h"
@@ -64,8 +69,40 @@ std::string Advise(const std::string& text, const toml::parse_error& error) {
   return Cat("A value with a unit or a word goes in quotes: ", Quoted(value), ".");
 }
 
+// The parser recurses once for each dot in a key, with no limit, and takes some invalid text for
+// impossible. So a child process tries the text first, and a crash or a hang ends only the child.
+bool ParserSurvives(const std::string& text) {
+  constexpr unsigned kMostSeconds = 30;
+  std::array<int, 2> ends{};
+  CheckErrno(::pipe2(ends.data(), O_CLOEXEC), "cannot make a pipe");
+  const Fd reader(ends[0]);
+  Fd writer(ends[1]);
+  const pid_t child = CheckErrno(::fork(), "cannot start a process");
+  if (child == 0) {
+    ::dup2(writer.get(), STDOUT_FILENO);
+    ::close_range(STDERR_FILENO, ~0U, 0);
+    ::prctl(PR_SET_DUMPABLE, 0);
+    std::signal(SIGALRM, SIG_DFL);
+    ::alarm(kMostSeconds);
+    try {
+      std::ignore = toml::parse(text);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the parent will report it.
+    }
+    ::_exit(::write(STDOUT_FILENO, "\n", 1) == 1 ? 0 : 1);
+  }
+  writer = Fd();
+  char done = 0;
+  const bool survived = TEMP_FAILURE_RETRY(::read(reader.get(), &done, 1)) == 1;
+  ::waitpid(child, nullptr, 0);
+  return survived;
+}
+
 toml::table Parse(const fs::path& path) {
   const std::string text = ReadText(path);
+  if (!ParserSurvives(text)) {
+    throw Failure(Code::kInvalidArgument, path.native(),
+                  ": this cannot be read as TOML. Look for a key with very many dots.");
+  }
   try {
     return toml::parse(text, path.native());
   } catch (const toml::parse_error& error) {

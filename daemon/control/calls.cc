@@ -94,10 +94,9 @@ void RevokeLease(Engine& engine, const v1::RevokeLeaseRequest& request, v1::Leas
 OperatorRequest FromProto(const Ledger& ledger, const v1::AcquireLeaseRequest& request,
                           const std::string& default_tenant) {
   CheckLabel("name", request.name());
-  CheckLabel("tenant", request.tenant());
   return {.pool = ledger.FindPool(request.pool()),
           .size = request.size_bytes(),
-          .tenant = request.tenant().empty() ? default_tenant : request.tenant(),
+          .tenant = request.tenant().empty() ? default_tenant : ParseTenant(request.tenant()),
           .name = request.name(),
           .ttl = request.has_ttl() ? TtlFromProto(request.ttl()) : ledger.lease_ttl()};
 }
@@ -106,7 +105,7 @@ void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& res
   engine.Apply([&](Ledger& ledger) {
     ledger.SetQuota(ledger.FindPool(request.pool()), request.tenant(), request.limit_bytes());
   });
-  response = QuotaToProto(engine.ledger(), {request.pool(), request.tenant()});
+  response = QuotaToProto(engine.ledger(), Rules::KeyOf(request.pool(), request.tenant()));
 }
 
 void DeleteQuota(Engine& engine, const v1::DeleteQuotaRequest& request,

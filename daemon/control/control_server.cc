@@ -173,15 +173,20 @@ class AllocatorService final : public v1::Allocator::CallbackService {
 
   Reactor* AcquireLease(Context* context, const v1::AcquireLeaseRequest* request,
                         v1::Lease* response) override {
-    return OnLoop(context, [this, request, response](Reactor* reactor) {
-      const auto on_answer = [this, response, reactor](Engine::Answer answer) {
+    return OnLoop(context, [this, context, request, response](Reactor* reactor) {
+      const auto on_answer = [this, context, response, reactor](Engine::Answer answer) {
         if (const auto* failure = std::get_if<const Failure*>(&answer)) {
-          reactor->Finish(ToStatus(**failure));
-          return;
+          return reactor->Finish(ToStatus(**failure));
         }
-        *response = ToProto(engine_.ledger(), *std::get<const Lease*>(answer));
+        const Lease& lease = *std::get<const Lease*>(answer);
+        if (HasGivenUp(*context)) {
+          loop_.Post([this, id = lease.id] { TakeBack(id); });
+          return reactor->Finish(grpc::Status::CANCELLED);
+        }
+        *response = ToProto(engine_.ledger(), lease);
         reactor->Finish(grpc::Status::OK);
       };
+      if (HasGivenUp(*context)) return reactor->Finish(grpc::Status::CANCELLED);
       engine_.Request(FromProto(engine_.ledger(), *request, own_tenant_), on_answer);
     });
   }
@@ -195,12 +200,25 @@ class AllocatorService final : public v1::Allocator::CallbackService {
           throw Failure(Code::kOutOfMemory, "the daemon is at its limit of ", most,
                         " watchers. End one, or raise limits.watchers.");
         }
-        stream->Open(PoolFilter(engine_.ledger(), request->pool()), request->tenant());
+        stream->Open(PoolFilter(engine_.ledger(), request->pool()),
+                     TenantFilter(request->tenant()));
       } catch (const Failure& failure) {
         stream->End(ToStatus(failure));
       }
     });
     return stream;
+  }
+
+  static bool HasGivenUp(const Context& context) {
+    return context.IsCancelled() || context.deadline() <= std::chrono::system_clock::now();
+  }
+
+  // Its caller never learned the id, so nobody else would release it.
+  void TakeBack(LeaseId id) {
+    engine_.Apply([id](Ledger& ledger) {
+      const auto lease = ledger.leases().find(id);
+      if (lease != ledger.leases().end() && lease->second.held_by_ttl()) ledger.Release(id);
+    });
   }
 
   // Runs `start` on the loop. It either throws or sees to it that the call is finished.
@@ -287,6 +305,8 @@ class ControlServer::Impl {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
     builder.AddListeningPort(GrpcAddress(socket), grpc::InsecureServerCredentials());
+    // By default gRPC hangs up on a client that pings more often than once in five minutes.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.RegisterService(&allocator_);
     builder.RegisterCallbackGenericService(&reflection_);
     // gRPC binds the socket itself, and a chmod afterwards would leave a moment to connect in.

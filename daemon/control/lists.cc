@@ -88,8 +88,9 @@ bool Matches(int filter, Enum value) {
 // The filters that leases, waiters and groups have in common.
 template <typename Request>
 auto FilterOf(const Ledger& ledger, const Request& request) {
-  return [&request, pool = PoolFilter(ledger, request.pool())](const Lease& lease) {
-    return lease.pool == pool.value_or(lease.pool) && Matches(request.tenant(), lease.tenant) &&
+  return [&request, pool = PoolFilter(ledger, request.pool()),
+          tenant = TenantFilter(request.tenant())](const Lease& lease) {
+    return lease.pool == pool.value_or(lease.pool) && Matches(tenant, lease.tenant) &&
            Matches(request.job(), lease.group.job);
   };
 }
@@ -185,7 +186,8 @@ void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
     // A quota outlasts a restart at which its GPU is missing.
     const bool exists = std::ranges::any_of(
         ledger.pools(), [&pool](const Pool& each) { return each.spec().name == pool; });
-    if (!exists || !Matches(request.pool(), pool) || !Matches(request.tenant(), key.second)) {
+    if (!exists || !Matches(request.pool(), pool) ||
+        !Matches(TenantFilter(request.tenant()), key.second)) {
       continue;
     }
     if (!page.Offer(Cat(pool, " ", key.second), QuotaToProto(ledger, key))) return;
@@ -200,7 +202,9 @@ void ListShares(Engine& engine, const v1::ListSharesRequest& request,
   shares.insert(ledger.policy().configured.shares.begin(), ledger.policy().configured.shares.end());
   for (const Rules::Share& share : shares) {
     const auto& [one, other] = share;
-    if (!Matches(request.tenant(), one) && !Matches(request.tenant(), other)) continue;
+    if (!Matches(TenantFilter(request.tenant()), one) &&
+        !Matches(TenantFilter(request.tenant()), other))
+      continue;
     if (!page.Offer(Cat(one, " ", other), ShareToProto(ledger, share))) return;
   }
 }

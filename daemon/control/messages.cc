@@ -13,7 +13,7 @@ using google::protobuf::util::TimeUtil;
 
 static_assert(Number(Kind::kManual) == v1::LeaseKind_MAX);
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
-static_assert(Number(Cause::kLost) == v1::EventCause_MAX);
+static_assert(Number(Cause::kShrunk) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
 static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
 static_assert(Number(PoolState::kClosed) == v1::PoolState_MAX);

@@ -46,6 +46,7 @@ enum class Cause {
   kHolderDied,
   kDrained,
   kLost,
+  kShrunk,
 };
 
 struct GroupLabel {
@@ -56,12 +57,19 @@ struct GroupLabel {
   std::uint32_t size = 0;
 };
 
+// A byte of a file that a process keeps locked until its address space goes. All 0 if it has none.
+struct ExecLock {
+  std::uint64_t inode = 0;
+  std::uint64_t offset = 0;
+};
+
 // The process behind a session.
 struct Process {
   int pid = 0;  // 0 if it cannot be seen from here.
   std::string tenant;
   std::uint64_t start_time = 0;  // Tells it from a later process with its pid. 0 if unknown.
   std::uint64_t token = 0;       // Names its session across restarts.
+  ExecLock exec_lock;
 };
 
 struct Holder {
@@ -95,6 +103,7 @@ struct Lease {
   Registration registration = Registration::kNone;
   std::vector<std::string> communicators;
   Duration ttl{};
+  bool from_holder = false;  // When it was asked for, its process held something in the pool.
 
   std::string name;
   bool linked = false;     // The name is taken.
@@ -115,7 +124,7 @@ struct FreeSlab {
   SlabId slab;
 };
 
-// A lease has changed its state. With Cause::kGranted, this answers its request.
+// A lease has changed its state or its size. With Cause::kGranted, this answers its request.
 struct Event {
   Cause cause;
   Lease lease;

@@ -61,9 +61,11 @@ SessionId Ledger::AddSession(Process process) {
   return id;
 }
 
-void Ledger::Heard(SessionId id) {
-  SetExpired(sessions_.at(id), false, Cause::kResumed);
-  session_deadlines_.Set(id, now_ + lease_ttl_);
+void Ledger::Heard(SessionId id, bool told) {
+  Session& session = sessions_.at(id);
+  if (told) session.told_ttl = lease_ttl_;
+  SetExpired(session, false, Cause::kResumed);
+  session_deadlines_.Set(id, now_ + std::max(lease_ttl_, session.told_ttl));
 }
 
 bool Ledger::Disconnect(SessionId id) {
@@ -139,7 +141,7 @@ void Ledger::Abandon(SessionId session, LeaseId id) {
                   " is not registered: release it");
   }
   if (lease.state == LeaseState::kDraining) return;
-  CountAsInUse(lease, sessions_.at(session), -1);
+  CountAsInUse(lease, session, -1);
   sessions_.at(session).revoked.erase(id);
   PoolOf(lease).Drain(lease);
   effects_.emplace_back(Event{Cause::kReleased, lease});
@@ -216,9 +218,8 @@ std::optional<Duration> Ledger::TtlRemaining(const Lease& lease) const {
   return deadline ? std::optional(*deadline - now_) : std::nullopt;
 }
 
-Ledger::ProcessKey Ledger::ProcessOf(const Lease& lease, Kind kind) {
-  const auto [session, pid] = *lease.holder;
-  return {pid != 0 ? pid : -static_cast<std::int64_t>(session), lease.pool, kind};
+Ledger::ProcessKey Ledger::ProcessOf(const Holder& holder) {
+  return holder.pid != 0 ? holder.pid : -static_cast<std::int64_t>(holder.session);
 }
 
 std::vector<Lease*> Ledger::InOrder(const Session& session) {
@@ -305,17 +306,21 @@ void Ledger::Index(Lease& lease, SessionId session_id, int sign) {
     session.leases.erase(lease.id);
     session.revoked.erase(lease.id);
   }
-  if (!lease.named()) {
-    if (lease.state != LeaseState::kDraining) CountAsInUse(lease, session, sign);
-  } else if (!lease.holder || lease.holder->session != session_id) {
+  if (lease.state != LeaseState::kDraining) CountAsInUse(lease, session_id, sign);
+  if (lease.named() && (!lease.holder || lease.holder->session != session_id)) {
     sign > 0 ? tenants_.Add(session.process.tenant, Tenants::kOpened)
              : tenants_.Remove(session.process.tenant, Tenants::kOpened);
   }
 }
 
-// What a process has in use decides whether it may wait, and whether it may pass those who do.
-void Ledger::CountAsInUse(const Lease& lease, Session& session, int sign) {
-  Count(leases_by_process_, ProcessOf(lease, lease.kind), sign);
+// What a process has in use decides whether it may wait, whether it may pass those who do, and
+// whether a cordoned pool serves it.
+void Ledger::CountAsInUse(const Lease& lease, SessionId session_id, int sign) {
+  Session& session = sessions_.at(session_id);
+  const ProcessKey process = ProcessOf({session_id, session.process.pid});
+  Count(holds_by_process_, std::pair(process, lease.pool), sign);
+  if (lease.named()) return;
+  Count(leases_by_process_, std::tuple(process, lease.pool, lease.kind), sign);
   const bool of_group = lease.kind == Kind::kGroup || lease.group.id != 0;
   if (of_group) Count(session.leases_by_rank, RankOf(lease), sign);
 }

@@ -107,6 +107,7 @@ class Ledger {
     // By pool, group id and rank. Never zero.
     std::map<std::tuple<PoolId, std::uint64_t, std::uint32_t>, int> leases_by_rank;
     GroupUses uses;
+    Duration told_ttl{};
   };
 
   explicit Ledger(const LedgerOptions& options);
@@ -121,8 +122,9 @@ class Ledger {
 
   // Throws if the tenant is at a limit.
   SessionId OpenSession(Process process);
-  // The process has spoken. Renews its leases, and brings back those that had expired.
-  void Heard(SessionId id);
+  // The process has spoken. Renews its leases, and brings back those that had expired. It paces its
+  // heartbeats by the last TTL that it was told, so a shorter one applies only once it is `told`.
+  void Heard(SessionId id, bool told = true);
   void NoteUses(SessionId id, GroupUses uses) { sessions_.at(id).uses = std::move(uses); }
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
@@ -169,7 +171,7 @@ class Ledger {
   // Nullopt removes one that this set.
   void SetQuota(PoolId pool, const std::string& tenant, std::optional<Bytes> quota);
   void SetShare(const std::string& one, const std::string& other, bool shared);
-  // PoolState::kClosed also revokes every lease.
+  // PoolState::kClosed also revokes every lease, and only PoolState::kOpen ends it.
   void SetState(PoolId pool, PoolState state);
 
   // The outcomes of CreateSlab and FreeSlab.
@@ -212,7 +214,7 @@ class Ledger {
  private:
   using NameKey = std::tuple<PoolId, std::string, std::string>;  // Pool, tenant, name.
   // A pid, or for want of one a negated session id.
-  using ProcessKey = std::tuple<std::int64_t, PoolId, Kind>;
+  using ProcessKey = std::int64_t;
 
   enum class Slab { kDestroy, kMayKeep };
 
@@ -228,7 +230,7 @@ class Ledger {
   static auto RankOf(const Lease& lease) {
     return std::tuple(lease.pool, lease.group.id, lease.group.rank);
   }
-  static ProcessKey ProcessOf(const Lease& lease, Kind kind);
+  static ProcessKey ProcessOf(const Holder& holder);
   Pool& PoolOf(const Lease& lease) { return pools_[Number(lease.pool)]; }
 
   // In ledger_requests.cc: from a request for room to its answer.
@@ -237,8 +239,8 @@ class Ledger {
   bool MayPass(const Lease& request) const;
   void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
   void Seek(Lease& request, const Terms& terms);
-  std::optional<Failure> Shut(PoolId pool, bool passes) const;
-  std::optional<Failure> Hopeless(const Queue::Requests& requests, bool passes) const;
+  std::optional<Failure> Shut(const Queue::Requests& requests) const;
+  std::optional<Failure> Hopeless(const Queue::Requests& requests) const;
   void RefuseIfHopeless(LeaseId id);
   std::string Explain(const Lease& request, Obstacle obstacle) const;
   void StartWaiting(const Lease& request, Duration timeout);
@@ -279,7 +281,7 @@ class Ledger {
   void Restate(Lease& lease, Cause cause);
   void AddHold(Lease& lease, SessionId session, std::uint32_t count = 1);
   void Index(Lease& lease, SessionId session, int sign);
-  void CountAsInUse(const Lease& lease, Session& session, int sign);
+  void CountAsInUse(const Lease& lease, SessionId session, int sign);
   void LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
   void End(Lease& lease, Slab slab, Cause cause);
 
@@ -294,7 +296,9 @@ class Ledger {
   Policy policy_;
   Tenants tenants_;
   std::unordered_map<SessionId, Session> sessions_;
-  std::map<ProcessKey, int> leases_by_process_;  // Never zero.
+  // Neither is ever zero, or counts what drains. The first leaves out named leases.
+  std::map<std::tuple<ProcessKey, PoolId, Kind>, int> leases_by_process_;
+  std::map<std::pair<ProcessKey, PoolId>, int> holds_by_process_;
   std::map<LeaseId, Lease> requests_;  // For room, and not yet answered. Others point into this.
   Queue queue_{pools_, policy_};
   std::map<LeaseId, Waiter> waiters_;

@@ -26,6 +26,7 @@ LeaseId Ledger::Request(SessionRequest request) {
   lease.group = std::move(request.group);
   lease.origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin;
   lease.ttl = request.kind == Kind::kBuffer ? request.ttl : lease_ttl_;
+  lease.from_holder = holds_by_process_.contains({ProcessOf(*lease.holder), lease.pool});
   session.requests.insert(id);
 
   Terms terms{.party = request.party,
@@ -36,8 +37,10 @@ LeaseId Ledger::Request(SessionRequest request) {
   const Bytes before = holdings.Of(lease.tenant);
   if (request.claim) {
     Lease& claim = leases_.at(*request.claim);
-    PoolOf(claim).Shrink(claim, std::min(claim.size, lease.size));
-    effects_.emplace_back(Amendment{claim.id});
+    if (const Bytes taken = std::min(claim.size, lease.size)) {
+      PoolOf(claim).Shrink(claim, taken);
+      effects_.emplace_back(Event{Cause::kShrunk, claim});
+    }
   }
   EndTraded(lease, request.trade);
   terms.paid = holdings.Of(lease.tenant) + lease.size <= before;
@@ -150,7 +153,7 @@ Lease& Ledger::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string ten
 // slabs, and one that holds either may hand something over. One claim never lets another pass.
 bool Ledger::MayPass(const Lease& request) const {
   const auto holds = [&](Kind kind) {
-    return leases_by_process_.contains(ProcessOf(request, kind));
+    return leases_by_process_.contains({ProcessOf(*request.holder), request.pool, kind});
   };
   if (request.named()) return holds(Kind::kClaim) || holds(Kind::kGroup);
   if (request.kind == Kind::kClaim && request.group.id == 0) return false;
@@ -180,7 +183,7 @@ void Ledger::Seek(Lease& request, const Terms& terms) {
   const Tenants::Use use = Tenants::UseOf(request);
   std::optional<Failure> refusal = tenants_.Refusal(request.tenant, use, /*counted=*/true);
   const bool alone = party.size <= 1;
-  if (!refusal && alone) refusal = paid ? Shut(request.pool, passes) : Hopeless({&request}, passes);
+  if (!refusal && alone) refusal = paid ? Shut({&request}) : Hopeless({&request});
   const bool fits =
       queue_.Fit(request.pool, request.tenant, {request.size, request.size}) == Obstacle::kNone;
   if (refusal) {
@@ -206,20 +209,26 @@ void Ledger::Seek(Lease& request, const Terms& terms) {
   Settle();
 }
 
-std::optional<Failure> Ledger::Shut(PoolId pool, bool passes) const {
-  const std::string& name = pools_[Number(pool)].spec().name;
-  const PoolState state = policy_.StateOf(name);
-  if (state == PoolState::kOpen || (state == PoolState::kCordoned && passes)) return std::nullopt;
-  return Failure(Code::kUnavailable, "an operator is draining ", name,
-                 ". `commpoolctl drain --undo` opens it again.");
+// A cordoned pool still serves those that hold something in it, so that they can finish.
+std::optional<Failure> Ledger::Shut(const Queue::Requests& requests) const {
+  for (const Lease* request : requests) {
+    const std::string& name = pool(request->pool).spec().name;
+    const PoolState state = policy_.StateOf(name);
+    if (state == PoolState::kOpen || (state == PoolState::kCordoned && request->from_holder)) {
+      continue;
+    }
+    return Failure(Code::kUnavailable, "an operator is draining ", name,
+                   ". `commpoolctl drain --undo` opens it again.");
+  }
+  return std::nullopt;
 }
 
 // Why no wait could bring these requests their room, if that is so.
-std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests, bool passes) const {
+std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests) const {
+  if (std::optional<Failure> shut = Shut(requests)) return shut;
   for (const auto& [place, need] : Queue::Needs(requests)) {
     const auto& [id, tenant] = place;
     const PoolSpec& spec = pool(id).spec();
-    if (std::optional<Failure> shut = Shut(id, passes)) return shut;
     const std::optional<Bytes> quota = policy_.QuotaOf(spec.name, tenant);
     if (need.of_pool <= spec.limit && need.of_tenant <= quota.value_or(need.of_tenant)) continue;
     const std::string that = requests.size() == 1
@@ -239,7 +248,7 @@ std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests, bool pa
 // REQUIRES: the request is in the queue.
 void Ledger::RefuseIfHopeless(LeaseId id) {
   if (queue_.Missing(id) > 0) return;
-  const std::optional<Failure> why = Hopeless(queue_.PartyOf(id), queue_.Passes(id));
+  const std::optional<Failure> why = Hopeless(queue_.PartyOf(id));
   if (!why) return;
   for (const Lease* request : queue_.Remove(id)) {
     Refuse(*request, Failure(why->code(), CannotLease(*request, PoolOf(*request)), why->what()));

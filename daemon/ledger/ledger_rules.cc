@@ -6,7 +6,9 @@ namespace commpool::daemon {
 
 void Ledger::Configure(const LedgerOptions& options) {
   lease_ttl_ = options.lease_ttl;
-  warm_for_ = options.warm_for;
+  if (std::exchange(warm_for_, options.warm_for) > options.warm_for) {
+    for (Pool& pool : pools_) pool.FreeWarmSlabs();
+  }
   tenants_.limits = options.limits;
   policy_.configured = options.rules;
   for (std::size_t i = 0; i < pools_.size(); ++i) pools_[i].SetLimit(options.pools.at(i).limit);
@@ -47,7 +49,7 @@ void Ledger::SetState(PoolId pool_id, PoolState state) {
     policy_.live.states.erase(drained.spec().name);
     return ApplyRules();
   }
-  policy_.live.states[drained.spec().name] = state;
+  policy_.live.states[drained.spec().name] = std::max(state, policy_.StateOf(drained.spec().name));
   drained.FreeWarmSlabs();
   ApplyRules();
   if (state != PoolState::kClosed) return;
@@ -58,7 +60,7 @@ void Ledger::SetState(PoolId pool_id, PoolState state) {
     if (request.pool == pool_id && !queue_.Contains(id)) ids.push_back(id);
   }
   for (const LeaseId id : std::exchange(ids, {})) {
-    Withdraw(id, Shut(pool_id, /*passes=*/false).value());
+    Withdraw(id, Shut({&requests_.at(id)}).value());
   }
   for (const auto& [id, lease] : leases_) {
     if (lease.pool == pool_id && lease.state != LeaseState::kDraining) ids.push_back(id);

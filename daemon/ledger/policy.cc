@@ -7,41 +7,55 @@
 namespace commpool::daemon {
 namespace {
 
-// Takes `prefix`, and one or more of `letters` after it, off the front of `text`.
-bool Consume(std::string_view& text, std::string_view prefix, std::string_view letters) {
+constexpr std::string_view kDigits = "0123456789";
+
+// Takes `prefix`, and one or more of `letters` after it, off the front of `text`, and adds them to
+// `out`.
+bool Consume(std::string_view& text, std::string_view prefix, std::string_view letters,
+             std::string& out) {
   if (!text.starts_with(prefix)) return false;
   const std::size_t end = std::min(text.find_first_not_of(letters, prefix.size()), text.size());
-  if (end == prefix.size()) return false;
+  std::string_view word = text.substr(prefix.size(), end - prefix.size());
+  if (word.empty()) return false;
+  if (letters == kDigits)
+    word.remove_prefix(std::min(word.find_first_not_of('0'), word.size() - 1));
+  out.append(prefix).append(word);
   text.remove_prefix(end);
   return true;
 }
 
+std::optional<std::string> ReadTenant(std::string_view text) {
+  std::string tenant;
+  if (!Consume(text, "uid:", kDigits, tenant)) return std::nullopt;
+  if (!Consume(text, "/slurm:", kDigits, tenant)) {
+    Consume(text, "/pod:", "0123456789abcdef-", tenant);
+  }
+  return text.empty() ? std::optional(tenant) : std::nullopt;
+}
+
 }  // namespace
 
-void CheckTenant(std::string_view tenant) {
-  CheckLabel("the tenant", tenant);
-  constexpr std::string_view kDigits = "0123456789";
-  std::string_view rest = tenant;
-  if (Consume(rest, "uid:", kDigits)) {
-    if (!Consume(rest, "/slurm:", kDigits)) Consume(rest, "/pod:", "0123456789abcdef-");
-    if (rest.empty()) return;
-  }
-  throw Failure(Code::kInvalidArgument, Quoted(tenant),
+std::string ParseTenant(std::string_view text) {
+  CheckLabel("the tenant", text);
+  if (std::optional<std::string> tenant = ReadTenant(text)) return *tenant;
+  throw Failure(Code::kInvalidArgument, Quoted(text),
                 " is not a tenant: expected uid:1000, uid:1000/slurm:4242 or uid:1000/pod:UID");
 }
 
-Rules::QuotaKey Rules::KeyOf(std::string pool, std::string tenant) {
-  if (tenant != kEachTenant) CheckTenant(tenant);
-  return {std::move(pool), std::move(tenant)};
+std::string TenantFilter(std::string_view text) {
+  return ReadTenant(text).value_or(std::string(text));
+}
+
+Rules::QuotaKey Rules::KeyOf(std::string pool, const std::string& tenant) {
+  return {std::move(pool), tenant == kEachTenant ? tenant : ParseTenant(tenant)};
 }
 
 Rules::Share Rules::ShareOf(const std::string& one, const std::string& other) {
-  CheckTenant(one);
-  CheckTenant(other);
-  if (one == other) {
-    throw Failure(Code::kInvalidArgument, "a share needs two tenants, not ", one, " twice");
+  const Share share{ParseTenant(one), ParseTenant(other)};
+  if (share.first == share.second) {
+    throw Failure(Code::kInvalidArgument, "a share needs two tenants, not ", share.first, " twice");
   }
-  return std::minmax(one, other);
+  return std::minmax(share.first, share.second);
 }
 
 std::optional<Bytes> Policy::QuotaOf(const std::string& pool, const std::string& tenant) const {

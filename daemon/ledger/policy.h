@@ -16,17 +16,20 @@ namespace commpool::daemon {
 // In a quota, stands for each tenant that has none of its own.
 inline constexpr std::string_view kEachTenant = "*";
 
-// Throws kInvalidArgument unless a process could have this tenant. A quota for "alice" would
-// otherwise bind nobody, and say nothing.
-void CheckTenant(std::string_view tenant);
+// The tenant as the daemon writes it, with no leading zeros. Throws kInvalidArgument unless a
+// process could have it: a quota for "alice" would otherwise bind nobody, and say nothing.
+std::string ParseTenant(std::string_view text);
+
+// The same for a filter, which may match nothing, and so is returned as it is if it is no tenant.
+std::string TenantFilter(std::string_view text);
 
 // Pools go by name here, so that a rule outlasts a restart at which the GPUs have changed.
 struct Rules {
   using QuotaKey = std::pair<std::string, std::string>;  // Pool, tenant.
   using Share = std::pair<std::string, std::string>;     // In sorted order.
 
-  // Both check their tenants.
-  static QuotaKey KeyOf(std::string pool, std::string tenant);
+  // Both parse their tenants.
+  static QuotaKey KeyOf(std::string pool, const std::string& tenant);
   static Share ShareOf(const std::string& one, const std::string& other);
 
   bool operator==(const Rules&) const = default;

@@ -55,10 +55,9 @@ class Queue {
 
   bool empty() const { return entry_of_.empty(); }
   bool Contains(LeaseId request) const { return entry_of_.contains(request); }
-  // These four require that it does. The obstacle is as of the last Admit().
+  // These three require that it does. The obstacle is as of the last Admit().
   Obstacle ObstacleOf(const Lease& request) const;
   const Requests& PartyOf(LeaseId request) const { return entry_of_.at(request)->members; }
-  bool Passes(LeaseId request) const { return entry_of_.at(request)->passes; }
   std::uint32_t Missing(LeaseId request) const;
 
  private:

@@ -19,7 +19,7 @@ void Encode(LeaseId id, const Ledger& ledger, const InodeOf& inode_of, std::stri
 // A restored lease starts as active, so expiry needs no entry.
 bool OnlyExpiry(const Event& event) {
   const LeaseState state = event.lease.state;
-  return event.cause != Cause::kGranted &&
+  return event.cause != Cause::kGranted && event.cause != Cause::kShrunk &&
          (state == LeaseState::kActive || state == LeaseState::kExpired);
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/record/record.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 
@@ -12,7 +13,9 @@
 namespace commpool::daemon {
 namespace {
 
-constexpr std::size_t kLeastRewriteBytes = 1 << 20;
+constexpr std::size_t kLeastRewriteBytes = 64 << 10;
+constexpr std::size_t kMostGrowth = 4;
+constexpr int kWriting = O_WRONLY | O_CLOEXEC | O_NOFOLLOW;
 
 InodeOf InodesIn(const SlabStore& slabs) {
   return [&slabs](SlabId slab) { return slabs.Inode(slab); };
@@ -43,12 +46,10 @@ std::optional<Failure> Record::Update(const Effects& effects, const Ledger& ledg
                                       const SlabStore& slabs) {
   const std::string bytes = EncodeChanges(effects, ledger, InodesIn(slabs));
   try {
-    if (!file_ || size_ + bytes.size() > rewrite_at_) {
-      Rewrite(ledger, slabs);
-    } else {
-      Write(file_, bytes);
-      size_ += bytes.size();
-    }
+    const std::size_t size = size_ + bytes.size();
+    const bool stale = size > kMostGrowth * size_when_whole_ ||
+                       kMostGrowth * ledger.leases().size() < leases_when_whole_;
+    if (!file_ || (stale && size > kLeastRewriteBytes) || !Append(bytes)) Rewrite(ledger, slabs);
     if (std::exchange(failing_, false)) Log(Level::kInfo, path_, " is up to date again");
     return std::nullopt;
   } catch (const Failure& failure) {
@@ -60,17 +61,48 @@ std::optional<Failure> Record::Update(const Effects& effects, const Ledger& ledg
   }
 }
 
+// If it fails, the whole may still fit: it has no dead entries.
+bool Record::Append(std::string_view bytes) {
+  try {
+    Write(file_, bytes);
+  } catch (const Failure&) {
+    return false;
+  }
+  size_ += bytes.size();
+  return true;
+}
+
 void Record::Rewrite(const Ledger& ledger, const SlabStore& slabs) {
   file_ = Fd();  // First, so that a daemon with no fd to spare can still do this.
-  const std::filesystem::path fresh = Cat(path_.native(), ".new");
-  constexpr int kFlags = O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW;
-  Fd file(CheckErrno(::open(fresh.c_str(), kFlags, 0600), "cannot create ", fresh));
   const std::string bytes = EncodeLedger(daemon_id_, boot_id_, ledger, InodesIn(slabs));
+  const std::filesystem::path fresh = Cat(path_.native(), ".new");
+  try {
+    Fd file(CheckErrno(::open(fresh.c_str(), kWriting | O_CREAT | O_TRUNC, 0600), "cannot create ",
+                       fresh));
+    Write(file, bytes);
+    CheckErrno(::rename(fresh.c_str(), path_.c_str()), "cannot replace ", path_);
+    file_ = std::move(file);
+  } catch (const Failure&) {
+    ::unlink(fresh.c_str());
+    std::error_code unknown;
+    const bool full = std::filesystem::space(path_, unknown).available < bytes.size();
+    if (!full || !Overwrite(bytes)) throw;
+  }
+  size_ = size_when_whole_ = bytes.size();
+  leases_when_whole_ = ledger.leases().size();
+}
+
+// On a full disk the old record may hold the only room there is. It is only replaced by one that
+// fits in it, so the write cannot fail halfway.
+bool Record::Overwrite(std::string_view bytes) {
+  Fd file(::open(path_.c_str(), kWriting));
+  struct stat status{};
+  if (!file || ::fstat(file.get(), &status) != 0 || status.st_size < std::ssize(bytes))
+    return false;
   Write(file, bytes);
-  CheckErrno(::rename(fresh.c_str(), path_.c_str()), "cannot replace ", path_);
+  CheckErrno(::ftruncate(file.get(), std::ssize(bytes)), "cannot shorten ", path_);
   file_ = std::move(file);
-  size_ = bytes.size();
-  rewrite_at_ = std::max(kLeastRewriteBytes, 4 * size_);
+  return true;
 }
 
 void Record::Write(const Fd& file, std::string_view bytes) const {

@@ -27,8 +27,13 @@ class Record {
   std::optional<Failure> Update(const Effects& effects, const Ledger& ledger,
                                 const SlabStore& slabs);
 
+  // Makes the next Update() write the whole, to a new file.
+  void Reopen() { file_ = Fd(); }
+
  private:
+  bool Append(std::string_view bytes);
   void Rewrite(const Ledger& ledger, const SlabStore& slabs);
+  bool Overwrite(std::string_view bytes);
   void Write(const Fd& file, std::string_view bytes) const;
 
   const std::filesystem::path path_;
@@ -37,7 +42,9 @@ class Record {
   Accounts accounts_;
   Fd file_;  // None unless it is up to date.
   std::size_t size_ = 0;
-  std::size_t rewrite_at_ = 0;
+  // As of the last time that the whole was written.
+  std::size_t size_when_whole_ = 0;
+  std::size_t leases_when_whole_ = 0;
   bool failing_ = false;
 };
 

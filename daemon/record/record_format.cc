@@ -72,8 +72,11 @@ SavedLease FromProto(const record::Lease& in) {
   lease.published = in.published();
   lease.writable = in.writable();
   for (const record::Hold& hold : in.holds()) {
-    const Process process{Within(hold.pid(), 0, INT32_MAX), Label(hold.tenant()), hold.start_time(),
-                          hold.token()};
+    const Process process{Within(hold.pid(), 0, INT32_MAX),
+                          Label(hold.tenant()),
+                          hold.start_time(),
+                          hold.token(),
+                          {hold.exec_lock_inode(), hold.exec_lock_offset()}};
     saved.holds.push_back({process, hold.count(), hold.first()});
   }
   return saved;
@@ -81,11 +84,14 @@ SavedLease FromProto(const record::Lease& in) {
 
 Rules FromProto(const record::Rules& in) {
   Rules rules;
+  // The first release kept "uid:00" apart from "uid:0", and only the second ever took effect.
   for (const auto& quota : in.quotas()) {
-    rules.quotas[Rules::KeyOf(Label(quota.pool()), quota.tenant())] =
-        Within(quota.limit(), 0, kMaxSize);
+    const Rules::QuotaKey key = Rules::KeyOf(Label(quota.pool()), quota.tenant());
+    const Bytes limit = Within(quota.limit(), 0, kMaxSize);
+    if (key.second == quota.tenant() || !rules.quotas.contains(key)) rules.quotas[key] = limit;
   }
   for (const auto& share : in.shares()) {
+    if (ParseTenant(share.tenant()) == ParseTenant(share.other_tenant())) continue;
     rules.shares.insert(Rules::ShareOf(share.tenant(), share.other_tenant()));
   }
   for (const auto& state : in.states()) {
@@ -190,6 +196,8 @@ void EncodeLease(const SavedLease& saved, std::string& out) {
     hold.set_start_time(process.start_time);
     hold.set_token(process.token);
     hold.set_tenant(process.tenant);
+    hold.set_exec_lock_inode(process.exec_lock.inode);
+    hold.set_exec_lock_offset(process.exec_lock.offset);
     hold.set_count(count);
     hold.set_first(first);
   }

@@ -10,13 +10,19 @@ namespace {
 
 // How many TTLs a restored holder that cannot be seen from here has to reconnect.
 constexpr int kUnseenGraceTtls = 6;
+constexpr std::chrono::milliseconds kExecCheckPeriod(100);
 
 }  // namespace
 
-Roster::Roster(EventLoop& loop, Engine& engine) : loop_(loop), engine_(engine) {
+Roster::Roster(EventLoop& loop, Engine& engine, ExecLocks exec_locks)
+    : loop_(loop),
+      engine_(engine),
+      exec_locks_(std::move(exec_locks)),
+      exec_check_(loop, kExecCheckPeriod, [this] { EndReplacedProcesses(); }) {
   std::vector<SessionId> dead;
   for (const auto& [id, session] : engine_.ledger().sessions()) {
     by_token_.emplace(session.process.token, id);
+    disconnected_.insert(id);
     Member& member = members_[id];
     if (session.process.pid == 0) {
       member.grace.emplace(loop_, kUnseenGraceTtls * engine_.ledger().lease_ttl(), [this, id = id] {
@@ -33,7 +39,7 @@ Roster::Roster(EventLoop& loop, Engine& engine) : loop_(loop), engine_(engine) {
   for (const SessionId id : dead) OnDeath(id);
 }
 
-SessionId Roster::Join(Peer peer, std::uint64_t token, Task evict) {
+SessionId Roster::Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock, Task evict) {
   std::optional<SessionId> id = Find(peer.process, token);
   if (id && members_.at(*id).evict) {
     // This refuses the old connection's requests, so it comes while that can still hear of it.
@@ -50,6 +56,7 @@ SessionId Roster::Join(Peer peer, std::uint64_t token, Task evict) {
     engine_.Apply([&](Ledger& ledger) { ledger.Heard(*id); });
   } else {
     peer.process.token = RandomId();
+    peer.process.exec_lock = exec_locks_.Find(exec_lock);
     engine_.Apply([&](Ledger& ledger) { id = ledger.OpenSession(peer.process); });
     by_token_.emplace(peer.process.token, *id);
     try {
@@ -60,6 +67,7 @@ SessionId Roster::Join(Peer peer, std::uint64_t token, Task evict) {
     }
   }
   members_.at(*id).evict = std::move(evict);
+  disconnected_.erase(*id);
   return *id;
 }
 
@@ -70,6 +78,7 @@ void Roster::Disconnected(SessionId id) {
   if (!holds) return Forget(id, token);
   Member& member = members_.at(id);
   member.evict = nullptr;
+  disconnected_.insert(id);
   if (member.watch->sees()) return;
   Log(Level::kWarning, "a client's process cannot be seen from here, so the closing of its ",
       "socket counts as its death. Run the daemon in the host's PID namespace.");
@@ -92,6 +101,12 @@ std::optional<SessionId> Roster::Find(const Process& process, std::uint64_t toke
   return same ? std::optional(found->second) : std::nullopt;
 }
 
+void Roster::EndReplacedProcesses() {
+  for (const SessionId id : std::set(disconnected_)) {
+    if (exec_locks_.IsReleased(engine_.ledger().sessions().at(id).process.exec_lock)) OnDeath(id);
+  }
+}
+
 void Roster::OnDeath(SessionId id) {
   const Task evict = members_.at(id).evict;
   Close(id, Cause::kHolderDied);
@@ -107,6 +122,7 @@ void Roster::Close(SessionId id, Cause cause) {
 void Roster::Forget(SessionId id, std::uint64_t token) {
   by_token_.erase(token);
   members_.erase(id);
+  disconnected_.erase(id);
 }
 
 std::uint64_t Roster::TokenOf(SessionId id) const {

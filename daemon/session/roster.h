@@ -4,25 +4,27 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "daemon/engine.h"
 #include "daemon/event_loop.h"
+#include "daemon/session/exec_locks.h"
 #include "daemon/session/peer.h"
 
 namespace commpool::daemon {
 
 // A session outlives its connection, and its daemon, for as long as its process lives and holds
-// leases. The roster ends it when that process dies. Use it on the loop, outside the engine's
-// callbacks.
+// leases. The roster ends it when that process dies or calls `exec`. Use it on the loop, outside
+// the engine's callbacks.
 class Roster {
  public:
   // Takes over the sessions that the engine has restored, and ends those of the dead.
-  Roster(EventLoop& loop, Engine& engine);
+  Roster(EventLoop& loop, Engine& engine, ExecLocks exec_locks = ExecLocks());
 
   // Returns the peer's session of that token, or a new one. `evict` must destroy the connection,
   // with no further call here: its process has died, or has connected again.
-  SessionId Join(Peer peer, std::uint64_t token, Task evict);
+  SessionId Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock, Task evict);
 
   // The connection has ended, with a goodbye or without.
   void Goodbye(SessionId id) { Close(id, Cause::kReleased); }
@@ -37,6 +39,7 @@ class Roster {
 
   std::unique_ptr<DeathWatch> WatchFor(SessionId id, Peer peer);
   std::optional<SessionId> Find(const Process& process, std::uint64_t token) const;
+  void EndReplacedProcesses();
   void OnDeath(SessionId id);
   void Close(SessionId id, Cause cause);
   void Forget(SessionId id, std::uint64_t token);
@@ -46,6 +49,9 @@ class Roster {
   Engine& engine_;
   std::unordered_map<SessionId, Member> members_;
   std::unordered_map<std::uint64_t, SessionId> by_token_;
+  std::set<SessionId> disconnected_;
+  const ExecLocks exec_locks_;
+  Ticker exec_check_;
 };
 
 }  // namespace commpool::daemon

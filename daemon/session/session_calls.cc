@@ -82,7 +82,8 @@ void SessionCalls::Handle(Packet& packet) {
     // Even if it fails, this usually finds the id, which comes first.
     const bool parsed =
         request.ParseFromArray(packet.payload.data(), static_cast<int>(packet.payload.size()));
-    if (session_) engine_.Apply([&](Ledger& ledger) { ledger.Heard(*session_); });
+    if (session_)
+      engine_.Apply([&](Ledger& ledger) { ledger.Heard(*session_, request.has_heartbeat()); });
     if (packet.too_long) {
       throw Failure(Code::kInvalidArgument, "the request is too long: the most is ",
                     FormatBytes(kMaxPacketBytes));
@@ -192,7 +193,8 @@ void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
     throw Failure(Code::kUnsupported, "there is no protocol version 0: commpoold ",
                   COMMPOOL_VERSION, " speaks version ", kProtocolVersion);
   }
-  session_ = roster_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(), evict_);
+  session_ = roster_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(),
+                          hello.exec_lock(), evict_);
   welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));

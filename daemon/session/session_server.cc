@@ -20,10 +20,14 @@ constexpr int kMaxStrangers = 1024;
 class SessionServer::Impl {
  public:
   Impl(EventLoop& loop, Engine& engine, Roster& roster, Fd listener)
-      : shared_{loop, engine, roster},
-        listener_(std::move(listener)),
-        resume_(loop, kAcceptPause, [this] { Listen(); }) {
-    Peer::Prepare(listener_.get());
+      : shared_{loop, engine, roster}, resume_(loop, kAcceptPause, [this] { Listen(); }) {
+    Replace(std::move(listener));
+  }
+
+  void Replace(Fd listener) {
+    Peer::Prepare(listener.get());
+    watch_.reset();
+    listener_ = std::move(listener);
     Listen();
   }
 
@@ -84,5 +88,7 @@ SessionServer::SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd
     : impl_(std::make_unique<Impl>(loop, engine, roster, std::move(listener))) {}
 
 SessionServer::~SessionServer() = default;
+
+void SessionServer::Replace(Fd listener) { impl_->Replace(std::move(listener)); }
 
 }  // namespace commpool::daemon

@@ -16,6 +16,9 @@ class SessionServer {
   SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd listener);
   ~SessionServer();
 
+  // Accepts clients from this one instead. Those that are connected stay so.
+  void Replace(Fd listener);
+
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;

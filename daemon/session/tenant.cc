@@ -6,6 +6,7 @@
 
 #include "common/failure.h"
 #include "daemon/files.h"
+#include "daemon/ledger/policy.h"
 
 namespace commpool::daemon {
 namespace {
@@ -49,7 +50,7 @@ std::string TenantOf(uid_t uid, std::string_view cgroups) {
     for (std::string part; std::getline(parts, part, '/');) {
       std::optional<std::string> job = under_slurm ? SlurmJob(part) : std::nullopt;
       if (!job) job = Pod(part);
-      if (job) return Cat("uid:", uid, "/", *job);
+      if (job) return ParseTenant(Cat("uid:", uid, "/", *job));
       under_slurm = under_slurm || part.find("slurm") != std::string::npos;
     }
   }

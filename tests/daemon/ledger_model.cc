@@ -80,6 +80,7 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
               .ttl = request.ttl,
               .party = request.party};
   entry.passes = MayPass(entry);
+  entry.from_holder = ProcessHoldsAnything(entry);
   const Bytes before = Charged(entry.pool, &tenant);
   if (claim != nullptr) claim->size -= std::min(claim->size, entry.size);
   for (const auto [lease, unclean] : request.trade) LetGo(lease, request.session, !unclean);
@@ -187,6 +188,13 @@ Verdict LedgerModel::Revoke(LeaseId id) {
   return {};
 }
 
+void LedgerModel::Configure(const LedgerOptions& options) {
+  options_ = options;
+  for (auto& [id, slab] : slabs_) {
+    slab.warm_until = std::min(slab.warm_until, now_ + options.warm_for);
+  }
+}
+
 Verdict LedgerModel::SetQuota(PoolId pool, const std::string& tenant, std::optional<Bytes> quota) {
   const Rules::QuotaKey key(NameOf(pool), tenant);
   if (quota) {
@@ -209,7 +217,8 @@ Verdict LedgerModel::SetShare(const std::string& one, const std::string& other, 
 }
 
 void LedgerModel::SetState(PoolId pool, PoolState state) {
-  live_.states[NameOf(pool)] = state;
+  PoolState& was = live_.states[NameOf(pool)];
+  if (was != PoolState::kClosed || state != PoolState::kCordoned) was = state;
   if (state != PoolState::kClosed) return;
   for (auto& [id, entry] : entries_) {
     if (entry.pool != pool) continue;
@@ -261,6 +270,7 @@ void LedgerModel::Restart(const Ledger& next, bool fd_store) {
     lease.deadline = now_ + lease.ttl;
     lease.spoiled = true;
     if (lease.told == LeaseState::kExpired) lease.told = LeaseState::kActive;
+    lease.told_size = lease.size;  // A watcher lists the leases again.
     lease.now = {};
     lease.slab = SlabId{Number(id)};
     if (lease.kind == Kind::kClaim) continue;
@@ -308,6 +318,16 @@ bool LedgerModel::ProcessHolds(const Entry& request, Kind kind) const {
     const Entry& lease = each.second;
     if (lease.kind != kind || lease.pool != request.pool || lease.holds.empty()) return false;
     return pid == 0 ? lease.asker == request.asker : sessions_.at(*lease.asker).process.pid == pid;
+  });
+}
+
+bool LedgerModel::ProcessHoldsAnything(const Entry& request) const {
+  const int pid = sessions_.at(*request.asker).process.pid;
+  const auto its = [&](const auto& hold) {
+    return pid == 0 ? hold.first == request.asker : sessions_.at(hold.first).process.pid == pid;
+  };
+  return std::ranges::any_of(entries_, [&](const auto& each) {
+    return each.second.pool == request.pool && std::ranges::any_of(each.second.holds, its);
   });
 }
 

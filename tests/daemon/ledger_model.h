@@ -59,9 +59,11 @@ class LedgerModel {
     Party party;
     std::uint64_t turn = 0;  // Shared by a whole party.
     bool passes = false;
+    bool from_holder = false;
     std::map<SessionId, std::uint32_t> holds;
     SlabId slab{};
     LeaseState told = LeaseState::kActive;  // What a watcher of the events believes.
+    std::optional<Bytes> told_size;
     bool linked = false;
     bool published = false;
     bool has_slab = false;
@@ -118,7 +120,7 @@ class LedgerModel {
   Verdict Renew(LeaseId id, std::optional<Duration> ttl);
   Verdict Release(LeaseId id);
   Verdict Revoke(LeaseId id);
-  void Configure(const LedgerOptions& options) { options_ = options; }
+  void Configure(const LedgerOptions& options);
   Verdict SetQuota(PoolId pool, const std::string& tenant, std::optional<Bytes> quota);
   Verdict SetShare(const std::string& one, const std::string& other, bool shared);
   void SetState(PoolId pool, PoolState state);
@@ -152,6 +154,7 @@ class LedgerModel {
   Verdict NeedsTtl(LeaseId id) const;
   bool Sees(const std::string& tenant, const std::string& owner) const;
   bool ProcessHolds(const Entry& request, Kind kind) const;
+  bool ProcessHoldsAnything(const Entry& request) const;
   bool RankHolds(const Entry& request) const;
   bool MayPass(const Entry& request) const;
   void Ask(LeaseId id, Entry request, Duration timeout);
@@ -166,7 +169,7 @@ class LedgerModel {
   // In ledger_model_line.cc: who may wait, go ahead or be refused.
   Members PartyOf(const Entry& entry) const;
   std::optional<Bytes> QuotaOf(const Entry& entry) const;
-  bool Shut(const Entry& entry, bool passes) const;
+  bool Shut(const Entry& entry) const;
   bool OverQuota(const Members& party, bool with_refused) const;
   bool OverLimit(const Members& party) const;
   bool NeverFits(const Members& party) const;

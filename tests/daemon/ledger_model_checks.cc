@@ -87,6 +87,7 @@ void LedgerModel::Observe(const Event& event) {
   Require(lease.granted() && !lease.now.over, "an event is of lease ", Number(id),
           ", which is not");
   lease.told = event.lease.state;
+  lease.told_size = event.lease.size;
   if (lease.told != LeaseState::kReleased) return;
   Require(Abandoned(lease), "lease ", Number(id), " is taken from the living");
   lease.now.over = true;
@@ -177,6 +178,7 @@ void LedgerModel::CheckLeases(const Ledger& ledger) const {
     Require(lease.state == state && entry.told == state, "lease ", Number(id), " is in state ",
             Number(lease.state), ", is told as ", Number(entry.told), " and should be ",
             Number(state));
+    Require(entry.told_size == lease.size, "the events give lease ", Number(id), " another size");
     const auto agrees = [&](const Hold& hold) {
       return entry.holds.contains(hold.session) && entry.holds.at(hold.session) == hold.count &&
              ledger.sessions().at(hold.session).revoked.contains(id) == entry.revoked;
@@ -200,8 +202,8 @@ void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) {
     if (slab.pool != pool) continue;
     Require(slab.stage != Slab::Stage::kNew, "slab ", Number(id), " is neither leased nor freed");
     const bool warm = slab.stage == Slab::Stage::kWarm;
-    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool}, /*passes=*/false)), "slab ",
-            Number(id), " is kept too long");
+    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool})), "slab ", Number(id),
+            " is kept too long");
     const bool wanted =
         slab.stage == Slab::Stage::kLeased ||
         (slab.stage == Slab::Stage::kCreating && entries_.contains(LeaseId{Number(id)}));

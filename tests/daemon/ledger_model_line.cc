@@ -54,10 +54,10 @@ std::optional<Bytes> LedgerModel::QuotaOf(const Entry& entry) const {
   return own ? own : anyones;
 }
 
-bool LedgerModel::Shut(const Entry& entry, bool passes) const {
+bool LedgerModel::Shut(const Entry& entry) const {
   const auto state = live_.states.find(NameOf(entry.pool));
   return state != live_.states.end() && state->second != PoolState::kOpen &&
-         (state->second == PoolState::kClosed || !passes);
+         (state->second == PoolState::kClosed || !entry.from_holder);
 }
 
 // Both ask of a party that has been admitted whether it went over, and of others whether it would.
@@ -130,7 +130,7 @@ std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<P
   if (entry.stage == Stage::kOpening) return WhyNotOpened(entry);
   if (!waited) return "";
   for (const Entry* member : party) {
-    if (code == Code::kUnavailable && Shut(*member, Passes(party))) return "the pool is draining";
+    if (code == Code::kUnavailable && Shut(*member)) return "the pool is draining";
     if (code != Code::kOutOfMemory || !member->now.fresh || !HasToWait(party, line)) continue;
     if (member->deadline <= now_) return "may not wait";
     const auto use = uses_.find(member->tenant);
@@ -169,7 +169,7 @@ void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
   Require(entry.turn != 0 && party.size() == std::max(entry.party.size, 1U) &&
               std::ranges::all_of(party, [](const Entry* member) { return member->now.admitted; }),
           "request ", Number(id), " was admitted without its whole party");
-  Require(!Shut(entry, Passes(party)), "request ", Number(id), " entered a draining pool");
+  Require(!Shut(entry), "request ", Number(id), " entered a draining pool");
   const bool over = OverLimit(party) || OverQuota(party, /*with_refused=*/false);
   if (entry.now.paid) {
     if (over) seen_.insert("admitted: paid for, though over");
@@ -221,8 +221,7 @@ void LedgerModel::CheckRequests(const Ledger& ledger) {
       Require(party.size() == std::max(entry.party.size, 1U) &&
                   std::ranges::none_of(party, [](const Entry* member) { return member->now.over; }),
               "request ", Number(id), " waits without its party");
-      Require(!Shut(entry, Passes(party)) && !NeverFits(party), "request ", Number(id),
-              " waits in vain");
+      Require(!Shut(entry) && !NeverFits(party), "request ", Number(id), " waits in vain");
       Require(HasToWait(party, line), "request ", Number(id), " waits for no reason");
     }
   }

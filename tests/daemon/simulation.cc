@@ -270,6 +270,7 @@ class Simulation {
     } else {
       options_.pools[Number(pool)].limit = (OneIn(2) ? 80 : 16 + 8 * Below(12)) * kMiB;
       options_.lease_ttl = seconds(4 + Below(8));
+      options_.warm_for = seconds(OneIn(4) ? Below(3) : 5);
       options_.rules = {};
       if (OneIn(2)) options_.rules.quotas[{"host", OneIn(2) ? "*" : tenant}] = 40 * kMiB;
       if (OneIn(3)) options_.rules.shares.emplace("uid:0", "uid:1");

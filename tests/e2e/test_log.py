@@ -60,14 +60,16 @@ def test_no_label_can_forge_a_line_or_a_part_of_one(start_daemon):
     daemon = start_daemon("--log-level", "debug")
     with Session(daemon.client_socket) as session:
         session.lease(MiB, group=group(FORGED, job=FORGED))
-        request = {"pool": "host", "size_bytes": 1, "name": FORGED, "tenant": FORGED}
+        request = {"pool": "host", "size_bytes": 1, "name": FORGED}
         daemon.grpcurl("AcquireLease", request)
+        with refused("INVALID_ARGUMENT", "not a tenant"):
+            daemon.grpcurl("AcquireLease", request | {"tenant": FORGED})
         with refused("INVALID_ARGUMENT", "not UTF-8"):
             session.lease(MiB, group=group(b"\xff\n"))
         with refused("TIMEOUT"):
             session.call(open_buffer={"pool": "host", "name": FORGED.encode(), "timeout_ms": 1})
     daemon.stop()
-    for what in ("job", "group", "name", "tenant"):
+    for what in ("job", "group", "name"):
         assert what + r' "x\", pid 1) is\nPRIORITY=0\n\x1b[2J\u202e\\"' in daemon.log()
     for line in daemon.log().splitlines():
         assert re.fullmatch(r"[\d :.-]{23} (debug|info|warning): [ -~]+", line)

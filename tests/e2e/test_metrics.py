@@ -166,7 +166,7 @@ def test_no_client_adds_a_series_and_the_page_passes_promtool(watched):
     forged = 'x"} 1\nforged 1\n# \\'
     with Session(watched.client_socket) as session:
         session.lease(MiB, group=group(forged, job=forged))
-        watched.grpcurl("AcquireLease", {"pool": "host", "size_bytes": 1, "tenant": forged})
+        watched.grpcurl("AcquireLease", {"pool": "host", "size_bytes": 1, "name": forged})
         with refused("NOT_FOUND"):
             session.lease(MiB, pool=forged)
         assert Scrape(watched).series.keys() == before
