@@ -32,10 +32,11 @@ class Collectives : public EachRegistration {
         << "reduce-scatter, round " << round_;
   }
 
-  // Only the simulated NCCL can tell whether a collective's buffers were registered.
+  // Only the simulated NCCL can tell whether a collective's buffers were registered. Ranks that
+  // share a GPU talk through sockets, which copy.
   static void ExpectRegisteredCollectives(int count) {
     if (OnSim()) {
-      EXPECT_EQ(sim::Count("registered_collectives"), count);
+      EXPECT_EQ(sim::Count("registered_collectives"), GpuCount() > 1 ? count : 0);
     }
   }
 

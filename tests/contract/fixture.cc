@@ -107,9 +107,9 @@ std::int64_t EachRegistration::RegisterCalls() {
                                                        : "ncclCommWindowRegister");
 }
 
+// Where NCCL has no windows, a symmetric group's slabs are registered locally.
 std::int64_t EachRegistration::DeregisterCalls() {
-  return sim::Count(GetParam() == Registration::kLocal ? "ncclCommDeregister"
-                                                       : "ncclCommWindowDeregister");
+  return sim::Count("ncclCommDeregister") + sim::Count("ncclCommWindowDeregister");
 }
 
 }  // namespace commpool::testing

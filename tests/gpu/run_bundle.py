@@ -48,6 +48,7 @@ def steps(simulation: Path | None) -> list[Step]:
     daemon_flags = ["--device-nodes", simulation / "dev"] if simulation else []
     sizes = ["--mib", "1", "--repeats", "1"] if simulation else ["--mib", "1", "16", "256"]
     bench = [HERE / "tests/bench/gpu.py", *(["--quick"] if simulation else []), *daemon_flags]
+    checks = [HERE / "tests/gpu/torch_checks.py", *(["--seconds", "300"] if simulation else [])]
     private = [HERE / "bin/commpoolctl", "run", *daemon_flags, "--"]
     bandwidth = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"),
@@ -65,7 +66,7 @@ def steps(simulation: Path | None) -> list[Step]:
         Step("example-symmetric", 15, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 50, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
         Step("turns", 40, turns),
-        Step("pytorch", 90, [*private, sys.executable, HERE / "tests/gpu/torch_checks.py"]),
+        Step("pytorch", 90, [*private, sys.executable, *checks]),
         Step("bandwidth", 30, [*private, *bandwidth], gpus=2),
         Step("bench", 70, [sys.executable, *bench]),
         Step("contract", 100, [HERE / "tests/bin/contract_test"]),
