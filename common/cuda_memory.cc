@@ -95,6 +95,7 @@ GpuAllocation GpuAllocation::Retain(void* address) {
   return GpuAllocation(handle);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): there is a handle only once the driver is loaded.
 GpuAllocation::~GpuAllocation() {
   if (handle_) Cuda().cuMemRelease(*handle_);
 }

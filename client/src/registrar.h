@@ -21,8 +21,8 @@ class Registrar {
         slabs_(slabs),
         agreement_(agreement) {}
 
-  // `communicator` is an ncclComm_t. Adding one twice does nothing.
-  void Add(void* communicator, std::string name);
+  // `handle` is an ncclComm_t. Adding one twice does nothing.
+  void Add(void* handle, std::string name);
 
   // All but `struct_size`. Throws kNotFound if the communicator has not been added.
   commpool_registration_info Describe(void* communicator) const;

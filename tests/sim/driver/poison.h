@@ -13,8 +13,8 @@
 namespace commpool::sim {
 
 // These two take the lock themselves. During a capture they do nothing.
-void NoteFreed(CUdevice device, CUstream stream, CUdeviceptr address, std::size_t size);
-void NoteAllocated(CUdevice device, CUstream stream, CUdeviceptr address, std::size_t size);
+void NoteFreed(CUdevice device, CUstream handle, CUdeviceptr address, std::size_t size);
+void NoteAllocated(CUdevice device, CUstream handle, CUdeviceptr address, std::size_t size);
 
 // Forgets the freed blocks that overlap a range which is being unmapped or handed out.
 void ForgetFreed(CUdeviceptr address, std::size_t size);

@@ -55,7 +55,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* pCaptureStatus) {
-  return cudaStreamGetCaptureInfo(stream, pCaptureStatus);
+  return cudaStreamGetCaptureInfo(stream, pCaptureStatus, nullptr, nullptr, nullptr, nullptr,
+                                  nullptr);
 }
 
 // It only counts them.
