@@ -110,11 +110,14 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   // Last, so that whoever sees client.sock can use both sockets.
   SessionServer sessions(loop, engine, roster, dir.ListenForClients());
 
-  Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", config.dir);
-  if (const Fd ready(flags.ready_fd); ready) {
-    CheckErrno(::write(ready.get(), "\n", 1), "cannot write to --ready-fd ", ready.get());
-  }
-  NotifyReady(Cat("serving in ", config.dir));
+  // From the loop, by when everything that the daemon keeps open has been made.
+  loop.Post([&] {
+    Log(Level::kInfo, "commpoold " COMMPOOL_VERSION " is serving in ", config.dir);
+    if (const Fd ready(flags.ready_fd); ready) {
+      CheckErrno(::write(ready.get(), "\n", 1), "cannot write to --ready-fd ", ready.get());
+    }
+    NotifyReady(Cat("serving in ", config.dir));
+  });
   // On the loop, so that it is fed only while the ledger answers.
   std::optional<Ticker> watchdog;
   if (const auto period = WatchdogPeriod()) {

@@ -76,7 +76,7 @@ def test_signal_ends_it_cleanly_under_holders_and_waiters(start_daemon, number):
         with pytest.raises(EOFError):
             waiter.grant()
     assert not daemon.control_socket.exists()
-    assert list(daemon.client_socket.parent.iterdir()) == []
+    assert [path.name for path in daemon.client_socket.parent.iterdir()] == ["exec.lock"]
 
 
 def test_second_daemon_is_refused_and_harms_nothing(daemon):

@@ -67,7 +67,9 @@ def test_no_label_can_forge_a_line_or_a_part_of_one(start_daemon):
         with refused("INVALID_ARGUMENT", "not UTF-8"):
             session.lease(MiB, group=group(b"\xff\n"))
         with refused("TIMEOUT"):
-            session.call(open_buffer={"pool": "host", "name": FORGED.encode(), "timeout_ms": 1})
+            session.call(
+                open_buffer={"pool": "host", "name": f"{FORGED}!".encode(), "timeout_ms": 1}
+            )
     daemon.stop()
     for what in ("job", "group", "name"):
         assert what + r' "x\", pid 1) is\nPRIORITY=0\n\x1b[2J\u202e\\"' in daemon.log()
