@@ -7,12 +7,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
 from llama import Llama, Shape, shard
-from ranks import device
 
 # No length divides by 4, so that FSDP2 pads.
 TINY = Shape(vocabulary=67, width=18, hidden=41, layers=3, heads=3, key_heads=1)
 # Two gathers and a reduce-scatter for each block; the root stays gathered for the backward pass.
 BUFFERS_IN_A_STEP = 3 * TINY.layers + 2
+
+
+def device():
+    """Not that of ranks.py, since the tests of the packages copy this file without that one."""
+    return torch.device("cuda" if "nccl" in dist.get_backend_config() else "cpu")
 
 
 def new_model(seed=0, **options):
