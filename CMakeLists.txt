@@ -16,7 +16,6 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 # Most of a small file's compile time goes to the standard headers, so files are compiled in batches.
-# The preset "lint" turns this off, and so still finds a missing include.
 option(CMAKE_UNITY_BUILD "Compile each target's files in batches" ON)
 
 # commpool_optimize(LEVEL TARGET...): in a Release build, -O<LEVEL> in place of -O3.

@@ -76,9 +76,7 @@ void Registrations::Add(Mode mode, void* data, Bytes size, Seconds limit,
 }
 
 void Registrations::DeregisterAll(Seconds limit) {
-  std::unique_lock lock(mutex_);
-  const std::list<std::shared_ptr<Entry>> entries = entries_;
-  lock.unlock();
+  const std::list<std::shared_ptr<Entry>> entries = Snapshot();
   communicator_.AwaitReady(limit);
   const CudaDevice device(communicator_.Device());
   const CudaDevice::Scope scope(device);
@@ -92,15 +90,19 @@ void Registrations::NoteEnded() {
     const auto lock = HoldOffFork();
     ByCommunicator().erase(key_);  // A new communicator may get the address.
   }
-  std::unique_lock lock(mutex_);
-  const std::list<std::shared_ptr<Entry>> entries = entries_;
-  lock.unlock();
+  const std::list<std::shared_ptr<Entry>> entries = Snapshot();
   if (entries.empty() || NcclVersion() < kFirstNcclToLetGo) return;
   const RelaxedCapture relaxed;
   for (const std::shared_ptr<Entry>& entry : entries) {
     entry->lost_ = true;
     Forget(*entry);
   }
+}
+
+// A copy, since Forget() changes the list.
+std::list<std::shared_ptr<Registrations::Entry>> Registrations::Snapshot() const {
+  const std::lock_guard lock(mutex_);
+  return entries_;
 }
 
 // REQUIRES: the caller has a reference to `entry`.

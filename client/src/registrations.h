@@ -61,6 +61,7 @@ class Registrations : public std::enable_shared_from_this<Registrations> {
   void NoteEnded();
 
  private:
+  std::list<std::shared_ptr<Entry>> Snapshot() const;
   void Forget(Entry& entry);
 
   const Birthplace birthplace_;

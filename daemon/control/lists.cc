@@ -181,15 +181,13 @@ void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
   Page page(request, response, response.mutable_quotas());
   auto quotas = ledger.policy().live.quotas;
   quotas.insert(ledger.policy().configured.quotas.begin(), ledger.policy().configured.quotas.end());
+  const std::string tenant = TenantFilter(request.tenant());
   for (const auto& [key, limit] : quotas) {
     const std::string& pool = key.first;
     // A quota outlasts a restart at which its GPU is missing.
     const bool exists = std::ranges::any_of(
         ledger.pools(), [&pool](const Pool& each) { return each.spec().name == pool; });
-    if (!exists || !Matches(request.pool(), pool) ||
-        !Matches(TenantFilter(request.tenant()), key.second)) {
-      continue;
-    }
+    if (!exists || !Matches(request.pool(), pool) || !Matches(tenant, key.second)) continue;
     if (!page.Offer(Cat(pool, " ", key.second), QuotaToProto(ledger, key))) return;
   }
 }
@@ -200,11 +198,10 @@ void ListShares(Engine& engine, const v1::ListSharesRequest& request,
   Page page(request, response, response.mutable_shares());
   auto shares = ledger.policy().live.shares;
   shares.insert(ledger.policy().configured.shares.begin(), ledger.policy().configured.shares.end());
+  const std::string tenant = TenantFilter(request.tenant());
   for (const Rules::Share& share : shares) {
     const auto& [one, other] = share;
-    if (!Matches(TenantFilter(request.tenant()), one) &&
-        !Matches(TenantFilter(request.tenant()), other))
-      continue;
+    if (!Matches(tenant, one) && !Matches(tenant, other)) continue;
     if (!page.Offer(Cat(one, " ", other), ShareToProto(ledger, share))) return;
   }
 }

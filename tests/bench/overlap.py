@@ -134,7 +134,7 @@ def on_two_ranks(indices):
 
 
 def overlap(quick):
-    indices = list(range(9 if quick else len(CASES)))[3 if quick else 0 :]
+    indices = list(range(3, 9) if quick else range(len(CASES)))
     results = on_simulated_gpus.call(
         "overlap:on_two_ranks", indices, COMMPOOL_SIM_LINK_BYTES_PER_SECOND=1e9
     )

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "common/bytes.h"
 #include "tests/sim/driver/capture.h"
 #include "tests/sim/driver/core.h"
 #include "tests/sim/driver/poison.h"
@@ -26,10 +27,10 @@ constexpr std::size_t kPage = 4096;
 class Reservation {
  public:
   Reservation(std::size_t size, std::size_t alignment)
-      : half_((size + alignment + kPage - 1) / kPage * kPage),
+      : half_(RoundUp(size + alignment, kPage)),
         base_(::mmap(nullptr, 2 * half_, PROT_NONE, kNoMemory, -1, 0)) {
     if (base_ == MAP_FAILED) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
-    range_ = {(reinterpret_cast<CUdeviceptr>(base_) + alignment - 1) / alignment * alignment, size};
+    range_ = {RoundUp(reinterpret_cast<CUdeviceptr>(base_), alignment), size};
   }
   ~Reservation() { ::munmap(base_, 2 * half_); }
 

@@ -1,4 +1,5 @@
 // ncclMemAlloc, from the driver's calls as NCCL makes it.
+#include "common/bytes.h"
 #include "tests/sim/nccl/communicator.h"
 
 namespace commpool::sim {
@@ -15,7 +16,7 @@ ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | NcclHandleType());
   });
   if (result != ncclSuccess) return result;
-  size = (size + kGranularity - 1) / kGranularity * kGranularity;
+  size = RoundUp(size, kGranularity);
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUmemGenericAllocationHandle handle = 0;
   CUdeviceptr address = 0;

@@ -65,9 +65,7 @@ def is_ruled_out(collective: Collective, registration: Registration) -> bool:
 
 
 def explain(collective: Collective, registration: Registration) -> str:
-    """Say whether NCCL can use the registration, and if not, why not and what to set."""
-    if registration.mode == Mode.NOT_YET:
-        return "not yet"
+    """Say whether NCCL can use a registration that has been made, and if not, what to set."""
     if _has_symmetric_kernel(collective, registration) and not registration.window_obstacle:
         return "yes, as a window"
     if registration.mode == Mode.SYMMETRIC and registration.window_obstacle:

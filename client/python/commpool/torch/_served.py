@@ -13,7 +13,7 @@ from commpool.torch._registration import USUAL, Collective, Mode, Registration, 
 
 
 class Served:
-    """They are in the order of first use, which is the same on every rank."""
+    """A pool's process groups, in the order of first use, which is the same on every rank."""
 
     def __init__(self, device: torch.device, registers: bool) -> None:
         self._device = device
