@@ -17,6 +17,7 @@ include(Protos.cmake)
 # Pure: no I/O, clock, gRPC, protobuf or CUDA.
 add_library(commpool_ledger STATIC
   ledger/drains.cc
+  ledger/holders.cc
   ledger/holdings.cc
   ledger/ledger.cc
   ledger/ledger_names.cc

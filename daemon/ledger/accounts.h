@@ -29,6 +29,7 @@ struct Accounts {
   std::uint64_t last_lease = 0;
   Rules rules;
   std::map<LeaseId, SavedLease> leases;
+  std::map<LeaseId, SavedLease> line;  // Requests that had a place in it. They have no holds.
 };
 
 }  // namespace commpool::daemon

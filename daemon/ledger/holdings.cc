@@ -43,12 +43,25 @@ void Holdings::Add(const Lease& lease) {
   if (lease.size == 0) return;
   by_owner_[Owner::Of(lease)] += lease.size;
   by_tenant_[lease.tenant] += lease.size;
+  by_place_.emplace_hint(by_place_.end(), std::pair(lease.place, lease.id), &lease);
 }
 
 void Holdings::Remove(const Lease& lease) {
   if (lease.size == 0) return;
   Subtract(by_owner_, Owner::Of(lease), lease.size);
   Subtract(by_tenant_, lease.tenant, lease.size);
+  by_place_.erase({lease.place, lease.id});
+}
+
+Holdings::Later Holdings::After(LeaseId place, const std::string& tenant) const {
+  Later later;
+  for (auto it = by_place_.rbegin(); it != by_place_.rend() && it->first.first > place; ++it) {
+    const Lease& lease = *it->second;
+    if (!tenant.empty() && lease.tenant != tenant) continue;
+    later.all += lease.size;
+    if (lease.extra) later.extras += lease.size;
+  }
+  return later;
 }
 
 Bytes Holdings::Of(const std::string& tenant) const {

@@ -12,11 +12,19 @@ namespace commpool::daemon {
 // Running totals, so that a refusal need not walk every lease.
 class Holdings {
  public:
-  // A lease must be removed before it starts to drain, and added again after.
+  // It keeps a pointer to the lease. Remove one before changing its size or state, and add it
+  // again.
   void Add(const Lease& lease);
   void Remove(const Lease& lease);
 
   Bytes Of(const std::string& tenant) const;
+
+  struct Later {
+    Bytes all = 0;
+    Bytes extras = 0;  // Part of `all`.
+  };
+  // What is held by those who came after `place`. Only what `tenant` holds, unless that is empty.
+  Later After(LeaseId place, const std::string& tenant) const;
 
   // The largest few: "job rollout (pid 4121, 6.0 GiB), then group dp (pid 4130, 1.1 GiB)". Only
   // those of `tenant`, unless that is empty.
@@ -39,6 +47,7 @@ class Holdings {
 
   std::map<Owner, Bytes> by_owner_;
   std::unordered_map<std::string, Bytes> by_tenant_;
+  std::map<std::pair<LeaseId, LeaseId>, const Lease*> by_place_;  // And then by id.
 };
 
 }  // namespace commpool::daemon

@@ -103,7 +103,16 @@ struct Lease {
   Registration registration = Registration::kNone;
   std::vector<std::string> communicators;
   Duration ttl{};
-  bool from_holder = false;  // When it was asked for, its process held something in the pool.
+
+  // Its place in the order of arrival: the id of the request, or of its party's last. Whatever a
+  // group's rank adds to its slabs takes their place, and their `extra`.
+  LeaseId place{};
+  bool extra = false;  // It passed the first in line only because its process held something else.
+
+  // These three are of the request.
+  bool from_holder = false;  // Its process held something in the pool.
+  bool grows = false;        // So did its rank of its group.
+  Bytes for_slab = 0;        // Of a top-up: the slab that it and a trade will pay for.
 
   std::string name;
   bool linked = false;     // The name is taken.
@@ -130,7 +139,7 @@ struct Event {
   Lease lease;
 };
 
-// A lease has changed in a way that is no event, but must outlast a restart.
+// A lease or a place in the line has changed in a way that is no event, but must outlast a restart.
 struct Amendment {
   LeaseId lease;
 };

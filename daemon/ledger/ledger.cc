@@ -9,13 +9,6 @@
 namespace commpool::daemon {
 namespace {
 
-template <typename Counts, typename Key>
-void Count(Counts& counts, const Key& key, int sign) {
-  const auto entry = counts.try_emplace(key).first;
-  entry->second += sign;
-  if (entry->second == 0) counts.erase(entry);
-}
-
 auto FindHold(Lease& lease, SessionId session) {
   return std::ranges::find(lease.holds, session, &Hold::session);
 }
@@ -38,6 +31,7 @@ void Ledger::Advance(Time now) {
   while (const std::optional<LeaseId> id = lease_deadlines_.TakeDue(now)) {
     EndPublication(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
   }
+  if (now >= places_kept_until_) queue_.DropKeptPlaces();
   Settle();
   // Last, and one at a time, so that no waiter times out on room that has just come free.
   while (const std::optional<LeaseId> id = request_deadlines_.TakeDue(now)) {
@@ -115,6 +109,7 @@ SlabId Ledger::Deposit(SessionId session, LeaseId id) {
   if (lease.published) {
     effects_.emplace_back(Amendment{id});
     WakeOpeners(lease.pool, lease.name);
+    Settle();
   }
   return lease.slab;
 }
@@ -184,6 +179,7 @@ Lease Ledger::Revoke(LeaseId id) {
     for (const Hold& hold : lease.holds) sessions_.at(hold.session).revoked.insert(id);
     effects_.emplace_back(Event{Cause::kRevoked, lease});
   }
+  Settle();
   return lease;
 }
 
@@ -216,10 +212,6 @@ std::optional<Duration> Ledger::TtlRemaining(const Lease& lease) const {
     }
   }
   return deadline ? std::optional(*deadline - now_) : std::nullopt;
-}
-
-Ledger::ProcessKey Ledger::ProcessOf(const Holder& holder) {
-  return holder.pid != 0 ? holder.pid : -static_cast<std::int64_t>(holder.session);
 }
 
 std::vector<Lease*> Ledger::InOrder(const Session& session) {
@@ -313,16 +305,9 @@ void Ledger::Index(Lease& lease, SessionId session_id, int sign) {
   }
 }
 
-// What a process has in use decides whether it may wait, whether it may pass those who do, and
-// whether a cordoned pool serves it.
-void Ledger::CountAsInUse(const Lease& lease, SessionId session_id, int sign) {
-  Session& session = sessions_.at(session_id);
-  const ProcessKey process = ProcessOf({session_id, session.process.pid});
-  Count(holds_by_process_, std::pair(process, lease.pool), sign);
-  if (lease.named()) return;
-  Count(leases_by_process_, std::tuple(process, lease.pool, lease.kind), sign);
-  const bool of_group = lease.kind == Kind::kGroup || lease.group.id != 0;
-  if (of_group) Count(session.leases_by_rank, RankOf(lease), sign);
+void Ledger::CountAsInUse(const Lease& lease, SessionId session, int sign) {
+  const Holder holder{session, sessions_.at(session).process.pid};
+  sign > 0 ? holders_.Add(lease, holder) : holders_.Remove(lease, holder);
 }
 
 // Ends one hold of a process. The lease ends with the last, unless it has to drain.

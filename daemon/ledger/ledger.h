@@ -15,6 +15,7 @@
 #include "daemon/ledger/accounts.h"
 #include "daemon/ledger/deadlines.h"
 #include "daemon/ledger/drains.h"
+#include "daemon/ledger/holders.h"
 #include "daemon/ledger/lease.h"
 #include "daemon/ledger/policy.h"
 #include "daemon/ledger/pool.h"
@@ -50,6 +51,7 @@ struct SessionRequest {
   Party party;                   // Of a claim.
   std::string name;              // Of a buffer or a hand-off.
   Duration ttl{};                // Of a buffer.
+  Bytes for_slab = 0;            // Of a claim that is a top-up: see session.proto.
 };
 
 // An operator asks for a lease that its TTL holds.
@@ -95,6 +97,8 @@ class Ledger {
   // How long a request that has its room may wait for the daemon's own creates and frees. Freeing
   // 100 GiB of host pages takes about 20 s.
   static constexpr std::chrono::seconds kSlabWorkLimit{45};
+  // How long after a restart the waiters have to ask again. The library takes a tenth of a second.
+  static constexpr std::chrono::seconds kPlacesKeptFor{2};
   // How many times one session may have one buffer open.
   static constexpr std::uint32_t kMaxOpens = 65'536;
 
@@ -104,8 +108,6 @@ class Ledger {
     std::set<LeaseId> requests;
     std::unordered_map<LeaseId, Lease*> leases;  // Hashed, since every release looks here.
     std::set<LeaseId> revoked;
-    // By pool, group id and rank. Never zero.
-    std::map<std::tuple<PoolId, std::uint64_t, std::uint32_t>, int> leases_by_rank;
     GroupUses uses;
     Duration told_ttl{};
   };
@@ -183,6 +185,9 @@ class Ledger {
   // Restarts.
 
   SavedLease Save(const Lease& lease) const;
+  // Nullopt unless the request has a place in the line.
+  std::optional<SavedLease> SavePlace(LeaseId request) const;
+  std::vector<SavedLease> SaveLine() const;
   std::uint64_t last_lease() const { return last_lease_; }
   // Opens a session for each holder, dead or alive, and charges every lease, room or not. Each slab
   // takes its lease's number, and every TTL starts again. Returns the leases that make no sense
@@ -213,30 +218,22 @@ class Ledger {
 
  private:
   using NameKey = std::tuple<PoolId, std::string, std::string>;  // Pool, tenant, name.
-  // A pid, or for want of one a negated session id.
-  using ProcessKey = std::int64_t;
 
   enum class Slab { kDestroy, kMayKeep };
 
   // On which a request seeks its room.
   struct Terms {
     Party party;
-    bool passes = false;
     bool paid = false;  // Its tenant has just given up at least as much of the pool for it.
     Duration timeout{};
     std::string_view advice;  // Lacks only what to raise.
   };
 
-  static auto RankOf(const Lease& lease) {
-    return std::tuple(lease.pool, lease.group.id, lease.group.rank);
-  }
-  static ProcessKey ProcessOf(const Holder& holder);
   Pool& PoolOf(const Lease& lease) { return pools_[Number(lease.pool)]; }
 
   // In ledger_requests.cc: from a request for room to its answer.
   void CheckRequest(const SessionRequest& request) const;
   Lease& NewRequest(PoolId pool, Bytes size, Kind kind, std::string tenant, std::string name);
-  bool MayPass(const Lease& request) const;
   void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
   void Seek(Lease& request, const Terms& terms);
   std::optional<Failure> Shut(const Queue::Requests& requests) const;
@@ -245,6 +242,7 @@ class Ledger {
   std::string Explain(const Lease& request, Obstacle obstacle) const;
   void StartWaiting(const Lease& request, Duration timeout);
   void StopWaiting(LeaseId id);
+  void MakeTopUpsGiveWay(PoolId pool);
   void TimeOut(LeaseId id);
   void Withdraw(LeaseId id, const Failure& why);
   void Refuse(const Lease& request, Failure why);
@@ -263,6 +261,7 @@ class Ledger {
   bool TryOpen(const Lease& request, OpenMode mode);
   void RefuseOpen(const Lease& request, Code code, std::string_view why);
   std::map<LeaseId, OpenMode> Openers(PoolId pool, const std::string& name) const;
+  std::vector<Holder> ReadersOf(const Lease& request) const;
   void WakeOpeners(PoolId pool, const std::string& name);
   void StopOpening(LeaseId id);
 
@@ -296,11 +295,12 @@ class Ledger {
   Policy policy_;
   Tenants tenants_;
   std::unordered_map<SessionId, Session> sessions_;
-  // Neither is ever zero, or counts what drains. The first leaves out named leases.
-  std::map<std::tuple<ProcessKey, PoolId, Kind>, int> leases_by_process_;
-  std::map<std::pair<ProcessKey, PoolId>, int> holds_by_process_;
+  Holders holders_;
   std::map<LeaseId, Lease> requests_;  // For room, and not yet answered. Others point into this.
-  Queue queue_{pools_, policy_};
+  Queue queue_{pools_, policy_, holders_, [this](const Lease& of) { return ReadersOf(of); }};
+  Time places_kept_until_;
+  std::set<LeaseId> recorded_places_;  // Requests whose place is in the record.
+  std::set<LeaseId> top_ups_;          // Those that wait.
   std::map<LeaseId, Waiter> waiters_;
   std::map<LeaseId, Lease> leases_;
   std::map<NameKey, LeaseId> names_;                                      // Of requests too.

@@ -29,7 +29,10 @@ LeaseId Ledger::Request(OpenRequest open) {
                       .tenant = session.process.tenant,
                       .holder = Holder{open.session, session.process.pid},
                       .name = std::move(open.name)};
-  if (TryOpen(request, open.mode)) return request.id;
+  if (TryOpen(request, open.mode)) {
+    Settle();
+    return request.id;
+  }
 
   // After a restart, a holder is about to hand its slab back.
   const Lease* lease = FindGranted(request.pool, request.tenant, request.name);
@@ -44,6 +47,8 @@ LeaseId Ledger::Request(OpenRequest open) {
     StartWaiting(request, open.timeout);
     session.requests.insert(request.id);
     openers_.emplace(std::tuple(request.pool, request.name, request.id), open.mode);
+    queue_.Reconsider();
+    Settle();
   }
   return request.id;
 }
@@ -64,6 +69,7 @@ void Ledger::Publish(SessionId session, LeaseId id, bool writable) {
   effects_.emplace_back(Amendment{id});
   Restate(lease, Cause::kResumed);
   WakeOpeners(lease.pool, lease.name);
+  Settle();
 }
 
 void Ledger::Unlink(SessionId session, PoolId pool_id, const std::string& name,
@@ -183,6 +189,16 @@ std::map<LeaseId, OpenMode> Ledger::Openers(PoolId pool, const std::string& name
     found.emplace(id, it->second);
   }
   return found;
+}
+
+std::vector<Holder> Ledger::ReadersOf(const Lease& request) const {
+  std::vector<Holder> readers;
+  if (!request.linked) return readers;
+  for (const auto& [id, mode] : Openers(request.pool, request.name)) {
+    const Lease& open = waiters_.at(id).request;
+    if (FindName(open.pool, open.tenant, open.name) == request.id) readers.push_back(*open.holder);
+  }
+  return readers;
 }
 
 void Ledger::WakeOpeners(PoolId pool, const std::string& name) {

@@ -1,5 +1,4 @@
-// The ledger's way from a request for room to its answer: who may wait, and who may pass those who
-// do.
+// The ledger's way from a request for room to its answer.
 #include <algorithm>
 #include <utility>
 
@@ -9,9 +8,13 @@
 namespace commpool::daemon {
 namespace {
 
+// A top-up's caller wants the slab, and knows of no claim.
+Bytes Wanted(const Lease& request) { return std::max(request.size, request.for_slab); }
+
 std::string CannotLease(const Lease& request, const Pool& pool) {
-  return Cat(request.kind == Kind::kClaim ? "cannot claim " : "cannot lease ",
-             FormatBytes(request.size), " on ", pool.spec().name, ": ");
+  const bool claims = request.kind == Kind::kClaim && request.for_slab == 0;
+  return Cat(claims ? "cannot claim " : "cannot lease ", FormatBytes(Wanted(request)), " on ",
+             pool.spec().name, ": ");
 }
 
 }  // namespace
@@ -26,17 +29,26 @@ LeaseId Ledger::Request(SessionRequest request) {
   lease.group = std::move(request.group);
   lease.origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin;
   lease.ttl = request.kind == Kind::kBuffer ? request.ttl : lease_ttl_;
-  lease.from_holder = holds_by_process_.contains({ProcessOf(*lease.holder), lease.pool});
+  lease.for_slab = request.for_slab;
+  lease.from_holder = holders_.ProcessHolds(*lease.holder, lease.pool);
+  if (const std::optional<Holders::RankTurn> turn = holders_.TurnOfRank(lease)) {
+    lease.grows = true;
+    lease.place = turn->place;
+    lease.extra = turn->extra;
+  }
   session.requests.insert(id);
 
   Terms terms{.party = request.party,
-              .passes = MayPass(lease),
               .timeout = request.timeout,
               .advice = "Pass timeout= to wait, or raise"};
   const Holdings& holdings = PoolOf(lease).holdings();
   const Bytes before = holdings.Of(lease.tenant);
   if (request.claim) {
     Lease& claim = leases_.at(*request.claim);
+    if (!lease.grows && claim.size >= lease.size) {
+      lease.place = claim.place;
+      lease.extra = claim.extra;
+    }
     if (const Bytes taken = std::min(claim.size, lease.size)) {
       PoolOf(claim).Shrink(claim, taken);
       effects_.emplace_back(Event{Cause::kShrunk, claim});
@@ -45,7 +57,8 @@ LeaseId Ledger::Request(SessionRequest request) {
   EndTraded(lease, request.trade);
   terms.paid = holdings.Of(lease.tenant) + lease.size <= before;
   // A rank that holds memory grows at once or fails: two that waited for each other would deadlock.
-  if (!lease.named() && session.leases_by_rank.contains(RankOf(lease))) {
+  // A top-up may wait, because it can be told to give way.
+  if (holders_.TurnOfRank(lease) && (lease.for_slab == 0 || terms.timeout == Duration::zero())) {
     terms.timeout = Duration::zero();
     terms.advice =
         "A group that holds memory cannot wait for more: reserve it all at the start, or raise";
@@ -111,6 +124,7 @@ std::string Ledger::Explain(const Waiter& waiter) const {
 void Ledger::CheckRequest(const SessionRequest& request) const {
   // A rank with nothing to ask for must still come, or its party would never be whole.
   if (request.size != 0 || request.party.size <= 1) CheckSize(request.size);
+  if (request.for_slab != 0) CheckSize(request.for_slab);
   if (request.origin == Origin::kClient && !pool(request.pool).spec().is_gpu) {
     throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
   }
@@ -136,7 +150,7 @@ Lease& Ledger::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string ten
                           std::string name) {
   const LeaseId id{++last_lease_};
   Lease& lease = requests_[id];
-  lease.id = id;
+  lease.id = lease.place = id;
   lease.pool = pool_id;
   lease.size = RoundUp(size, pool(pool_id).spec().granularity);
   lease.length = size;
@@ -146,19 +160,6 @@ Lease& Ledger::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string ten
   Link(lease);
   tenants_.Add(lease.tenant, Tenants::UseOf(lease));
   return lease;
-}
-
-// A rank that holds memory cannot join the queue, so it may pass it. And the first in line may be
-// waiting for this very process to end its turn: so a process that holds a claim may go on to lease
-// slabs, and one that holds either may hand something over. One claim never lets another pass.
-bool Ledger::MayPass(const Lease& request) const {
-  const auto holds = [&](Kind kind) {
-    return leases_by_process_.contains({ProcessOf(*request.holder), request.pool, kind});
-  };
-  if (request.named()) return holds(Kind::kClaim) || holds(Kind::kGroup);
-  if (request.kind == Kind::kClaim && request.group.id == 0) return false;
-  return holds(Kind::kClaim) ||
-         sessions_.at(request.holder->session).leases_by_rank.contains(RankOf(request));
 }
 
 // A trade is meant to keep its holder's memory from growing, so the old slabs do not linger beside
@@ -177,21 +178,21 @@ void Ledger::EndTraded(const Lease& request, std::span<const SlabReturn> trade) 
 // Admits the request, has it wait, or refuses it. One that is paid for makes nothing grow, so a
 // quota or a limit that has been lowered does not stop it: that would take memory from its holder.
 void Ledger::Seek(Lease& request, const Terms& terms) {
-  const auto& [party, passes, paid, timeout, advice] = terms;
+  const auto& [party, paid, timeout, advice] = terms;
   const LeaseId id = request.id;
   Pool& pool = PoolOf(request);
   const Tenants::Use use = Tenants::UseOf(request);
   std::optional<Failure> refusal = tenants_.Refusal(request.tenant, use, /*counted=*/true);
   const bool alone = party.size <= 1;
   if (!refusal && alone) refusal = paid ? Shut({&request}) : Hopeless({&request});
-  const bool fits =
-      queue_.Fit(request.pool, request.tenant, {request.size, request.size}) == Obstacle::kNone;
+  const Queue::Need need{request.pool, request.tenant, request.size, request.size};
   if (refusal) {
     Refuse(request, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
-  } else if (alone && (paid || (fits && (passes || queue_.empty())))) {
+  } else if (alone &&
+             (paid || (queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
     pool.Admit(request);  // Before Settle(), so that no waiter takes the room of its trade.
   } else {
-    queue_.Add(request, party, passes);
+    queue_.Add(request, party);
     if (!alone) RefuseIfHopeless(id);
   }
   Settle();
@@ -204,9 +205,34 @@ void Ledger::Seek(Lease& request, const Terms& terms) {
     refusal = Failure(Code::kOutOfMemory, Explain(request, obstacle), ". ", advice,
                       obstacle == Obstacle::kQuota ? " the quota." : " the limit.");
   }
-  if (!refusal) return StartWaiting(request, timeout);
-  Withdraw(id, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
+  if (refusal) {
+    Withdraw(id, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
+  } else {
+    StartWaiting(request, timeout);
+    if (request.for_slab != 0) top_ups_.insert(id);
+    MakeTopUpsGiveWay(request.pool);
+  }
   Settle();
+}
+
+// A top-up waits while its rank holds slabs. That is safe only while it waits for leases alone: not
+// behind a waiter, nor beside another that holds memory, either of which may be waiting for it.
+void Ledger::MakeTopUpsGiveWay(PoolId pool) {
+  const std::vector<LeaseId> newest_first(top_ups_.rbegin(), top_ups_.rend());
+  for (const LeaseId id : newest_first) {
+    if (!top_ups_.contains(id) || requests_.at(id).pool != pool) continue;
+    const auto is_rival = [&](const auto& entry) {
+      const Lease& other = entry.second.request;
+      return other.id != id && other.pool == pool && queue_.Contains(other.id) &&
+             holders_.ProcessHolds(*other.holder, pool);
+    };
+    if (queue_.ObstacleOf(requests_.at(id)) == Obstacle::kTurn ||
+        std::ranges::any_of(waiters_, is_rival)) {
+      Withdraw(id, Failure(Code::kFailedPrecondition,
+                           "another waiter may need the slabs that this rank holds: give them up "
+                           "before waiting"));
+    }
+  }
 }
 
 // A cordoned pool still serves those that hold something in it, so that they can finish.
@@ -226,8 +252,10 @@ std::optional<Failure> Ledger::Shut(const Queue::Requests& requests) const {
 // Why no wait could bring these requests their room, if that is so.
 std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests) const {
   if (std::optional<Failure> shut = Shut(requests)) return shut;
-  for (const auto& [place, need] : Queue::Needs(requests)) {
-    const auto& [id, tenant] = place;
+  for (Queue::Need& need : Queue::Needs(requests)) {
+    if (requests.size() == 1) need.of_pool = need.of_tenant = Wanted(*requests.front());
+    const PoolId id = need.pool;
+    const std::string& tenant = need.tenant;
     const PoolSpec& spec = pool(id).spec();
     const std::optional<Bytes> quota = policy_.QuotaOf(spec.name, tenant);
     if (need.of_pool <= spec.limit && need.of_tenant <= quota.value_or(need.of_tenant)) continue;
@@ -295,6 +323,7 @@ void Ledger::StartWaiting(const Lease& request, Duration timeout) {
 
 void Ledger::StopWaiting(LeaseId id) {
   request_deadlines_.Clear(id);
+  top_ups_.erase(id);
   if (const auto waiter = waiters_.extract(id)) {
     tenants_.Remove(waiter.mapped().request.tenant, Tenants::kWaiter);
   }
@@ -305,7 +334,7 @@ void Ledger::TimeOut(LeaseId id) {
   const Lease& request = waiter != waiters_.end() ? waiter->second.request : requests_.at(id);
   const bool for_name = !requests_.contains(id);
   const std::string what =
-      Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(request.size),
+      Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(Wanted(request)),
           " on ", PoolOf(request).spec().name, ": ");
   if (waiter == waiters_.end()) {
     Withdraw(id, Failure(Code::kTimeout, what, "it has its room, but the daemon has been creating ",
@@ -344,16 +373,28 @@ void Ledger::Refuse(const Lease& request, Failure why) {
     WakeOpeners(request.pool, request.name);  // It may have hidden another tenant's.
   }
   requests_.erase(id);
+  if (recorded_places_.erase(id) != 0) effects_.emplace_back(Amendment{id});
   effects_.emplace_back(Refusal{id, std::move(why)});
 }
 
 void Ledger::Settle() {
-  for (const Lease* request : queue_.Admit()) {
-    StopWaiting(request->id);
-    request_deadlines_.Set(request->id, now_ + kSlabWorkLimit);
+  // A grant makes a holder, whose other requests may then pass.
+  for (bool granted = true; std::exchange(granted, false);) {
+    for (const Lease* request : queue_.Admit()) {
+      StopWaiting(request->id);
+      request_deadlines_.Set(request->id, now_ + kSlabWorkLimit);
+    }
+    for (Pool& pool : pools_) {
+      for (const Pool::Ready ready : pool.Settle()) {
+        Grant(ready);
+        granted = !queue_.empty();
+      }
+    }
   }
-  for (Pool& pool : pools_) {
-    for (const Pool::Ready ready : pool.Settle()) Grant(ready);
+  for (const LeaseId id : queue_.TakeChanges()) {
+    if (queue_.Contains(id)) recorded_places_.insert(id);
+    if (recorded_places_.contains(id)) effects_.emplace_back(Amendment{id});
+    if (!requests_.contains(id)) recorded_places_.erase(id);
   }
 }
 
@@ -362,6 +403,7 @@ void Ledger::Grant(Pool::Ready ready) {
   lease.slab = ready.slab;
   lease.has_slab = lease.origin == Origin::kDaemon;
   request_deadlines_.Clear(lease.id);
+  recorded_places_.erase(lease.id);
   if (lease.holder) {
     sessions_.at(lease.holder->session).requests.erase(lease.id);
     AddHold(lease, lease.holder->session);

@@ -39,6 +39,23 @@ SavedLease Ledger::Save(const Lease& lease) const {
   return saved;
 }
 
+std::optional<SavedLease> Ledger::SavePlace(LeaseId request) const {
+  const auto kept = queue_.kept().find(request);
+  if (kept != queue_.kept().end()) return Save(kept->second);
+  if (!queue_.Contains(request) || queue_.Missing(request) > 0) return std::nullopt;
+  SavedLease saved = Save(requests_.at(request));
+  saved.lease.place = queue_.PlaceOf(request);
+  return saved;
+}
+
+std::vector<SavedLease> Ledger::SaveLine() const {
+  std::vector<SavedLease> line;
+  for (const LeaseId id : recorded_places_) {
+    if (std::optional<SavedLease> saved = SavePlace(id)) line.push_back(std::move(*saved));
+  }
+  return line;
+}
+
 std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
   policy_.live = accounts.rules;
   last_lease_ = accounts.last_lease;
@@ -46,10 +63,13 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
   std::vector<SessionId> ghosts;
   std::vector<LeaseId> left_out;
   std::vector<LeaseId> lost;
+  const auto pool_of = [&](const SavedLease& saved) {
+    last_lease_ = std::max({last_lease_, Number(saved.lease.id), Number(saved.lease.place)});
+    return std::ranges::find(pools_, saved.pool, [](const Pool& each) { return each.spec().name; });
+  };
   for (const auto& [id, saved] : accounts.leases) {
     last_lease_ = std::max(last_lease_, Number(id));
-    const auto pool =
-        std::ranges::find(pools_, saved.pool, [](const Pool& each) { return each.spec().name; });
+    const auto pool = pool_of(saved);
     if (pool == pools_.end() || !MakesSense(saved)) {
       left_out.push_back(id);
       continue;
@@ -88,6 +108,16 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
     if (draining && !saved.holds.empty()) Abandon(lease.holder->session, id);
     if (lease.held_by_ttl()) lease_deadlines_.Set(id, now_ + lease.ttl);
     if (lease.holds.empty() && !lease.has_slab) lost.push_back(id);
+  }
+  places_kept_until_ = now_ + kPlacesKeptFor;
+  for (const auto& [id, saved] : accounts.line) {
+    const auto pool = pool_of(saved);
+    if (pool == pools_.end() || !saved.lease.holder || saved.lease.size > kMaxSize) continue;
+    Lease waiter = saved.lease;
+    waiter.pool = PoolId{static_cast<std::size_t>(pool - pools_.begin())};
+    waiter.linked = false;
+    queue_.KeepPlace(std::move(waiter));
+    recorded_places_.insert(id);
   }
   for (const LeaseId id : lost) End(leases_.at(id), Slab::kDestroy, Cause::kLost);
   for (const SessionId ghost : ghosts) CloseSession(ghost, Cause::kHolderDied);

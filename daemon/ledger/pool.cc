@@ -22,9 +22,8 @@ PoolUsage Pool::usage() const {
 }
 
 std::string Pool::DescribeHeld() const {
-  const Bytes held = leased_ + promised_;
-  std::string text = Cat(FormatBytes(held), " of ", FormatBytes(spec_.limit), " are held");
-  if (held > 0) text += Cat(", most by ", holdings_.Describe(""));
+  std::string text = Cat(FormatBytes(held()), " of ", FormatBytes(spec_.limit), " are held");
+  if (held() > 0) text += Cat(", most by ", holdings_.Describe(""));
   return text;
 }
 

@@ -58,7 +58,9 @@ class Pool {
   void SetLimit(Bytes limit) { spec_.limit = limit; }
 
   // Whether `size` fits beside the leases, once idle slabs have given way.
-  bool HasRoom(Bytes size) const { return leased_ + promised_ + size <= spec_.limit; }
+  bool HasRoom(Bytes size) const { return held() + size <= spec_.limit; }
+  // What leases and admitted requests have.
+  Bytes held() const { return leased_ + promised_; }
 
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string DescribeHeld() const;

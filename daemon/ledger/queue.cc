@@ -4,45 +4,85 @@
 #include <utility>
 
 namespace commpool::daemon {
+namespace {
 
-std::map<Queue::Place, Queue::Need> Queue::Needs(const Requests& requests) {
-  std::map<Place, Need> needs;
+// What a request that is sent again has in common with the first.
+auto IdentityOf(const Lease& request) {
+  return std::tie(request.holder->pid, request.tenant, request.pool, request.kind, request.size,
+                  request.name, request.group.id, request.group.rank);
+}
+
+Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
+
+}  // namespace
+
+std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
+  std::map<Lane, Bytes> by_tenant;
   std::map<PoolId, Bytes> by_pool;
   for (const Lease* request : requests) {
-    needs[{request->pool, request->tenant}].of_tenant += request->size;
+    by_tenant[{request->pool, request->tenant}] += request->size;
     by_pool[request->pool] += request->size;
   }
-  for (auto& [place, need] : needs) need.of_pool = by_pool[place.first];
+  std::vector<Need> needs;
+  needs.reserve(by_tenant.size());
+  for (const auto& [lane, size] : by_tenant) {
+    needs.push_back({lane.first, lane.second, by_pool[lane.first], size});
+  }
   return needs;
 }
 
-Obstacle Queue::Fit(PoolId pool_id, const std::string& tenant, Need need) const {
+Obstacle Queue::Fit(const Need& need) const {
   if (need.of_tenant == 0) return Obstacle::kNone;
-  const Pool& pool = pools_[Number(pool_id)];
-  const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, tenant);
-  if (quota && pool.holdings().Of(tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
+  const Pool& pool = pools_[Number(need.pool)];
+  const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
+  if (quota && pool.holdings().Of(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
   return pool.HasRoom(need.of_pool) ? Obstacle::kNone : Obstacle::kRoom;
 }
 
-void Queue::Add(const Lease& request, Party party, bool passes) {
+void Queue::Add(Lease& request, Party party) {
+  if (party.size <= 1) return Join({.size = 1, .members = {&request}});
   const PartyKey key{request.group.id, party.ticket};
-  Entry alone{.size = 1};
-  Entry& entry =
-      party.size > 1 ? gathering_.try_emplace(key, Entry{key, party.size}).first->second : alone;
+  Entry& entry = gathering_.try_emplace(key, Entry{key, party.size}).first->second;
   entry.members.push_back(&request);
-  entry.passes &= passes;
   entry_of_[request.id] = &entry;
-  if (entry.members.size() < entry.size) return;
+  if (entry.members.size() >= entry.size) Join(std::move(gathering_.extract(key).mapped()));
+}
 
-  entry.turn = ++last_turn_;
-  Entry& placed = line_.emplace(last_turn_, std::move(entry)).first->second;
-  if (party.size > 1) gathering_.erase(key);
-  for (const Lease* member : placed.members) entry_of_[member->id] = &placed;
+void Queue::Join(Entry entry) {
+  entry.place = FindKeptPlace(entry.members);
+  if (const auto kept = line_.extract(entry.place)) {
+    for (const Lease* waiter : kept.mapped().members) {
+      kept_.erase(changed_.emplace_back(waiter->id));
+    }
+    stale_ = true;
+  } else {
+    entry.place = entry.members.back()->id;
+  }
+  entry.needs = Needs(entry.members);
+  const LeaseId place = entry.place;
+  Entry& placed = line_.emplace(place, std::move(entry)).first->second;
+  for (Lease* member : placed.members) {
+    if (!member->grows) member->place = place;
+    entry_of_[member->id] = &placed;
+    changed_.push_back(member->id);
+  }
+}
+
+// The earliest, or 0 if there is none.
+LeaseId Queue::FindKeptPlace(const Requests& members) const {
+  const Lease& request = *members.front();
+  if (!request.holder) return {};
+  LeaseId found{};
+  for (const auto& [id, waiter] : kept_) {
+    const bool earlier = found == LeaseId{} || waiter.place < found;
+    if (earlier && IdentityOf(waiter) == IdentityOf(request)) found = waiter.place;
+  }
+  return found;
 }
 
 Queue::Requests Queue::Remove(LeaseId request) {
   Entry& entry = *entry_of_.at(request);
-  if (entry.turn == 0) {
+  if (entry.place == LeaseId{}) {
     const auto member = std::ranges::find(entry.members, request, &Lease::id);
     Requests removed = {*member};
     entry.members.erase(member);
@@ -51,40 +91,69 @@ Queue::Requests Queue::Remove(LeaseId request) {
     return removed;
   }
   stale_ = true;
-  Requests removed = std::move(line_.extract(entry.turn).mapped().members);
+  Requests removed = std::move(line_.extract(entry.place).mapped().members);
   for (const Lease* member : removed) entry_of_.erase(member->id);
   return removed;
+}
+
+void Queue::KeepPlace(Lease waiter) {
+  const LeaseId id = waiter.id;
+  Lease& kept = kept_[id] = std::move(waiter);
+  Entry& entry = line_[kept.place];
+  entry.place = kept.place;
+  entry.kept = true;
+  entry.members.push_back(&kept);
+  entry.needs = Needs(entry.members);
+}
+
+void Queue::DropKeptPlaces() {
+  for (const auto& [id, waiter] : std::exchange(kept_, {})) {
+    line_.erase(waiter.place);
+    changed_.push_back(id);
+    stale_ = true;
+  }
 }
 
 Queue::Requests Queue::Admit() {
   Requests admitted;
   if (line_.empty()) return admitted;
   do {
-    const std::uint64_t changes = PoolChanges();
-    if (std::exchange(stale_, false) || pool_changes_ != changes) {
-      walked_to_ = 0;
-      blocked_pools_.clear();
-      blocked_tenants_.clear();
+    const std::uint64_t changes = Changes();
+    if (std::exchange(stale_, false) || changes_seen_ != changes) {
+      walked_to_ = {};
+      firsts_.clear();
     }
-    pool_changes_ = changes;
+    changes_seen_ = changes;
     for (auto next = line_.upper_bound(walked_to_); next != line_.end();) {
       Entry& entry = (next++)->second;
-      if (!MayEnter(entry)) continue;
-      for (const Lease* member : Remove(entry.members.front()->id)) {
+      walked_to_ = entry.place;
+      const Pass pass = Judge(entry);
+      if (pass == Pass::kNo) continue;
+      for (Lease* member : Remove(entry.members.front()->id)) {
+        member->extra |= pass == Pass::kAsExtra;
         pools_[Number(member->pool)].Admit(*member);
         admitted.push_back(member);
       }
+      for (auto& [lane, first] : firsts_) first.room.reset();
     }
-    walked_to_ = last_turn_;
     // An admission may have put an earlier waiter over its quota, and so out of others' way.
   } while (stale_);
   return admitted;
 }
 
+bool Queue::IsAheadOfAll(const Lease& request) const {
+  if (!request.grows) return line_.empty();
+  return std::none_of(line_.begin(), line_.lower_bound(request.place), [&](const auto& entry) {
+    return std::ranges::count(entry.second.needs, request.pool, &Need::pool) > 0;
+  });
+}
+
 Obstacle Queue::ObstacleOf(const Lease& request) const {
-  const Entry& entry = *entry_of_.at(request.id);
-  const auto found = entry.obstacles.find({request.pool, request.tenant});
-  return found == entry.obstacles.end() ? Obstacle::kPeers : found->second;
+  for (const Need& need : entry_of_.at(request.id)->needs) {
+    const bool own = need.pool == request.pool && need.tenant == request.tenant;
+    if (own && need.obstacle != Obstacle::kNone) return need.obstacle;
+  }
+  return Obstacle::kPeers;
 }
 
 std::uint32_t Queue::Missing(LeaseId request) const {
@@ -92,32 +161,88 @@ std::uint32_t Queue::Missing(LeaseId request) const {
   return entry.size - entry.members.size();
 }
 
-// If it may not, notes why, and whom it holds up.
-bool Queue::MayEnter(Entry& entry) {
-  const std::map<Place, Need> needs = Needs(entry.members);
-  entry.obstacles.clear();
-  bool own_affair = false;
-  for (const auto& [place, need] : needs) {
-    const bool behind_own = !entry.passes && blocked_tenants_.contains(place);
-    const bool behind = behind_own || (!entry.passes && blocked_pools_.contains(place.first));
-    Obstacle obstacle = Fit(place.first, place.second, need);
-    own_affair |= behind_own || obstacle == Obstacle::kQuota;
-    if (obstacle == Obstacle::kNone && behind) obstacle = Obstacle::kTurn;
-    if (obstacle != Obstacle::kNone) entry.obstacles.emplace(place, obstacle);
-  }
-  if (entry.obstacles.empty()) return true;
-  for (const auto& [place, need] : needs) {
-    if (own_affair) {
-      blocked_tenants_.insert(place);
-    } else {
-      blocked_pools_.insert(place.first);
+// If the entry must wait, notes why, and makes it the first in each of its lanes that has none.
+Queue::Pass Queue::Judge(Entry& entry) {
+  Pass verdict = entry.kept ? Pass::kNo : Pass::kYes;
+  bool tenants_affair = false;
+  for (Need& need : entry.needs) {
+    const auto pass = [&](const Lane& lane) {
+      const auto first = firsts_.find(lane);
+      return first == firsts_.end() ? Pass::kYes : MayPass(entry, need, lane, first->second);
+    };
+    need.obstacle = Fit(need);
+    const Pass in_tenant = pass({need.pool, need.tenant});
+    tenants_affair |= in_tenant == Pass::kNo || need.obstacle == Obstacle::kQuota;
+    if (need.obstacle != Obstacle::kNone) {
+      verdict = Pass::kNo;
+      continue;
     }
+    const Pass in_both = std::max(in_tenant, pass({need.pool, ""}));
+    if (in_both == Pass::kNo) need.obstacle = Obstacle::kTurn;
+    verdict = std::max(verdict, in_both);
   }
-  return false;
+  if (verdict != Pass::kNo) return verdict;
+  for (const Need& need : entry.needs) {
+    firsts_.try_emplace({need.pool, tenants_affair ? need.tenant : ""}, First{&entry});
+  }
+  return verdict;
 }
 
-std::uint64_t Queue::PoolChanges() const {
-  std::uint64_t changes = 0;
+Queue::Pass Queue::MayPass(const Entry& entry, const Need& need, const Lane& lane,
+                           First& first) const {
+  if (!first.room) first.room = RoomAround(*first.entry, lane);
+  const First::Room& room = *first.room;
+  const Bytes size = lane.second.empty() ? need.of_pool : need.of_tenant;
+  const bool spared = size <= room.spare;
+  if (size <= room.free || (spared && room.waits_for_earlier)) return Pass::kYes;
+
+  Pass verdict = Pass::kYes;
+  for (const Lease* request : entry.members) {
+    if (request->pool != need.pool || request->size == 0) continue;
+    // A group cannot give up its turn between two buffers.
+    if (request->grows && (spared || request->place < first.entry->place)) continue;
+    const Holders::Standing least =
+        spared ? Holders::Standing::kLater : Holders::Standing::kEarlier;
+    if (!room.waits_for_turns || StandingOf(*request, *first.entry) < least) return Pass::kNo;
+    verdict = Pass::kAsExtra;
+  }
+  return verdict;
+}
+
+Queue::First::Room Queue::RoomAround(const Entry& first, const Lane& lane) const {
+  First::Room room;
+  const bool of_pool = lane.second.empty();
+  for (const Need& need : first.needs) {
+    const Pool& pool = pools_[Number(need.pool)];
+    const Bytes quota = policy_.QuotaOf(pool.spec().name, need.tenant).value_or(pool.spec().limit);
+    const Bytes beside =
+        of_pool ? Left(pool.spec().limit, need.of_pool) : Left(quota, need.of_tenant);
+    const Bytes held = of_pool ? pool.held() : pool.holdings().Of(need.tenant);
+    const Holdings::Later later = pool.holdings().After(first.place, of_pool ? "" : need.tenant);
+    const bool behind = need.obstacle == Obstacle::kTurn;  // In another lane.
+    room.waits_for_earlier |= behind || held - later.all > beside;
+    room.waits_for_turns |= behind || held - later.extras > beside;
+    if (need.pool != lane.first || (!of_pool && need.tenant != lane.second)) continue;
+    room.free = Left(beside, held);
+    room.spare = Left(beside, later.all);
+  }
+  return room;
+}
+
+Holders::Standing Queue::StandingOf(const Lease& request, const Entry& first) const {
+  std::vector<Holder> holders = readers_(request);
+  if (request.holder) holders.push_back(*request.holder);
+  Holders::Standing best = Holders::Standing::kNone;
+  for (const Holder& holder : holders) {
+    for (const Lease* waiter : first.members) {
+      best = std::max(best, holders_.StandingOf(holder, *waiter, first.place));
+    }
+  }
+  return best;
+}
+
+std::uint64_t Queue::Changes() const {
+  std::uint64_t changes = holders_.changes();
   for (const Pool& pool : pools_) changes += pool.changes();
   return changes;
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
-#include <set>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "daemon/ledger/holders.h"
 #include "daemon/ledger/policy.h"
 #include "daemon/ledger/pool.h"
 
@@ -19,75 +21,119 @@ struct Party {
   std::uint64_t ticket = 0;
 };
 
-// One line for all pools, since a party spans several. First come, first served, so that a large
-// request is never starved; but one that its tenant's quota stops holds up only that tenant.
+// One line for all pools, since a party spans several. A party joins it when its last rank has
+// asked, and is admitted whole. The rule is first come, first served, with backfill:
 //
-// A party joins the line when its last rank has asked, and is admitted whole. So the first in line
-// waits only for leases, and never for a waiter. The queue keeps a pointer to each request in it.
+// - Those who pass the first in line may together hold only what it does not need.
+// - A holder that came before it may finish its turn, whatever that takes of the free room.
+// - Either lasts only while the first in line would have to wait anyway. So nobody starves.
+//
+// One that its tenant's quota stops is first in line for that tenant alone, under the same rule.
+// The queue keeps a pointer to each request in it.
 class Queue {
  public:
-  using Requests = std::vector<const Lease*>;
+  using Requests = std::vector<Lease*>;
+  // Those who wait for the name that a request would make. It passes wherever they could.
+  using Readers = std::function<std::vector<Holder>(const Lease&)>;
 
-  // Both must outlive the queue.
-  Queue(std::vector<Pool>& pools, const Policy& policy) : pools_(pools), policy_(policy) {}
+  // The first three must outlive the queue.
+  Queue(std::vector<Pool>& pools, const Policy& policy, const Holders& holders, Readers readers)
+      : pools_(pools), policy_(policy), holders_(holders), readers_(std::move(readers)) {}
 
   // What a party needs of one pool for one tenant. Its ranks can be of several, as in a job that
   // has a pod for each GPU.
   struct Need {
+    PoolId pool;
+    std::string tenant;
     Bytes of_pool = 0;
     Bytes of_tenant = 0;
+    Obstacle obstacle = Obstacle::kNone;
   };
-  using Place = std::pair<PoolId, std::string>;
-  static std::map<Place, Need> Needs(const Requests& requests);
+  static std::vector<Need> Needs(const Requests& requests);
 
   // kRoom or kQuota if that is in the way, whoever is waiting.
-  Obstacle Fit(PoolId pool, const std::string& tenant, Need need) const;
+  Obstacle Fit(const Need& need) const;
 
-  // One that `passes` waits for room, but not for its turn.
-  void Add(const Lease& request, Party party, bool passes);
+  void Add(Lease& request, Party party);
   // Removes a request and, once its party is whole, the rest of that. Returns them all.
   Requests Remove(LeaseId request);
 
-  // Call it when a limit or a quota has changed.
+  // Puts a waiter of an earlier daemon back. It holds its place as before but is never admitted.
+  // The same request from the same process takes the place over.
+  void KeepPlace(Lease waiter);
+  // Gives up every place that is still kept.
+  void DropKeptPlaces();
+  const std::map<LeaseId, Lease>& kept() const { return kept_; }
+  // The ids that have joined the line, or left kept(), since the last call.
+  std::vector<LeaseId> TakeChanges() { return std::exchange(changed_, {}); }
+
+  // Call it when a limit, a quota or a request's readers have changed.
   void Reconsider() { stale_ = true; }
   // Admits to their pools the requests whose turn it is, and returns them.
   Requests Admit();
 
-  bool empty() const { return entry_of_.empty(); }
+  bool empty() const { return line_.empty(); }
+  // Whether the request is sure to come before all who wait in its pool.
+  bool IsAheadOfAll(const Lease& request) const;
   bool Contains(LeaseId request) const { return entry_of_.contains(request); }
-  // These three require that it does. The obstacle is as of the last Admit().
+  // These four require that it does. The obstacle is as of the last Admit().
   Obstacle ObstacleOf(const Lease& request) const;
   const Requests& PartyOf(LeaseId request) const { return entry_of_.at(request)->members; }
   std::uint32_t Missing(LeaseId request) const;
+  LeaseId PlaceOf(LeaseId request) const { return entry_of_.at(request)->place; }
 
  private:
   using PartyKey = std::pair<std::uint64_t, std::uint64_t>;  // The group's id, and the ticket.
+  // A pool and a tenant, or an empty one for all of them.
+  using Lane = std::pair<PoolId, std::string>;
 
   struct Entry {
     PartyKey key;
     std::uint32_t size;
     Requests members;
-    bool passes = true;
-    std::uint64_t turn = 0;  // 0 until it is whole.
-    std::map<Place, Obstacle> obstacles;
+    LeaseId place{};  // 0 until it is whole.
+    bool kept = false;
+    std::vector<Need> needs;
   };
 
-  bool MayEnter(Entry& entry);
-  std::uint64_t PoolChanges() const;
+  // The first in line in a lane, and what decides who may pass it.
+  struct First {
+    struct Room {
+      Bytes free = 0;                  // Beside its need, now.
+      Bytes spare = 0;                 // Beside its need and what those who came after it hold.
+      bool waits_for_earlier = false;  // It would wait even if nobody had passed it.
+      bool waits_for_turns = false;    // It would wait even if nobody had an extra.
+    };
+
+    const Entry* entry;
+    std::optional<Room> room;  // Worked out when it is first needed.
+  };
+
+  enum class Pass { kYes, kAsExtra, kNo };
+
+  void Join(Entry entry);
+  LeaseId FindKeptPlace(const Requests& members) const;
+  Pass Judge(Entry& entry);
+  Pass MayPass(const Entry& entry, const Need& need, const Lane& lane, First& first) const;
+  First::Room RoomAround(const Entry& first, const Lane& lane) const;
+  Holders::Standing StandingOf(const Lease& request, const Entry& first) const;
+  std::uint64_t Changes() const;
 
   std::vector<Pool>& pools_;
   const Policy& policy_;
+  const Holders& holders_;
+  const Readers readers_;
   std::map<PartyKey, Entry> gathering_;
-  std::map<std::uint64_t, Entry> line_;  // By turn.
+  std::map<LeaseId, Entry> line_;  // By place.
   std::unordered_map<LeaseId, Entry*> entry_of_;
-  std::uint64_t last_turn_ = 0;
+  std::map<LeaseId, Lease> kept_;
+  std::vector<LeaseId> changed_;
 
   // What the walk along the line has found so far. It starts again only after a change, so that
   // joining a long line costs no more than joining a short one.
-  std::uint64_t walked_to_ = 0;
-  std::set<PoolId> blocked_pools_;
-  std::set<Place> blocked_tenants_;
-  std::uint64_t pool_changes_ = 0;
+  LeaseId walked_to_{};
+  std::map<Lane, First> firsts_;
+  std::uint64_t changes_seen_ = 0;
   bool stale_ = false;
 };
 

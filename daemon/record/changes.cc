@@ -10,7 +10,10 @@ namespace {
 
 void Encode(LeaseId id, const Ledger& ledger, const InodeOf& inode_of, std::string& out) {
   const auto found = ledger.leases().find(id);
-  if (found == ledger.leases().end()) return EncodeEnd(id, out);
+  if (found == ledger.leases().end()) {
+    const std::optional<SavedLease> waiter = ledger.SavePlace(id);
+    return waiter ? EncodeWaiter(*waiter, out) : EncodeEnd(id, out);
+  }
   SavedLease saved = ledger.Save(found->second);
   saved.inode = inode_of(found->second.slab);
   EncodeLease(saved, out);
@@ -31,6 +34,7 @@ std::string EncodeLedger(std::uint64_t daemon_id, std::string_view boot_id, cons
   EncodeHead(daemon_id, boot_id, ledger.last_lease(), bytes);
   EncodeRules(ledger.policy().live, bytes);
   for (const auto& [id, lease] : ledger.leases()) Encode(id, ledger, inode_of, bytes);
+  for (const SavedLease& waiter : ledger.SaveLine()) EncodeWaiter(waiter, bytes);
   return bytes;
 }
 

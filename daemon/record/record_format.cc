@@ -55,6 +55,8 @@ SavedLease FromProto(const record::Lease& in) {
   SavedLease saved{.pool = Label(in.pool()), .inode = in.inode()};
   Lease& lease = saved.lease;
   lease.id = LeaseId{Within(in.id(), 1, kMaxLeaseId)};
+  lease.place = in.place() == 0 ? lease.id : LeaseId{Within(in.place(), 1, kMaxLeaseId)};
+  lease.extra = in.extra();
   lease.size = in.size();
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kManual);
@@ -80,6 +82,46 @@ SavedLease FromProto(const record::Lease& in) {
     saved.holds.push_back({process, hold.count(), hold.first()});
   }
   return saved;
+}
+
+void ToProto(const SavedLease& saved, record::Lease& to) {
+  const Lease& lease = saved.lease;
+  to.set_id(Number(lease.id));
+  if (lease.place != lease.id) to.set_place(Number(lease.place));
+  to.set_extra(lease.extra);
+  to.set_pool(saved.pool);
+  to.set_size(lease.size);
+  to.set_length(lease.length);
+  to.set_kind(Number(lease.kind));
+  to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
+  to.set_state(Number(to.abandoned() ? LeaseState::kActive : lease.state));
+  to.set_tenant(lease.tenant);
+  to.set_pid(lease.holder ? lease.holder->pid : 0);
+  to.set_group_id(lease.group.id);
+  to.set_group(lease.group.name);
+  to.set_job(lease.group.job);
+  to.set_rank(lease.group.rank);
+  to.set_group_size(lease.group.size);
+  to.set_origin(Number(lease.origin));
+  to.set_registration(Number(lease.registration));
+  for (const std::string& name : lease.communicators) to.add_communicators(name);
+  to.set_ttl_ns(lease.ttl.count());
+  to.set_name(lease.name);
+  to.set_linked(lease.linked);
+  to.set_published(lease.published);
+  to.set_writable(lease.writable);
+  to.set_inode(saved.inode);
+  for (const auto& [process, count, first] : saved.holds) {
+    record::Hold& hold = *to.add_holds();
+    hold.set_pid(process.pid);
+    hold.set_start_time(process.start_time);
+    hold.set_token(process.token);
+    hold.set_tenant(process.tenant);
+    hold.set_exec_lock_inode(process.exec_lock.inode);
+    hold.set_exec_lock_offset(process.exec_lock.offset);
+    hold.set_count(count);
+    hold.set_first(first);
+  }
 }
 
 Rules FromProto(const record::Rules& in) {
@@ -119,12 +161,15 @@ void ReadEntry(std::string_view& bytes, RecordContents& contents) {
     accounts.last_lease = Within(entry.head().last_lease_id(), 0, kMaxLeaseId);
     contents.daemon_id = entry.head().daemon_id();
     contents.boot_id = entry.head().boot_id();
-  } else if (entry.has_lease()) {
-    const SavedLease saved = FromProto(entry.lease());
+  } else if (entry.has_lease() || entry.has_waiter()) {
+    const SavedLease saved = FromProto(entry.has_lease() ? entry.lease() : entry.waiter());
     accounts.last_lease = std::max(accounts.last_lease, Number(saved.lease.id));
-    accounts.leases[saved.lease.id] = saved;
+    accounts.leases.erase(saved.lease.id);
+    accounts.line.erase(saved.lease.id);
+    (entry.has_lease() ? accounts.leases : accounts.line)[saved.lease.id] = saved;
   } else if (entry.has_ended()) {
     accounts.leases.erase(LeaseId{entry.ended()});
+    accounts.line.erase(LeaseId{entry.ended()});
   } else if (entry.has_rules()) {
     accounts.rules = FromProto(entry.rules());
   }
@@ -164,43 +209,14 @@ void EncodeHead(std::uint64_t daemon_id, std::string_view boot_id, std::uint64_t
 }
 
 void EncodeLease(const SavedLease& saved, std::string& out) {
-  const Lease& lease = saved.lease;
   record::Entry entry;
-  record::Lease& to = *entry.mutable_lease();
-  to.set_id(Number(lease.id));
-  to.set_pool(saved.pool);
-  to.set_size(lease.size);
-  to.set_length(lease.length);
-  to.set_kind(Number(lease.kind));
-  to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
-  to.set_state(Number(to.abandoned() ? LeaseState::kActive : lease.state));
-  to.set_tenant(lease.tenant);
-  to.set_pid(lease.holder ? lease.holder->pid : 0);
-  to.set_group_id(lease.group.id);
-  to.set_group(lease.group.name);
-  to.set_job(lease.group.job);
-  to.set_rank(lease.group.rank);
-  to.set_group_size(lease.group.size);
-  to.set_origin(Number(lease.origin));
-  to.set_registration(Number(lease.registration));
-  for (const std::string& name : lease.communicators) to.add_communicators(name);
-  to.set_ttl_ns(lease.ttl.count());
-  to.set_name(lease.name);
-  to.set_linked(lease.linked);
-  to.set_published(lease.published);
-  to.set_writable(lease.writable);
-  to.set_inode(saved.inode);
-  for (const auto& [process, count, first] : saved.holds) {
-    record::Hold& hold = *to.add_holds();
-    hold.set_pid(process.pid);
-    hold.set_start_time(process.start_time);
-    hold.set_token(process.token);
-    hold.set_tenant(process.tenant);
-    hold.set_exec_lock_inode(process.exec_lock.inode);
-    hold.set_exec_lock_offset(process.exec_lock.offset);
-    hold.set_count(count);
-    hold.set_first(first);
-  }
+  ToProto(saved, *entry.mutable_lease());
+  Append(entry, out);
+}
+
+void EncodeWaiter(const SavedLease& saved, std::string& out) {
+  record::Entry entry;
+  ToProto(saved, *entry.mutable_waiter());
   Append(entry, out);
 }
 

@@ -27,6 +27,7 @@ RecordContents DecodeRecord(std::string_view bytes);
 void EncodeHead(std::uint64_t daemon_id, std::string_view boot_id, std::uint64_t last_lease,
                 std::string& out);
 void EncodeLease(const SavedLease& saved, std::string& out);
+void EncodeWaiter(const SavedLease& saved, std::string& out);
 void EncodeEnd(LeaseId lease, std::string& out);
 void EncodeRules(const Rules& rules, std::string& out);
 

@@ -265,7 +265,8 @@ void SessionCalls::ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim) {
                      .group = std::move(group),
                      .timeout = DurationOf(claim.timeout_ms()),
                      .kind = Kind::kClaim,
-                     .party = {claim.party_size(), claim.party_ticket()}},
+                     .party = {claim.party_size(), claim.party_ticket()},
+                     .for_slab = claim.slab_bytes()},
       /*to_read=*/false);
 }
 

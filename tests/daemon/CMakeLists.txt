@@ -6,7 +6,7 @@ add_library(commpool_ledger_invariants STATIC ledger_invariants.cc)
 target_link_libraries(commpool_ledger_invariants PUBLIC commpool_ledger)
 
 commpool_test(ledger_test UNIT
-  SOURCES claims_test.cc lease_table_test.cc names_test.cc room_test.cc rules_test.cc
+  SOURCES claims_test.cc lease_table_test.cc names_test.cc queue_test.cc room_test.cc rules_test.cc
   LIBRARIES commpool_ledger commpool_ledger_invariants)
 
 commpool_test(restart_test UNIT

@@ -48,14 +48,6 @@ TEST_F(Claims, GiveTheirRoomToTheirSlabAndNotToAWaiter) {
   EXPECT_TRUE(Waits(waiter));
 }
 
-TEST_F(Claims, LetTheirHoldersSlabsPassTheLineButNotItsNextClaim) {
-  Claim(alice_, 40);
-  Wait(bob_, 60);
-  Take(alice_, 10);
-  EXPECT_EQ(State(Create(alice_, "policy", Kind::kHandoff)), LeaseState::kActive);
-  EXPECT_TRUE(Waits(Claim(alice_, 1, 5s)));
-}
-
 TEST_F(Claims, CannotBeRegistered) {
   const LeaseId claim = Claim(alice_, 1);
   EXPECT_EQ(CodeOf([&] { ledger_.Register(alice_, claim, Registration::kLocal, {}); }),

@@ -22,6 +22,7 @@ std::vector<LeaseId> LedgerModel::Meanings(PoolId pool, const std::string& tenan
 
 void LedgerModel::Advance(Time now) {
   now_ = now;
+  if (now >= Time(Ledger::kPlacesKeptFor)) kept_.clear();
   for (const auto& [id, entry] : entries_) {
     if (entry.timed() && entry.deadline <= now) Unname(id);
   }
@@ -78,14 +79,21 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
               .origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin,
               .name = request.name,
               .ttl = request.ttl,
-              .party = request.party};
-  entry.passes = MayPass(entry);
+              .party = request.party,
+              .pid = sessions_.at(request.session).process.pid,
+              .for_slab = request.for_slab};
+  entry.grows = RankHolds(entry);
+  if (entry.grows) {
+    entry.since = rank_since_.at({request.session, entry.pool, entry.group, entry.rank});
+  } else if (claim != nullptr && claim->size >= entry.size) {
+    entry.since = claim->since;
+  }
   entry.from_holder = ProcessHoldsAnything(entry);
   const Bytes before = Charged(entry.pool, &tenant);
   if (claim != nullptr) claim->size -= std::min(claim->size, entry.size);
   for (const auto [lease, unclean] : request.trade) LetGo(lease, request.session, !unclean);
   entry.now.paid = request.party.size <= 1 && before - Charged(entry.pool, &tenant) >= entry.size;
-  Ask(id, entry, RankHolds(entry) ? Duration::zero() : request.timeout);
+  Ask(id, entry, RankHolds(entry) && entry.for_slab == 0 ? Duration::zero() : request.timeout);
   return {};
 }
 
@@ -244,7 +252,7 @@ void LedgerModel::Rewind(const LedgerModel& before, const std::vector<LeaseId>& 
   }
 }
 
-void LedgerModel::Restart(const Ledger& next, bool fd_store) {
+void LedgerModel::Restart(const Ledger& next, const Accounts& accounts, bool fd_store) {
   const std::map<SessionId, Session> old = std::exchange(sessions_, {});
   const auto successor = [&](SessionId id) {
     const Process& process = old.at(id).process;
@@ -257,12 +265,30 @@ void LedgerModel::Restart(const Ledger& next, bool fd_store) {
   };
   now_ = {};
   slabs_.clear();
+  kept_.clear();
+  for (const auto& [id, saved] : accounts.line) {
+    const Lease& waiter = saved.lease;
+    const auto pool = std::ranges::find(options_.pools, saved.pool, &PoolSpec::name);
+    kept_[id] = {.kind = waiter.kind,
+                 .pool = PoolId{static_cast<std::size_t>(pool - options_.pools.begin())},
+                 .size = waiter.size,
+                 .tenant = waiter.tenant,
+                 .group = waiter.group.id,
+                 .rank = waiter.group.rank,
+                 .name = waiter.name,
+                 .turn = Number(waiter.place),
+                 .pid = waiter.holder->pid};
+  }
   std::erase_if(entries_, [](const auto& entry) { return !entry.second.granted(); });
+  rank_since_.clear();
   for (auto& [id, lease] : entries_) {
     const bool writer_holds = lease.asker && lease.holds.contains(*lease.asker);
     lease.asker = writer_holds ? std::optional(successor(*lease.asker)) : std::nullopt;
     for (const auto& [session, count] : std::exchange(lease.holds, {})) {
       lease.holds[successor(session)] = count;
+    }
+    if (lease.asker && lease.group != 0) {
+      rank_since_.try_emplace({*lease.asker, lease.pool, lease.group, lease.rank}, lease.since);
     }
     lease.has_slab &= fd_store && lease.timed();
     lease.published = lease.timed();
@@ -312,15 +338,6 @@ bool LedgerModel::Sees(const std::string& tenant, const std::string& owner) cons
   return tenant == owner || live_.shares.contains(share) || options_.rules.shares.contains(share);
 }
 
-bool LedgerModel::ProcessHolds(const Entry& request, Kind kind) const {
-  const int pid = sessions_.at(*request.asker).process.pid;
-  return std::ranges::any_of(entries_, [&](const auto& each) {
-    const Entry& lease = each.second;
-    if (lease.kind != kind || lease.pool != request.pool || lease.holds.empty()) return false;
-    return pid == 0 ? lease.asker == request.asker : sessions_.at(*lease.asker).process.pid == pid;
-  });
-}
-
 bool LedgerModel::ProcessHoldsAnything(const Entry& request) const {
   const int pid = sessions_.at(*request.asker).process.pid;
   const auto its = [&](const auto& hold) {
@@ -339,11 +356,20 @@ bool LedgerModel::RankHolds(const Entry& request) const {
          });
 }
 
-bool LedgerModel::MayPass(const Entry& request) const {
-  if (request.has_name()) {
-    return ProcessHolds(request, Kind::kClaim) || ProcessHolds(request, Kind::kGroup);
-  }
-  return request.group != 0 && (RankHolds(request) || ProcessHolds(request, Kind::kClaim));
+// Whether the session's process has had something since before the waiter came. Towards its own
+// process's waiter a session stands alone.
+bool LedgerModel::HeldBefore(SessionId session, const Entry& waiter) const {
+  if (session == waiter.asker || !sessions_.contains(session)) return false;
+  const int pid = sessions_.at(session).process.pid;
+  const auto its = [&](const auto& hold) {
+    return pid == 0 || pid == waiter.pid ? hold.first == session
+                                         : sessions_.at(hold.first).process.pid == pid;
+  };
+  return std::ranges::any_of(entries_, [&](const auto& each) {
+    const Entry& lease = each.second;
+    return lease.pool == waiter.pool && lease.since < waiter.turn &&
+           std::ranges::any_of(lease.holds, its);
+  });
 }
 
 void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
@@ -365,8 +391,28 @@ void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
     if (peer || other_id == id) party.push_back(&other);
   }
   if (party.size() < entry.party.size) return;
-  ++last_turn_;
-  for (Entry* member : party) member->turn = last_turn_;
+  std::uint64_t turn = Number(id);
+  const auto identity = [](const Entry& e) {
+    return std::tie(e.pid, e.tenant, e.pool, e.kind, e.size, e.name, e.group, e.rank);
+  };
+  // One that is admitted or refused as it comes never joins the line.
+  const bool ahead = entry.grows && !OverLimit({&entry}) && !OverQuota({&entry}, false) &&
+                     std::ranges::none_of(Line(/*as_it_was=*/false), [&](const Place& other) {
+                       return other.members[0]->turn < entry.since &&
+                              std::ranges::count(other.members, entry.pool, &Entry::pool) > 0;
+                     });
+  const bool joins =
+      party.size() > 1 || !(entry.now.paid || ahead || Shut(entry) || NeverFits({&entry}));
+  for (const auto& [kept_id, kept] : kept_) {
+    if (joins && identity(kept) == identity(*party[0])) turn = std::min(turn, kept.turn);
+  }
+  if (std::erase_if(kept_, [&](const auto& kept) { return kept.second.turn == turn; }) > 0) {
+    seen_.insert("took its place again");
+  }
+  for (Entry* member : party) {
+    member->turn = turn;
+    if (member->since == 0 || (!member->grows && !member->now.paid)) member->since = turn;
+  }
 }
 
 void LedgerModel::Fail(Entry& request, Code code, std::string_view why) {

@@ -57,8 +57,11 @@ class LedgerModel {
     Duration ttl{};
     Time deadline;  // Of its wait, and then of its publication.
     Party party;
-    std::uint64_t turn = 0;  // Shared by a whole party.
-    bool passes = false;
+    std::uint64_t turn = 0;   // Shared by a whole party.
+    std::uint64_t since = 0;  // Its turn, or that of the rank or the claim that it adds to.
+    int pid = 0;
+    bool grows = false;
+    Bytes for_slab = 0;
     bool from_holder = false;
     std::map<SessionId, std::uint32_t> holds;
     SlabId slab{};
@@ -91,6 +94,7 @@ class LedgerModel {
   const std::map<LeaseId, Entry>& entries() const { return entries_; }
   const std::map<SessionId, Session>& sessions() const { return sessions_; }
   const std::map<SlabId, Slab>& slabs() const { return slabs_; }
+  const std::map<LeaseId, Entry>& kept() const { return kept_; }
   // The kinds of admission and refusal that there have been.
   const std::set<std::string_view>& seen() const { return seen_; }
 
@@ -131,8 +135,9 @@ class LedgerModel {
 
   // The record lacks what the last event did to these leases, and perhaps to the rules.
   void Rewind(const LedgerModel& before, const std::vector<LeaseId>& ids, bool rules);
-  // `next` has been restored. It is asked only for the new ids of sessions.
-  void Restart(const Ledger& next, bool fd_store);
+  // `next` has been restored from `accounts`. They are asked only for the new ids of sessions, and
+  // for which waiters the record has.
+  void Restart(const Ledger& next, const Accounts& accounts, bool fd_store);
 
   // Throws std::logic_error if the ledger departs from the model or breaks a promise.
   void Check(const Ledger& ledger, const Effects& effects);
@@ -143,8 +148,7 @@ class LedgerModel {
   // A whole party in the line.
   struct Place {
     Members members;
-    bool passes = true;
-    bool at_quota = false;  // Or behind one that is.
+    bool at_quota = false;  // Or it may be held up by one that is.
   };
 
   // In ledger_model.cc.
@@ -153,10 +157,9 @@ class LedgerModel {
   Verdict MayReturn(SessionId session, const std::vector<SlabReturn>& slabs);
   Verdict NeedsTtl(LeaseId id) const;
   bool Sees(const std::string& tenant, const std::string& owner) const;
-  bool ProcessHolds(const Entry& request, Kind kind) const;
   bool ProcessHoldsAnything(const Entry& request) const;
   bool RankHolds(const Entry& request) const;
-  bool MayPass(const Entry& request) const;
+  bool HeldBefore(SessionId session, const Entry& waiter) const;
   void Ask(LeaseId id, Entry request, Duration timeout);
   void Fail(Entry& request, Code code, std::string_view why);
   void FailRequests(SessionId id);
@@ -174,10 +177,15 @@ class LedgerModel {
   bool OverLimit(const Members& party) const;
   bool NeverFits(const Members& party) const;
   std::vector<Place> Line(bool as_it_was) const;
+  Bytes HeldSince(const Entry& waiter, bool later) const;
+  bool WaitsForEarlier(const Members& waiter) const;
+  bool FinishesTurn(const Entry& request, const Members& waiter) const;
+  bool MustBeLetPast(const Members& party, const Members& waiter) const;
   bool HasToWait(const Members& party, const std::vector<Place>& line) const;
   std::string_view WhyRefused(const Entry& entry, const std::vector<Place>& line) const;
   std::string_view WhyNotOpened(const Entry& entry) const;
   void CheckAdmission(LeaseId id, const Entry& entry);
+  void CheckPassing(LeaseId id, const Entry& entry, const Members& first);
   void CheckRequests(const Ledger& ledger);
 
   // In ledger_model_checks.cc.
@@ -197,7 +205,8 @@ class LedgerModel {
   LedgerOptions options_;
   Rules live_;
   Time now_;
-  std::uint64_t last_turn_ = 0;
+  std::map<LeaseId, Entry> kept_;  // The places of those who waited before a restart.
+  std::map<std::tuple<SessionId, PoolId, std::uint64_t, std::uint32_t>, std::uint64_t> rank_since_;
   std::map<SessionId, Session> sessions_;
   std::map<LeaseId, Entry> entries_;
   std::map<SlabId, Slab> slabs_;

@@ -108,6 +108,9 @@ void LedgerModel::ObserveGrant(const Lease& lease, Entry& entry) {
   entry.has_slab = entry.origin == Origin::kDaemon;
   if (entry.asker) {
     Require(sessions_.contains(*entry.asker), "lease ", id, " was granted to the dead");
+    if (!RankHolds(entry)) {
+      rank_since_[{*entry.asker, entry.pool, entry.group, entry.rank}] = entry.since;
+    }
     entry.holds[*entry.asker] = 1;
   } else {
     entry.published = true;
@@ -178,6 +181,7 @@ void LedgerModel::CheckLeases(const Ledger& ledger) const {
     Require(lease.state == state && entry.told == state, "lease ", Number(id), " is in state ",
             Number(lease.state), ", is told as ", Number(entry.told), " and should be ",
             Number(state));
+    Require(Number(lease.place) == entry.since, "lease ", Number(id), " has the wrong place");
     Require(entry.told_size == lease.size, "the events give lease ", Number(id), " another size");
     const auto agrees = [&](const Hold& hold) {
       return entry.holds.contains(hold.session) && entry.holds.at(hold.session) == hold.count &&

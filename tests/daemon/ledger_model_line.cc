@@ -28,8 +28,6 @@ bool Meet(const Members& some, const Members& others, bool in_tenant) {
   });
 }
 
-bool Passes(const Members& party) { return std::ranges::all_of(party, &Entry::passes); }
-
 }  // namespace
 
 LedgerModel::Members LedgerModel::PartyOf(const Entry& entry) const {
@@ -79,8 +77,11 @@ bool LedgerModel::OverLimit(const Members& party) const {
 
 bool LedgerModel::NeverFits(const Members& party) const {
   return std::ranges::any_of(party, [&](const Entry* member) {
-    return Need(party, *member, /*of_tenant=*/false) > options_.pools[Number(member->pool)].limit ||
-           Need(party, *member, /*of_tenant=*/true) > QuotaOf(*member).value_or(kMaxSize);
+    const auto need = [&](bool of_tenant) {
+      return std::max(Need(party, *member, of_tenant), member->for_slab);
+    };
+    return need(false) > options_.pools[Number(member->pool)].limit ||
+           need(true) > QuotaOf(*member).value_or(kMaxSize);
   });
 }
 
@@ -94,26 +95,87 @@ std::vector<LedgerModel::Place> LedgerModel::Line(bool as_it_was) const {
       by_turn[entry.turn].push_back(&entry);
     }
   }
+  for (const auto& [id, entry] : kept_) by_turn[entry.turn].push_back(&entry);
   std::vector<Place> line;
   for (auto& [turn, members] : by_turn) {
     Place place{std::move(members)};
-    place.passes = Passes(place.members);
-    place.at_quota = OverQuota(place.members, as_it_was) ||
-                     (!place.passes && std::ranges::any_of(line, [&](const Place& ahead) {
-                       return ahead.at_quota && Meet(ahead.members, place.members, true);
-                     }));
+    place.at_quota =
+        OverQuota(place.members, as_it_was) || std::ranges::any_of(line, [&](const Place& ahead) {
+          return ahead.at_quota && Meet(ahead.members, place.members, true);
+        });
     line.push_back(std::move(place));
   }
   return line;
+}
+
+// What those who came after the waiter hold in its pool, or else those who came before it.
+Bytes LedgerModel::HeldSince(const Entry& waiter, bool later) const {
+  Bytes bytes = 0;
+  for (const auto& [id, entry] : entries_) {
+    const bool charged = entry.stage >= Stage::kAdmitted && !entry.now.refused && !Abandoned(entry);
+    if (charged && entry.pool == waiter.pool && (entry.since > waiter.turn) == later) {
+      bytes += entry.size;
+    }
+  }
+  return bytes;
+}
+
+bool LedgerModel::WaitsForEarlier(const Members& waiter) const {
+  return std::ranges::any_of(waiter, [&](const Entry* member) {
+    const Bytes need = Need(waiter, *member, /*of_tenant=*/false);
+    return HeldSince(*member, /*later=*/false) + need > options_.pools[Number(member->pool)].limit;
+  });
+}
+
+// Whether one who came before the waiter needs this: its asker, or a reader of its name.
+bool LedgerModel::FinishesTurn(const Entry& request, const Members& waiter) const {
+  std::vector<SessionId> needers;
+  if (request.asker) needers.push_back(*request.asker);
+  for (const auto& [id, open] : entries_) {
+    const bool reads = open.stage == Stage::kOpening && open.pool == request.pool &&
+                       open.name == request.name && !open.now.over;
+    if (reads && Sees(open.tenant, request.tenant)) {
+      const std::vector<LeaseId> ids = Meanings(open.pool, open.tenant, open.name);
+      if (request.now.admitted || (ids.size() == 1 && &entries_.at(ids[0]) == &request)) {
+        needers.push_back(*open.asker);
+      }
+    }
+  }
+  return std::ranges::any_of(needers, [&](SessionId session) {
+    return std::ranges::any_of(waiter, [&](const Entry* one) { return HeldBefore(session, *one); });
+  });
+}
+
+// Nobody waits on someone who waits on them, and room that the first in line cannot use is used.
+bool LedgerModel::MustBeLetPast(const Members& party, const Members& waiter) const {
+  return std::ranges::all_of(party, [&](const Entry* request) {
+    const auto rival = std::ranges::find(waiter, request->pool, &Entry::pool);
+    if (rival == waiter.end() || (request->grows && request->since < waiter[0]->turn)) return true;
+    const Bytes both = Need(party, *request, false) + Need(waiter, *request, false);
+    const bool spared =
+        HeldSince(**rival, /*later=*/true) + both <= options_.pools[Number(request->pool)].limit;
+    return WaitsForEarlier(waiter) && (spared || FinishesTurn(*request, waiter));
+  });
 }
 
 bool LedgerModel::HasToWait(const Members& party, const std::vector<Place>& line) const {
   if (party[0]->turn == 0) return true;
   if (party[0]->now.paid) return false;
   if (OverLimit(party) || OverQuota(party, /*with_refused=*/false)) return true;
-  return !Passes(party) && std::ranges::any_of(line, [&](const Place& ahead) {
-    return ahead.members[0]->turn < party[0]->turn && Meet(ahead.members, party, ahead.at_quota);
-  });
+  std::set<PoolId> led;  // The pools whose first in line has been found.
+  for (const Place& ahead : line) {
+    if (ahead.members[0]->turn >= party[0]->turn) break;
+    const bool sure_of_quota = OverQuota(ahead.members, /*with_refused=*/false);
+    if (ahead.at_quota && Meet(ahead.members, party, /*in_tenant=*/true)) return true;
+    if (sure_of_quota) continue;
+    const bool first = std::ranges::any_of(ahead.members, [&](const Entry* member) {
+      return !led.contains(member->pool) && Meet({member}, party, /*in_tenant=*/false);
+    });
+    if (first && !MustBeLetPast(party, ahead.members)) return true;
+    if (ahead.at_quota) continue;
+    for (const Entry* member : ahead.members) led.insert(member->pool);
+  }
+  return false;
 }
 
 // Empty if there is no reason.
@@ -129,6 +191,7 @@ std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<P
   }
   if (entry.stage == Stage::kOpening) return WhyNotOpened(entry);
   if (!waited) return "";
+  if (code == Code::kFailedPrecondition && entry.for_slab != 0) return "a top-up gave way";
   for (const Entry* member : party) {
     if (code == Code::kUnavailable && Shut(*member)) return "the pool is draining";
     if (code != Code::kOutOfMemory || !member->now.fresh || !HasToWait(party, line)) continue;
@@ -180,14 +243,31 @@ void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
   if (!entry.now.fresh) seen_.insert("admitted: after a wait");
   for (const Place& ahead : Line(/*as_it_was=*/true)) {
     const Entry& first = *ahead.members[0];
-    if (first.turn >= entry.turn || first.now.admitted || first.now.over ||
-        !Meet(ahead.members, party, /*in_tenant=*/false)) {
-      continue;
-    }
-    Require(Passes(party) || !Meet(ahead.members, party, ahead.at_quota), "request ", Number(id),
-            " has passed an earlier one");
-    seen_.insert(Passes(party) ? "admitted: a holder, out of turn" : "admitted: past one at quota");
+    if (first.turn >= entry.turn || !Meet(ahead.members, {&entry}, /*in_tenant=*/false)) continue;
+    if (ahead.at_quota) seen_.insert("admitted: past one at quota");
+    // Whoever was first in line when it passed is then not known.
+    if (ahead.at_quota || first.now.admitted || first.now.over) return;
+    return CheckPassing(id, entry, ahead.members);
   }
+}
+
+// Those who pass the first in line together hold only what it does not need, but for a holder that
+// is finishing its turn.
+void LedgerModel::CheckPassing(LeaseId id, const Entry& entry, const Members& first) {
+  if (entry.size == 0) return;
+  if ((entry.grows && entry.since < first[0]->turn) || FinishesTurn(entry, first)) {
+    seen_.insert("admitted: a holder, out of turn");
+    return;
+  }
+  const Entry& rival = **std::ranges::find(first, entry.pool, &Entry::pool);
+  const Bytes room = options_.pools[Number(entry.pool)].limit - Need(first, entry, false);
+  Bytes passers = HeldSince(rival, /*later=*/true);
+  for (const auto& [other_id, other] : entries_) {
+    const bool after = other.now.admitted && other.pool == entry.pool && &other != &entry;
+    if (after && other.since > rival.turn && other.turn != entry.turn) passers -= other.size;
+  }
+  Require(passers <= room, "request ", Number(id), " has taken room from the first in line");
+  seen_.insert("admitted: as backfill");
 }
 
 void LedgerModel::CheckRequests(const Ledger& ledger) {

@@ -93,15 +93,15 @@ TEST_F(Quotas, FailAtOnceARequestThatCouldNeverFit) {
 
 TEST_F(Quotas, HoldUpOnlyTheTenantThatIsAtOne) {
   ledger_.SetQuota(kHost, "uid:1", 30 * kMiB);
-  const LeaseId held = Take(alice_, 20);
-  const LeaseId large = Wait(also_alice_, 20);
-  const LeaseId small = Claim(also_alice_, 5, 5s);
+  const LeaseId held = Take(alice_, 10);
+  const LeaseId large = Wait(also_alice_, 25);
+  const LeaseId small = Claim(also_alice_, 10, 5s);
   Take(bob_, 40);
   EXPECT_TRUE(Waits(small));
   Give(alice_, held);
   FinishWork();
   EXPECT_EQ(State(large), LeaseState::kActive);
-  EXPECT_EQ(State(small), LeaseState::kActive);
+  EXPECT_TRUE(Waits(small));
 }
 
 TEST_F(Quotas, TimeoutNamesTheTenantsOwnHolders) {

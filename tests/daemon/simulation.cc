@@ -170,6 +170,19 @@ class Simulation {
   void AskForRoom(SessionId session) {
     SessionRequest request{.session = session, .pool = AnyPool(), .size = Size()};
     request.timeout = Timeout();
+    const auto kept = Pick(model_.kept(), [&](const Entry& entry) {
+      return entry.pid == model_.sessions().at(session).process.pid;
+    });
+    if (kept) {
+      const Entry& before = model_.kept().at(*kept);
+      request.pool = before.pool;
+      request.size = before.size;
+      request.group = {.id = before.group, .rank = before.rank, .size = 4};
+      request.kind = before.kind;
+      request.name = before.name;
+      request.ttl = seconds(9);
+      return Ask("ask again", request);
+    }
     const GroupLabel group{
         .id = 1 + Below(2), .rank = static_cast<std::uint32_t>(Below(2)), .size = 4};
     const std::uint64_t dice = Below(12);
@@ -187,6 +200,7 @@ class Simulation {
     if (dice < 9) {
       request.kind = Kind::kClaim;
       if (dice > 5) request.group = group;
+      if (dice == 6 && OneIn(2)) request.for_slab = 2 * request.size;
       if (dice > 6) request.party = {static_cast<std::uint32_t>(1 + group.id), OneIn(8) ? 2U : 1U};
       return Ask("claim", request);
     }
@@ -317,19 +331,29 @@ class Simulation {
   }
 
   void Restart() {
-    if (OneIn(2)) TearRecord();
+    const bool torn = OneIn(2);
+    if (torn) TearRecord();
     const bool fd_store = OneIn(2);
     Accounts accounts = DecodeRecord(record_).accounts;
     for (const auto& [id, entry] : model_.entries()) {
       if (!fd_store || !entry.timed() || !entry.has_slab || !accounts.leases.contains(id)) continue;
       accounts.leases.at(id).lease.has_slab = true;
     }
+    for (const auto& [id, entry] : model_.entries()) {
+      if (torn || entry.stage != Stage::kWaiting || entry.turn == 0) continue;
+      Require(accounts.line.contains(id) && Number(accounts.line.at(id).lease.place) == entry.turn,
+              "the record lacks the place of request ", Number(id));
+    }
+    for (const auto& [id, saved] : accounts.line) {
+      Require(torn || model_.entries().contains(id) || model_.kept().contains(id),
+              "the record keeps the place of request ", Number(id), ", which has gone");
+    }
     ledger_ = std::make_unique<Ledger>(options_);
     now_ = {};
     Do(
         fd_store ? "restart with an fd store" : "restart without one",
         [&] { Require(ledger_->Restore(accounts).empty(), "a lease was left out"); },
-        [&] { model_.Restart(*ledger_, fd_store); });
+        [&] { model_.Restart(*ledger_, accounts, fd_store); });
     record_ = EncodeLedger(1, "boot", *ledger_, NoInode);
   }
 

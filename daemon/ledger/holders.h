@@ -1,0 +1,58 @@
+// Which processes, sessions and ranks are using a pool, and since when.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "daemon/ledger/lease.h"
+
+namespace commpool::daemon {
+
+// An index of the holds that are in use, which are all but those on draining leases.
+class Holders {
+ public:
+  // How a holder stands to a waiter, by the best of its leases.
+  enum class Standing {
+    kNone,     // It holds nothing, or only extras that came after the waiter.
+    kLater,    // Its turn began after the waiter came.
+    kEarlier,  // It holds something that came before the waiter.
+  };
+
+  struct RankTurn {
+    LeaseId place;
+    bool extra;
+    int leases = 0;
+  };
+
+  void Add(const Lease& lease, const Holder& holder);
+  void Remove(const Lease& lease, const Holder& holder);
+  // Rises at each of those.
+  std::uint64_t changes() const { return changes_; }
+
+  bool ProcessHolds(const Holder& holder, PoolId pool) const;
+  // Nullopt if the request's rank of its group holds nothing in the pool.
+  std::optional<RankTurn> TurnOfRank(const Lease& request) const;
+
+  // A process has one turn, whichever of its sessions holds the leases. Only towards a waiter of
+  // the same process does each session stand by itself, and one cannot pass its own waiter.
+  Standing StandingOf(const Holder& holder, const Lease& waiter, LeaseId place) const;
+
+ private:
+  // A pid, or a negated session id.
+  using Owner = std::int64_t;
+
+  static Owner SessionOf(const Holder& holder);
+  static Owner ProcessOf(const Holder& holder);
+  std::optional<LeaseId> Earliest(Owner owner, PoolId pool, bool extra) const;
+
+  // By owner, pool, `extra` and place. Each hold is here for its process and for its session.
+  std::multiset<std::tuple<Owner, PoolId, bool, LeaseId>> holds_;
+  // By session, pool, group id and rank.
+  std::map<std::tuple<SessionId, PoolId, std::uint64_t, std::uint32_t>, RankTurn> ranks_;
+  std::uint64_t changes_ = 0;
+};
+
+}  // namespace commpool::daemon
