@@ -38,13 +38,14 @@ Admission::Admission(Slabs& slabs, Agreement& agreement, Room use, Bytes size, S
     return;
   }
 
+  const auto wait = slabs.NoteWait(timeout);
   const Countdown countdown(timeout);
   const std::vector<std::uint64_t>& daemons = agreement.daemons();
   const std::uint64_t mine = agreement.own_daemon();
   const auto [lowest, highest] = std::ranges::minmax(daemons);
   for (std::uint64_t turn = lowest;;) {
     const auto wait_if_my_turn = [&] {
-      const Party party{agreement.local_ranks(), agreement.exchanges()};
+      const Party party{agreement.local_ranks(), agreement.rounds()};
       const Seconds least = party.size > 1 ? kLeastPartyWait : Seconds::zero();
       if (mine == turn) slabs.ClaimRoom(use, size, party, std::max(countdown.left(), least));
       return false;

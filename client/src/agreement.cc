@@ -92,24 +92,30 @@ Agreement::Agreement(std::string group, int rank, int size, Exchange exchange, b
 std::uint64_t Agreement::Open(std::uint64_t settings, std::uint64_t daemon_id,
                               const std::function<void()>& work) {
   settings_ = settings;
-  Vote mine({.topic = Topic::kOpen, .layout = settings});
+  return Greet(rank_ == 0 || !connected() ? RandomId() : 0, daemon_id, work).front().note;
+}
+
+std::vector<Agreement::Vote> Agreement::Greet(std::uint64_t note, std::uint64_t daemon_id,
+                                              const std::function<void()>& work) {
+  Vote mine({.topic = Topic::kOpen, .layout = settings_});
   mine.daemon_id = daemon_id;
-  if (rank_ == 0 || !connected()) mine.note = RandomId();
-  const std::vector<Vote> votes = Meet(mine, connected(), work);
+  mine.note = note;
+  std::vector<Vote> votes = Meet(mine, connected(), work);
   daemons_.resize(votes.size());
   std::ranges::transform(votes, daemons_.begin(), &Vote::daemon_id);
   local_ranks_ = static_cast<int>(std::ranges::count(daemons_, daemon_id));
-  return votes.front().note;
+  return votes;
 }
 
-void Agreement::Reopen(Exchange exchange, std::uint64_t daemon_id) {
+bool Agreement::Reopen(Exchange exchange, std::uint64_t daemon_id) {
   if (connected() != (exchange && size_ > 1)) {
     throw Failure(Code::kInvalidArgument, "group ", group_, " was opened ",
                   connected() ? "with" : "without", " an exchange, and must stay so");
   }
   exchange_ = std::move(exchange);
   round_ = 0;
-  Open(settings_, daemon_id, {});
+  const std::vector<Vote> votes = Greet(rank_lost_ ? 1 : 0, daemon_id, {});
+  return std::ranges::any_of(votes, [](const Vote& vote) { return vote.note == 1; });
 }
 
 void Agreement::Together(const Motion& motion, const std::function<void()>& work) {
@@ -117,10 +123,10 @@ void Agreement::Together(const Motion& motion, const std::function<void()>& work
   Meet(mine, binding_, work);
 }
 
-bool Agreement::Any(const Motion& motion, bool flag) {
+bool Agreement::Any(const Motion& motion, const std::function<bool()>& work) {
   Vote mine(motion);
-  mine.note = flag ? 1 : 0;
-  return std::ranges::any_of(Meet(mine, binding_, {}), [](const Vote& vote) { return vote.note; });
+  const auto votes = Meet(mine, binding_, [&] { mine.note = work() ? 1 : 0; });
+  return std::ranges::any_of(votes, [](const Vote& vote) { return vote.note != 0; });
 }
 
 std::vector<int> Agreement::Poll(const Motion& motion, const std::function<bool()>& work,

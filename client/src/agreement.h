@@ -47,15 +47,16 @@ class Agreement {
   // The first exchange. `settings` must be equal on all ranks. Returns the id that rank 0 drew.
   std::uint64_t Open(std::uint64_t settings, std::uint64_t daemon_id,
                      const std::function<void()>& work);
-  // The first exchange over another transport, which replaces the old one.
-  void Reopen(Exchange exchange, std::uint64_t daemon_id);
+  // The first exchange over another transport, which replaces the old one. Returns whether any rank
+  // had lost another on the old one.
+  bool Reopen(Exchange exchange, std::uint64_t daemon_id);
 
   // Runs `work`, then meets the other ranks. Returns on all of them, or throws on all that came:
   // kTimeout for a missing rank, kRankMismatch for an odd motion, or the code of the failed work.
   void Together(const Motion& motion, const std::function<void()>& work = {});
 
-  // The same with no work. Returns whether any rank raised `flag`.
-  bool Any(const Motion& motion, bool flag);
+  // The same. Returns whether `work` returned true on any rank.
+  bool Any(const Motion& motion, const std::function<bool()>& work);
 
   // As Together(), but binding or not, and `work` may take `wait` on top of the usual limit.
   // Returns the ranks on which it returned true.
@@ -71,10 +72,14 @@ class Agreement {
   // Whether the latest exchange lacked a rank. NCCL must not be called then: it would wait for it.
   bool rank_lost() const { return rank_lost_; }
   std::uint64_t exchanges() const { return exchanges_; }
+  // Those on this transport. It is equal on ranks that have just met.
+  std::uint64_t rounds() const { return round_; }
 
  private:
   struct Vote;
 
+  std::vector<Vote> Greet(std::uint64_t note, std::uint64_t daemon_id,
+                          const std::function<void()>& work);
   std::vector<Vote> Meet(Vote& mine, bool exchange, const std::function<void()>& work,
                          Seconds wait = {});
   void CheckAllCame(const Vote& mine, const std::vector<std::uint8_t>& came) const;

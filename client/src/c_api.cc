@@ -10,11 +10,6 @@
 #include "common/packet_socket.h"
 #include "common/paths.h"
 
-struct commpool_session {
-  commpool::client::Birthplace birthplace;
-  std::shared_ptr<commpool::client::Session> session;
-};
-
 namespace commpool::client {
 namespace {
 
@@ -35,11 +30,6 @@ auto Visit(const commpool_buffer* buffer, auto of_group, auto of_view) {
 commpool_status Fail(Code code, const char* message) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
   return static_cast<commpool_status>(code);
-}
-
-const std::shared_ptr<Session>& SessionOf(commpool_session* session) {
-  Require(session, "session").birthplace.Check();
-  return session->session;
 }
 
 Seconds Timeout(double seconds, const char* what) {
@@ -94,6 +84,10 @@ commpool_status commpool_connect(const char* dir, commpool_session** session) {
     auto opened = std::make_shared<Session>(dir != nullptr ? dir : DefaultDir());
     out = new commpool_session{.session = std::move(opened)};
   });
+}
+
+void commpool_session_close(commpool_session* session) {
+  if (session != nullptr) session->closed = true;
 }
 
 void commpool_session_destroy(commpool_session* session) {

@@ -13,6 +13,12 @@
 #include "client/src/session.h"
 #include "commpool/commpool.h"
 
+struct commpool_session {
+  commpool::client::Birthplace birthplace;
+  std::shared_ptr<commpool::client::Session> session;
+  std::atomic<bool> closed{false};
+};
+
 struct commpool_claim {
   commpool::client::Birthplace birthplace;
   std::shared_ptr<commpool::client::Session> session;
@@ -65,8 +71,24 @@ void WriteStruct(T value, T& out, const char* name) {
   std::memcpy(&out, &value, KnownSize(out, name));
 }
 
+// Guards `call(*object)`, whose waits end when the object is closed. `name` is the parameter's, and
+// `what` the object's in a sentence.
+commpool_status GuardOpen(auto* object, const char* name, const char* what, auto call) noexcept {
+  return Guard([&] {
+    Require(object, name).birthplace.Check();
+    const Closable closable(object->closed, what);
+    Closable::Check();
+    call(*object);
+  });
+}
+
+// The same for a session, which `call` gets as a shared pointer.
+commpool_status OnSession(commpool_session* session, auto call) noexcept {
+  return GuardOpen(session, "session", "the session",
+                   [&](commpool_session& handle) { call(handle.session); });
+}
+
 // Each throws if its argument is no good.
-const std::shared_ptr<Session>& SessionOf(commpool_session* session);
 Seconds Timeout(double seconds, const char* what = "a timeout");
 std::string Label(const char* text, const char* what);
 // The GPU's ordinal, or nullopt for the host.

@@ -64,10 +64,9 @@ extern "C" {
 
 commpool_status commpool_group_open(commpool_session* session,
                                     const commpool_group_options* options, commpool_group** group) {
-  return Guard([&] {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
     commpool_group*& out = Require(group, "group");
-    out = reinterpret_cast<commpool_group*>(
-        new Group(SessionOf(session), ConfigOf(Require(options, "options"))));
+    out = reinterpret_cast<commpool_group*>(new Group(own, ConfigOf(Require(options, "options"))));
   });
 }
 

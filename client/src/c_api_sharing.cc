@@ -30,9 +30,8 @@ View& ViewOf(commpool_buffer* buffer) {
 // Opens the device's pool, and shows the whole of what `obtain` gets from it.
 commpool_status Show(commpool_session* handle, const char* device, double timeout,
                      commpool_buffer** buffer, auto obtain) {
-  return Guard([&] {
+  return OnSession(handle, [&](const std::shared_ptr<Session>& session) {
     commpool_buffer*& out = Require(buffer, "buffer");
-    const std::shared_ptr<Session>& session = SessionOf(handle);
     const std::optional<int> gpu = ParseDevice(device);
     const Countdown countdown(Timeout(timeout));
     const std::string pool = OpenPoolOf(*session, gpu, countdown.left()).name;
@@ -51,8 +50,8 @@ commpool_status Open(commpool_session* session, const char* device, const char* 
 }
 
 // The C handles are the objects themselves.
-Sender& Unwrap(commpool_sender* sender) {
-  return Require(reinterpret_cast<Sender*>(sender), "sender");
+commpool_status OnSender(commpool_sender* sender, auto call) {
+  return GuardOpen(reinterpret_cast<Sender*>(sender), "sender", "the hand-off", call);
 }
 
 void Destroy(auto* object) {
@@ -65,12 +64,12 @@ extern "C" {
 
 commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
                                        const char* job, double timeout, commpool_claim** claim) {
-  return Guard([&] {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
     commpool_claim*& out = Require(claim, "claim");
     CheckSize(size);
     const GroupLabel label{.job = Label(job, "the job's name")};
     const Countdown countdown(Timeout(timeout));
-    auto held = std::make_unique<commpool_claim>(commpool_claim{.session = SessionOf(session)});
+    auto held = std::make_unique<commpool_claim>(commpool_claim{.session = own});
     const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), countdown.left());
     held->lease = held->session->Claim(pool.name, size, label, {}, countdown.left());
     out = held.release();
@@ -122,16 +121,15 @@ commpool_status commpool_session_attach(commpool_session* session, const char* d
 
 commpool_status commpool_session_unlink(commpool_session* session, const char* device,
                                         const char* name) {
-  return Guard([&] {
-    Session& own = *SessionOf(session);
-    own.Unlink(OpenPoolOf(own, ParseDevice(device), {}).name, Name(name));
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
+    own->Unlink(OpenPoolOf(*own, ParseDevice(device), {}).name, Name(name));
   });
 }
 
 commpool_status commpool_sender_open(commpool_session* session, const char* device,
                                      const char* name, int32_t readers, uint64_t bucket_bytes,
                                      double timeout, commpool_sender** sender) {
-  return Guard([&] {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
     commpool_sender*& out = Require(sender, "sender");
     if (readers < 1 || readers > COMMPOOL_MAX_READERS) {
       throw Failure(Code::kInvalidArgument, "a hand-off has from 1 to ", COMMPOOL_MAX_READERS,
@@ -139,8 +137,7 @@ commpool_status commpool_sender_open(commpool_session* session, const char* devi
     }
     if (bucket_bytes != 0) CheckSize(bucket_bytes);
     out = reinterpret_cast<commpool_sender*>(new Sender(
-        SessionOf(session),
-        {Name(name), ParseDevice(device), readers, bucket_bytes, HandoffTimeout(timeout)}));
+        own, {Name(name), ParseDevice(device), readers, bucket_bytes, HandoffTimeout(timeout)}));
   });
 }
 
@@ -150,23 +147,27 @@ uint64_t commpool_sender_bucket_bytes(const commpool_sender* sender) {
 
 commpool_status commpool_sender_next(commpool_sender* sender, uint64_t least,
                                      commpool_buffer** room) {
-  return Guard([&] {
+  return OnSender(sender, [&](Sender& own) {
     commpool_buffer*& out = Require(room, "room");
-    out = Wrap(Unwrap(sender).Next(least).release());
+    out = Wrap(own.Next(least).release());
   });
 }
 
 commpool_status commpool_sender_post(commpool_sender* sender, commpool_buffer* room, uint64_t size,
                                      const void* note, size_t note_size, void* stream) {
-  return Guard([&] {
+  return OnSender(sender, [&](Sender& own) {
     const auto* text = static_cast<const char*>(note);
     if (note_size > 0) Require(text, "note");
-    Unwrap(sender).Post(ViewOf(room), size, {text, note_size}, stream);
+    own.Post(ViewOf(room), size, {text, note_size}, stream);
   });
 }
 
 commpool_status commpool_sender_finish(commpool_sender* sender) {
-  return Guard([&] { Unwrap(sender).Finish(); });
+  return OnSender(sender, [](Sender& own) { own.Finish(); });
+}
+
+void commpool_sender_close(commpool_sender* sender) {
+  if (sender != nullptr) reinterpret_cast<Sender*>(sender)->closed = true;
 }
 
 void commpool_sender_destroy(commpool_sender* sender) {
@@ -176,24 +177,29 @@ void commpool_sender_destroy(commpool_sender* sender) {
 commpool_status commpool_receiver_open(commpool_session* session, const char* device,
                                        const char* name, double timeout,
                                        commpool_receiver** receiver) {
-  return Guard([&] {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
     commpool_receiver*& out = Require(receiver, "receiver");
     out = reinterpret_cast<commpool_receiver*>(
-        new Receiver(SessionOf(session), Name(name), ParseDevice(device), HandoffTimeout(timeout)));
+        new Receiver(own, Name(name), ParseDevice(device), HandoffTimeout(timeout)));
   });
 }
 
 commpool_status commpool_receiver_next(commpool_receiver* receiver, commpool_buffer** parcel,
                                        const void** note, size_t* note_size) {
-  return Guard([&] {
+  auto* const object = reinterpret_cast<Receiver*>(receiver);
+  return GuardOpen(object, "receiver", "the hand-off", [&](Receiver& own) {
     commpool_buffer*& out = Require(parcel, "parcel");
     Require(note, "note");
     Require(note_size, "note_size");
     std::string_view text;
-    out = Wrap(Require(reinterpret_cast<Receiver*>(receiver), "receiver").Next(text).release());
+    out = Wrap(own.Next(text).release());
     *note = text.data();
     *note_size = text.size();
   });
+}
+
+void commpool_receiver_close(commpool_receiver* receiver) {
+  if (receiver != nullptr) reinterpret_cast<Receiver*>(receiver)->closed = true;
 }
 
 void commpool_receiver_destroy(commpool_receiver* receiver) {

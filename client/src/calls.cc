@@ -25,15 +25,16 @@ PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
 }
 
 LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
-                  Party party, Wait wait) {
+                  ClaimTerms terms, Wait wait) {
   Commpool__V1__GroupLabel label = Borrow(group);
   Commpool__V1__ClaimRoom claim = COMMPOOL__V1__CLAIM_ROOM__INIT;
   claim.pool = Borrow(pool);
   claim.size_bytes = size;
   claim.group = &label;
   claim.timeout_ms = Milliseconds(wait.timeout);
-  claim.party_size = party.size;
-  claim.party_ticket = party.ticket;
+  claim.party_size = terms.party.size;
+  claim.party_ticket = terms.party.ticket;
+  claim.slab_bytes = terms.for_slab;
   COMMPOOL_REQUEST(CLAIM_ROOM, claim_room, claim);
   const Reply reply = channel.Call(request, wait);
   return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
@@ -54,11 +55,9 @@ void Release(Channel& channel, std::span<const SlabReturn> slabs) {
     Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
     returns.LendTo(release.slabs, release.n_slabs);
     COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
-    try {
-      channel.Call(request, {.silence = Wait::kBriefSilence});
-    } catch (const DaemonSilent&) {
-      if (!slabs.empty()) channel.Shut();  // The next connection's recount gives back the rest.
-      throw;
+    const std::optional<Reply> reply = channel.Tell(request);
+    if (reply && reply->message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
+      throw Failure(ToCode(reply->message->error->code), reply->message->error->message);
     }
   }
 }

@@ -13,7 +13,7 @@ namespace commpool::client::calls {
 PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait);
 
 LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
-                  Party party, Wait wait);
+                  ClaimTerms terms, Wait wait);
 
 void Deposit(Channel& channel, LeaseId lease, int fd);
 

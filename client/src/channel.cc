@@ -11,9 +11,12 @@
 namespace commpool::client {
 namespace {
 
-void Poll(int socket, short events) {
+// How many slices Tell() waits.
+constexpr int kTellSlices = 2;
+
+void Poll(int socket, short events, std::chrono::milliseconds limit = Patience::kSlice) {
   pollfd wanted{.fd = socket, .events = events};
-  ::poll(&wanted, 1, static_cast<int>(Patience::kSlice.count()));
+  ::poll(&wanted, 1, static_cast<int>(limit.count()));
 }
 
 std::string Serialize(const Request& request) {
@@ -44,14 +47,10 @@ Channel::Channel(std::filesystem::path socket)
 }
 
 Reply Channel::Call(Request& request, Wait wait, int fd) {
-  {
-    const std::lock_guard lock(mutex_);
-    request.id = ++last_id_;
-    calls_[request.id];
-  }
+  Begin(request);
   Reply reply;
   try {
-    Send(request, fd, std::max(wait.timeout, wait.silence));
+    Send(request, fd, wait);
     reply = Await(request.id, wait);
   } catch (...) {
     GiveUp(request.id);
@@ -64,6 +63,35 @@ Reply Channel::Call(Request& request, Wait wait, int fd) {
   return reply;
 }
 
+std::optional<Reply> Channel::Tell(Request& request) {
+  Begin(request);
+  Lock lock(mutex_, std::defer_lock);
+  try {
+    Send(request, -1, {.silence = {}});
+    lock.lock();
+    Pending& call = calls_.at(request.id);
+    // Whoever reads next hears the daemon again, but there may be nobody until the next heartbeat.
+    if (overdue_ && !reading_) ReadOne(lock, {});
+    for (int slice = 0; slice < kTellSlices && !overdue_; ++slice) {
+      if (AwaitOneSlice(lock, call)) break;
+    }
+  } catch (...) {
+    if (!lock.owns_lock()) lock.lock();
+    calls_.erase(request.id);
+    throw;
+  }
+  Reply reply = std::move(calls_.extract(request.id).mapped().reply);
+  if (reply.message) return reply;
+  overdue_ = true;
+  return std::nullopt;
+}
+
+void Channel::Begin(Request& request) {
+  const Lock lock(mutex_);
+  request.id = ++last_id_;
+  calls_[request.id];
+}
+
 void Channel::Shut() { ::shutdown(socket_.get(), SHUT_RDWR); }
 
 bool Channel::AwaitShut(Seconds limit) const {
@@ -73,9 +101,9 @@ bool Channel::AwaitShut(Seconds limit) const {
 
 // A request that cannot be sent ends the connection, so that the next one's recount makes up for
 // it.
-void Channel::Send(const Request& request, int fd, Seconds limit) {
+void Channel::Send(const Request& request, int fd, Wait wait) {
   const std::string payload = Serialize(request);
-  for (Patience patience(limit);; Poll(socket_.get(), POLLOUT)) {
+  for (Patience patience(std::max(wait.timeout, wait.silence));; Poll(socket_.get(), POLLOUT)) {
     Io result = Io::kWouldBlock;
     try {
       result = SendPacket(socket_.get(), payload, fd);
@@ -85,6 +113,7 @@ void Channel::Send(const Request& request, int fd, Seconds limit) {
     if (result == Io::kDone) return;
     if (result == Io::kClosed) Lose("it has hung up");
     if (patience.Spent()) Lose("it has stopped reading");
+    if (wait.interruptible) CheckInterrupt();
   }
 }
 
@@ -92,53 +121,70 @@ Reply Channel::Await(std::uint64_t id, Wait wait) {
   Patience timeout(wait.timeout);
   Patience answer(wait.timeout + Wait::kAnswerLimit);
   Patience silence(wait.silence);
-  std::unique_lock lock(mutex_);
-  for (std::uint64_t replies = replies_;;) {
-    if (calls_[id].message) return std::move(calls_.extract(id).mapped());
+  Lock lock(mutex_);
+  Pending& call = calls_.at(id);
+  for (std::uint64_t replies = replies_; !AwaitOneSlice(lock, call);) {
     if (std::exchange(replies, replies_) != replies_) silence = Patience(wait.silence);
     const bool silent = silence.Spent();
     if ((timeout.Spent() && silent) || answer.Spent()) {
-      throw DaemonSilent(Code::kUnavailable, "commpoold at ", path_,
-                         " did not answer in time: see whether it is stopped");
+      throw Failure(Code::kUnavailable, "commpoold at ", path_,
+                    " did not answer in time: see whether it is stopped");
     }
-    if (reading_) {
-      changed_.wait_for(lock, Patience::kSlice);
-    } else {
-      reading_ = true;
-      lock.unlock();
-      std::optional<Reply> reply;
-      std::exception_ptr failure;
-      try {
-        reply = Read();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      lock.lock();
-      reading_ = false;
-      changed_.notify_all();
-      if (failure) std::rethrow_exception(failure);
-      if (reply) Deliver(std::move(*reply));
-    }
-    if (wait.timeout > Seconds::zero() && !calls_[id].message) {
-      lock.unlock();
-      CheckInterrupt();
-      lock.lock();
-    }
+    if (!wait.interruptible) continue;
+    lock.unlock();
+    CheckInterrupt();
+    lock.lock();
   }
+  return std::move(calls_.extract(id).mapped().reply);
+}
+
+// Reads for everyone, or sleeps while another does. Returns whether the call has its reply.
+bool Channel::AwaitOneSlice(Lock& lock, Pending& call) {
+  const auto end = std::chrono::steady_clock::now() + Patience::kSlice;
+  for (auto left = Patience::kSlice; !call.reply.message && left.count() > 0;) {
+    if (reading_) {
+      const auto place = sleepers_.insert(sleepers_.end(), &call);
+      call.wake.wait_until(lock, end);
+      sleepers_.erase(place);
+    } else {
+      ReadOne(lock, left);
+    }
+    if (call.reply.message) break;
+    left = std::chrono::ceil<std::chrono::milliseconds>(end - std::chrono::steady_clock::now());
+  }
+  if (!reading_ && !sleepers_.empty()) sleepers_.front()->wake.notify_one();
+  return call.reply.message != nullptr;
+}
+
+void Channel::ReadOne(Lock& lock, std::chrono::milliseconds limit) {
+  reading_ = true;
+  lock.unlock();
+  std::optional<Reply> reply;
+  try {
+    reply = Read(limit);
+  } catch (...) {
+    lock.lock();
+    reading_ = false;
+    if (!sleepers_.empty()) sleepers_.front()->wake.notify_one();  // It will fail in its turn.
+    throw;
+  }
+  lock.lock();
+  reading_ = false;
+  if (reply) Deliver(std::move(*reply));
 }
 
 // REQUIRES: the lock is held.
 void Channel::Deliver(Reply reply) {
   ++replies_;
-  if (const auto call = calls_.find(reply.message->id); call != calls_.end()) {
-    call->second = std::move(reply);
-  } else {
-    Refuse(reply);
-  }
+  overdue_ = false;
+  const auto call = calls_.find(reply.message->id);
+  if (call == calls_.end()) return Refuse(reply);
+  call->second.reply = std::move(reply);
+  call->second.wake.notify_one();
 }
 
-std::optional<Reply> Channel::Read() {
-  Poll(socket_.get(), POLLIN);
+std::optional<Reply> Channel::Read(std::chrono::milliseconds limit) {
+  Poll(socket_.get(), POLLIN, limit);
   Packet packet;
   Io result = Io::kWouldBlock;
   Reply reply;
@@ -163,7 +209,7 @@ std::optional<Reply> Channel::Read() {
 
 void Channel::GiveUp(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const Reply reply = std::move(calls_.extract(id).mapped());
+  const Reply reply = std::move(calls_.extract(id).mapped().reply);
   if (reply.message) return Refuse(reply);
   Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
   cancel.request_id = id;
@@ -185,7 +231,7 @@ void Channel::Refuse(const Reply& reply) {
 void Channel::Post(Request& request) {
   request.id = ++last_id_;
   try {
-    Send(request, -1, {});
+    Send(request, -1, {.silence = {}});
   } catch (const ConnectionLost&) {  // NOLINT(bugprone-empty-catch): which has the same effect.
   }
 }

@@ -3,12 +3,14 @@
 
 #include <condition_variable>
 #include <filesystem>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "client/src/interrupt.h"
 #include "client/src/patience.h"
 #include "client/src/process.h"
 #include "commpool/v1/session.pb-c.h"
@@ -40,21 +42,16 @@ struct Wait {
 
   // A caller who names no timeout would rather sit out a stall than fail.
   static Wait For(Seconds timeout) {
-    return {timeout, timeout > Seconds::zero() ? kBriefSilence : kAnswerLimit};
+    return {timeout, timeout > Seconds::zero() ? kBriefSilence : kAnswerLimit, true};
   }
 
-  Seconds timeout{};  // That the request carries. Only such a wait can be interrupted.
+  Seconds timeout{};  // That the request carries.
   Seconds silence = kAnswerLimit;
+  bool interruptible = false;  // Those of the application's threads are.
 };
 
 // The connection has ended, and the call may or may not have taken effect.
 class ConnectionLost : public Failure {
- public:
-  using Failure::Failure;
-};
-
-// The request was sent, and has not been answered in time.
-class DaemonSilent : public Failure {
  public:
   using Failure::Failure;
 };
@@ -71,8 +68,14 @@ class Channel {
   explicit Channel(std::filesystem::path socket);
 
   // Sends `request`, with `fd` unless that is -1, and waits for the reply. Throws the daemon's
-  // error, ConnectionLost or DaemonSilent.
+  // error, ConnectionLost, or kUnavailable if it does not answer in time.
   Reply Call(Request& request, Wait wait, int fd = -1);
+
+  // For a request that gives something back, which must not depend on the daemon. It waits a moment
+  // for the reply, so that whatever the caller does next finds the room free. Once one such reply
+  // is overdue, none is waited for until the daemon speaks again. Returns the reply if it came, an
+  // error too. Throws only ConnectionLost.
+  std::optional<Reply> Tell(Request& request);
 
   // Makes every call fail, those in progress too.
   void Shut();
@@ -81,10 +84,21 @@ class Channel {
   bool AwaitShut(Seconds limit) const;
 
  private:
-  void Send(const Request& request, int fd, Seconds limit);
+  using Lock = std::unique_lock<std::mutex>;
+
+  // A call in progress.
+  struct Pending {
+    Reply reply;  // Its message is null until it comes.
+    std::condition_variable wake;
+  };
+
+  void Begin(Request& request);
+  void Send(const Request& request, int fd, Wait wait);
   Reply Await(std::uint64_t id, Wait wait);
+  bool AwaitOneSlice(Lock& lock, Pending& call);
+  void ReadOne(Lock& lock, std::chrono::milliseconds limit);
   void Deliver(Reply reply);
-  std::optional<Reply> Read();
+  std::optional<Reply> Read(std::chrono::milliseconds limit);
   void GiveUp(std::uint64_t id);
   void Refuse(const Reply& reply);
   void Post(Request& request);
@@ -95,11 +109,12 @@ class Channel {
   std::vector<char> storage_;  // The reader's.
 
   std::mutex mutex_;
-  std::condition_variable changed_;
   bool reading_ = false;
+  bool overdue_ = false;  // See Tell().
   std::uint64_t last_id_ = 0;
   std::uint64_t replies_ = 0;
-  std::map<std::uint64_t, Reply> calls_;  // In progress. The message is null until it comes.
+  std::map<std::uint64_t, Pending> calls_;
+  std::list<Pending*> sleepers_;  // Each is woken by its own reply, or to take over the reading.
 };
 
 }  // namespace commpool::client

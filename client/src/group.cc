@@ -9,6 +9,10 @@
 namespace commpool::client {
 namespace {
 
+// How long a wait for room may last before it counts as more than a call to the daemon. Also how
+// long an abandon gives the busy call to end.
+constexpr Seconds kBriefWait{0.5};
+
 StreamOrder::Memory MemoryOf(const Buffer& buffer) { return {buffer.data(), buffer.ticket.size}; }
 
 void NoteOnce(std::vector<void*>& streams, void* stream) {
@@ -33,8 +37,10 @@ bool Order(StreamOrder& order, Buffer& buffer, bool poison) noexcept {
 // Gives this thread the group to itself, unlocked.
 class Group::Busy {
  public:
-  Busy(Group& group, Lock& lock) : group_(group), lock_(lock) {
+  Busy(Group& group, Lock& lock)
+      : group_(group), lock_(lock), closable_(group.closing_, "the group") {
     group.stats_before_busy_ = group.placement_.Stats();
+    group.plan_before_busy_ = group.placement_.plan();
     group.busy_ = std::this_thread::get_id();
     lock.unlock();
     if (group.gpu_) relaxed_.emplace();
@@ -47,12 +53,14 @@ class Group::Busy {
     group_.busy_ = {};
     for (Buffer* buffer : group_.queued_) group_.GiveBack(*buffer);
     group_.queued_.clear();
-    group_.idle_.notify_all();
+    group_.idle_.notify_one();
+    if (group_.left_to_abandon_) group_.Abandon(lock_);
   }
 
  private:
   Group& group_;
   Lock& lock_;
+  const Closable closable_;
   std::optional<RelaxedCapture> relaxed_;
 };
 
@@ -117,13 +125,13 @@ void Group::AddCommunicator(void* communicator, std::string name) {
 }
 
 commpool_registration_info Group::DescribeRegistration(void* communicator) {
-  const Lock lock = AwaitIdle();
+  birthplace_.Check();
   return registrar_.Describe(communicator);
 }
 
 void Group::Reserve(Bytes size, Seconds timeout) {
   CheckSize(size);
-  Lock lock = AwaitOpen();
+  Lock lock = AwaitOpen(&timeout);
   RefuseInCapture("reserve");
   const Busy busy(*this, lock);
   placement_.Reserve(size, timeout);
@@ -131,7 +139,7 @@ void Group::Reserve(Bytes size, Seconds timeout) {
 
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
-  Lock lock = AwaitOpen();
+  Lock lock = AwaitOpen(&timeout);
   if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
   const bool in_graph = in_capture_.has_value();
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
@@ -227,7 +235,7 @@ void Group::Release(Buffer& buffer, void* stream) noexcept {
   if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.ticket.size);
   Lock lock(mutex_);
   if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
-  if (busy_ != std::thread::id()) return queued_.push_back(&buffer);
+  if (is_busy()) return queued_.push_back(&buffer);
   GiveBack(buffer);
   if (closed_) Settle(std::move(lock));
 }
@@ -306,7 +314,7 @@ std::string Group::DescribeLive() const {
 }
 
 void Group::Resume(Seconds timeout) {
-  Lock lock = AwaitOpen();
+  Lock lock = AwaitOpen(&timeout);
   RefuseInCapture("resume");
   const Busy busy(*this, lock);
   placement_.Resume(timeout);
@@ -314,7 +322,7 @@ void Group::Resume(Seconds timeout) {
 
 LeaseId Group::Claim(Bytes size, Seconds timeout) {
   CheckSize(size);
-  Lock lock = AwaitOpen();
+  Lock lock = AwaitOpen(&timeout);
   if (!session()) throw Failure(Code::kUnsupported, "a dry run has no pool to claim room in");
   RefuseInCapture("claim");
   const Busy busy(*this, lock);
@@ -325,9 +333,8 @@ void Group::Rebind(Transport transport) {
   Lock lock = AwaitOpen();
   const Busy busy(*this, lock);
   const Slabs::Source& source = slabs_.source();
-  agreement_->Reopen(ExchangeOver(std::move(transport), source.group),
-                     source.session ? source.session->daemon_id() : 0);
-  registrar_.Clear();
+  placement_.Rebind(ExchangeOver(std::move(transport), source.group),
+                    source.session ? source.session->daemon_id() : 0);
 }
 
 commpool_allocator Group::Allocator() {
@@ -339,7 +346,25 @@ commpool_allocator Group::Allocator() {
 
 void Group::Close(bool deregister) {
   if (!birthplace_.IsHere()) return;  // So that a child can leave a `with` block.
-  Lock lock = AwaitIdle();
+  Lock lock(mutex_);
+  if (is_busy()) {
+    closing_ = true;
+    const bool from_inside = busy_ == std::this_thread::get_id();
+    if (from_inside || !deregister) {
+      Abandon(lock);
+      if (!from_inside) idle_.wait_for(lock, kBriefWait, [this] { return !is_busy(); });
+      idle_.notify_one();
+      return;
+    }
+    try {
+      WaitWhileBusy(lock, nullptr);
+    } catch (const Failure&) {
+      if (!lock.owns_lock()) lock.lock();
+      Abandon(lock);
+      throw;
+    }
+  }
+  closing_ = false;
   try {
     if (deregister && !closed_) RefuseInCapture("close");
   } catch (const Failure& failure) {
@@ -352,50 +377,69 @@ void Group::Close(bool deregister) {
 void Group::Destroy() noexcept {
   if (!birthplace_.IsHere() || Exiting()) return;
   Lock lock(mutex_);
-  idle_.wait(lock, [this] { return busy_ == std::thread::id(); });
   destroyed_ = true;
-  try {
-    Shut(lock, /*deregister=*/false);
-  } catch (const std::exception&) {
-    return;  // Work may still be running on the slabs, so they stay until the process ends.
-  }
-  Settle(std::move(lock));
+  // If it is busy, it is giving back the slab of a buffer that outlived it, and frees itself after
+  // that. Or the process is exiting, from inside a call or beside one, and must not wait for it.
+  Abandon(lock);
+  if (!is_busy()) Settle(std::move(lock));
 }
 
 commpool_stats Group::Stats() {
   birthplace_.Check();
   const Lock lock(mutex_);
-  commpool_stats stats = busy_ == std::thread::id() ? placement_.Stats() : stats_before_busy_;
+  commpool_stats stats = is_busy() ? stats_before_busy_ : placement_.Stats();
   stats.pinned_buffers += pinned_.size();
   stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
 }
 
 std::vector<Plan::Entry> Group::PlanEntries() {
-  const Lock lock = AwaitIdle();
-  return placement_.plan();
+  birthplace_.Check();
+  const Lock lock(mutex_);
+  const auto& entries = is_busy() ? plan_before_busy_ : placement_.plan();
+  return entries ? *entries : std::vector<Plan::Entry>();
 }
 
-Group::Lock Group::AwaitIdle() {
+Group::Lock Group::AwaitIdle(Seconds* timeout) {
   birthplace_.Check();
   Lock lock(mutex_);
-  if (busy_ != std::thread::id()) WaitWhileBusy(lock);
+  if (is_busy()) WaitWhileBusy(lock, timeout);
   return lock;
 }
 
-void Group::WaitWhileBusy(Lock& lock) {
-  while (busy_ != std::thread::id()) {
-    if (busy_ == std::this_thread::get_id()) {
-      throw Failure(Code::kFailedPrecondition, "group ", name_,
-                    " was called from inside its own exchange");
-    }
-    idle_.wait(lock);  // The busy call has deadlines of its own.
+// Each waiter wakes the next, so that one call's end does not wake them all.
+void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
+  if (busy_ == std::this_thread::get_id()) {
+    throw Failure(Code::kFailedPrecondition, "group ", name_,
+                  " was called from inside its own exchange, or from a handler that it ran");
   }
+  const bool has_timeout = timeout != nullptr && *timeout > Seconds::zero();
+  const Countdown countdown(has_timeout ? *timeout : Seconds::zero());
+  Patience behind_a_wait(kBriefWait);
+  while (!idle_.wait_for(lock, Patience::kSlice, [this] { return !is_busy(); })) {
+    if (has_timeout && countdown.over()) {
+      throw Failure(Code::kTimeout, "waited ", timeout->count(),
+                    " s for another thread's call on group ", name_,
+                    slabs_.waiting() ? ", which is waiting for room" : "");
+    }
+    if (!slabs_.waiting()) behind_a_wait = Patience(kBriefWait);
+    if (timeout != nullptr && !has_timeout && behind_a_wait.Spent()) {
+      throw Failure(Code::kOutOfMemory, "another thread is waiting for room for group ", name_,
+                    ". Pass timeout= to wait behind it.");
+    }
+    lock.unlock();
+    CheckInterrupt();
+    lock.lock();
+  }
+  idle_.notify_one();
+  if (has_timeout) *timeout = countdown.left();
 }
 
-Group::Lock Group::AwaitOpen() {
-  Lock lock = AwaitIdle();
-  if (closed_) throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
+Group::Lock Group::AwaitOpen(Seconds* timeout) {
+  Lock lock = AwaitIdle(timeout);
+  if (closed_ || closing_.load(std::memory_order_relaxed)) {
+    throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
+  }
   return lock;
 }
 
@@ -453,6 +497,17 @@ void Group::Shut(Lock& lock, bool deregister) {
   placement_.Close(deregister);
 }
 
+// Or has the busy call do so as it ends. Work may still be running on slabs that this cannot give
+// back, so they stay until the process ends.
+void Group::Abandon(Lock& lock) noexcept {
+  left_to_abandon_ = is_busy();
+  if (left_to_abandon_) return;
+  try {
+    Shut(lock, /*deregister=*/false);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 // Gives back the slabs of a closed group as they empty.
 void Group::Settle(Lock lock) noexcept {
   const auto spent = [](const auto& entry) { return entry.second.spent(); };
@@ -462,7 +517,7 @@ void Group::Settle(Lock lock) noexcept {
       slabs_.Sweep();
     }
   } catch (const std::exception&) {
-    return;  // As in Destroy().
+    return;  // As in Abandon().
   }
   if (!destroyed_ || !slabs_.all().empty()) return;
   lock.unlock();

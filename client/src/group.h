@@ -47,7 +47,8 @@ struct GroupConfig {
 //
 // The lock is never held while waiting. A call that must wait marks the group busy and works
 // unlocked; other calls wait for it, but a release is queued and returns. So a finalizer can
-// release a buffer from any thread, even from inside the exchange callback, without deadlock.
+// release a buffer from any thread, even from inside the exchange callback, without deadlock. A
+// close ends the busy call's wait, and if it cannot wait for that call, leaves the closing to it.
 //
 // A group frees itself once it has been destroyed and its last slab has gone back.
 class Group {
@@ -92,17 +93,20 @@ class Group {
   Slabs::Source Open(std::shared_ptr<Session> session, GroupConfig& config);
   Exchange ExchangeOver(Transport transport, const GroupLabel& label);
   std::string DescribeLive() const;
-  // These three are on the path of every buffer.
-  [[gnu::always_inline]] inline Lock AwaitIdle();
-  [[gnu::always_inline]] inline Lock AwaitOpen();
+  // These three are on the path of every buffer. The wait is taken off `timeout`, if the call has
+  // one.
+  [[gnu::always_inline]] inline Lock AwaitIdle(Seconds* timeout = nullptr);
+  [[gnu::always_inline]] inline Lock AwaitOpen(Seconds* timeout = nullptr);
   [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept;
-  [[gnu::noinline]] void WaitWhileBusy(Lock& lock);
+  [[gnu::noinline]] void WaitWhileBusy(Lock& lock, Seconds* timeout);
+  bool is_busy() const { return busy_ != std::thread::id(); }
   bool GiveBackOnGpu(Buffer& buffer) noexcept;
   void RefuseInCapture(const char* call);
   void SwitchToCapture(StreamOrder::CaptureId capture);
   void Begin(Lock& lock, Buffer& buffer, void* stream);
   void UnpinGraphs();
   void Shut(Lock& lock, bool deregister);
+  void Abandon(Lock& lock) noexcept;
   void Settle(Lock lock) noexcept;
 
   // In the order of construction: each may use those above it.
@@ -120,6 +124,7 @@ class Group {
   std::condition_variable idle_;
   std::thread::id busy_;  // The thread that is working unlocked, if any.
   commpool_stats stats_before_busy_{};
+  std::shared_ptr<const std::vector<Plan::Entry>> plan_before_busy_;
   std::vector<Buffer*> queued_;  // Released while the group was busy.
   std::vector<Buffer*> pinned_;  // Released, but in a graph, or their streams could not be noted.
   // Of the latest acquire. The capture may have ended since.
@@ -129,6 +134,8 @@ class Group {
   std::shared_ptr<Segments> segments_;
   std::deque<Buffer> handles_;
   Buffer* unused_ = nullptr;
+  std::atomic<bool> closing_{false};  // The busy call's waits are to end.
+  bool left_to_abandon_ = false;      // By the busy call, on its way out.
   bool closed_ = false;
   bool destroyed_ = false;
   std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.

@@ -17,14 +17,24 @@ std::uint64_t HashOf(const Step& step) {
 
 }  // namespace
 
-bool Learner::Observe(Step step) {
+bool Learner::Observe(Step step, const Slots& slots) {
   if (step.empty()) return false;
-  if (std::ranges::find(kinds_, step) != kinds_.end()) return true;
+  const auto add_slots = [&] {
+    for (const auto& [size, count] : slots) {
+      stale_ |= count > slots_[size];
+      slots_[size] = std::max(slots_[size], count);
+    }
+  };
+  if (std::ranges::find(kinds_, step) != kinds_.end()) {
+    add_slots();
+    return true;
+  }
   if (plans_ >= kEagerPlans && std::erase(seen_once_, HashOf(step)) == 0) {
     if (seen_once_.size() == kMaxSeenOnce) seen_once_.pop_front();
     seen_once_.push_back(HashOf(step));
     return false;
   }
+  add_slots();
   kinds_.push_back(std::move(step));
   std::size_t buffers = 0;
   for (const Step& kind : kinds_) buffers += kind.size();
@@ -44,13 +54,16 @@ bool Learner::EndStep() {
 Plan Learner::MakePlan() {
   stale_ = false;
   if (++plans_ > kEagerPlans) steps_to_wait_ = std::uint64_t{1} << (plans_ - kEagerPlans);
-  return Plan(kinds_);
+  Plan plan(kinds_, slots_);
+  slots_ = plan.slots();
+  return plan;
 }
 
 std::uint64_t Learner::hash() const {
   Hash hash;
   hash.Add(stale_ ? 1 : 0).Add(steps_to_wait_);
   for (const Step& kind : kinds_) hash.Add(HashOf(kind));
+  for (const auto& [size, count] : slots_) hash.Add(size).Add(count);
   for (const std::uint64_t seen : seen_once_) hash.Add(seen);
   return hash.value();
 }

@@ -17,7 +17,7 @@ class Learner {
   static constexpr std::size_t kMaxKinds = 16;
 
   // Notes a step that did not keep to the plan. Returns whether its kind is now a known one.
-  bool Observe(Step step);
+  bool Observe(Step step, const Slots& slots);
 
   // Notes that the plan has lost its slab, so that it must be made again for known kinds too.
   void Invalidate() { stale_ = true; }
@@ -32,6 +32,7 @@ class Learner {
 
  private:
   std::vector<Step> kinds_;
+  Slots slots_;                          // For what the kinds carry over.
   std::deque<std::uint64_t> seen_once_;  // Hashes of the latest steps that have not joined.
   bool stale_ = false;
   unsigned plans_ = 0;

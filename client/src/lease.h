@@ -32,6 +32,12 @@ struct Party {
   std::uint64_t ticket = 0;
 };
 
+// What a claim is for, beyond its size.
+struct ClaimTerms {
+  Party party;
+  Bytes for_slab = 0;  // Of a top-up: see session.proto.
+};
+
 struct PoolInfo {
   std::string name;
   Bytes granularity = 0;

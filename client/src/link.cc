@@ -11,7 +11,6 @@ namespace commpool::client {
 namespace {
 
 constexpr Seconds kGreetingLimit{10};
-constexpr Seconds kGoodbyeLimit{2};
 constexpr Seconds kShortestPause{0.005};
 constexpr Seconds kLongestPause{0.1};
 // A call that this many connections have ended under is more likely their cause than their victim.
@@ -95,7 +94,7 @@ void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& atte
   const Countdown countdown(timeout);
   for (int count = 1;; ++count) {
     Lock lock(mutex_);
-    if (!ready_ || count > 1) AwaitConnection(lock, waits ? countdown.left() : lease_ttl_, waits);
+    if (!ready_ || count > 1) AwaitConnection(lock, waits ? countdown.left() : lease_ttl_);
     const std::uint64_t connection = connection_;
     asked_ = true;
     const Use use(*this, lock);
@@ -114,7 +113,6 @@ void Link::CallNow(std::uint64_t connection,
   const Use use(*this, lock);
   try {
     attempt(use.channel());
-  } catch (const DaemonSilent&) {  // NOLINT(bugprone-empty-catch): it will read what was sent.
   } catch (const std::exception&) {
     use.channel().Shut();  // The recount puts right whatever this has left wrong.
   }
@@ -155,14 +153,16 @@ std::uint64_t Link::daemon_id() const {
   return daemon_id_;
 }
 
-// Only one thread at a time greets, so it may read what only this writes.
+// Only one thread at a time greets, so it may read what only this writes. The first is the
+// application's.
 void Link::Greet(Channel& channel) {
   Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
   hello.protocol_version = kProtocolVersion;
   hello.session_token = token_;
   hello.exec_lock = exec_lock_.offset();
   COMMPOOL_REQUEST(HELLO, hello, hello);
-  const Reply reply = channel.Call(request, {.silence = kGreetingLimit});
+  const Reply reply =
+      channel.Call(request, {.silence = kGreetingLimit, .interruptible = token_ == 0});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);
   if (welcome.protocol_version < kProtocolVersion) {
     throw Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
@@ -260,7 +260,7 @@ void Link::Recount(Channel& channel, Lock& lock) {
   }
 }
 
-void Link::AwaitConnection(Lock& lock, Seconds limit, bool interruptible) {
+void Link::AwaitConnection(Lock& lock, Seconds limit) {
   Patience patience(limit);
   while (!ready_ || channel_->IsShut()) {
     if (patience.Spent()) {
@@ -268,7 +268,6 @@ void Link::AwaitConnection(Lock& lock, Seconds limit, bool interruptible) {
                     " to come back. Slabs already leased stay usable. Last seen: ", trouble_);
     }
     changed_.wait_for(lock, Patience::kSlice);
-    if (!interruptible) continue;
     lock.unlock();
     CheckInterrupt();
     lock.lock();
@@ -279,8 +278,7 @@ bool Link::SayGoodbye(Channel& channel) {
   Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
   COMMPOOL_REQUEST(GOODBYE, goodbye, goodbye);
   try {
-    channel.Call(request, {.silence = kGoodbyeLimit});
-    return true;
+    return channel.Tell(request).has_value();
   } catch (const std::exception&) {
     return false;
   }

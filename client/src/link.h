@@ -67,7 +67,7 @@ class Link {
   void Beat(Channel& channel);
   bool Reconnect();
   void Recount(Channel& channel, Lock& lock);
-  void AwaitConnection(Lock& lock, Seconds limit, bool interruptible);
+  void AwaitConnection(Lock& lock, Seconds limit);
   static bool SayGoodbye(Channel& channel);
 
   const std::filesystem::path socket_;

@@ -15,6 +15,7 @@ std::optional<Range> LooseArena::Take(Bytes size) {
   if (!range) return std::nullopt;
   Slab& slab = slabs_.at(range->slab);
   slab.last_use = ++clock_;
+  slab.last_step = planned_steps_;
   if (slab.live++ == 0) high_water_ = std::max(high_water_, BusyBytes());
   return range;
 }
@@ -23,6 +24,7 @@ void LooseArena::Give(const Range& range) {
   Slab& slab = slabs_.at(range.slab);
   --slab.live;
   slab.last_use = ++clock_;
+  slab.last_step = planned_steps_;
   if (slab.shared) {
     arena_.Give(range);
   } else if (!frugal()) {
@@ -60,10 +62,16 @@ void LooseArena::Add(SlabId slab, Bytes size) {
   }
   if (frugal()) sizes_.insert(size);
   ++leases_;
+  last_lease_step_ = planned_steps_;
+  if (std::exchange(gave_back_, false)) idle_steps_allowed_ *= 2;
 }
 
 void LooseArena::Adopt(SlabId slab, Bytes size, const std::vector<Range>& taken) {
-  slabs_[slab] = {.size = size, .shared = true, .live = taken.size(), .last_use = ++clock_};
+  slabs_[slab] = {.size = size,
+                  .shared = true,
+                  .live = taken.size(),
+                  .last_use = ++clock_,
+                  .last_step = planned_steps_};
   arena_.Add(slab, size, taken);
 }
 
@@ -82,11 +90,17 @@ std::vector<SlabId> LooseArena::Empty() const {
 }
 
 std::vector<SlabId> LooseArena::EndPlannedStep() {
-  leases_ = 0;
-  sizes_.clear();
+  ++planned_steps_;
+  const auto is_recent = [&](std::uint64_t step) {
+    return planned_steps_ - step <= idle_steps_allowed_;
+  };
+  if (!is_recent(last_lease_step_)) {
+    leases_ = 0;
+    sizes_.clear();
+  }
   std::vector<SlabId> unused = Empty();
-  std::erase_if(unused, [&](SlabId id) { return slabs_.at(id).last_use > previous_step_began_; });
-  previous_step_began_ = std::exchange(step_began_, clock_);
+  std::erase_if(unused, [&](SlabId id) { return is_recent(slabs_.at(id).last_step); });
+  gave_back_ |= !unused.empty();
   return unused;
 }
 

@@ -49,8 +49,10 @@ class LooseArena {
   // The slabs with no buffer in them, least recently used first.
   std::vector<SlabId> Empty() const;
 
-  // Notes the end of a step that kept to the plan, which makes the arena frugal again. Returns the
-  // slabs that neither this step nor the one before had any use for.
+  // Notes the end of a step that kept to the plan. Returns the slabs that the last two such steps
+  // had no use for, nor any step between. After as many with no lease it is frugal again. Each time
+  // that slabs then prove to be needed after all, it takes twice as many steps. So a loop that
+  // leaves the plan at any fixed period stops leasing.
   std::vector<SlabId> EndPlannedStep();
 
  private:
@@ -59,6 +61,7 @@ class LooseArena {
     bool shared;  // In `arena_`. Otherwise one buffer has all of it.
     std::size_t live = 0;
     std::uint64_t last_use = 0;
+    std::uint64_t last_step = 0;
   };
 
   bool frugal() const { return leases_ < kFrugalSlabs && sizes_.size() < kFrugalSizes; }
@@ -71,8 +74,10 @@ class LooseArena {
   std::size_t leases_ = 0;
   std::set<Bytes> sizes_;
   std::uint64_t clock_ = 0;
-  std::uint64_t step_began_ = 0;
-  std::uint64_t previous_step_began_ = 0;
+  std::uint64_t planned_steps_ = 0;
+  std::uint64_t idle_steps_allowed_ = 2;
+  std::uint64_t last_lease_step_ = 0;
+  bool gave_back_ = false;  // Since the last lease.
 };
 
 }  // namespace commpool::client

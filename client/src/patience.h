@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <thread>
 
@@ -32,17 +31,6 @@ class Patience {
   Seconds left_;
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
-
-// See commpool_set_interrupt_handler.
-inline std::atomic<int (*)()> interrupt_handler{nullptr};
-
-// Throws if the application wants this thread's wait to end. REQUIRES: no lock is held.
-inline void CheckInterrupt() {
-  const auto handler = interrupt_handler.load();
-  if (handler != nullptr && handler() != 0) {
-    throw Failure(Code::kTimeout, "the wait was interrupted");
-  }
-}
 
 // What is left of one timeout that several waits share.
 class Countdown {

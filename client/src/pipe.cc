@@ -7,6 +7,8 @@
 #include <cstring>
 #include <string>
 
+#include "client/src/interrupt.h"
+
 namespace commpool::client {
 
 static_assert(sizeof(Signal) == 24 && std::has_unique_object_representations_v<Signal>);
@@ -28,6 +30,7 @@ void Pipe::Await(std::span<const Pipe* const> to_read, const Pipe* to_write) {
   if (::poll(fds.data(), fds.size(), static_cast<int>(Patience::kSlice.count())) <= 0) {
     CheckInterrupt();
   }
+  Closable::Check();
 }
 
 Io Pipe::Send(const Signal& signal, std::string_view note, int fd) const {

@@ -12,8 +12,8 @@ bool Placement::TryAcquire(Bytes size, Ticket& ticket) {
   Plan::NodeId node = Plan::kNone;
   if (following_) {
     node = plan_.Next(span);
-    if (node == Plan::kNone) return false;
-    if (!plan_.IsCarried(node)) {
+    if (node == Plan::kNone || plan_.IsOutOfTurn(node)) return false;
+    if (plan_.HasOffset(node)) {
       ticket = Issue(*plan_slab_, plan_.Offset(node), size, node);
       return true;
     }
@@ -36,7 +36,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   if (slabs_.frozen()) StayInPlanSlab(span);
   const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
   std::optional<Range> range = reserved_.Take(span);
-  if (node != Plan::kNone && !plan_.IsCarried(node)) {
+  if (node != Plan::kNone && plan_.HasOffset(node)) {
     range = {plan_slab_->id, plan_.Offset(node), span};
   }
   const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
@@ -54,7 +54,7 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
     if (!range) range = TakeLoose(span, timeout);
   };
   try {
-    if (check_ || departs) {
+    if (check_ || departs || plan_.IsOutOfTurn(node)) {
       agreement_.Together(motion, find_room);
     } else {
       find_room();
@@ -93,7 +93,7 @@ void Placement::Release(const Ticket& ticket) {
   --slab.live;
   --counts_.live_buffers;
   counts_.live_bytes -= ticket.size;
-  recorder_.Release(ticket.serial);
+  recorder_.Release(ticket.serial, RoundUp(ticket.size, kAlignment));
   switch (slab.role) {
     case Role::kPlan:
       return plan_.Leave(ticket.node);
@@ -124,8 +124,10 @@ Range Placement::TakeLoose(Bytes size, Seconds timeout) {
 }
 
 void Placement::Grow(const LooseArena::Growth& growth, Seconds timeout) {
-  if (slabs_.MightLease(growth.size)) Retire(growth.trade);
-  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, timeout);
+  const Countdown countdown(timeout);
+  const auto top_up = slabs_.TopUp(growth.size, growth.trade, timeout);
+  if (slabs_.CanLease()) Retire(growth.trade);
+  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, countdown.left());
   slab.role = Role::kLoose;
   loose_.Add(slab.id, slab.size);
 }

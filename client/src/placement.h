@@ -55,6 +55,7 @@ class Placement {
   void MarkStep();
   void Trim();
   void Close(bool deregister);
+  void Rebind(Exchange exchange, std::uint64_t daemon_id);
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
   void Resume(Seconds timeout);
@@ -63,7 +64,7 @@ class Placement {
 
   // All but `struct_size`, and what only the Group knows.
   commpool_stats Stats() const;
-  const std::vector<Plan::Entry>& plan() const { return plan_.entries(); }
+  const auto& plan() const { return plan_.entries(); }
 
  private:
   // What a suspended group had, and takes again.
@@ -129,6 +130,8 @@ class Placement {
   unsigned revocations_heeded_ = 0;
   bool sweep_due_ = false;
   std::uint64_t acquires_at_trim_ = 0;
+  std::uint64_t steps_at_rebind_ = 0;
+  std::uint64_t unplanned_before_step_ = 0;
   std::optional<Parked> parked_;
   commpool_stats counts_{};
 };

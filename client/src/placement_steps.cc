@@ -9,16 +9,21 @@ namespace commpool::client {
 void Placement::Reserve(Bytes size, Seconds timeout) {
   RefuseIfSuspended("reserve");
   HeedRevocations();
-  agreement_.Together({.topic = Topic::kReserve, .size = size, .layout = recorder_.sequence()});
   const Bytes whole = RoundUp(size, slabs_.pool().granularity);
-  if (slabs_.MightLease(whole)) Retire(loose_.Empty());
+  const Countdown countdown(timeout);
+  const bool waits_together = timeout > Seconds::zero() && agreement_.connected();
+  std::shared_ptr<void> top_up;
+  agreement_.Together({.topic = Topic::kReserve, .size = size, .layout = recorder_.sequence()},
+                      [&] {
+                        if (!waits_together) top_up = slabs_.TopUp(whole, loose_.Empty(), timeout);
+                      });
+  if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) Retire(loose_.Empty());
   std::optional<Admission> admission;
-  if (timeout > Seconds::zero() && agreement_.connected()) {
+  if (waits_together) {
     DeregisterSpent();
-    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole,
-                      std::exchange(timeout, Seconds::zero()));
+    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole, timeout);
   }
-  Slab& slab = Establish(whole, timeout);
+  Slab& slab = Establish(whole, waits_together ? Seconds::zero() : countdown.left());
   admission.reset();
   slab.role = Role::kReserved;
   reserved_.Add(slab.id, slab.size);
@@ -35,13 +40,14 @@ void Placement::MarkStep() {
   HeedRevocations();
   const Motion motion{
       .topic = Topic::kStep, .sequence = recorder_.sequence(), .layout = layout_.value()};
-  const bool kept_to_plan = following_ && plan_slab_->live == 0;
+  const bool kept_to_plan = following_ && plan_slab_->live == plan_.slots_in_use();
   bool known_kind = false;
-  if (kept_to_plan) {
-    Retire(loose_.EndPlannedStep());
-  } else if (reserved_slabs_ == 0) {
+  if (kept_to_plan) Retire(loose_.EndPlannedStep());
+  // A carried buffer that has no slot may since have earned one.
+  const bool all_planned = counts_.acquires - counts_.planned_acquires == unplanned_before_step_;
+  if (!(kept_to_plan && all_planned) && reserved_slabs_ == 0) {
     if (std::optional<Step> step = recorder_.Recorded()) {
-      known_kind = learner_.Observe(std::move(*step));
+      known_kind = learner_.Observe(std::move(*step), recorder_.SlotsNeeded());
     }
   }
   ++counts_.steps;
@@ -51,7 +57,8 @@ void Placement::MarkStep() {
 
   // Every term is the same on ranks that have made the same calls.
   const bool must_meet =
-      check_ || !kept_to_plan || replan || counts_.steps % kRollCallSteps == 0 ||
+      check_ || !kept_to_plan || replan ||
+      (counts_.steps - steps_at_rebind_) % kRollCallSteps == 0 ||
       std::ranges::any_of(slabs_.all(), [this](const auto& entry) {
         const Slab& slab = entry.second;
         return slab.laid_out() ? registrar_.Owes(slab) : slab.spent() && slab.registered;
@@ -94,11 +101,22 @@ void Placement::Close(bool deregister) {
   slabs_.Sweep();
 }
 
-// The step follows the plan if the plan's slab is there and empty.
+// A rank that gave up on the others alone has made calls that they have not.
+void Placement::Rebind(Exchange exchange, std::uint64_t daemon_id) {
+  if (agreement_.Reopen(std::move(exchange), daemon_id)) {
+    learner_ = {};
+    BeginStep();
+  }
+  steps_at_rebind_ = counts_.steps;
+  registrar_.Clear();
+}
+
+// The step follows the plan if the plan's slab is there, and empty but for its slots.
 void Placement::BeginStep() {
   recorder_.BeginStep();
   layout_ = {};
-  following_ = plan_slab_ != nullptr && plan_slab_->live == 0;
+  unplanned_before_step_ = counts_.acquires - counts_.planned_acquires;
+  following_ = plan_slab_ != nullptr && plan_slab_->live == plan_.slots_in_use();
   if (following_) {
     if (plan_slab_->role == Role::kLoose) loose_.Remove(plan_slab_->id);
     plan_slab_->role = Role::kPlan;
@@ -121,7 +139,7 @@ bool Placement::Convene(Motion motion) {
   bool revoked = std::ranges::any_of(
       bound, [this](const Slab* slab) { return slab->laid_out() && slabs_.IsRevoked(*slab); });
   try {
-    revoked = agreement_.Any(motion, revoked);
+    revoked = agreement_.Any(motion, [&] { return revoked; });
   } catch (...) {
     learner_ = {};  // What the ranks have learned may differ, and would at every later boundary.
     throw;
@@ -135,19 +153,26 @@ bool Placement::Convene(Motion motion) {
 
 void Placement::Replan() {
   // Without a daemon, on any rank, the slabs in hand are worth more than a plan.
-  const bool no_daemon = !slabs_.MightLease(1);
+  const bool no_daemon = !slabs_.CanLease();
   if (no_daemon && !agreement_.binding()) return;
   Plan plan = learner_.MakePlan();
   const Bytes size = RoundUp(plan.extent(), slabs_.pool().granularity);
-  if (agreement_.Any({.topic = Topic::kPlan, .size = size, .layout = plan.hash()}, no_daemon)) {
-    return learner_.Invalidate();
-  }
+  const bool vacant = following_ && plan_slab_->live == 0;
   // A slab that fits the new plan to within 1% saves a lease and a registration.
-  const bool fits = following_ && size <= plan_slab_->size && plan_slab_->size - size <= size / 128;
-  if (!fits) DropPlan();
-  if (size == 0) return;
-  Retire(loose_.Empty());
+  const bool fits = vacant && size <= plan_slab_->size && plan_slab_->size - size <= size / 128;
+  std::vector<SlabId> trade = loose_.Empty();
+  if (vacant) trade.push_back(plan_slab_->id);
   try {
+    std::shared_ptr<void> top_up;
+    const auto make_sure_of_room = [&] {
+      if (!fits) top_up = slabs_.TopUp(size, trade, Seconds::zero());
+      return no_daemon;
+    };
+    const Motion motion{.topic = Topic::kPlan, .size = size, .layout = plan.hash()};
+    if (agreement_.Any(motion, make_sure_of_room)) return learner_.Invalidate();
+    if (!fits) DropPlan();
+    if (size == 0) return;
+    Retire(loose_.Empty());
     if (!fits) plan_slab_ = &Establish(size, Seconds::zero());
   } catch (const Failure& failure) {
     learner_.Invalidate();

@@ -7,17 +7,27 @@
 
 namespace commpool::client {
 
-Plan::Plan(std::span<const Step> kinds) : Plan() {
+Plan::Plan(std::span<const Step> kinds, const Slots& slots) : Plan() {
   std::vector<Path> paths;
   for (const Step& step : kinds) paths.push_back(Insert(step));
   Place(kinds, paths);
+  const std::size_t first_slot = nodes_.size();
+  AddRings(slots);
+  std::vector<Entry> entries;
   for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
     FindBlockers(paths[kind]);
+    std::uint32_t end = 0;
     for (std::size_t i = 0; i < paths[kind].size(); ++i) {
       const Node& node = nodes_[paths[kind][i]];
-      if (!node.carried) entries_.push_back({kind, node.offset, kinds[kind][i]});
+      const Use& use = kinds[kind][i];
+      end = std::max(end, use.released_at == Use::kCarried ? use.acquired_at + 1 : use.released_at);
+      if (!node.carried) entries.push_back({kind, node.offset, use});
+    }
+    for (const Node& slot : std::span(nodes_).subspan(first_slot)) {
+      entries.push_back({kind, slot.offset, {slot.size, 0, end}});
     }
   }
+  entries_ = std::make_shared<const std::vector<Entry>>(std::move(entries));
   Hash hash;
   for (const Node& node : nodes_) {
     hash.Add(node.size).Add(node.offset).Add(node.child).Add(node.carried ? 1 : 0);
@@ -31,7 +41,48 @@ std::vector<Range> Plan::LeaveAll(SlabId slab) {
     if (node.live) ranges.push_back({slab, node.offset, node.size});
     node.live = false;
   }
+  slots_in_use_ = 0;
   return ranges;
+}
+
+Slots Plan::slots() const {
+  Slots slots;
+  for (const Ring& ring : rings_) slots[nodes_[ring.begin].size] = ring.end - ring.begin;
+  return slots;
+}
+
+void Plan::AddRings(const Slots& slots) {
+  std::map<Bytes, std::uint32_t> ring_of;
+  const std::size_t in_tree = nodes_.size();
+  for (NodeId id = 1; id < in_tree; ++id) {
+    const Bytes size = nodes_[id].size;
+    if (!nodes_[id].carried || !slots.contains(size)) continue;
+    const auto [found, is_new] = ring_of.emplace(size, rings_.size());
+    nodes_[id].ring = found->second;
+    if (!is_new) continue;
+    const auto begin = static_cast<NodeId>(nodes_.size());
+    rings_.push_back({begin, begin + slots.at(size), begin});
+    for (; nodes_.size() < rings_.back().end; extent_ += size) {
+      nodes_.push_back({.size = size, .offset = extent_, .ring = found->second});
+    }
+  }
+}
+
+Plan::NodeId Plan::FreeSlot(const Ring& ring) const {
+  NodeId id = ring.next;
+  while (nodes_[id].live) {
+    if (++id == ring.end) id = ring.begin;
+    if (id == ring.next) return kNone;
+  }
+  return id;
+}
+
+// Returns the node in the tree that the slot is taken for.
+Plan::NodeId Plan::EnterSlot(NodeId id) {
+  Ring& ring = rings_[nodes_[id].ring];
+  ring.next = id + 1 == ring.end ? ring.begin : id + 1;
+  ++slots_in_use_;
+  return Child(cursor_, nodes_[id].size);
 }
 
 Plan::Path Plan::Insert(const Step& step) {

@@ -32,6 +32,7 @@ Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
                     "\": its sender takes no more readers");
     }
     std::this_thread::sleep_for(kKnockPause);
+    CheckInterrupt();
   }
 }
 

@@ -22,6 +22,7 @@ class Receiver {
   std::unique_ptr<View> Next(std::string_view& note);
 
   const Birthplace birthplace;
+  std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   // What the receiver shares with its parcels.

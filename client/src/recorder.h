@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/bytes.h"
+#include "client/src/carried.h"
 
 namespace commpool::client {
 
@@ -39,8 +39,9 @@ class Recorder {
     return next_++;
   }
 
-  void Release(Serial serial) {
+  void Release(Serial serial, Bytes size) {
     if (serial < first_) {
+      carried_.Add(size, serial, next_);
       released_carried_ = true;
     } else if (serial - first_ < uses_.size()) {
       uses_[serial - first_].released_at = clock_++;
@@ -52,15 +53,30 @@ class Recorder {
 
   // The step so far, or nullopt if it is too long.
   //
-  // Buffers that are still live will be acquired again only if the workload hands some from each
-  // step to the next. If this step released none from an earlier one, they are left out.
+  // A buffer that is still live will be acquired again only if the workload hands some from step to
+  // step. So it is left out unless this step, or one with its size before, released an earlier one.
   std::optional<Step> Recorded() const {
     if (sequence() > kMaxBuffers) return std::nullopt;
     Step step = uses_;
     if (!released_carried_) {
-      std::erase_if(step, [](const Use& use) { return use.released_at == Use::kCarried; });
+      std::erase_if(step, [this](const Use& use) {
+        return use.released_at == Use::kCarried && carried_.SlotsFor(use.size) == 0;
+      });
     }
     return step;
+  }
+
+  // What the buffers that this step carries over need, if each goes the way of those before it.
+  Slots SlotsNeeded() const {
+    Slots slots;
+    CarriedBuffers with_these = carried_;
+    for (std::size_t i = 0; i < uses_.size(); ++i) {
+      const Use& use = uses_[i];
+      if (use.released_at != Use::kCarried || carried_.SlotsFor(use.size) == 0) continue;
+      with_these.Add(use.size, first_ + i, next_);
+      slots[use.size] = with_these.SlotsFor(use.size);
+    }
+    return slots;
   }
 
   void BeginStep() {
@@ -72,6 +88,7 @@ class Recorder {
 
  private:
   Step uses_;
+  CarriedBuffers carried_;
   Serial first_ = 0;
   Serial next_ = 0;
   std::uint32_t clock_ = 0;

@@ -39,7 +39,10 @@ void Registrar::Add(void* handle, std::string name) {
   }
   // A communicator with more ranks than share this daemon must leave the node.
   const NcclUse use{mode_ == Mode::kSymmetric, size > agreement_.local_ranks(), NcclVersion()};
-  communicators_.push_back({std::move(registrations), use.several_nodes});
+  {
+    const std::lock_guard lock(describing_);
+    communicators_.push_back({std::move(registrations), use.several_nodes});
+  }
   if (names_.size() < kMaxNames && std::ranges::count(names_, name) == 0) {
     names_.push_back(std::move(name));
   }
@@ -47,6 +50,7 @@ void Registrar::Add(void* handle, std::string name) {
 }
 
 commpool_registration_info Registrar::Describe(void* communicator) const {
+  const std::lock_guard lock(describing_);
   const auto added =
       std::ranges::find(communicators_, Registrations::Find(communicator), &Added::registrations);
   if (added == communicators_.end()) {
@@ -78,7 +82,10 @@ void Registrar::RegisterNext(Slab& slab) {
   const CudaDevice::Scope scope(*gpu_);
   Added& added = communicators_[slab.registrations.size()];
   added.registrations->Add(mode_, slab.data, slab.size, limit_, slab.registrations);
-  added.took = slab.registrations.back()->mode();
+  {
+    const std::lock_guard lock(describing_);
+    added.took = slab.registrations.back()->mode();
+  }
   ++registrations_;
   if (mode_ != Mode::kSymmetric || added.took == Mode::kSymmetric) return;
   WarnOnce(
@@ -120,8 +127,10 @@ void Registrar::Deregister(const std::vector<Slab*>& slabs) {
 
 void Registrar::Clear() {
   for (Slab* slab : slabs_.Where([](const Slab& s) { return s.registered; })) Abandon(*slab);
-  communicators_.clear();
   names_.clear();
+  std::vector<Added> forgotten;
+  const std::lock_guard lock(describing_);
+  communicators_.swap(forgotten);
 }
 
 void Registrar::Abandon(Slab& slab) {

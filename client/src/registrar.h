@@ -8,7 +8,7 @@
 
 namespace commpool::client {
 
-// Not thread-safe.
+// Not thread-safe, but for Describe().
 class Registrar {
  public:
   // `gpu` is null on the host, where `mode` is Mode::kNone.
@@ -65,6 +65,7 @@ class Registrar {
   const Seconds limit_;
   Slabs& slabs_;
   Agreement& agreement_;
+  mutable std::mutex describing_;  // Held to change `communicators_`, and by Describe() to read it.
   std::vector<Added> communicators_;
   std::vector<std::string> names_;
   std::uint64_t registrations_ = 0;

@@ -33,6 +33,7 @@ class Sender {
   void Finish();
 
   const Birthplace birthplace;
+  std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   struct Reader {

@@ -110,11 +110,11 @@ void Session::AnnounceRegistration(LeaseId lease, Mode mode,
   });
 }
 
-LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group, Party party,
-                       Seconds timeout) {
+LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group,
+                       ClaimTerms terms, Seconds timeout) {
   LeaseId hold{};
   link_->Call(timeout, [&](const Attempt& attempt) {
-    const LeaseId id = calls::ClaimRoom(attempt.channel, pool, size, group, party, attempt.wait);
+    const LeaseId id = calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait);
     hold = link_->holds().Add({id, pool, size, group});
   });
   return hold;
@@ -186,33 +186,36 @@ PrivateFd Session::FetchDoor(LeaseId lease, Seconds timeout) {
 
 namespace {
 
-void CallUnlink(Channel& channel, const std::string& pool, const std::string& name, LeaseId only,
-                Wait wait, bool must_exist) {
+Commpool__V1__UnlinkBuffer UnlinkOf(const std::string& pool, const std::string& name,
+                                    LeaseId only) {
   Commpool__V1__UnlinkBuffer unlink = COMMPOOL__V1__UNLINK_BUFFER__INIT;
   unlink.pool = Borrow(pool);
   unlink.name = BorrowBytes(name);
   unlink.lease_id = static_cast<std::uint64_t>(only);
-  COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
-  try {
-    channel.Call(request, wait);
-  } catch (const Failure& failure) {
-    if (must_exist || failure.code() != Code::kNotFound) throw;
-  }
+  return unlink;
 }
 
 }  // namespace
 
 void Session::Unlink(const std::string& pool, const std::string& name) {
   link_->Call({}, [&](const Attempt& attempt) {
-    CallUnlink(attempt.channel, pool, name, {}, attempt.wait, /*must_exist=*/!attempt.again);
+    Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name, {});
+    COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
+    try {
+      attempt.channel.Call(request, attempt.wait);
+    } catch (const Failure& failure) {
+      if (!attempt.again || failure.code() != Code::kNotFound) throw;
+    }
   });
 }
 
 void Session::TryUnlink(const std::string& pool, const std::string& name, LeaseId lease) noexcept {
   link_->CallNow(link_->connection(), [&](Channel& channel) {
-    if (const std::optional<LeaseId> id = link_->holds().Find(lease)) {
-      CallUnlink(channel, pool, name, *id, {.silence = Wait::kBriefSilence}, /*must_exist=*/false);
-    }
+    const std::optional<LeaseId> id = link_->holds().Find(lease);
+    if (!id) return;
+    Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name, *id);
+    COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
+    channel.Tell(request);
   });
 }
 
@@ -221,11 +224,7 @@ void Session::Abandon(LeaseId lease) noexcept {
     Commpool__V1__AbandonSlab abandon = COMMPOOL__V1__ABANDON_SLAB__INIT;
     abandon.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
     COMMPOOL_REQUEST(ABANDON_SLAB, abandon_slab, abandon);
-    try {
-      channel.Call(request, {.silence = Wait::kBriefSilence});
-    } catch (const Failure& failure) {
-      if (failure.code() == Code::kUnavailable) throw;  // Otherwise it is too old, or has lost it.
-    }
+    channel.Tell(request);  // A daemon that refuses is too old, or has lost the lease.
   });
 }
 

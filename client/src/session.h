@@ -43,7 +43,7 @@ class Session {
   void Deposit(LeaseId lease, int fd);
   void AnnounceRegistration(LeaseId lease, Mode mode, std::span<const std::string> communicators);
 
-  LeaseId Claim(const std::string& pool, Bytes size, const GroupLabel& group, Party party,
+  LeaseId Claim(const std::string& pool, Bytes size, const GroupLabel& group, ClaimTerms terms,
                 Seconds timeout);
 
   // With no `ttl`, the slab is for a hand-off, which is published with its `door`.

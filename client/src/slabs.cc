@@ -40,6 +40,7 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
         "unpinned. Before each capture, run the step and mark it, or reserve room.");
   }
   std::vector<SlabReturn> trade = UnmapSpent();
+  if (top_up_) trade.push_back({*std::exchange(top_up_, std::nullopt), /*unclean=*/false});
   if (trade.size() > kMaxReturnsInCall) Return(std::exchange(trade, {}));
   Slab slab{.id = SlabId{last_id_ + 1}, .size = size};
   if (source_.session) {
@@ -51,6 +52,26 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   reserved_bytes_ += size;
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes_);
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
+}
+
+std::shared_ptr<void> Slabs::TopUp(Bytes size, std::span<const SlabId> trade, Seconds timeout) {
+  Bytes traded = 0;
+  for (const Slab* slab : Where([](const Slab& s) { return s.spent(); })) traded += slab->size;
+  for (const SlabId id : trade) traded += at(id).size;
+  if (traded == 0 || traded >= size || room_ || !CanLease()) return nullptr;
+  ++daemon_calls_;
+  if (!source_.session) return nullptr;
+  if (traded < reserved_bytes_) timeout = Seconds::zero();
+  try {
+    const auto wait = NoteWait(timeout);
+    top_up_ = source_.session->Claim(source_.pool.name, size - traded, source_.group,
+                                     {.for_slab = size}, timeout);
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kFailedPrecondition) throw;
+  }
+  return {nullptr, [this](void*) {
+            if (top_up_) Return({{{*std::exchange(top_up_, std::nullopt), /*unclean=*/false}}});
+          }};
 }
 
 bool Slabs::IsWithinLimit(Bytes size) {
@@ -70,7 +91,7 @@ void Slabs::ClaimRoom(Room use, Bytes size, Party party, Seconds timeout) {
     // Without the group's id it is a claim like any other, so the ticket alone names the party.
     party.ticket = Hash().Add(std::exchange(label.id, 0)).Add(party.ticket).value();
   }
-  room_ = source_.session->Claim(source_.pool.name, size, label, party, timeout);
+  room_ = source_.session->Claim(source_.pool.name, size, label, {party}, timeout);
 }
 
 void Slabs::ReleaseRoom() noexcept {
@@ -134,6 +155,7 @@ void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade,
   Session::SlabOrder order{slab.size, slab.origin, trade, room_};
   Grant grant = Retrying([&] {
     ++daemon_calls_;
+    const auto wait = NoteWait(timeout);
     return source_.session->Lease(source_.pool.name, source_.group,
                                   std::exchange(order, {slab.size, slab.origin}), timeout);
   });

@@ -62,14 +62,31 @@ class Slabs {
   explicit Slabs(Source source) : source_(std::move(source)) {}
 
   // Trades the spent, unregistered slabs for a new one, which is retired until it is given a role.
-  // They go back even if this fails. On a GPU, NCCL can register one that is `for_nccl`.
-  // REQUIRES: `size` is a multiple of the granularity.
+  // They go back even if this fails: see TopUp(). On a GPU, NCCL can register one that is
+  // `for_nccl`. REQUIRES: `size` is a multiple of the granularity.
   Slab& Lease(Bytes size, bool for_nccl, Seconds timeout);
+
+  // Claims what a slab of `size` needs beyond the spent slabs and those in `trade`, so that the
+  // next Lease() cannot be refused. Call it before retiring them: if it throws, nothing is lost.
+  // The claim lasts until that lease, or until the result is destroyed.
+  //
+  // It waits only if that trade is all that the group holds. If the daemon will not have it wait
+  // while it holds them, it claims nothing, and the lease waits.
+  [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, std::span<const SlabId> trade,
+                                            Seconds timeout);
 
   // Holds room that the next leases draw on, until the rest is released or taken over.
   void ClaimRoom(Room use, Bytes size, Party party, Seconds timeout);
   void ReleaseRoom() noexcept;
   LeaseId TakeRoom() { return std::exchange(room_, std::nullopt).value(); }
+
+  // While the result lives, the group counts as waiting for room. Any thread may ask whether it is.
+  [[nodiscard]] std::shared_ptr<void> NoteWait(Seconds timeout) {
+    if (timeout <= Seconds::zero()) return nullptr;
+    ++waits_;
+    return {nullptr, [this](void*) { --waits_; }};
+  }
+  bool waiting() const { return waits_ > 0; }
 
   // Returns once the daemon is there, or throws kUnavailable.
   void AwaitDaemon(Seconds timeout) const {
@@ -95,10 +112,8 @@ class Slabs {
   // an operator may have raised the limit.
   bool IsWithinLimit(Bytes size);
 
-  // False if a lease of `size` is sure to fail, so that no slab should be traded for it.
-  bool MightLease(Bytes size) {
-    return !frozen_ && (!source_.session || source_.session->reachable()) && IsWithinLimit(size);
-  }
+  // False if any lease is sure to fail, so that no slab should be traded for one.
+  bool CanLease() const { return !frozen_ && (!source_.session || source_.session->reachable()); }
 
   Slab& at(SlabId id) { return slabs_.at(id); }
   // In the order of leasing.
@@ -130,6 +145,8 @@ class Slabs {
   std::map<SlabId, Slab> slabs_;
   std::uint64_t last_id_ = 0;
   std::optional<LeaseId> room_;
+  std::optional<LeaseId> top_up_;
+  std::atomic<int> waits_{0};
   bool frozen_ = false;
   // Whether the driver exports an imported slab again. Unknown until the first one for NCCL.
   std::optional<bool> reexports_;

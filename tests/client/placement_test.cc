@@ -1,6 +1,8 @@
 // Learning, planning and replanning, on dry runs.
 #include <gtest/gtest.h>
 
+#include <deque>
+
 #include "tests/client/workload.h"
 
 namespace commpool::testing {
@@ -81,11 +83,67 @@ TEST_F(Placement, ABufferThatStaysKeepsItsSlabAndStaysOutOfThePlan) {
   EXPECT_EQ(group_.stats().plans, 1);
 }
 
-TEST_F(Placement, ABufferHandedToEachNextStepStaysOutOfThePlan) {
+TEST_F(Placement, ABufferHandedToEachNextStepJoinsThePlan) {
   Calls step = kTraining;
   step.insert(step.begin() + 1, {5, kMiB});
   ExpectToSettle({step}, 9 * kMiB);
-  EXPECT_EQ(group_.stats().planned_bytes, 8 * kMiB);
+  EXPECT_EQ(group_.stats().planned_bytes, 9 * kMiB);
+}
+
+TEST_F(Placement, ABufferHandedOnByOneKindOfStepToAnotherJoinsThePlan) {
+  ExpectToSettle({{{5, kMiB}, {0, 2 * kMiB}, {0, 0}}, {{0, 3 * kMiB}, {0, 0}, {5, 0}}}, 4 * kMiB);
+}
+
+TEST_F(Placement, ABufferThatStaysGetsNoSlotThoughOthersOfItsSizeDo) {
+  std::vector<Buffer> kept(4);
+  for (Buffer& buffer : kept) buffer = group_.Acquire(kMiB);
+  ExpectToSettle({{{5, kMiB}}}, 5 * kMiB);
+  EXPECT_EQ(group_.stats().planned_bytes, kMiB);
+}
+
+// Variables that are rebound in each step or in some, and queues of the last few buffers.
+TEST(CarriedBuffers, OfAnyLoopThatRepeatsAreAllPlannedInTheEnd) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    struct Variable {
+      std::uint64_t size;
+      std::size_t keeps;
+      std::size_t period;
+      std::deque<Buffer> buffers;
+    };
+    Group group = Group::DryRun(kPage);
+    std::deque<Variable> variables(1 + random() % 4);
+    for (Variable& variable : variables) {
+      variable.size = (1 + random() % 3) * kMiB;
+      variable.keeps = random() % 4;
+      variable.period = 1 + random() % 3;
+    }
+    const auto run = [&](std::size_t steps) {
+      for (std::size_t step = 0; step < steps; ++step) {
+        for (Variable& variable : variables) {
+          if (step % variable.period != 0) continue;
+          Buffer buffer = group.Acquire(variable.size);
+          for (const Variable& other : variables) {
+            for (const Buffer& live : other.buffers) {
+              EXPECT_TRUE(live.slab() != buffer.slab() ||
+                          live.offset() >= buffer.offset() + buffer.size() ||
+                          buffer.offset() >= live.offset() + live.size());
+            }
+          }
+          variable.buffers.push_back(std::move(buffer));
+          if (variable.buffers.size() > variable.keeps) variable.buffers.pop_front();
+        }
+        group.MarkStep();
+      }
+      return group.stats();
+    };
+    const Stats before = run(240);
+    const Stats after = run(60);
+    EXPECT_EQ(after.daemon_calls, before.daemon_calls);
+    EXPECT_EQ(after.planned_acquires - before.planned_acquires, after.acquires - before.acquires);
+    EXPECT_EQ(after.slabs, 1);
+  }
 }
 
 TEST_F(Placement, APlannedBufferThatStaysPinsItsSlabOnlyWhileItLives) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "client/src/learner.h"
+#include "client/src/loose_arena.h"
 
 namespace commpool::client {
 namespace {
@@ -33,23 +34,41 @@ TEST(Plan, KindsOfStepShareTheSlab) {
 TEST(Recorder, LeavesOutABufferThatStaysUnlessOneIsHandedOnEachStep) {
   Recorder recorder;
   const Recorder::Serial kept = recorder.Acquire(512);
-  recorder.Release(recorder.Acquire(1024));
+  recorder.Release(recorder.Acquire(1024), 1024);
   EXPECT_EQ(recorder.Recorded(), (Step{{1024, 1, 2}}));
   recorder.BeginStep();
   recorder.Acquire(512);
-  recorder.Release(kept);
+  recorder.Release(kept, 512);
   EXPECT_EQ(recorder.Recorded(), (Step{{512, 0, Use::kCarried}}));
 }
 
 TEST(Recorder, GivesUpOnAStepPastItsBound) {
   Recorder recorder;
-  for (std::size_t i = 0; i < Recorder::kMaxBuffers; ++i) recorder.Release(recorder.Acquire(512));
+  for (std::size_t i = 0; i < Recorder::kMaxBuffers; ++i)
+    recorder.Release(recorder.Acquire(512), 512);
   EXPECT_EQ(recorder.Recorded()->size(), Recorder::kMaxBuffers);
-  recorder.Release(recorder.Acquire(512));
+  recorder.Release(recorder.Acquire(512), 512);
   EXPECT_EQ(recorder.Recorded(), std::nullopt);
   recorder.BeginStep();
-  recorder.Release(recorder.Acquire(512));
+  recorder.Release(recorder.Acquire(512), 512);
   EXPECT_EQ(recorder.Recorded()->size(), 1);
+}
+
+TEST(LooseArena, KeepsASlabThatIsNeededAtAFixedPeriod) {
+  LooseArena arena(4096);
+  std::uint64_t leases = 0;
+  for (int step = 0; step < 1000; ++step) {
+    if (step % 10 == 0) {
+      std::optional<Range> range = arena.Take(8192);
+      if (!range) {
+        arena.Add(SlabId{++leases}, 8192);
+        range = arena.Take(8192);
+      }
+      arena.Give(range.value());
+    }
+    for (const SlabId slab : arena.EndPlannedStep()) arena.Remove(slab);
+  }
+  EXPECT_EQ(leases, 4);
 }
 
 TEST(Learner, WaitsTwiceAsLongBeforeEachLaterPlan) {

@@ -140,8 +140,8 @@ def test_process_that_can_no_longer_open_the_gpu_keeps_its_slabs_and_gets_no_mor
     daemon.end()
     daemon.start("--device-nodes", tmp_path)
     with refused("PermissionDenied", str(tmp_path)):
-        client(f"group.acquire({8 * MiB})")  # Its empty slab is traded for this one.
-    assert client("group.stats().slabs") == 0
-    wait_until(lambda: len(daemon.leases()) == 1)
+        client(f"group.acquire({8 * MiB})")
+    assert client("group.stats().slabs") == 1
+    assert len(daemon.leases()) == 2
     assert client("read(kept)") == [5, 5, 5, 5]
     client("session.claim(1)")

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,9 +108,108 @@ def test_a_process_finishes_its_turn_past_those_who_wait_for_it(daemon, control,
             await_waiters(control, 1)
             group.acquire(10 * MiB).release()
             session.create("weights", 10 * MiB).release()
-            with pytest.raises(commpool.OutOfMemory, match="an earlier request is waiting"):
-                session.claim(MiB)
+            session.claim(10 * MiB).release()
+            with Holder(daemon.client_socket) as newcomer, refused("OUT_OF_MEMORY", "an earlier"):
+                newcomer.lease(MiB)
         assert engine.grant().size == 70 * MiB
+
+
+def step(group, size, **options):
+    group.acquire(size, **options).release()
+    group.mark_step()
+
+
+def test_a_trainer_grows_past_a_waiter_after_a_larger_slab_was_refused(daemon, control, session):
+    group = session.group("dp")
+    for size in [*range(MiB, 2 * MiB, 16384), 56 * MiB]:
+        step(group, size)
+    with Holder(daemon.client_socket) as other, Holder(daemon.client_socket) as waiter:
+        other.lease(16 * MiB)
+        waiter.ask(40 * MiB, timeout_ms=LONG * 1000)
+        await_waiters(control, 1)
+        step(group, 60 * MiB)
+
+
+GROWTH = {
+    "a buffer": lambda group: step(group, 45 * MiB),
+    "a buffer, waiting": lambda group: step(group, 45 * MiB, timeout=0.2),
+    "a reserve": lambda group: group.reserve(45 * MiB),
+    "a reserve, waiting": lambda group: group.reserve(45 * MiB, timeout=0.2),
+}
+
+
+@pytest.mark.parametrize("obstacle", ["quota", "waiter"])
+@pytest.mark.parametrize("marks_steps", [True, False])
+@pytest.mark.parametrize("name", GROWTH)
+def test_growth_that_fails_costs_a_group_no_slab(
+    daemon, control, session, name, marks_steps, obstacle
+):
+    group = session.group("dp")
+    group.acquire(40 * MiB).release()
+    if marks_steps:
+        group.mark_step()
+    with Holder(daemon.client_socket) as other, Holder(daemon.client_socket) as waiter:
+        if obstacle == "quota":
+            set_own_quota(control, session, 32 * MiB)
+        else:
+            other.lease(38 * MiB)
+            waiter.ask(40 * MiB, timeout_ms=LONG * 1000)
+            await_waiters(control, 1)
+        with pytest.raises((commpool.OutOfMemory, commpool.Timeout), match=r"45.0 MiB on host"):
+            GROWTH[name](group)
+        assert group.stats().reserved_bytes == 40 * MiB
+        step(group, 40 * MiB)
+
+
+def test_a_new_plan_under_a_lowered_quota_is_paid_for_by_the_old_slabs(control, session):
+    group = session.group("dp")
+    step(group, 40 * MiB)
+    with group.acquire(40 * MiB), group.acquire(MiB):
+        set_own_quota(control, session, 32 * MiB)
+    group.mark_step()
+    assert group.stats().reserved_bytes == 41 * MiB
+    step(group, 40 * MiB)
+
+
+def test_two_groups_that_wait_to_grow_take_turns(daemon, control, session, threads):
+    def grow(group):
+        with group:
+            group.acquire(60 * MiB, timeout=LONG)
+
+    with commpool.connect(daemon.dir) as other:
+        groups = [each.group("dp") for each in (session, other)]
+        for group in groups:
+            group.acquire(30 * MiB).release()
+        first = threads.submit(grow, groups[0])
+        await_waiters(control, 1)
+        grow(groups[1])
+        first.result()
+
+
+def test_the_line_keeps_its_order_through_restarts(daemon, control, threads):
+    sizes = [70, 65, 20, 75, 25]
+    with contextlib.ExitStack() as stack:
+        holder, *others = (stack.enter_context(commpool.connect(daemon.dir)) for _ in range(6))
+        claims = [holder.claim(45 * MiB)]
+        granted = []
+
+        def take_turn(session, size):
+            with session.claim(size * MiB, timeout=LONG):
+                granted.append(size)
+
+        turns = []
+        for session, size in zip(others, sizes, strict=True):
+            turns.append(threads.submit(take_turn, session, size))
+            await_waiters(control, len(turns))
+        for how in (signal.SIGKILL, signal.SIGTERM):
+            daemon.end(how)
+            daemon.start()
+            with Control(daemon) as again:
+                await_waiters(again, len(sizes))
+        claims.pop().release()
+        for turn in turns:
+            turn.result()
+    assert granted == sizes
 
 
 def test_a_claim_lasts_until_it_is_released_though_nothing_refers_to_it(daemon, session):
@@ -292,6 +392,25 @@ def test_one_rank_that_claims_while_another_resumes_is_a_mismatch(session, threa
         group.suspend()
         with pytest.raises(commpool.RankMismatch, match="rank 1 is claiming room"):
             group.claim(MiB, LONG) if rank else group.resume(LONG)
+
+    list(threads.map(rank_main, range(2)))
+
+
+def test_ranks_wait_together_again_after_one_has_timed_out_alone(session, threads):
+    first, second = Meeting(2), Meeting(2)
+
+    def rank_main(rank):
+        def exchange(round, mine, timeout):
+            return first.exchange(rank)(round, mine, timeout) if round == 0 else [mine, None]
+
+        with session.group("dp", rank=rank, size=2, check=True, exchange=exchange) as group:
+            if rank == 0:
+                with pytest.raises(commpool.Timeout):
+                    group.mark_step()
+            group.rebind(second.exchange(rank))
+            group.claim(MiB, LONG).release()
+            for _ in range(3):
+                step(group, MiB)
 
     list(threads.map(rank_main, range(2)))
 

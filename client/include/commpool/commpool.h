@@ -7,6 +7,8 @@
  *   They may be freed in any order.
  * - Every call is thread-safe, except that a handle must not be used once it is being freed, and
  *   that a sender or a receiver is for one thread at a time.
+ * - Giving something back does not depend on the daemon. One that has not answered within 0.2 s
+ *   hears of it later, and is not waited for again until it does answer.
  * - A forked child inherits no slab and no session. There, closing or freeing an inherited handle
  *   does nothing and other calls on it fail. The child may connect for itself.
  * - Structs begin with their own size, so that they can grow: zero them, then set `struct_size`.
@@ -60,8 +62,9 @@ typedef void (*commpool_warning_handler)(const char* message);
 /* NULL restores the default, which writes to stderr. */
 void commpool_set_warning_handler(commpool_warning_handler handler);
 
-/* Is called about ten times a second by a thread that is waiting out a `timeout` for room, a name,
- * the daemon or the other side of a hand-off. Nonzero ends that wait with COMMPOOL_TIMEOUT. */
+/* Is called about ten times a second by a thread that is waiting for room, a name, the daemon, the
+ * other side of a hand-off or another thread's call on a group. Nonzero ends that wait with
+ * COMMPOOL_TIMEOUT. It may release and close things, the group that is waiting too, or exit. */
 typedef int (*commpool_interrupt_handler)(void);
 
 /* NULL, the default, interrupts nothing. */
@@ -84,13 +87,20 @@ typedef struct commpool_session commpool_session;
 /* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool. */
 commpool_status commpool_connect(const char* dir, commpool_session** session);
 
+/* Makes the calls on this handle fail with COMMPOOL_FAILED_PRECONDITION, those that are waiting on
+ * other threads too. What was made from the session goes on. The handle must still be freed. */
+void commpool_session_close(commpool_session* session);
+
 /* Frees the handle. The connection ends when all that was made from the session is gone. */
 void commpool_session_destroy(commpool_session* session);
 
 /* ---- Groups ---- */
 
 /* One rank's slabs on one device, and the communicators that use them. Where a buffer is placed
- * depends only on the order of calls, so ranks that make the same calls get the same offsets. */
+ * depends only on the order of calls, so ranks that make the same calls get the same offsets.
+ *
+ * Calls on a group take turns. One that has a `timeout` waits no longer than that for its turn. A
+ * request for memory with none fails with COMMPOOL_OUT_OF_MEMORY behind a wait for room. */
 typedef struct commpool_group commpool_group;
 
 typedef struct commpool_buffer commpool_buffer;
@@ -107,7 +117,7 @@ typedef enum commpool_registration {
  * Offers the `size` bytes at `mine`, and waits at most `timeout` for the other ranks. For each rank
  * r that came, this one included, it copies r's bytes to `all + r * size` and sets `came[r]` to 1.
  * Returns 0, also when some rank did not come, or anything else if the transport broke.
- * It may release buffers, but must make no other call on the group. */
+ * It may release buffers, read the stats and close the group, but make no other call on it. */
 typedef int (*commpool_exchange)(void* context, uint64_t round, const void* mine, size_t size,
                                  void* all, uint8_t* came, double timeout);
 
@@ -234,13 +244,16 @@ commpool_status commpool_group_allocator(commpool_group* group, commpool_allocat
 /* Waits for the group's streams, deregisters its slabs and gives them back. A slab with live
  * buffers stays valid, and goes back with the last of them. Destroy graphs first: this unpins.
  * Outside a capture, the group is closed even if this fails. Closing twice does nothing.
- * Collective. */
+ *
+ * A call that is waiting for room or the daemon fails with COMMPOOL_FAILED_PRECONDITION. From
+ * inside one of the group's own calls, as in a handler, this abandons the group. Collective. */
 commpool_status commpool_group_close(commpool_group* group);
 
 /* Closes the group without any call to NCCL or to the other ranks, which is the way out after an
  * abort or a dead peer. NCCL keeps the memory of registered slabs, so those stay charged until each
  * of the group's ranks on this node has exited, or has made one of the calls under "Communicators".
- * Pinned buffers stay pinned. Does nothing to a closed group. */
+ * Pinned buffers stay pinned. Does nothing to a closed group. It never waits for a call that is in
+ * the exchange: the slabs then go back when that call ends. */
 commpool_status commpool_group_abandon(commpool_group* group);
 
 /* Abandons the group if it is still open, and frees the handle. */
@@ -285,7 +298,8 @@ typedef struct commpool_plan_entry {
   uint64_t released_at;
 } commpool_plan_entry;
 
-/* Copies at most `capacity` entries, and sets `count` to how many the plan has. */
+/* Copies at most `capacity` entries, and sets `count` to how many the plan has. As
+ * commpool_group_stats, it never waits. */
 commpool_status commpool_group_plan(commpool_group* group, commpool_plan_entry* entries,
                                     size_t capacity, size_t* count);
 
@@ -349,7 +363,7 @@ typedef struct commpool_claim commpool_claim;
  * process dies. On a GPU, the pool's idle slabs have been freed when it returns. It creates no CUDA
  * context. `job` is for operators, and may be NULL.
  *
- * Claim all that a turn needs at once, before any slab: a second claim queues behind others. */
+ * Claim all that a turn needs at once: two jobs that each hold a part can wait for each other. */
 commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
                                        const char* job, double timeout, commpool_claim** claim);
 
@@ -431,6 +445,9 @@ commpool_status commpool_sender_post(commpool_sender* sender, commpool_buffer* r
 /* Says that there is no more, and waits until every reader has reached the end. */
 commpool_status commpool_sender_finish(commpool_sender* sender);
 
+/* As commpool_session_close. Any thread may call it. */
+void commpool_sender_close(commpool_sender* sender);
+
 /* Frees the handle. Before commpool_sender_finish, that is an error for the readers. */
 void commpool_sender_destroy(commpool_sender* sender);
 
@@ -444,6 +461,9 @@ commpool_status commpool_receiver_open(commpool_session* session, const char* de
  * valid until the next call. Once the sender has finished, `parcel` is set to NULL. */
 commpool_status commpool_receiver_next(commpool_receiver* receiver, commpool_buffer** parcel,
                                        const void** note, size_t* note_size);
+
+/* As commpool_session_close. Any thread may call it. */
+void commpool_receiver_close(commpool_receiver* receiver);
 
 /* Frees the handle. Before the end, that is an error for the sender. */
 void commpool_receiver_destroy(commpool_receiver* receiver);

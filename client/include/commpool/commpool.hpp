@@ -1,5 +1,6 @@
 // commpool for C++: move-only owners over the C interface, whose header documents each call's
-// outcomes and thread safety. Failures are thrown as commpool::Error.
+// outcomes and thread safety. Failures are thrown as commpool::Error. So is a call on an object
+// that has been moved from, but for those that cannot fail, which find it empty.
 //
 //   commpool::Session session = commpool::Session::Connect();
 //   commpool::Group group = session.OpenGroup({.name = "dp", .device = "cuda:0"});
@@ -12,6 +13,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -209,7 +211,7 @@ class Group {
 
   void Rebind(Exchange exchange, void* exchange_communicator = nullptr) {
     const commpool_exchange call = exchange ? &BoundExchange::Call : nullptr;
-    if (exchange) exchange_->exchange = std::move(exchange);
+    if (exchange && exchange_) exchange_->SetNext(std::move(exchange));
     detail::Check(
         commpool_group_rebind(handle_.get(), call, exchange_.get(), exchange_communicator));
   }
@@ -243,22 +245,44 @@ class Group {
  private:
   friend class Session;
 
-  struct BoundExchange {
-    Exchange exchange;
-    std::size_t ranks = 1;
+  // A call on another thread may still be using the exchange that Rebind() replaces. So the new one
+  // takes over only at its own round 0.
+  class BoundExchange {
+   public:
+    explicit BoundExchange(std::size_t ranks = 1) : ranks_(ranks) {}
+
+    void SetNext(Exchange exchange) {
+      auto next = std::make_shared<Exchange>(std::move(exchange));
+      const std::lock_guard lock(mutex_);
+      next_.swap(next);
+    }
 
     static int Call(void* context, std::uint64_t round, const void* mine, std::size_t size,
                     void* all, std::uint8_t* came, double timeout) noexcept {
-      const auto& self = *static_cast<BoundExchange*>(context);
+      auto& self = *static_cast<BoundExchange*>(context);
       try {
-        self.exchange(round, {static_cast<const std::byte*>(mine), size},
-                      {static_cast<std::byte*>(all), size * self.ranks}, {came, self.ranks},
-                      Seconds(timeout));
+        const std::shared_ptr<Exchange> exchange = self.OfRound(round);
+        (*exchange)(round, {static_cast<const std::byte*>(mine), size},
+                    {static_cast<std::byte*>(all), size * self.ranks_}, {came, self.ranks_},
+                    Seconds(timeout));
         return 0;
       } catch (...) {
         return 1;
       }
     }
+
+   private:
+    std::shared_ptr<Exchange> OfRound(std::uint64_t round) {
+      std::shared_ptr<Exchange> old;  // Destroyed once the lock is free.
+      const std::lock_guard lock(mutex_);
+      if (round == 0) old = std::exchange(current_, next_);
+      return current_;
+    }
+
+    const std::size_t ranks_;
+    std::mutex mutex_;
+    std::shared_ptr<Exchange> current_;
+    std::shared_ptr<Exchange> next_;
   };
 
   Group(std::unique_ptr<BoundExchange> exchange, commpool_group* handle)
@@ -287,6 +311,9 @@ class Sender {
 
   void Finish() { detail::Check(commpool_sender_finish(handle_.get())); }
 
+  // Ends a wait on another thread, and makes later calls fail.
+  void Close() noexcept { commpool_sender_close(handle_.get()); }
+
  private:
   friend class Session;
 
@@ -312,6 +339,9 @@ class Receiver {
     if (parcel == nullptr) return std::nullopt;
     return Parcel{{parcel, stream}, {static_cast<const char*>(note), size}};
   }
+
+  // Ends a wait on another thread, and makes later calls fail.
+  void Close() noexcept { commpool_receiver_close(handle_.get()); }
 
  private:
   friend class Session;
@@ -340,8 +370,8 @@ class Session {
   }
 
   Group OpenGroup(const GroupOptions& options) {
-    auto exchange = std::make_unique<Group::BoundExchange>(
-        Group::BoundExchange{options.exchange, static_cast<std::size_t>(options.size)});
+    auto exchange = std::make_unique<Group::BoundExchange>(static_cast<std::size_t>(options.size));
+    exchange->SetNext(options.exchange);
     const commpool_group_options raw{
         .struct_size = sizeof raw,
         .name = options.name.c_str(),
@@ -409,6 +439,9 @@ class Session {
                                          timeout.count(), &receiver));
     return Receiver(receiver);
   }
+
+  // Ends the waits of this object's calls on other threads, and makes later calls fail.
+  void Close() noexcept { commpool_session_close(handle_.get()); }
 
  private:
   explicit Session(commpool_session* handle) : handle_(handle) {}

@@ -1,5 +1,8 @@
 """The errors that commpool raises."""
 
+import signal
+import traceback
+
 
 class Error(Exception):
     """The base of them all. The message says what failed and what to do."""
@@ -82,5 +85,18 @@ _BY_STATUS: dict[int, type[Error]] = {
 }
 
 
-def from_status(status: int, message: bytes) -> Error:
-    return _BY_STATUS.get(status, Error)(message.decode(errors="backslashreplace"))
+def from_status(status: int, message: bytes, cause: BaseException | None) -> BaseException:
+    """What to raise for a failed call. ``cause`` is what came out of its exchange, if anything."""
+    if cause is not None and (not isinstance(cause, Exception) or _is_from_a_handler(cause)):
+        return cause
+    error = _BY_STATUS.get(status, Error)(message.decode(errors="backslashreplace"))
+    if cause is not None:
+        error.__cause__ = cause
+    return error
+
+
+def _is_from_a_handler(error: Exception) -> bool:
+    """Python runs a signal handler inside whatever code it interrupts, so also in an exchange."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

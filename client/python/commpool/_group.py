@@ -22,7 +22,7 @@ class Group:
     at the same point, and raises on all of them or on none.
     """
 
-    def __init__(self, handle: _native.Group, on_claim: Callable[[Claim], None]) -> None:
+    def __init__(self, handle: _native.Group, on_claim: Callable[[Claim], object]) -> None:
         self._handle = handle
         self._on_claim = on_claim
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
@@ -50,7 +50,7 @@ class Group:
     def mark_step(self) -> None:
         """End a step. Its buffers are packed into one slab for the steps to come. Collective.
 
-        A buffer that is still live stays where it is, and out of the plan.
+        A buffer that is still live stays where it is. It joins the plan if later steps replace it.
         """
         self._handle.mark_step()
 

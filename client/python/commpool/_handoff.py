@@ -1,5 +1,6 @@
 """Hand-offs: any amount of data, from one process to others, through two reused buckets."""
 
+from collections.abc import Callable
 from typing import Self
 
 from commpool import _native
@@ -8,6 +9,8 @@ from commpool._native import Buffer
 
 
 class _Side:
+    _end_waits: Callable[[object], None]
+
     def __init__(self, handle: object, device: str) -> None:
         self._open = handle
         self._device = device
@@ -19,8 +22,10 @@ class _Side:
         return self._open
 
     def close(self) -> None:
-        """Let go. Before the end, that is an error on the other side."""
-        self._open = None
+        """Let go. Before the end, that is an error on the other side. Any thread may call it."""
+        handle, self._open = self._open, None
+        if handle is not None:
+            self._end_waits(handle)
 
     def __enter__(self) -> Self:
         return self
@@ -31,6 +36,8 @@ class _Side:
 
 class Sender(_Side):
     """Made by ``Session.send``, for one thread at a time. A ``stream`` is a raw handle."""
+
+    _end_waits = staticmethod(_native.close_sender)
 
     def __init__(self, handle: object, bucket_bytes: int, device: str) -> None:
         super().__init__(handle, device)
@@ -59,6 +66,8 @@ class Receiver(_Side):
 
     A parcel stays right until it is released, and its bucket is not reused before that.
     """
+
+    _end_waits = staticmethod(_native.close_receiver)
 
     def next(self, *, stream: int = 0) -> tuple[Buffer, bytes] | None:
         """Wait for a parcel, to be read on ``stream``. Return None once the sender has finished."""

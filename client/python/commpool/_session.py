@@ -21,6 +21,12 @@ _REGISTRATIONS = {None: 0, "none": 1, "local": 2, "symmetric": 3}
 
 
 _T = TypeVar("_T")
+_Hold = TypeVar("_Hold", Buffer, Claim)
+
+
+def _alive(objects: weakref.WeakValueDictionary[int, _T]) -> list[_T]:
+    """Unlike iterating, this is safe while another thread adds to them."""
+    return [each for reference in objects.valuerefs() if (each := reference()) is not None]
 
 
 class Session:
@@ -35,7 +41,9 @@ class Session:
     def __init__(self, handle: object) -> None:
         self._handle = handle
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
-        self._holds: weakref.WeakSet[Buffer | Claim] = weakref.WeakSet()
+        self._holds: weakref.WeakValueDictionary[int, Buffer | Claim] = (
+            weakref.WeakValueDictionary()
+        )
 
     def group(
         self,
@@ -87,7 +95,10 @@ class Session:
             exchange_communicator,
             timeout,
         )
-        group = self._groups[id(handle)] = Group(handle, self._holds.add)
+        group = self._groups[id(handle)] = Group(handle, self._keep)
+        if self._handle is None:
+            group.abandon()
+            raise FailedPrecondition("the session is closed")
         return group
 
     def claim(
@@ -100,14 +111,12 @@ class Session:
     ) -> Claim:
         """Wait up to ``timeout`` seconds for room for memory that the caller allocates itself.
 
-        Claim all that a turn needs at once, before any slab: a second claim queues behind others.
+        Claim all that a turn needs at once: two jobs that each hold a part can wait for each other.
         The ranks of a job use ``Group.claim``. ``job`` is what operators see it under, by default
         $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        claim = Claim(self._call(_native.claim, str(device), size, job, timeout or 0.0))
-        self._holds.add(claim)
-        return claim
+        return self._keep(Claim(self._call(_native.claim, str(device), size, job, timeout or 0.0)))
 
     def create(
         self,
@@ -164,15 +173,21 @@ class Session:
         return Receiver(self._call(_native.open_receiver, str(device), name, timeout), str(device))
 
     def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
-        buffer = self._call(function, *arguments)
-        self._holds.add(buffer)
-        return buffer
+        return self._keep(self._call(function, *arguments))
+
+    def _keep(self, hold: _Hold) -> _Hold:
+        """Have ``close`` release it, also if that has begun on another thread."""
+        self._holds[id(hold)] = hold
+        if self._handle is None:
+            hold.release()
+            raise FailedPrecondition("the session is closed")
+        return hold
 
     def _call(self, function: Callable[..., _T], *arguments: object) -> _T:
-        if self._handle is None:
+        if (handle := self._handle) is None:
             raise FailedPrecondition("the session is closed")
         try:
-            return function(self._handle, *arguments)
+            return function(handle, *arguments)
         except InvalidArgument:
             raise
         except (ValueError, OverflowError) as error:  # A NUL, a lone surrogate, a huge rank.
@@ -181,6 +196,7 @@ class Session:
     def close(self) -> None:
         """Close its groups, release its claims and named buffers, and disconnect.
 
+        Calls that are waiting on other threads raise ``FailedPrecondition``.
         A view that is still alive stays valid, and keeps the connection until it dies.
         """
         self.__exit__(None, None, None)
@@ -189,11 +205,13 @@ class Session:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._handle = None
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            _native.close_session(handle)
         endings = contextlib.ExitStack()
-        for hold in list(self._holds):
+        for hold in _alive(self._holds):
             endings.callback(hold.release)
-        for group in list(self._groups.values()):
+        for group in _alive(self._groups):
             endings.push(group)
         self._groups.clear()
         endings.__exit__(*exception)

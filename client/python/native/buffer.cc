@@ -15,7 +15,10 @@ namespace {
 struct Hold {
   Hold(commpool_buffer* handle, void* stream) : handle(handle), stream(stream) {}
   Hold(const Hold&) = delete;
-  ~Hold() { commpool_buffer_release(handle, stream); }
+  // A release may wait for streams, and unmap a slab.
+  ~Hold() {
+    UnlockedAnywhere([&] { commpool_buffer_release(handle, stream); });
+  }
 
   commpool_buffer* handle;
   void* stream;
@@ -47,11 +50,8 @@ SharedHold Usable(PyObject* self) {
   return Cast(self).hold;
 }
 
-// Releasing a named buffer or a parcel waits for its streams, and may call the daemon.
-void LetGo(PyObject* self) {
-  SharedHold hold = std::move(Cast(self).hold);
-  if (hold && Cast(self).group == Py_None) Unlocked([&] { hold.reset(); });
-}
+// The Buffer counts as released before another thread can look.
+void LetGo(PyObject* self) { const SharedHold last = std::move(Cast(self).hold); }
 
 void Dealloc(PyObject* self) {
   if (Cast(self).weak_references != nullptr) PyObject_ClearWeakRefs(self);

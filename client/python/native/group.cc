@@ -9,12 +9,16 @@ namespace commpool::python {
 namespace {
 
 // Leaves an exception set if it returns false.
-bool RunExchange(const Group& group, std::uint64_t round, std::string_view mine, char* all,
+bool RunExchange(Group& group, std::uint64_t round, std::string_view mine, char* all,
                  std::uint8_t* came, double timeout) {
+  if (round == 0 && group.next_exchange != nullptr) {
+    Py_DecRef(std::exchange(group.exchange, std::exchange(group.next_exchange, nullptr)));
+  }
   if (PyErr_Occurred() != nullptr || group.exchange == nullptr) return false;
+  const Ref exchange(Py_NewRef(group.exchange));  // Another thread may close the group meanwhile.
   const Ref bytes(PyBytes_FromStringAndSize(mine.data(), static_cast<Py_ssize_t>(mine.size())));
   if (!bytes) return false;
-  const Ref answer(PyObject_CallFunction(group.exchange, "KOd", round, bytes.get(), timeout));
+  const Ref answer(PyObject_CallFunction(exchange.get(), "KOd", round, bytes.get(), timeout));
   if (!answer) return false;
   for (int rank = 0; rank < group.ranks; ++rank) {
     const Ref item(PySequence_GetItem(answer.get(), rank));
@@ -34,17 +38,18 @@ bool RunExchange(const Group& group, std::uint64_t round, std::string_view mine,
 // Runs on the thread that called the group, so an exception stays set for Raise() to find.
 int Exchange(void* context, std::uint64_t round, const void* mine, std::size_t size, void* all,
              std::uint8_t* came, double timeout) {
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  const bool done =
-      RunExchange(*static_cast<Group*>(context), round, {static_cast<const char*>(mine), size},
-                  static_cast<char*>(all), came, timeout);
-  PyGILState_Release(gil);
+  bool done = false;
+  Locked([&] {
+    done = RunExchange(*static_cast<Group*>(context), round, {static_cast<const char*>(mine), size},
+                       static_cast<char*>(all), came, timeout);
+  });
   return done ? 0 : 1;
 }
 
 void DeallocGroup(PyObject* self) {
-  commpool_group_destroy(Group::Of(self).handle);
+  Unlocked([&] { commpool_group_destroy(Group::Of(self).handle); });
   Py_XDECREF(Group::Of(self).exchange);
+  Py_XDECREF(Group::Of(self).next_exchange);
   FreeObject(self);
 }
 
@@ -122,7 +127,7 @@ PyObject* Rebind(PyObject* self, PyObject* args) {
   void* communicator = nullptr;
   if (PyArg_ParseTuple(args, "OO&", &exchange, ToPointer, &communicator) == 0) return nullptr;
   const bool callback = exchange != Py_None;
-  if (callback) Py_DecRef(std::exchange(group.exchange, Py_NewRef(exchange)));
+  if (callback) Py_DecRef(std::exchange(group.next_exchange, Py_NewRef(exchange)));
   return NoneIf(Call([&] {
     return commpool_group_rebind(group.handle, callback ? Exchange : nullptr, &group, communicator);
   }));

@@ -13,7 +13,8 @@ struct Group {
   commpool_group* handle;
   Device device;
   int ranks;
-  PyObject* exchange;  // Null if there is none, and once the group is closed.
+  PyObject* exchange;       // Null if there is none, and once the group is closed.
+  PyObject* next_exchange;  // From a rebind. It takes over at its own round 0.
 };
 
 // In tensors.cc: what commpool.torch makes its tensors with.

@@ -15,6 +15,21 @@ namespace {
 constexpr const char* kSessionCapsule = "commpool.session";
 
 std::atomic<bool> finalizing{false};
+// What a signal handler has raised in this thread's call. It is kept apart until that call ends,
+// since the call may still have to tell the other ranks, in Python.
+thread_local PyObject* interruption = nullptr;
+
+Ref TakeException() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return Ref(value);
+}
 
 PyObject* Connect(PyObject* /*module*/, PyObject* args) {
   const char* dir = nullptr;
@@ -22,9 +37,16 @@ PyObject* Connect(PyObject* /*module*/, PyObject* args) {
   commpool_session* session = nullptr;
   if (!Call([&] { return commpool_connect(dir, &session); })) return nullptr;
   return PyCapsule_New(session, kSessionCapsule, [](PyObject* capsule) {
-    commpool_session_destroy(
-        static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule)));
+    auto* owned = static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule));
+    Unlocked([&] { commpool_session_destroy(owned); });
   });
+}
+
+PyObject* CloseSession(PyObject* /*module*/, PyObject* capsule) {
+  commpool_session* session = nullptr;
+  if (ToSession(capsule, static_cast<void*>(&session)) == 0) return nullptr;
+  commpool_session_close(session);
+  Py_RETURN_NONE;
 }
 
 PyObject* DlpackType(PyObject* /*module*/, PyObject* capsule) {
@@ -39,32 +61,35 @@ PyObject* NoteExit(PyObject* /*module*/, PyObject* /*unused*/) {
 }
 
 void Warn(const char* message) {
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "commpool: %s", message) < 0) {
-    PyErr_WriteUnraisable(nullptr);  // Raising on one rank would leave the others waiting.
-  }
-  PyGILState_Release(gil);
+  Locked([&] {
+    if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "commpool: %s", message) < 0) {
+      PyErr_WriteUnraisable(nullptr);  // Raising on one rank would leave the others waiting.
+    }
+  });
 }
 
-// Runs signal handlers, so that Ctrl-C ends a wait. What they raise stays set for Raise() to find.
+// Runs signal handlers, so that Ctrl-C ends a wait.
 int Interrupted() {
   if (::gettid() != ::getpid() || finalizing) return 0;
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  const bool raised = PyErr_Occurred() == nullptr && PyErr_CheckSignals() < 0;
-  PyGILState_Release(gil);
-  return raised ? 1 : 0;
+  if (interruption != nullptr) return 1;
+  Locked([] {
+    if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() < 0) {
+      interruption = TakeException().release();
+    }
+  });
+  return interruption != nullptr ? 1 : 0;
 }
 
 PyObject* full_device_handler = nullptr;  // Guarded by the GIL.
 
 void OnFullDevice() {
   if (finalizing) return;
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  // Raising on one rank would leave the others waiting.
-  if (PyErr_Occurred() == nullptr && !Ref(PyObject_CallNoArgs(full_device_handler))) {
-    PyErr_WriteUnraisable(full_device_handler);
-  }
-  PyGILState_Release(gil);
+  Locked([] {
+    // Raising on one rank would leave the others waiting.
+    if (PyErr_Occurred() == nullptr && !Ref(PyObject_CallNoArgs(full_device_handler))) {
+      PyErr_WriteUnraisable(full_device_handler);
+    }
+  });
 }
 
 PyObject* SetFullDeviceHandler(PyObject* /*module*/, PyObject* handler) {
@@ -98,6 +123,7 @@ PyMethodDef functions[] = {{"set_full_device_handler", SetFullDeviceHandler, MET
                            {"communicator_deregister", Deregister, METH_VARARGS, nullptr},
                            {"communicator_ended", CommunicatorEnded, METH_O, nullptr},
                            {"connect", Connect, METH_VARARGS, nullptr},
+                           {"close_session", CloseSession, METH_O, nullptr},
                            {"open_group", OpenGroup, METH_VARARGS, nullptr},
                            {"open_dry_run", OpenDryRun, METH_O, nullptr},
                            {"dlpack_type", DlpackType, METH_O, nullptr},
@@ -106,32 +132,20 @@ PyMethodDef functions[] = {{"set_full_device_handler", SetFullDeviceHandler, MET
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};
 
-Ref TakeException() {
-  PyObject* type = nullptr;
-  PyObject* value = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  if (traceback != nullptr) PyException_SetTraceback(value, traceback);
-  Py_XDECREF(type);
-  Py_XDECREF(traceback);
-  return Ref(value);
-}
-
 }  // namespace
 
 bool Finalizing() { return finalizing; }
 
 std::nullptr_t Raise(commpool_status status, const char* message) {
-  // A KeyboardInterrupt in a wait or in the exchange callback stays what it is.
-  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) return nullptr;
-  Ref cause = TakeException();
-  const Ref errors(PyImport_ImportModule("commpool._errors"));
-  if (!errors) return nullptr;
-  const Ref error(PyObject_CallMethod(errors.get(), "from_status", "iy", status, message));
-  if (!error) return nullptr;
-  if (cause) PyException_SetCause(error.get(), cause.release());
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
+  const Ref cause = TakeException();
+  Ref error(std::exchange(interruption, nullptr));
+  if (!error) {
+    const Ref errors(PyImport_ImportModule("commpool._errors"));
+    if (!errors) return nullptr;
+    error.reset(PyObject_CallMethod(errors.get(), "from_status", "iyO", status, message,
+                                    cause ? cause.get() : Py_None));
+  }
+  if (error) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
   return nullptr;
 }
 

@@ -8,33 +8,29 @@
 #include <memory>
 #include <span>
 
+#include "client/python/native/gil.h"
 #include "commpool/commpool.h"
 
 namespace commpool::python {
 
 struct DecRef {
-  void operator()(PyObject* object) const { Py_DecRef(object); }
+  // At shutdown this may be a thread that is being ended, and has no GIL.
+  void operator()(PyObject* object) const {
+    if (!Finalizing()) Py_DecRef(object);
+  }
 };
 using Ref = std::unique_ptr<PyObject, DecRef>;
 
-// Raises the commpool error for `status`, caused by the exception already set if there is one.
+// Raises what a signal handler has raised in the call. Or else raises the commpool error for
+// `status`, caused by the exception already set if there is one.
 std::nullptr_t Raise(commpool_status status, const char* message = commpool_last_error());
 
 // Runs `call`, which may wait, without the GIL. Returns false, having raised, if it failed.
 bool Call(auto call) {
-  PyThreadState* state = PyEval_SaveThread();
-  const commpool_status status = call();
-  PyEval_RestoreThread(state);
+  commpool_status status = COMMPOOL_OK;
+  Unlocked([&] { status = call(); });
   if (status != COMMPOOL_OK) Raise(status);
   return status == COMMPOOL_OK;
-}
-
-// Runs `call`, which may wait but cannot fail, without the GIL.
-void Unlocked(auto call) {
-  Call([&] {
-    call();
-    return COMMPOOL_OK;
-  });
 }
 
 // Converters for PyArg_Parse's "O&": a size to a uint64_t, and an address to a void*.
@@ -96,8 +92,5 @@ bool AddSharingFunctions(PyObject* module);
 
 // A converter from what `connect` returns to its commpool_session*.
 int ToSession(PyObject* capsule, void* session);
-
-// True once the interpreter has begun to shut down, when no thread may ask for the GIL.
-bool Finalizing();
 
 }  // namespace commpool::python

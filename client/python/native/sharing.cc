@@ -164,6 +164,14 @@ PyObject* SenderFinish(PyObject* /*module*/, PyObject* capsule) {
                 Call([&] { return commpool_sender_finish(sender); }));
 }
 
+template <typename Handle, void (*close)(Handle*)>
+PyObject* Close(PyObject* /*module*/, PyObject* capsule) {
+  Handle* handle = nullptr;
+  if (To<Handle>(capsule, static_cast<void*>(&handle)) == 0) return nullptr;
+  close(handle);
+  Py_RETURN_NONE;
+}
+
 PyObject* OpenReceiver(PyObject* /*module*/, PyObject* args) {
   Lookup lookup;
   commpool_receiver* receiver = nullptr;
@@ -189,20 +197,23 @@ PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
       PyBytes_FromStringAndSize(static_cast<const char*>(note), static_cast<Py_ssize_t>(size)));
 }
 
-PyMethodDef sharing_functions[] = {{"claim", Claim, METH_VARARGS, nullptr},
-                                   {"group_claim", GroupClaim, METH_VARARGS, nullptr},
-                                   {"claim_revoked", ClaimRevoked, METH_O, nullptr},
-                                   {"create", Create, METH_VARARGS, nullptr},
-                                   {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
-                                   {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
-                                   {"unlink", Unlink, METH_VARARGS, nullptr},
-                                   {"open_sender", OpenSender, METH_VARARGS, nullptr},
-                                   {"sender_next", SenderNext, METH_VARARGS, nullptr},
-                                   {"sender_post", SenderPost, METH_VARARGS, nullptr},
-                                   {"sender_finish", SenderFinish, METH_O, nullptr},
-                                   {"open_receiver", OpenReceiver, METH_VARARGS, nullptr},
-                                   {"receiver_next", ReceiverNext, METH_VARARGS, nullptr},
-                                   {}};
+PyMethodDef sharing_functions[] = {
+    {"claim", Claim, METH_VARARGS, nullptr},
+    {"group_claim", GroupClaim, METH_VARARGS, nullptr},
+    {"claim_revoked", ClaimRevoked, METH_O, nullptr},
+    {"create", Create, METH_VARARGS, nullptr},
+    {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
+    {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
+    {"unlink", Unlink, METH_VARARGS, nullptr},
+    {"open_sender", OpenSender, METH_VARARGS, nullptr},
+    {"sender_next", SenderNext, METH_VARARGS, nullptr},
+    {"sender_post", SenderPost, METH_VARARGS, nullptr},
+    {"sender_finish", SenderFinish, METH_O, nullptr},
+    {"open_receiver", OpenReceiver, METH_VARARGS, nullptr},
+    {"receiver_next", ReceiverNext, METH_VARARGS, nullptr},
+    {"close_sender", Close<commpool_sender, commpool_sender_close>, METH_O, nullptr},
+    {"close_receiver", Close<commpool_receiver, commpool_receiver_close>, METH_O, nullptr},
+    {}};
 
 }  // namespace
 

@@ -30,18 +30,18 @@ bool CurrentStream(PyObject* getter, void*& stream) {
 struct GpuRelease {
   void operator()(commpool_buffer* buffer) const {
     if (Finalizing()) return;
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    std::array<PyObject*, 3> unwinding{};
-    PyErr_Fetch(unwinding.data(), &unwinding[1], &unwinding[2]);
-    GpuTensors().erase(commpool_buffer_data(buffer));
-    if (void* stream = nullptr; CurrentStream(stream_getter, stream)) {
-      commpool_buffer_release(buffer, stream);
-    } else {
-      PyErr_WriteUnraisable(stream_getter);  // The buffer is kept: its reuse cannot be ordered.
-    }
-    Py_DECREF(stream_getter);
-    PyErr_Restore(unwinding[0], unwinding[1], unwinding[2]);
-    PyGILState_Release(gil);
+    Locked([&] {
+      std::array<PyObject*, 3> unwinding{};
+      PyErr_Fetch(unwinding.data(), &unwinding[1], &unwinding[2]);
+      GpuTensors().erase(commpool_buffer_data(buffer));
+      if (void* stream = nullptr; CurrentStream(stream_getter, stream)) {
+        Unlocked([&] { commpool_buffer_release(buffer, stream); });
+      } else {
+        PyErr_WriteUnraisable(stream_getter);  // The buffer is kept: its reuse cannot be ordered.
+      }
+      Py_DECREF(stream_getter);
+      PyErr_Restore(unwinding[0], unwinding[1], unwinding[2]);
+    });
   }
 
   PyObject* stream_getter;
