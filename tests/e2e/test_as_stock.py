@@ -1,136 +1,66 @@
 """Scripts that finish on stock PyTorch finish with commpool, with the same results."""
 
-import copy
 import functools
-import io
+import inspect
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
+import scripts_ddp
+import scripts_fsdp
 from ranks import run_ranks
-from training import batches, bits, ddp_model, new_model, outcome, plain_steps
+from training import batches, new_model
+
+TABLES = {"DDP": scripts_ddp.SCRIPTS, "FSDP2": scripts_fsdp.SCRIPTS}
 
 
-def gradients(model):
-    return [bits(p.grad.to_dense() if p.grad.is_sparse else p.grad) for p in model.parameters()]
+def cases(but):
+    return [(table, name) for table in TABLES for name in TABLES[table] if but not in name]
 
 
-# Each script is given `install`, which may do nothing, and returns what must not differ.
+def with_and_without(table, name):
+    pools = []
+
+    def install(model):
+        # On the host, `check` is what makes the ranks meet as registration does on a GPU.
+        pools.append(commpool.torch.install(model, poison=True, check=True, timeout=20))
+
+    script = TABLES[table][name]
+    assert script(lambda model: None) == script(install)
+    for pool in pools:
+        assert pool.stats().acquires > 0 or ": no: " in pool.report(), "it did nothing, in silence"
 
 
-def joining(install, divide_by_initial_world_size=False):
-    install(model := ddp_model())
-    list(plain_steps(model, 2))
-    with model.join(divide_by_initial_world_size=divide_by_initial_world_size):
-        list(plain_steps(model, 1 + 2 * (dist.get_rank() > 0)))
-    return outcome(model, plain_steps)
+@pytest.mark.parametrize(("table", "name"), cases(but="on a GPU"))
+def test_on_three_ranks_of_gloo(daemon, table, name):
+    run_ranks(daemon, 3, with_and_without, table, name)
 
 
-def joining_over_all_ranks(install):
-    return joining(install, divide_by_initial_world_size=True)
+@pytest.mark.parametrize(("table", "name"), cases(but="on the host"))
+def test_on_two_simulated_gpus(gpus, table, name):
+    run_ranks(gpus, 2, with_and_without, table, name)
 
 
-def evaluating_on_one_rank(install):
-    install(model := ddp_model())
-    list(plain_steps(model, 1))
-    if dist.get_rank() == 0:
-        with torch.no_grad():
-            model(next(batches()))
-    dist.barrier()
-    return outcome(model, plain_steps)
-
-
-def finalizing_by_hand(install):
-    install(model := ddp_model())
-    model.require_manual_backward_finalization = True
-    results = []
-    for _, tokens in zip(range(4), batches(), strict=False):
-        model.zero_grad()
-        model(tokens).backward()
-        model.finalize_backward()
-        results.append(gradients(model))
-    return results
-
-
-def copying_in_batches(install):
-    install(model := ddp_model(batched_grad_copy=True))
-    return outcome(model, plain_steps)
-
-
-def sparse_gradients(install):
-    torch.manual_seed(0)
-    layers = nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 2))
-    install(model := DistributedDataParallel(layers))
-    for step in range(3):
-        model.zero_grad()
-        model(torch.tensor([dist.get_rank(), 7 + step])).sum().backward()
-    return gradients(model)
-
-
-def saving_and_copying(install):
-    install(model := ddp_model())
-    list(plain_steps(model, 2))
-    model.zero_grad()
-    torch.save(model, file := io.BytesIO())
-    assert b"commpool.torch" not in file.getvalue()
-    return outcome(copy.deepcopy(model), plain_steps), outcome(model, plain_steps)
-
-
-def compiling_the_wrapper(install):
-    model = ddp_model()
-    install(torch.compile(model, backend="eager"))
-    return outcome(model, plain_steps)
-
-
-def generating_unevenly(install):
-    install(model := new_model(reshard_after_forward=False))
-    losses = []
-    for loss in plain_steps(model, 3):
-        with torch.no_grad():
-            losses += [loss, *(model(next(batches())) for _ in range(2 + dist.get_rank()))]
-    return list(map(bits, losses))
-
-
-def needs(name):
-    there = name in DistributedDataParallel.__init__.__code__.co_varnames
-    return pytest.mark.skipif(not there and not hasattr(DistributedDataParallel, name), reason=name)
-
-
-ANYWHERE = [
-    joining,
-    joining_over_all_ranks,
-    evaluating_on_one_rank,
-    pytest.param(finalizing_by_hand, marks=needs("finalize_backward")),
-    pytest.param(copying_in_batches, marks=needs("batched_grad_copy")),
-    saving_and_copying,
-    compiling_the_wrapper,
-    generating_unevenly,
-]
-
-
-def with_and_without(script):
-    # On the host, `check` is what makes the ranks meet as registration does on a GPU.
-    install = functools.partial(commpool.torch.install, poison=True, check=True, timeout=20)
-    return script(install) == script(lambda model: None)
-
-
-@pytest.mark.parametrize("script", [*ANYWHERE, sparse_gradients])
-def test_on_three_ranks_of_gloo(daemon, script):
-    assert run_ranks(daemon, 3, with_and_without, script) == [True] * 3
-
-
-@pytest.mark.parametrize("script", ANYWHERE)
-def test_on_two_simulated_gpus(gpus, script):
-    assert run_ranks(gpus, 2, with_and_without, script) == [True] * 2
+@pytest.mark.parametrize(
+    ("table", "maker", "wrapper"),
+    [("DDP", DistributedDataParallel, DistributedDataParallel), ("FSDP2", fully_shard, FSDPModule)],
+)
+def test_every_option_and_method_has_a_script(table, maker, wrapper):
+    public = {*inspect.signature(maker).parameters, *vars(wrapper)}
+    tried = {word for name in TABLES[table] for word in name.partition(",")[0].split()}
+    # It needs NCCL's device-side interface, which the simulated GPU lacks.
+    tried.add("set_symm_mem_for_comm")
+    assert {name for name in public if not name.startswith("_")} <= tried
 
 
 def report_after_joining():
     pools = []
-    joining(lambda model: pools.append(commpool.torch.install(model)))
+    scripts_ddp.joining(lambda model: pools.append(commpool.torch.install(model)))
     return pools[0].report()
 
 

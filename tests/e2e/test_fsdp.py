@@ -122,7 +122,7 @@ def refusals():
     with pytest.raises(commpool.Unavailable, match="no commpool daemon"):
         commpool.torch.install(model, dir="/tmp/commpool-none")
     pool = commpool.torch.install(model)
-    with pytest.raises(commpool.InvalidArgument, match="already has custom collectives"):
+    with pytest.raises(commpool.InvalidArgument, match="has done so before"):
         commpool.torch.install(model)
     pool.close()
     assert outcome(model, plain_steps) == outcome(new_model(), plain_steps)

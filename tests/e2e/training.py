@@ -27,7 +27,7 @@ def new_model(seed=0, **options):
 
 def ddp_model(**options):
     torch.manual_seed(0)
-    return DistributedDataParallel(Llama(TINY).to(device()), bucket_cap_mb=0.02, **options)
+    return DistributedDataParallel(Llama(TINY).to(device()), **{"bucket_cap_mb": 0.02} | options)
 
 
 def batches():

@@ -1,6 +1,8 @@
 """Serves DistributedDataParallel's all-reduces from a pool."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from commpool.torch._in_flight import InFlight
 from commpool.torch._pool import Pool
 from commpool.torch._registration import Collective
 
+Future = torch.futures.Future[torch.Tensor]
+
+_HAS_A_HOOK = "the script has a communication hook of its own"
+
 
 class _Staging:
     """DDP allocates its buckets itself, so each is copied into the pool and reduced there.
@@ -26,10 +32,25 @@ class _Staging:
     def __init__(self, pool: Pool, model: DistributedDataParallel) -> None:
         self._pool: Pool | None = pool
         self._model = weakref.proxy(model)  # The model's reducer holds this object.
-        self._group: dist.ProcessGroup = model.process_group
         self._buckets: dict[int, InFlight] = {}
+        self._scripts_hook: Callable[[dist.GradBucket], Future] | None = None
 
-    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = self._model.process_group
+        return group
+
+    def give_way(self, state: object, hook: _internals.Hook) -> None:
+        if self._scripts_hook is not None:
+            raise RuntimeError("a DDP model takes only one communication hook")
+        state = self._group if state is _internals.OWN_GROUP else state
+        self._scripts_hook = functools.partial(hook, state)
+        if self._pool is not None:
+            self._pool._served.leave_out(self._group, "all-reduce", _HAS_A_HOOK)
+
+    def reduce(self, _state: object, bucket: dist.GradBucket) -> Future:
+        if self._scripts_hook is not None:
+            return self._scripts_hook(bucket)
         gradients = bucket.buffer()
         if self._pool is None:
             work = self._average(gradients, gradients)
@@ -38,9 +59,7 @@ class _Staging:
             work = self._average(gradients, gradients)
         else:
             work = self._stage(self._pool, bucket)
-        result: torch.futures.Future[torch.Tensor] = work.get_future().then(
-            lambda done: done.value()[0]
-        )
+        result: Future = work.get_future().then(lambda done: done.value()[0])
         return result
 
     def _why_not_staged(self, gradients: torch.Tensor) -> str | None:
@@ -88,25 +107,31 @@ class _Staging:
         self._pool = None
 
 
-def _hook(staging: _Staging, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return staging.reduce(bucket)
+def _why_left_to_stock(model: DistributedDataParallel) -> str | None:
+    # It divides a gradient that is already in its bucket, and multiplies one that it copies there.
+    # A hook cannot tell which was which.
+    if model.gradient_as_bucket_view and model.process_group.size().bit_count() > 1:
+        return (
+            "with gradient_as_bucket_view, a hook rounds as DDP does only if the number of ranks "
+            "is a power of two"
+        )
+    return _internals.why_not_hookable(model)
 
 
 def install_ddp(
     model: DistributedDataParallel, given: Pool | None, options: dict[str, Any]
 ) -> Pool:
+    if _internals.is_hooked(model):
+        raise commpool.InvalidArgument("cannot hook the DDP model: install() has done so before")
     defaults: dict[str, Any] = {"process_group": model.process_group, "device": model.device}
     pool = given or Pool(**defaults | options)
     if given:
         pool._take_over(model.device)
         pool._served.add(model.process_group)
     staging = _Staging(pool, model)
-    try:
-        _internals.hook_reducer(model, staging, _hook)
-    except RuntimeError as error:
-        if not given:
-            pool.close()
-        raise commpool.InvalidArgument(f"cannot hook the DDP model: {error}") from None
+    why = _why_left_to_stock(model)
+    if why or not _internals.hook_reducer(model, staging.reduce, staging.give_way):
+        pool._served.leave_out(model.process_group, "all-reduce", why or _HAS_A_HOOK)
     pool._end_step = staging.end_step
     pool._undo.append(staging.stop)
     return pool

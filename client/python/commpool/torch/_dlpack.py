@@ -29,4 +29,5 @@ def borrow(tensor: torch.Tensor) -> torch.Tensor:
     if (length := tensor.numel()) == 0:
         return tensor
     kind = dlpack_type(tensor.dtype)
-    return from_dlpack(_native.export_alias(tensor.data_ptr(), tensor.get_device(), length, kind))
+    alias = from_dlpack(_native.export_alias(tensor.data_ptr(), tensor.get_device(), length, kind))
+    return alias.view(length)  # FSDPMemTracker fails on an operand that no operator has returned.

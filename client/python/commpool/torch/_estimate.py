@@ -172,8 +172,9 @@ def estimate(
     trace.replay(group)
     stats = group.stats()
     limit = stats.peak_reserved_bytes
-    if kind == "cuda" and stats.departures:
-        # A dry run lends the plan's slab to a step that departs. A registered slab stays beside it.
+    if stats.departures:
+        # A dry run lends the plan's slab to a step that departs. With registration or `check` the
+        # slab stays beside it.
         limit += stats.reserved_bytes
     return Estimate(
         world_size=world_size,

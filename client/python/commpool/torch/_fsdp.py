@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from commpool.torch._in_flight import InFlight
 from commpool.torch._journal import FirstSteps
 from commpool.torch._pool import Pool
 from commpool.torch._registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
+from commpool.torch._served import LeftOut
+from commpool.torch._steps import after_each_pass
 
 
 @functools.cache
@@ -29,7 +31,10 @@ def _warn_of_unused_window(why: str) -> None:
     )
 
 
-class _AllGather(_internals.AllGather):
+# Both derive from FSDP2's own, since some of its setters refuse to replace any other.
+
+
+class _AllGather(_internals.DefaultAllGather):
     """FSDP2 gathers in place: its input is a slice of the output that it asks for."""
 
     def __init__(self, pool: Pool, journal: FirstSteps) -> None:
@@ -59,7 +64,7 @@ class _AllGather(_internals.AllGather):
         return None if work is None else InFlight(work, output_tensor, self._pool)
 
 
-class _ReduceScatter(_internals.ReduceScatter):
+class _ReduceScatter(_internals.DefaultReduceScatter):
     """Keeps gradients out of the pool.
 
     The output becomes ``param.grad`` and can live for ever, so it is an ordinary tensor. The
@@ -118,15 +123,27 @@ class _ReduceScatter(_internals.ReduceScatter):
         return False
 
 
-def _called(model: nn.Module) -> list[nn.Module]:
-    """The modules that a trainer calls: the model, or the members of a container of models."""
-    if isinstance(model, nn.ModuleList | nn.ModuleDict):
-        return [module for member in model.children() for module in _called(member)]
-    return [model]
+def _hook(unit: _internals.Unit, ours: tuple[Any, Any]) -> Callable[[], None]:
+    """Replace those of the unit's collectives that are FSDP2's own. Returns the undoing."""
+    stock = _internals.stock_all_gather, _internals.stock_reduce_scatter
+
+    def swap(old: tuple[Any, Any], new: tuple[Any, Any]) -> None:
+        gather, reduce = unit.comms
+        unit.comms = (
+            new[0] if type(gather) is type(old[0]) else gather,
+            new[1] if type(reduce) is type(old[1]) else reduce,
+        )
+
+    swap(stock, ours)
+    return functools.partial(swap, ours, stock)
 
 
-def _is_trained(model: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in model.parameters())
+def _customised(units: list[_internals.Unit]) -> Iterator[LeftOut]:
+    """The collectives that the script has replaced, before `install` or since."""
+    for unit in units:
+        for name, comm in zip(("all-gather", "reduce-scatter"), unit.comms, strict=True):
+            if not isinstance(comm, _AllGather | _ReduceScatter):
+                yield unit.process_group, name, f"the script has set {type(comm).__name__}"
 
 
 def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
@@ -146,11 +163,8 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
             "fully_shard(). FSDP1 has no allocator hook."
         )
     for unit in units:
-        if not unit.has_stock_comms():
-            raise commpool.InvalidArgument(
-                f"cannot hook {unit.name}: it already has custom collectives, from an earlier "
-                "install() or from one of FSDPModule's setters"
-            )
+        if any(isinstance(comm, _AllGather | _ReduceScatter) for comm in unit.comms):
+            raise commpool.InvalidArgument(f"cannot hook {unit.name}: install() has done so before")
         if unit.device != units[0].device:
             raise commpool.InvalidArgument(
                 f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
@@ -169,9 +183,9 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
     journal = pool._journal = FirstSteps(lambda: str(stream()))
 
     for unit in units:
-        pool._undo.append(functools.partial(setattr, unit, "comms", unit.comms))
         ranks = unit.process_group.size()
-        unit.comms = _AllGather(pool, journal), _ReduceScatter(pool, journal, ranks)
+        ours = _AllGather(pool, journal), _ReduceScatter(pool, journal, ranks)
+        pool._undo.append(_hook(unit, ours))
         if pool.device.type == "cuda":
             # FSDP2 drops the buffer much later, when its stream has more work that nobody need
             # wait for.
@@ -186,13 +200,6 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
             journal.mark_step()
             pool.mark_step()
 
-    @_internals.untraced
-    def after_forward(*_: object) -> None:
-        if not (torch.is_grad_enabled() and _is_trained(model)):
-            mark_step()
-
-    for module in _called(model):
-        pool._undo.append(module.register_forward_hook(after_forward).remove)
-    pool._undo.append(_internals.after_forward_method(model, after_forward))
-    pool._undo.append(_internals.after_backward(model, mark_step))
+    pool._undo += after_each_pass(model, mark_step)
+    pool._undo.append(pool._served.leave_out_as_found(functools.partial(_customised, units)))
     return pool

@@ -50,7 +50,7 @@ try:
 except ImportError as error:
     raise _unsupported(error) from error
 
-__all__ = ["AllGather", "ReduceScatter"]
+__all__ = ["AllGather", "DefaultAllGather", "DefaultReduceScatter", "ReduceScatter"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -108,10 +108,65 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return model if inner is None else inner
 
 
-def hook_reducer(ddp: Any, state: object, hook: Callable[..., Any]) -> None:
-    """Register a comm hook that stays out of the model's pickles and copies."""
-    ddp.register_comm_hook(state, hook)
-    ddp._comm_hooks.pop()
+Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
+
+# What to call when a script registers a hook with a reducer that has one of ours.
+_hooked: "weakref.WeakKeyDictionary[Any, Callable[[object, Hook], None]]"
+_hooked = weakref.WeakKeyDictionary()
+
+
+def is_hooked(ddp: Any) -> bool:
+    return hasattr(ddp, "reducer") and ddp.reducer in _hooked
+
+
+def why_not_hookable(ddp: Any) -> str | None:
+    if ddp._delay_all_reduce_all_params:
+        return "all its parameters are in delay_all_reduce_named_params"
+    return "torch.compile runs its reducer" if ddp._use_python_reducer else None
+
+
+def hook_reducer(ddp: Any, hook: Hook, give_way: Callable[[object, Hook], None]) -> bool:
+    """Register a comm hook that stays out of the model's pickles and copies.
+
+    Returns False if the model has one. A reducer takes only one hook in its life, so one that the
+    script registers later goes to ``give_way``.
+    """
+    try:
+        dist._register_comm_hook(ddp.reducer, None, hook)
+    except RuntimeError:
+        return False
+    _divert_later_hooks()
+    _hooked[ddp.reducer] = give_way
+    return True
+
+
+@functools.cache
+def _divert_later_hooks() -> None:
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    register, register_builtin = dist._register_comm_hook, dist._register_builtin_comm_hook
+    builtin = {
+        dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
+        dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
+    }
+
+    def divert(reducer: Any, state: object, hook: Hook) -> None:
+        if reducer in _hooked:
+            _hooked[reducer](state, hook)
+        else:
+            register(reducer, state, hook)
+
+    def divert_builtin(reducer: Any, kind: Any) -> None:
+        if reducer in _hooked:
+            divert(reducer, OWN_GROUP, builtin[kind])
+        else:
+            register_builtin(reducer, kind)
+
+    vars(dist).update(_register_comm_hook=divert, _register_builtin_comm_hook=divert_builtin)
+
+
+# Stands for the model's process group, as the state of a hook that DDP has built in.
+OWN_GROUP = object()
 
 
 def may_have_joined(ddp: Any) -> bool:
@@ -180,10 +235,6 @@ class Unit:
 
         group.wait_for_unshard = untraced(wait_for_unshard)
         return functools.partial(delattr, group, "wait_for_unshard")
-
-    def has_stock_comms(self) -> bool:
-        stock = (type(stock_all_gather), type(stock_reduce_scatter))
-        return tuple(map(type, self.comms)) == stock
 
 
 def _state(module: nn.Module) -> Any:

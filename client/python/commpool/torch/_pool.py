@@ -177,7 +177,8 @@ class Pool:
     def mark_step(self) -> None:
         """End a step. Its tensors are packed into one registered slab from then on. Collective.
 
-        A tensor that is still alive stays out of the plan, and so unregistered: drop it first.
+        A tensor that is still alive stays where it is. If later steps replace it, as they do a
+        variable's, it joins the plan in memory of its own.
         """
         if self._current_stream and torch.cuda.is_current_stream_capturing():
             return
@@ -339,6 +340,7 @@ class Pool:
         else:
             why = "" if self.device.type == "cuda" else ": NCCL does not use host pools"
             lines.append(f"  registration  none{why}")
+            lines += [f"  in the pool   {line}" for line in self._served.left_out()]
         return "\n".join(lines)
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 import commpool
 from commpool.torch import _internals
 from commpool.torch._journal import Journal
+from commpool.torch._steps import after_each_pass
 from commpool.trace import Trace
 
 Shard = Callable[[nn.Module, DeviceMesh], object]
@@ -100,20 +101,17 @@ def rehearse(
 
         journal = Recorder(twin, communicate=False).journal
         if mark_passes:
-            _internals.after_backward(twin, journal.mark_step)
+            after_each_pass(twin, journal.mark_step)
 
         def forward() -> Any:
             try:
-                output = twin(*args, **kwargs)
+                return twin(*args, **kwargs)
             except Exception as error:
                 error.add_note(
                     "commpool ran the model on the CPU with tensors that have no data. If its "
                     "forward pass cannot work that way, leave out the inputs."
                 )
                 raise
-            if mark_passes and not torch.is_grad_enabled():
-                journal.mark_step()
-            return output
 
         with fake:
             for _ in range(steps):

@@ -1,7 +1,7 @@
 """The process groups whose collectives a pool serves."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,9 @@ import commpool
 from commpool.torch import _backends, _communicators, _internals
 from commpool.torch._exchange import StoreExchange, Votes
 from commpool.torch._registration import USUAL, Collective, Mode, Registration, explain
+
+# A collective that does not run in the pool: its group, its name, and why.
+LeftOut = tuple[dist.ProcessGroup, str, str]
 
 
 class Served:
@@ -20,7 +23,8 @@ class Served:
         self._registers = registers
         self._collectives: dict[dist.ProcessGroup, dict[Collective, None]] = {}
         self._added: dict[dist.ProcessGroup, _communicators.Communicator] = {}
-        self._left_out: dict[str, None] = {}
+        self._left_out: dict[LeftOut, None] = {}
+        self._finders: list[Callable[[], Iterable[LeftOut]]] = []
 
     def __iter__(self) -> Iterator[dist.ProcessGroup]:
         return iter(self._collectives)
@@ -32,8 +36,18 @@ class Served:
             collectives[collective] = None
 
     def leave_out(self, group: dist.ProcessGroup, collective: str, why: str) -> None:
-        """Have `explain` name a collective that does not run in the pool."""
-        self._left_out[f"{_backends.label(group)} {collective}: no: {why}"] = None
+        """Have the report name a collective that does not run in the pool."""
+        self._left_out[group, collective, why] = None
+
+    def leave_out_as_found(self, find: Callable[[], Iterable[LeftOut]]) -> Callable[[], None]:
+        """The same for whatever ``find`` gives at the time of the report. Returns the undoing."""
+        self._finders.append(find)
+        return lambda: self._finders.remove(find)
+
+    def left_out(self) -> list[str]:
+        found = [*self._left_out, *(each for find in self._finders for each in find())]
+        lines = (f"{_backends.label(group)} {name}: no: {why}" for group, name, why in found)
+        return list(dict.fromkeys(lines))
 
     def add_communicators(self, slabs: commpool.Group, create: bool) -> None:
         """With `create`, make those that torch would make at their first collective."""
@@ -90,7 +104,8 @@ class Served:
 
     def explain(self, slabs: commpool.Group) -> Iterator[str]:
         """A line for each collective of each group: whether NCCL can use the registration."""
-        hooked = any(self._collectives.values())
+        left_out = self.left_out()
+        hooked = left_out or any(self._collectives.values())
         lost = self.lost()
         for group, collectives in self._collectives.items():
             name = _backends.label(group)
@@ -99,6 +114,6 @@ class Served:
             elif not _backends.shows_communicator(group, self._device):
                 yield f"{name}: no: its backend shows no NCCL communicator: use the backend 'nccl'"
             elif (registration := self.registration(slabs, group)).mode != Mode.NOT_YET:
-                for collective in collectives if hooked or self._left_out else USUAL:
+                for collective in collectives if hooked else USUAL:
                     yield f"{name} {collective}: {explain(collective, registration)}"
-        yield from self._left_out
+        yield from left_out
