@@ -1,14 +1,12 @@
 // Tries every way of packing one puzzle, and keeps the best result.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "client/src/packer_backtrack.h"
 #include "client/src/packer_first_fit.h"
-#include "client/src/packer_handover.h"
 
 namespace commpool::client::packer {
 
@@ -17,7 +15,7 @@ class Solver {
   // Finds a first packing. One that spans no more than `goal` is good enough.
   Solver(Puzzle puzzle, Bytes goal);
 
-  // The searches refer to the puzzles.
+  // The searches refer to the puzzle.
   Solver(const Solver&) = delete;
   Solver& operator=(const Solver&) = delete;
 
@@ -28,36 +26,25 @@ class Solver {
   void Improve(Work& work);
 
  private:
-  // The puzzle as it came, or with guesses built in. A wrong guess may rule out the best packing,
-  // so each form is searched.
-  struct Form {
-    std::optional<Fusion> fusion;
-    std::unique_ptr<FirstFit> first_fit;  // May be null.
-    std::unique_ptr<Search> sweep;
-  };
-
   struct Runner {
-    Form* form;
     Search* search;
     Bytes best_attempt = UINT64_MAX;
     Bytes best_settled = UINT64_MAX;
     Work due = 0;
   };
 
-  void AddForm(std::optional<Fusion> fusion, Work& work);
   void Run(Runner& runner, Work& work);
   void Backtrack(Work& work);
-  void Offer(const Form& form, const Packing& packing);
+  void Offer(Packing packing);
 
   Puzzle puzzle_;
   const Bytes goal_;
-  std::deque<Form> forms_;
+  std::unique_ptr<FirstFit> first_fit_;  // Null if too many blocks are live at once.
+  std::unique_ptr<Search> sweep_;
   std::vector<Runner> runners_;
   std::optional<Backtracker> backtracker_;
   std::uint64_t backtracks_ = 0;
   Work backtracker_due_ = 0;
-  bool fused_ = false;  // Whether these forms have been tried.
-  bool plugged_ = false;
   Packing best_{.extent = UINT64_MAX};
 };
 

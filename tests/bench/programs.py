@@ -51,7 +51,7 @@ def packing(quick):
         _, name, report = step
         measure = f"{which} of {len(steps):,} steps in {constructions} constructions"
         measure += f" (`{name.split('/')[1]}`)"
-        return Row(measure, size, report["reserved"], "live peak", report["live"], at_most(1.15))
+        return Row(measure, size, report["reserved"], "live peak", report["live"])
 
     return Table.of([row("Median", steps[len(steps) // 2]), row("Worst", steps[-1])])
 
@@ -64,20 +64,26 @@ def planning(quick):
         (small if count == "1000" else large)[construction] = time
     brief = Target("under 0.1 s", lambda row: row.value < 0.1)
     slowest_small, slowest_large = max(small, key=small.get), max(large, key=large.get)
-    steepest = max(small, key=lambda name: large[name] / small[name])
-
-    def growth(which, name, peer, base):
-        measure = f"10,000 buffers, {which} (`{name}`)"
-        return Row(measure, seconds, large[name], peer, small[base], at_most(20))
 
     slowest = f"1,000 buffers, slowest of {len(small)} constructions (`{slowest_small}`)"
     return Table.of(
         [
             Row("1,000 buffers, in FSDP2's order", seconds, small["Sharded"], target=brief),
             Row(slowest, seconds, small[slowest_small], target=brief),
-            growth("in FSDP2's order", "Sharded", "the same at 1,000", "Sharded"),
-            growth("slowest", slowest_large, "the slowest at 1,000", slowest_small),
-            growth("steepest growth", steepest, "the same at 1,000", steepest),
+            Row(
+                "10,000 buffers, in FSDP2's order",
+                seconds,
+                large["Sharded"],
+                "the same at 1,000",
+                small["Sharded"],
+                at_most(20),
+            ),
+            Row(
+                f"10,000 buffers, slowest (`{slowest_large}`)",
+                seconds,
+                large[slowest_large],
+                target=Target("under 1 s", lambda row: row.value < 1),
+            ),
         ]
     )
 

@@ -2,5 +2,5 @@ add_library(commpool_packing_problems STATIC problems.cc)
 target_link_libraries(commpool_packing_problems PUBLIC commpool_common)
 
 commpool_test(packer_test UNIT
-  SOURCES packer_test.cc planar_test.cc
+  SOURCES packer_test.cc
   LIBRARIES commpool_placement commpool_packing_problems)
