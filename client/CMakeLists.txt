@@ -16,68 +16,44 @@ add_custom_command(
 add_custom_target(commpool_client_protos DEPENDS ${generated}/commpool/v1/session.pb-c.h)
 add_dependencies(commpool_generated commpool_client_protos)
 
+# Each folder of src/ is a layer, and includes only those before it: see docs/architecture.md.
+function(sources_of variable)
+  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.cc")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+sources_of(sources plan/packer)
+add_library(commpool_packer STATIC ${sources})
+target_include_directories(commpool_packer PUBLIC ${PROJECT_SOURCE_DIR})
+# Its budget is a count of work, and unoptimised under the sanitizers it takes minutes.
+target_compile_options(commpool_packer PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
+
 # The pure part: offsets only, no I/O.
-file(GLOB packer_sources CONFIGURE_DEPENDS src/packer*.cc)
-add_library(commpool_placement STATIC
-  src/arena.cc
-  src/learner.cc
-  src/loose_arena.cc
-  src/plan.cc
-  ${packer_sources})
-target_include_directories(commpool_placement PUBLIC ${PROJECT_SOURCE_DIR})
-# The packer's budget is a count of work, and unoptimised under the sanitizers it takes minutes.
-target_compile_options(commpool_placement PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
+sources_of(sources plan)
+add_library(commpool_plan STATIC ${sources})
+target_link_libraries(commpool_plan PUBLIC commpool_packer commpool_common)
 
 # The calls to the daemon, apart so that they can be measured without mapping a slab.
-add_library(commpool_session OBJECT
-  src/calls.cc
-  src/channel.cc
-  src/exec_lock.cc
-  src/holds.cc
-  src/link.cc
-  src/process.cc
-  src/session.cc
-  ${generated}/commpool/v1/session.pb-c.c)
+sources_of(sources base session)
+add_library(commpool_session OBJECT ${sources} ${generated}/commpool/v1/session.pb-c.c)
 target_include_directories(commpool_session SYSTEM PUBLIC ${generated})
 target_link_libraries(commpool_session PUBLIC commpool_common ${PROTOBUF_C_ARCHIVE})
 
-add_library(commpool SHARED
-  src/admission.cc
-  src/advice.cc
-  src/agreement.cc
-  src/c_api.cc
-  src/c_api_groups.cc
-  src/c_api_sharing.cc
-  src/cuda_device.cc
-  src/group.cc
-  src/host_mapping.cc
-  src/named.cc
-  src/nccl.cc
-  src/nccl_exchange.cc
-  src/pipe.cc
-  src/placement.cc
-  src/placement_graphs.cc
-  src/placement_steps.cc
-  src/placement_turns.cc
-  src/receiver.cc
-  src/registrar.cc
-  src/registrations.cc
-  src/segments.cc
-  src/sender.cc
-  src/slabs.cc
-  src/stream_order.cc)
+sources_of(sources memory collective group share capi)
+add_library(commpool SHARED ${sources})
 add_library(commpool::commpool ALIAS commpool)
 target_include_directories(commpool PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(commpool INTERFACE cxx_std_20)  # For commpool.hpp.
-target_link_libraries(commpool PRIVATE commpool_placement commpool_session)
+target_link_libraries(commpool PRIVATE commpool_plan commpool_session)
 # nodelete: the fork and exit handlers must outlive a dlclose.
 target_link_options(commpool PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map LINKER:-z,nodelete)
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/capi/exports.map LINKER:-z,nodelete)
 set_target_properties(commpool PROPERTIES
   SOVERSION 0  # Goes up only when the C ABI breaks.
-  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/src/exports.map)
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/src/capi/exports.map)
 # So that a planned acquire is one function, not a call into each of four files.
-foreach(part commpool commpool_session)
+foreach(part commpool commpool_plan commpool_session)
   target_compile_options(${part} PRIVATE -fno-semantic-interposition)
   set_target_properties(${part} PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endforeach()

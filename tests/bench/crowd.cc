@@ -6,7 +6,7 @@
 #include <iostream>
 #include <list>
 
-#include "client/src/session.h"
+#include "client/src/session/session.h"
 #include "tests/bench/bench.h"
 
 namespace commpool::bench {

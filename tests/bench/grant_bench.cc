@@ -5,7 +5,7 @@
 #include <array>
 #include <thread>
 
-#include "client/src/session.h"
+#include "client/src/session/session.h"
 #include "tests/bench/bench.h"
 
 namespace commpool::bench {

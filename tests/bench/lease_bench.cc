@@ -7,7 +7,7 @@
 #include <array>
 #include <cstring>
 
-#include "client/src/session.h"
+#include "client/src/session/session.h"
 #include "commpool/commpool.hpp"
 #include "tests/bench/bench.h"
 

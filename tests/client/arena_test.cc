@@ -1,4 +1,4 @@
-#include "client/src/arena.h"
+#include "client/src/plan/arena.h"
 
 #include <gtest/gtest.h>
 

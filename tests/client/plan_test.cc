@@ -1,9 +1,9 @@
-#include "client/src/plan.h"
+#include "client/src/plan/plan.h"
 
 #include <gtest/gtest.h>
 
-#include "client/src/learner.h"
-#include "client/src/loose_arena.h"
+#include "client/src/plan/learner.h"
+#include "client/src/plan/loose_arena.h"
 
 namespace commpool::client {
 namespace {

@@ -3,4 +3,4 @@ target_link_libraries(commpool_packing_problems PUBLIC commpool_common)
 
 commpool_test(packer_test UNIT
   SOURCES packer_test.cc
-  LIBRARIES commpool_placement commpool_packing_problems)
+  LIBRARIES commpool_plan commpool_packing_problems)

@@ -1,4 +1,4 @@
-#include "client/src/packer.h"
+#include "client/src/plan/packer/packer.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

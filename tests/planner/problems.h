@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/src/packer.h"
+#include "client/src/plan/packer/packer.h"
 
 namespace commpool::problems {
 

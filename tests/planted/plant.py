@@ -50,7 +50,7 @@ FAULTS = [
     ),
     Fault(
         "drop a stream wait",
-        "client/src/stream_order.cc",
+        "client/src/memory/stream_order.cc",
         "COMMPOOL_CUDA(cuStreamWaitEvent, user.stream, stamp.event, CU_EVENT_WAIT_DEFAULT);",
         "",
         "contract_test",
@@ -58,7 +58,7 @@ FAULTS = [
     ),
     Fault(
         "skip the agreement",
-        "client/src/agreement.cc",
+        "client/src/collective/agreement.cc",
         "  CheckAllAlike(votes);\n",
         "",
         "contract_test",

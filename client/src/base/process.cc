@@ -1,0 +1,67 @@
+#include "client/src/base/process.h"
+
+#include <pthread.h>
+
+#include <cstdlib>
+#include <vector>
+
+namespace commpool::client {
+
+struct ForkHandlers {
+  // Never destroyed: heartbeat threads run on while static destructors do.
+  static ForkHandlers& Get() {
+    static ForkHandlers* const handlers = [] {
+      auto* created = new ForkHandlers;
+      ::pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); }, InChild);
+      return created;
+    }();
+    return *handlers;
+  }
+
+  static void InChild() {
+    ForkHandlers& handlers = Get();
+    for (const int fd : handlers.private_fds) ::close(fd);
+    handlers.private_fds.clear();
+    ++Birthplace::forks;
+    handlers.mutex.unlock();
+  }
+
+  std::mutex mutex;
+  std::vector<int> private_fds;
+};
+
+namespace {
+
+std::atomic<bool> exiting{false};
+
+}  // namespace
+
+Birthplace::Birthplace() : forks_(forks.load()) { ForkHandlers::Get(); }
+
+void Birthplace::Refuse() {
+  throw Failure(
+      Code::kFailedPrecondition,
+      "this handle belongs to the parent of a forked process: connect again in the child");
+}
+
+void WatchForExit() {
+  std::atexit([] { exiting = true; });
+}
+
+bool Exiting() { return exiting.load(std::memory_order_relaxed); }
+
+std::unique_lock<std::mutex> HoldOffFork() { return std::unique_lock(ForkHandlers::Get().mutex); }
+
+void PrivateFd::Track(Fd fd) {
+  if (fd) ForkHandlers::Get().private_fds.push_back(fd.get());
+  fd_ = std::move(fd);
+}
+
+PrivateFd::~PrivateFd() {
+  if (!fd_) return;
+  const auto no_fork = HoldOffFork();
+  std::erase(ForkHandlers::Get().private_fds, fd_.get());
+  fd_ = Fd();
+}
+
+}  // namespace commpool::client

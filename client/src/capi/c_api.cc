@@ -1,0 +1,160 @@
+// The calls of commpool.h on the library, on sessions and on buffers.
+#include "client/src/capi/c_api.h"
+
+#include <charconv>
+
+#include "client/src/base/full_device.h"
+#include "client/src/collective/advice.h"
+#include "client/src/group/group.h"
+#include "client/src/share/named.h"
+#include "common/packet_socket.h"
+#include "common/paths.h"
+
+namespace commpool::client {
+namespace {
+
+constexpr double kMaxTimeout = 365.0 * 24 * 3600;
+
+// Not a std::string, whose destructor would have run before a call from an exit handler.
+thread_local char last_error[2048];
+
+// Calls `of_group` or `of_view`, whichever the handle is. REQUIRES: it is not null.
+auto Visit(const commpool_buffer* buffer, auto of_group, auto of_view) {
+  auto* handle = reinterpret_cast<Handle*>(const_cast<commpool_buffer*>(buffer));
+  return handle->group != nullptr ? of_group(*static_cast<Buffer*>(handle))
+                                  : of_view(*static_cast<View*>(handle));
+}
+
+}  // namespace
+
+commpool_status Fail(Code code, const char* message) {
+  std::snprintf(last_error, sizeof last_error, "%s", message);
+  return static_cast<commpool_status>(code);
+}
+
+Seconds Timeout(double seconds, const char* what) {
+  if (!(seconds >= 0 && seconds <= kMaxTimeout)) {
+    throw Failure(Code::kInvalidArgument, what, " must be from 0 seconds to a year, not ", seconds);
+  }
+  return Seconds(seconds);
+}
+
+std::string Label(const char* text, const char* what) {
+  std::string label = text != nullptr ? text : "";
+  if (label.size() > kMaxLabelBytes) {
+    throw Failure(Code::kInvalidArgument, what, " has ", label.size(), " bytes: the most is ",
+                  kMaxLabelBytes);
+  }
+  return label;
+}
+
+std::optional<int> ParseDevice(const char* name) {
+  const std::string_view device = name != nullptr ? name : "cpu";
+  if (device == "cpu") return std::nullopt;
+  if (constexpr std::string_view kCuda = "cuda:"; device.starts_with(kCuda)) {
+    int ordinal = 0;
+    const char* end = device.data() + device.size();
+    const auto parsed = std::from_chars(device.data() + kCuda.size(), end, ordinal);
+    if (parsed.ec == std::errc() && parsed.ptr == end && ordinal >= 0) return ordinal;
+  }
+  throw Failure(Code::kInvalidArgument, "unknown device \"", device.substr(0, kMaxLabelBytes),
+                "\": expected \"cpu\", or \"cuda:N\" with the GPU's ordinal");
+}
+
+// With C linkage, these are the header's functions although they stand in a namespace.
+extern "C" {
+
+const char* commpool_last_error() { return last_error; }
+
+const char* commpool_version() { return COMMPOOL_VERSION; }
+
+void commpool_set_warning_handler(commpool_warning_handler handler) { SetWarningHandler(handler); }
+
+void commpool_set_interrupt_handler(commpool_interrupt_handler handler) {
+  interrupt_handler = handler;
+}
+
+void commpool_set_full_device_handler(commpool_full_device_handler handler) {
+  full_device_handler = handler;
+}
+
+commpool_status commpool_connect(const char* dir, commpool_session** session) {
+  return Guard([&] {
+    commpool_session*& out = Require(session, "session");
+    auto opened = std::make_shared<Session>(dir != nullptr ? dir : DefaultDir());
+    out = new commpool_session{.session = std::move(opened)};
+  });
+}
+
+void commpool_session_close(commpool_session* session) {
+  if (session != nullptr) session->closed = true;
+}
+
+void commpool_session_destroy(commpool_session* session) {
+  if (session != nullptr && session->birthplace.IsHere() && !Exiting()) delete session;
+}
+
+void* commpool_buffer_data(const commpool_buffer* buffer) {
+  const auto data = [](auto& either) { return either.data(); };
+  return buffer != nullptr ? Visit(buffer, data, data) : nullptr;
+}
+
+uint64_t commpool_buffer_size(const commpool_buffer* buffer) {
+  if (buffer == nullptr) return 0;
+  return Visit(buffer, [](Buffer& b) { return b.ticket.size; }, [](View& v) { return v.size(); });
+}
+
+uint64_t commpool_buffer_slab(const commpool_buffer* buffer) {
+  if (buffer == nullptr) return 0;
+  return static_cast<uint64_t>(
+      Visit(buffer, [](Buffer& b) { return b.ticket.slab->id; }, [](View&) { return SlabId{}; }));
+}
+
+uint64_t commpool_buffer_offset(const commpool_buffer* buffer) {
+  if (buffer == nullptr) return 0;
+  return Visit(
+      buffer, [](Buffer& b) { return b.ticket.offset; }, [](View& v) { return v.offset(); });
+}
+
+commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* revoked) {
+  return Guard([&] {
+    int32_t& out = Require(revoked, "revoked");
+    out = Visit(
+        &Require(buffer, "buffer"), [](Buffer& b) { return b.group->IsRevoked(b); },
+        [](View& v) { return v.slab().session().IsRevoked(v.slab().lease()); });
+  });
+}
+
+commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* stream) {
+  return Guard([&] {
+    Visit(
+        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->RecordStream(b, stream); },
+        [&](View& v) { v.RecordStream(stream); });
+  });
+}
+
+commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* stream) {
+  return Guard([&] {
+    Visit(
+        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->HandToStream(b, stream); },
+        [&](View& v) { v.RecordStream(stream); });
+  });
+}
+
+commpool_status commpool_buffer_end_use(commpool_buffer* buffer, void* stream) {
+  return Guard([&] {
+    Visit(
+        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->EndUse(b, stream); },
+        [&](View& v) { v.RecordStream(stream); });
+  });
+}
+
+void commpool_buffer_release(commpool_buffer* buffer, void* stream) {
+  if (buffer == nullptr) return;
+  Visit(
+      buffer, [&](Buffer& b) { b.group->Release(b, stream); }, [&](View& v) { v.Release(stream); });
+}
+
+}  // extern "C"
+
+}  // namespace commpool::client

@@ -1,0 +1,99 @@
+// What the files behind commpool.h share. They check the arguments, and turn exceptions into
+// statuses.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <optional>
+#include <string>
+
+#include "client/src/base/handle.h"
+#include "client/src/session/session.h"
+#include "commpool/commpool.h"
+
+struct commpool_session {
+  commpool::client::Birthplace birthplace;
+  std::shared_ptr<commpool::client::Session> session;
+  std::atomic<bool> closed{false};
+};
+
+struct commpool_claim {
+  commpool::client::Birthplace birthplace;
+  std::shared_ptr<commpool::client::Session> session;
+  commpool::client::LeaseId lease;
+};
+
+namespace commpool::client {
+
+// Sets this thread's last error.
+commpool_status Fail(Code code, const char* message);
+
+commpool_status Guard(auto call) noexcept {
+  try {
+    call();
+    return COMMPOOL_OK;
+  } catch (const Failure& failure) {
+    return Fail(failure.code(), failure.what());
+  } catch (const std::bad_alloc&) {
+    return Fail(Code::kOutOfMemory, "this process is out of host memory");
+  } catch (const std::exception& error) {
+    return Fail(Code::kInternal, error.what());
+  }
+}
+
+template <typename T>
+T& Require(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Failure(Code::kInvalidArgument, name, " is NULL");
+  return *pointer;
+}
+
+// Reads or writes a struct from an older or newer header, as far as both sides know it.
+template <typename T>
+std::size_t KnownSize(const T& value, const char* name) {
+  if (value.struct_size < sizeof value.struct_size) {
+    throw Failure(Code::kInvalidArgument, name, "->struct_size is not set");
+  }
+  return std::min(value.struct_size, sizeof value);
+}
+
+template <typename T>
+T ReadStruct(const T& given, const char* name) {
+  T value{};
+  std::memcpy(&value, &given, KnownSize(given, name));
+  return value;
+}
+
+template <typename T>
+void WriteStruct(T value, T& out, const char* name) {
+  value.struct_size = out.struct_size;
+  std::memcpy(&out, &value, KnownSize(out, name));
+}
+
+// Guards `call(*object)`, whose waits end when the object is closed. `name` is the parameter's, and
+// `what` the object's in a sentence.
+commpool_status GuardOpen(auto* object, const char* name, const char* what, auto call) noexcept {
+  return Guard([&] {
+    Require(object, name).birthplace.Check();
+    const Closable closable(object->closed, what);
+    Closable::Check();
+    call(*object);
+  });
+}
+
+// The same for a session, which `call` gets as a shared pointer.
+commpool_status OnSession(commpool_session* session, auto call) noexcept {
+  return GuardOpen(session, "session", "the session",
+                   [&](commpool_session& handle) { call(handle.session); });
+}
+
+// Each throws if its argument is no good.
+Seconds Timeout(double seconds, const char* what = "a timeout");
+std::string Label(const char* text, const char* what);
+// The GPU's ordinal, or nullopt for the host.
+std::optional<int> ParseDevice(const char* name);
+
+inline commpool_buffer* Wrap(Handle* handle) { return reinterpret_cast<commpool_buffer*>(handle); }
+
+}  // namespace commpool::client

@@ -1,0 +1,211 @@
+// The calls of commpool.h on claims, named buffers and hand-offs.
+#include "client/src/base/full_device.h"
+#include "client/src/capi/c_api.h"
+#include "client/src/share/named.h"
+#include "client/src/share/receiver.h"
+#include "client/src/share/sender.h"
+
+namespace commpool::client {
+namespace {
+
+std::string Name(const char* name) {
+  std::string label = Label(name, "the name");
+  if (label.empty()) throw Failure(Code::kInvalidArgument, "a name cannot be empty");
+  return label;
+}
+
+Seconds HandoffTimeout(double seconds) {
+  if (seconds == 0) throw Failure(Code::kInvalidArgument, "a hand-off needs a timeout above 0");
+  return Timeout(seconds);
+}
+
+View& ViewOf(commpool_buffer* buffer) {
+  Handle& handle = Require(reinterpret_cast<Handle*>(buffer), "buffer");
+  if (handle.group != nullptr) {
+    throw Failure(Code::kInvalidArgument, "a group's buffer cannot be shared: create a named one");
+  }
+  return static_cast<View&>(handle);
+}
+
+// Opens the device's pool, and shows the whole of what `obtain` gets from it.
+commpool_status Show(commpool_session* handle, const char* device, double timeout,
+                     commpool_buffer** buffer, auto obtain) {
+  return OnSession(handle, [&](const std::shared_ptr<Session>& session) {
+    commpool_buffer*& out = Require(buffer, "buffer");
+    const std::optional<int> gpu = ParseDevice(device);
+    const Countdown countdown(Timeout(timeout));
+    const std::string pool = OpenPoolOf(*session, gpu, countdown.left()).name;
+    const Grant grant = obtain(*session, pool, countdown.left());
+    auto slab = std::make_shared<NamedSlab>(session, gpu, grant);
+    slab->mapping().Fill(0, grant.size);
+    out = Wrap(new View(std::move(slab), 0, grant.length));
+  });
+}
+
+commpool_status Open(commpool_session* session, const char* device, const char* name, OpenMode mode,
+                     double timeout, commpool_buffer** buffer) {
+  return Show(session, device, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
+    return s.Open(pool, Name(name), mode, left);
+  });
+}
+
+// The C handles are the objects themselves.
+commpool_status OnSender(commpool_sender* sender, auto call) {
+  return GuardOpen(reinterpret_cast<Sender*>(sender), "sender", "the hand-off", call);
+}
+
+void Destroy(auto* object) {
+  if (object != nullptr && object->birthplace.IsHere() && !Exiting()) delete object;
+}
+
+}  // namespace
+
+extern "C" {
+
+commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
+                                       const char* job, double timeout, commpool_claim** claim) {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
+    commpool_claim*& out = Require(claim, "claim");
+    CheckSize(size);
+    const GroupLabel label{.job = Label(job, "the job's name")};
+    const Countdown countdown(Timeout(timeout));
+    auto held = std::make_unique<commpool_claim>(commpool_claim{.session = own});
+    const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), countdown.left());
+    held->lease = held->session->Claim(pool.name, size, label, {}, countdown.left());
+    out = held.release();
+  });
+}
+
+commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* revoked) {
+  return Guard([&] {
+    int32_t& out = Require(revoked, "revoked");
+    Require(claim, "claim").birthplace.Check();
+    out = claim->session->IsRevoked(claim->lease) ? 1 : 0;
+  });
+}
+
+void commpool_claim_release(commpool_claim* claim) {
+  if (claim == nullptr || !claim->birthplace.IsHere() || Exiting()) return;
+  claim->session->Release({{{claim->lease, /*unclean=*/false}}});
+  delete claim;
+}
+
+commpool_status commpool_session_create(commpool_session* session, const char* device,
+                                        const char* name, uint64_t size, double ttl, double timeout,
+                                        commpool_buffer** buffer) {
+  return Show(session, device, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
+    CheckSize(size);
+    return RetryIfDeviceFull(
+        [&] { return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left); });
+  });
+}
+
+commpool_status commpool_buffer_publish(commpool_buffer* buffer, void* stream) {
+  return Guard([&] {
+    View& view = ViewOf(buffer);
+    view.Finish(stream);
+    view.slab().session().Publish(view.slab().lease());
+  });
+}
+
+commpool_status commpool_session_open(commpool_session* session, const char* device,
+                                      const char* name, double timeout, commpool_buffer** buffer) {
+  return Open(session, device, name, OpenMode::kRead, timeout, buffer);
+}
+
+commpool_status commpool_session_attach(commpool_session* session, const char* device,
+                                        const char* name, double timeout,
+                                        commpool_buffer** buffer) {
+  return Open(session, device, name, OpenMode::kAttach, timeout, buffer);
+}
+
+commpool_status commpool_session_unlink(commpool_session* session, const char* device,
+                                        const char* name) {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
+    own->Unlink(OpenPoolOf(*own, ParseDevice(device), {}).name, Name(name));
+  });
+}
+
+commpool_status commpool_sender_open(commpool_session* session, const char* device,
+                                     const char* name, int32_t readers, uint64_t bucket_bytes,
+                                     double timeout, commpool_sender** sender) {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
+    commpool_sender*& out = Require(sender, "sender");
+    if (readers < 1 || readers > COMMPOOL_MAX_READERS) {
+      throw Failure(Code::kInvalidArgument, "a hand-off has from 1 to ", COMMPOOL_MAX_READERS,
+                    " readers, not ", readers);
+    }
+    if (bucket_bytes != 0) CheckSize(bucket_bytes);
+    out = reinterpret_cast<commpool_sender*>(new Sender(
+        own, {Name(name), ParseDevice(device), readers, bucket_bytes, HandoffTimeout(timeout)}));
+  });
+}
+
+uint64_t commpool_sender_bucket_bytes(const commpool_sender* sender) {
+  return sender != nullptr ? reinterpret_cast<const Sender*>(sender)->bucket_bytes() : 0;
+}
+
+commpool_status commpool_sender_next(commpool_sender* sender, uint64_t least,
+                                     commpool_buffer** room) {
+  return OnSender(sender, [&](Sender& own) {
+    commpool_buffer*& out = Require(room, "room");
+    out = Wrap(own.Next(least).release());
+  });
+}
+
+commpool_status commpool_sender_post(commpool_sender* sender, commpool_buffer* room, uint64_t size,
+                                     const void* note, size_t note_size, void* stream) {
+  return OnSender(sender, [&](Sender& own) {
+    const auto* text = static_cast<const char*>(note);
+    if (note_size > 0) Require(text, "note");
+    own.Post(ViewOf(room), size, {text, note_size}, stream);
+  });
+}
+
+commpool_status commpool_sender_finish(commpool_sender* sender) {
+  return OnSender(sender, [](Sender& own) { own.Finish(); });
+}
+
+void commpool_sender_close(commpool_sender* sender) {
+  if (sender != nullptr) reinterpret_cast<Sender*>(sender)->closed = true;
+}
+
+void commpool_sender_destroy(commpool_sender* sender) {
+  Destroy(reinterpret_cast<Sender*>(sender));
+}
+
+commpool_status commpool_receiver_open(commpool_session* session, const char* device,
+                                       const char* name, double timeout,
+                                       commpool_receiver** receiver) {
+  return OnSession(session, [&](const std::shared_ptr<Session>& own) {
+    commpool_receiver*& out = Require(receiver, "receiver");
+    out = reinterpret_cast<commpool_receiver*>(
+        new Receiver(own, Name(name), ParseDevice(device), HandoffTimeout(timeout)));
+  });
+}
+
+commpool_status commpool_receiver_next(commpool_receiver* receiver, commpool_buffer** parcel,
+                                       const void** note, size_t* note_size) {
+  auto* const object = reinterpret_cast<Receiver*>(receiver);
+  return GuardOpen(object, "receiver", "the hand-off", [&](Receiver& own) {
+    commpool_buffer*& out = Require(parcel, "parcel");
+    Require(note, "note");
+    Require(note_size, "note_size");
+    std::string_view text;
+    out = Wrap(own.Next(text).release());
+    *note = text.data();
+    *note_size = text.size();
+  });
+}
+
+void commpool_receiver_close(commpool_receiver* receiver) {
+  if (receiver != nullptr) reinterpret_cast<Receiver*>(receiver)->closed = true;
+}
+
+void commpool_receiver_destroy(commpool_receiver* receiver) {
+  Destroy(reinterpret_cast<Receiver*>(receiver));
+}
+
+}  // extern "C"
+
+}  // namespace commpool::client

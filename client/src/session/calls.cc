@@ -1,0 +1,65 @@
+#include "client/src/session/calls.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "client/src/session/messages.h"
+
+namespace commpool::client::calls {
+
+PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
+  Commpool__V1__OpenPool open = COMMPOOL__V1__OPEN_POOL__INIT;
+  open.pool = Borrow(name);
+  COMMPOOL_REQUEST(OPEN_POOL, open_pool, open);
+  const Reply reply = channel.Call(request, wait);
+  const auto& access = COMMPOOL_RESULT(POOL, pool, reply);
+  if (*access.device_node != '\0') {
+    const PrivateFd node([&] {
+      return Fd(CheckErrno(::open(access.device_node, O_RDWR | O_CLOEXEC | O_NOCTTY),
+                           "cannot lease on ", name, " without opening ", access.device_node));
+    });
+    channel.Call(request, wait, node.get());
+  }
+  return {name, access.granularity_bytes, access.limit_bytes};
+}
+
+LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
+                  ClaimTerms terms, Wait wait) {
+  Commpool__V1__GroupLabel label = Borrow(group);
+  Commpool__V1__ClaimRoom claim = COMMPOOL__V1__CLAIM_ROOM__INIT;
+  claim.pool = Borrow(pool);
+  claim.size_bytes = size;
+  claim.group = &label;
+  claim.timeout_ms = Milliseconds(wait.timeout);
+  claim.party_size = terms.party.size;
+  claim.party_ticket = terms.party.ticket;
+  claim.slab_bytes = terms.for_slab;
+  COMMPOOL_REQUEST(CLAIM_ROOM, claim_room, claim);
+  const Reply reply = channel.Call(request, wait);
+  return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
+}
+
+void Deposit(Channel& channel, LeaseId lease, int fd) {
+  Commpool__V1__DepositSlab deposit = COMMPOOL__V1__DEPOSIT_SLAB__INIT;
+  deposit.lease_id = static_cast<std::uint64_t>(lease);
+  COMMPOOL_REQUEST(DEPOSIT_SLAB, deposit_slab, deposit);
+  channel.Call(request, {}, fd);
+}
+
+void Release(Channel& channel, std::span<const SlabReturn> slabs) {
+  while (!slabs.empty()) {
+    const std::size_t count = std::min(slabs.size(), kMaxReturnsInCall);
+    auto returns = ToProto(slabs.first(count));
+    slabs = slabs.subspan(count);
+    Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
+    returns.LendTo(release.slabs, release.n_slabs);
+    COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
+    const std::optional<Reply> reply = channel.Tell(request);
+    if (reply && reply->message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
+      throw Failure(ToCode(reply->message->error->code), reply->message->error->message);
+    }
+  }
+}
+
+}  // namespace commpool::client::calls

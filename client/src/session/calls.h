@@ -1,0 +1,23 @@
+// The calls of session.proto that both a session and its link make. Their ids are the daemon's.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "client/src/session/channel.h"
+#include "client/src/session/lease.h"
+
+namespace commpool::client::calls {
+
+// Shows the daemon an fd of the device where it asks for one.
+PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait);
+
+LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
+                  ClaimTerms terms, Wait wait);
+
+void Deposit(Channel& channel, LeaseId lease, int fd);
+
+// Any number of them. It does not wait long for a daemon that is stopped, which reads them later.
+void Release(Channel& channel, std::span<const SlabReturn> slabs);
+
+}  // namespace commpool::client::calls

@@ -1,0 +1,245 @@
+#include "client/src/session/channel.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <string>
+
+#include "client/src/session/messages.h"
+#include "common/packet_socket.h"
+
+namespace commpool::client {
+namespace {
+
+// How many slices Tell() waits.
+constexpr int kTellSlices = 2;
+
+void Poll(int socket, short events, std::chrono::milliseconds limit = Patience::kSlice) {
+  pollfd wanted{.fd = socket, .events = events};
+  ::poll(&wanted, 1, static_cast<int>(limit.count()));
+}
+
+std::string Serialize(const Request& request) {
+  std::string payload(commpool__v1__session_request__get_packed_size(&request), '\0');
+  commpool__v1__session_request__pack(&request, reinterpret_cast<std::uint8_t*>(payload.data()));
+  return payload;
+}
+
+}  // namespace
+
+Channel::Channel(std::filesystem::path socket)
+    : path_(std::move(socket)), socket_(NewPacketSocket), storage_(kMaxPacketBytes) {
+  const sockaddr_un address = SocketAddress(path_);
+  int error = 0;
+  // EAGAIN means that the daemon's backlog is full, as when every rank of a job starts at once.
+  PollUntil(Seconds(10), [&] {
+    const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+    error = ::connect(socket_.get(), generic, sizeof address) == 0 ? 0 : errno;
+    return error != EAGAIN;
+  });
+  if (error == EACCES) throw ErrnoFailure(error, "cannot connect to commpoold at ", path_);
+  if (error != 0) {
+    throw Failure(Code::kUnavailable, "no commpool daemon at ", path_, " (",
+                  std::generic_category().message(error),
+                  "). Start commpoold, set COMMPOOL_DIR to its directory, or put "
+                  "`commpoolctl run --` before your command.");
+  }
+}
+
+Reply Channel::Call(Request& request, Wait wait, int fd) {
+  Begin(request);
+  Reply reply;
+  try {
+    Send(request, fd, wait);
+    reply = Await(request.id, wait);
+  } catch (...) {
+    GiveUp(request.id);
+    throw;
+  }
+  if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
+    throw Failure(ToCode(reply.message->error->code), reply.message->error->message)
+        .SetDeviceFull(reply.message->error->device_full != 0);
+  }
+  return reply;
+}
+
+std::optional<Reply> Channel::Tell(Request& request) {
+  Begin(request);
+  Lock lock(mutex_, std::defer_lock);
+  try {
+    Send(request, -1, {.silence = {}});
+    lock.lock();
+    Pending& call = calls_.at(request.id);
+    // Whoever reads next hears the daemon again, but there may be nobody until the next heartbeat.
+    if (overdue_ && !reading_) ReadOne(lock, {});
+    for (int slice = 0; slice < kTellSlices && !overdue_; ++slice) {
+      if (AwaitOneSlice(lock, call)) break;
+    }
+  } catch (...) {
+    if (!lock.owns_lock()) lock.lock();
+    calls_.erase(request.id);
+    throw;
+  }
+  Reply reply = std::move(calls_.extract(request.id).mapped().reply);
+  if (reply.message) return reply;
+  overdue_ = true;
+  return std::nullopt;
+}
+
+void Channel::Begin(Request& request) {
+  const Lock lock(mutex_);
+  request.id = ++last_id_;
+  calls_[request.id];
+}
+
+void Channel::Shut() { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+bool Channel::AwaitShut(Seconds limit) const {
+  pollfd hang_up{.fd = socket_.get(), .events = POLLRDHUP};
+  return ::poll(&hang_up, 1, static_cast<int>(Milliseconds(limit))) > 0;
+}
+
+// A request that cannot be sent ends the connection, so that the next one's recount makes up for
+// it.
+void Channel::Send(const Request& request, int fd, Wait wait) {
+  const std::string payload = Serialize(request);
+  for (Patience patience(std::max(wait.timeout, wait.silence));; Poll(socket_.get(), POLLOUT)) {
+    Io result = Io::kWouldBlock;
+    try {
+      result = SendPacket(socket_.get(), payload, fd);
+    } catch (const Failure& failure) {
+      Lose(failure.what());
+    }
+    if (result == Io::kDone) return;
+    if (result == Io::kClosed) Lose("it has hung up");
+    if (patience.Spent()) Lose("it has stopped reading");
+    if (wait.interruptible) CheckInterrupt();
+  }
+}
+
+Reply Channel::Await(std::uint64_t id, Wait wait) {
+  Patience timeout(wait.timeout);
+  Patience answer(wait.timeout + Wait::kAnswerLimit);
+  Patience silence(wait.silence);
+  Lock lock(mutex_);
+  Pending& call = calls_.at(id);
+  for (std::uint64_t replies = replies_; !AwaitOneSlice(lock, call);) {
+    if (std::exchange(replies, replies_) != replies_) silence = Patience(wait.silence);
+    const bool silent = silence.Spent();
+    if ((timeout.Spent() && silent) || answer.Spent()) {
+      throw Failure(Code::kUnavailable, "commpoold at ", path_,
+                    " did not answer in time: see whether it is stopped");
+    }
+    if (!wait.interruptible) continue;
+    lock.unlock();
+    CheckInterrupt();
+    lock.lock();
+  }
+  return std::move(calls_.extract(id).mapped().reply);
+}
+
+// Reads for everyone, or sleeps while another does. Returns whether the call has its reply.
+bool Channel::AwaitOneSlice(Lock& lock, Pending& call) {
+  const auto end = std::chrono::steady_clock::now() + Patience::kSlice;
+  for (auto left = Patience::kSlice; !call.reply.message && left.count() > 0;) {
+    if (reading_) {
+      const auto place = sleepers_.insert(sleepers_.end(), &call);
+      call.wake.wait_until(lock, end);
+      sleepers_.erase(place);
+    } else {
+      ReadOne(lock, left);
+    }
+    if (call.reply.message) break;
+    left = std::chrono::ceil<std::chrono::milliseconds>(end - std::chrono::steady_clock::now());
+  }
+  if (!reading_ && !sleepers_.empty()) sleepers_.front()->wake.notify_one();
+  return call.reply.message != nullptr;
+}
+
+void Channel::ReadOne(Lock& lock, std::chrono::milliseconds limit) {
+  reading_ = true;
+  lock.unlock();
+  std::optional<Reply> reply;
+  try {
+    reply = Read(limit);
+  } catch (...) {
+    lock.lock();
+    reading_ = false;
+    if (!sleepers_.empty()) sleepers_.front()->wake.notify_one();  // It will fail in its turn.
+    throw;
+  }
+  lock.lock();
+  reading_ = false;
+  if (reply) Deliver(std::move(*reply));
+}
+
+// REQUIRES: the lock is held.
+void Channel::Deliver(Reply reply) {
+  ++replies_;
+  overdue_ = false;
+  const auto call = calls_.find(reply.message->id);
+  if (call == calls_.end()) return Refuse(reply);
+  call->second.reply = std::move(reply);
+  call->second.wake.notify_one();
+}
+
+std::optional<Reply> Channel::Read(std::chrono::milliseconds limit) {
+  Poll(socket_.get(), POLLIN, limit);
+  Packet packet;
+  Io result = Io::kWouldBlock;
+  Reply reply;
+  try {
+    reply.fd = PrivateFd([&] {
+      result = ReceivePacket(socket_.get(), storage_, packet);
+      return std::move(packet.fd);
+    });
+  } catch (const Failure& failure) {
+    Lose(failure.what());
+  }
+  if (result == Io::kWouldBlock) return std::nullopt;
+  if (result == Io::kClosed) Lose("it has hung up");
+  reply.message.reset(commpool__v1__session_reply__unpack(
+      nullptr, packet.payload.size(),
+      reinterpret_cast<const std::uint8_t*>(packet.payload.data())));
+  if (!reply.message || packet.too_long) {
+    Lose("what listens there does not speak commpool's session protocol");
+  }
+  return reply;
+}
+
+void Channel::GiveUp(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const Reply reply = std::move(calls_.extract(id).mapped().reply);
+  if (reply.message) return Refuse(reply);
+  Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
+  cancel.request_id = id;
+  COMMPOOL_REQUEST(CANCEL, cancel, cancel);
+  Post(request);
+}
+
+// Gives back a hold that came after its caller had given up. REQUIRES: the lock is held.
+void Channel::Refuse(const Reply& reply) {
+  if (reply.message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_GRANT) return;
+  auto returns = ToProto({{{LeaseId{reply.message->grant->lease_id}, /*unclean=*/false}}});
+  Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
+  returns.LendTo(release.slabs, release.n_slabs);
+  COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
+  Post(request);
+}
+
+// Sends a request whose reply nobody waits for. REQUIRES: the lock is held.
+void Channel::Post(Request& request) {
+  request.id = ++last_id_;
+  try {
+    Send(request, -1, {.silence = {}});
+  } catch (const ConnectionLost&) {  // NOLINT(bugprone-empty-catch): which has the same effect.
+  }
+}
+
+void Channel::Lose(std::string_view why) {
+  Shut();
+  throw ConnectionLost(Code::kUnavailable, "lost the connection to commpoold at ", path_, ": ",
+                       why);
+}
+
+}  // namespace commpool::client

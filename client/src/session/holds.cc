@@ -1,0 +1,132 @@
+#include "client/src/session/holds.h"
+
+#include <algorithm>
+
+#include "client/src/session/calls.h"
+#include "client/src/session/messages.h"
+
+namespace commpool::client {
+namespace {
+
+struct Counted {
+  std::uint32_t count;
+  bool wants_fd;
+};
+
+std::map<LeaseId, Counted> ListHolds(Channel& channel) {
+  std::map<LeaseId, Counted> all;
+  Commpool__V1__ListHolds list = COMMPOOL__V1__LIST_HOLDS__INIT;
+  COMMPOOL_REQUEST(LIST_HOLDS, list_holds, list);
+  for (;;) {
+    const Reply reply = channel.Call(request, {});
+    const auto& page = COMMPOOL_RESULT(HOLDS, holds, reply);
+    if (page.n_holds == 0) return all;
+    for (const Commpool__V1__Hold* hold : std::span(page.holds, page.n_holds)) {
+      all[LeaseId{hold->lease_id}] = {hold->count, hold->wants_fd != 0};
+      list.after_lease_id = hold->lease_id;
+    }
+  }
+}
+
+}  // namespace
+
+LeaseId Holds::Add(Hold hold) {
+  const std::lock_guard lock(mutex_);
+  return holds_.emplace_hint(holds_.end(), LeaseId{++last_hold_}, std::move(hold))->first;
+}
+
+std::vector<SlabReturn> Holds::Remove(std::span<const SlabReturn> holds) {
+  std::vector<SlabReturn> counted;
+  std::vector<std::shared_ptr<const PrivateFd>> fds;  // Closed once the lock is free.
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, unclean] : holds) {
+    Hold hold = std::move(holds_.extract(number).mapped());
+    if (hold.lease != LeaseId{}) counted.push_back({hold.lease, unclean});
+    if (hold.fd) fds.push_back(std::move(hold.fd));
+    ++removals_;
+  }
+  return counted;
+}
+
+std::optional<LeaseId> Holds::Find(LeaseId hold) const {
+  const std::lock_guard lock(mutex_);
+  const Hold& found = holds_.at(hold);
+  return found.lost ? std::nullopt : std::optional(found.lease);
+}
+
+std::uint64_t Holds::removals() const {
+  const std::lock_guard lock(mutex_);
+  return removals_;
+}
+
+void Holds::Recount(Channel& channel) {
+  std::map<LeaseId, Counted> theirs = ListHolds(channel);
+  std::vector<Hold> wanted;
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto& [number, hold] : holds_) {
+      const auto counted = theirs.find(hold.lease);
+      if (counted == theirs.end() || counted->second.count == 0) {
+        hold.lease = {};
+        hold.lost = some_uncounted_ = true;
+        continue;
+      }
+      --counted->second.count;
+      if (hold.fd && std::exchange(counted->second.wants_fd, false)) wanted.push_back(hold);
+    }
+  }
+  // First, since a published buffer whose last holder lets go without this is lost.
+  for (const Hold& hold : wanted) {
+    try {
+      calls::Deposit(channel, hold.lease, hold.fd->get());
+    } catch (const Failure&) {
+      if (channel.IsShut()) throw;  // Otherwise, most likely, another holder was quicker.
+    }
+  }
+  std::vector<SlabReturn> extra;
+  for (const auto& [lease, counted] : theirs) {
+    extra.insert(extra.end(), counted.count, {lease, /*unclean=*/true});
+  }
+  calls::Release(channel, extra);
+}
+
+void Holds::ClaimLost(Channel& channel) {
+  std::unique_lock lock(mutex_);
+  if (!some_uncounted_) return;
+  std::map<LeaseId, Hold> uncounted;
+  for (const auto& [number, hold] : holds_) {
+    if (hold.lease == LeaseId{} && hold.size > 0) uncounted.emplace(number, hold);
+  }
+  some_uncounted_ = !uncounted.empty();
+  lock.unlock();
+  for (const auto& [number, hold] : uncounted) {
+    LeaseId claim{};
+    try {
+      claim = calls::ClaimRoom(channel, hold.pool, hold.size, hold.group, {}, {});
+    } catch (const Failure&) {
+      if (channel.IsShut()) throw;
+      continue;  // There may be room at the next heartbeat.
+    }
+    lock.lock();
+    const auto found = holds_.find(number);
+    const bool still_held = found != holds_.end();
+    if (still_held) found->second.lease = claim;
+    lock.unlock();
+    if (!still_held) calls::Release(channel, {{{claim, false}}});
+  }
+}
+
+void Holds::SetRevoked(std::vector<std::uint64_t> leases) {
+  std::ranges::sort(leases);
+  const std::lock_guard lock(mutex_);
+  if (leases == revoked_) return;
+  revoked_ = std::move(leases);
+  ++revocations_;
+}
+
+bool Holds::IsRevoked(LeaseId hold) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::binary_search(revoked_, static_cast<std::uint64_t>(holds_.at(hold).lease));
+}
+
+}  // namespace commpool::client

@@ -1,0 +1,62 @@
+// What a session holds, so that it can be put right with a daemon that has restarted.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "client/src/session/channel.h"
+#include "client/src/session/lease.h"
+
+namespace commpool::client {
+
+// The rest of the library knows a hold by a number of this process's own, because a daemon that has
+// lost its record gives out the old ids again. Thread-safe.
+class Holds {
+ public:
+  struct Hold {
+    LeaseId lease;  // The daemon's id, or 0 while it does not count this.
+    std::string pool;
+    Bytes size;
+    GroupLabel group;
+    std::shared_ptr<const PrivateFd> fd;  // Of a named slab, to hand back.
+    bool lost = false;                    // The daemon forgot it. At best a claim stands for it.
+  };
+
+  LeaseId Add(Hold hold);
+  // Returns the same by the daemon's ids, less those that it does not count.
+  std::vector<SlabReturn> Remove(std::span<const SlabReturn> holds);
+
+  // The daemon's id. Nullopt if the daemon has lost the lease.
+  std::optional<LeaseId> Find(LeaseId hold) const;
+
+  // Rises at each Remove().
+  std::uint64_t removals() const;
+
+  // Makes a daemon's count of this session equal to ours: it gives back what it has let go of
+  // meanwhile, or never heard was granted, and hands back the fds that are wanted.
+  // REQUIRES: nothing is added meanwhile.
+  void Recount(Channel& channel);
+  // Claims room for what the daemon has lost, as far as there is any.
+  void ClaimLost(Channel& channel);
+
+  void SetRevoked(std::vector<std::uint64_t> leases);
+  // Changes whenever the set of revoked leases does. Cheap enough for every acquire.
+  unsigned revocations() const { return revocations_.load(std::memory_order_relaxed); }
+  bool IsRevoked(LeaseId hold) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<LeaseId, Hold> holds_;
+  std::uint64_t last_hold_ = 0;
+  std::uint64_t removals_ = 0;
+  bool some_uncounted_ = false;
+  std::vector<std::uint64_t> revoked_;  // Sorted.
+  std::atomic<unsigned> revocations_{0};
+};
+
+}  // namespace commpool::client

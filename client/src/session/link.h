@@ -1,0 +1,96 @@
+// A session's way to the daemon, which outlasts any one connection and any one daemon.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "client/src/session/channel.h"
+#include "client/src/session/exec_lock.h"
+#include "client/src/session/holds.h"
+
+namespace commpool::client {
+
+// Thread-safe. Run() sends the heartbeats and, when the connection ends, makes the next one.
+class Link {
+ public:
+  // One try at a call.
+  struct Attempt {
+    Channel& channel;
+    std::uint64_t connection;  // Counts them.
+    Wait wait;                 // What is left of the call's timeout.
+    bool again;                // An earlier try may have taken effect.
+  };
+
+  using Reporter = std::function<GroupUse()>;
+
+  // Throws kUnavailable if no daemon is there now.
+  explicit Link(std::filesystem::path socket);
+
+  // Returns once Close() has been called and the daemon knows.
+  void Run();
+  // Returns false if Run() will go on until a daemon is there to hear of it. The holds would
+  // otherwise stay charged for as long as this process lives.
+  bool Close();
+
+  // Calls `attempt`, and again on the next connection if that one ends under it. While there is no
+  // daemon it waits for `timeout`, or if that is 0 for one lease TTL, and then throws kUnavailable.
+  // No recount overlaps an attempt, so it may add to holds().
+  void Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt);
+  // The same on this connection only, with no wait for another. It throws nothing.
+  void CallNow(std::uint64_t connection, const std::function<void(Channel&)>& attempt) noexcept;
+
+  // Removes holds. The daemon learns of that either on the connection of the number returned, from
+  // the caller, or in the next recount.
+  std::uint64_t Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send);
+
+  Holds& holds() { return holds_; }
+  // Has each new connection open the pool too.
+  void Remember(const std::string& pool);
+
+  // Each heartbeat calls `reporter`, until the result is destroyed.
+  [[nodiscard]] std::shared_ptr<void> Report(Reporter reporter);
+
+  bool connected() const;
+  std::uint64_t connection() const;
+  std::uint64_t daemon_id() const;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  class Use;
+
+  void Greet(Channel& channel);
+  void Beat(Channel& channel);
+  bool Reconnect();
+  void Recount(Channel& channel, Lock& lock);
+  void AwaitConnection(Lock& lock, Seconds limit);
+  static bool SayGoodbye(Channel& channel);
+
+  const std::filesystem::path socket_;
+  const ExecLock exec_lock_;
+  Holds holds_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::shared_ptr<Channel> channel_;  // The newest, or null. Calls may use it only if `ready_`.
+  bool ready_ = false;
+  std::uint64_t connection_ = 0;
+  int uses_ = 0;
+  bool asked_ = false;  // So the daemon may count a hold, even one whose grant never came.
+  bool closed_ = false;
+  bool owes_goodbye_ = false;
+  std::string trouble_;  // Why the last try to reconnect failed.
+  std::set<std::string> pools_;
+  std::uint64_t token_ = 0;
+  std::uint64_t daemon_id_ = 0;
+  Seconds lease_ttl_{};
+
+  std::mutex reporters_mutex_;
+  std::list<Reporter> reporters_;
+};
+
+}  // namespace commpool::client

@@ -1,0 +1,76 @@
+#include "client/src/share/named.h"
+
+#include <algorithm>
+
+#include "client/src/memory/stream_order.h"
+
+namespace commpool::client {
+
+PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout) {
+  return session.OpenPool(gpu ? FindGpu(*gpu).uuid : "host", timeout);
+}
+
+NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant)
+    : hold_{std::move(session), grant.lease}, size_(grant.size) {
+  if (!grant.fd) throw NoFdToSpare();
+  const Access access = grant.read_only ? Access::kRead : Access::kWrite;
+  if (gpu) {
+    const CudaDevice::Scope scope(gpu_.emplace(*gpu));
+    const RelaxedCapture relaxed;
+    mapping_ = gpu_->Map(GpuAllocation::Import(grant.fd->get()), grant.size, access);
+  } else {
+    mapping_ = MapHostSlab(grant.fd->get(), grant.size, access);
+  }
+  hold_.unclean = false;
+}
+
+NamedSlab::~NamedSlab() {
+  if (!gpu_) return;
+  const RelaxedCapture relaxed;
+  mapping_.reset();
+}
+
+void NamedSlab::Await(std::span<void* const> streams, Seconds limit) const {
+  if (!gpu_) return;
+  const RelaxedCapture relaxed;
+  StreamOrder order(*gpu_);
+  const StreamOrder::Memory memory(mapping_->data(), size_);
+  for (void* stream : streams) order.End(memory, stream);
+  order.Finish(memory, limit);
+}
+
+NamedSlab& View::slab() const {
+  birthplace_.Check();
+  return *slab_;
+}
+
+void View::RecordStream(void* stream) {
+  if (!slab().on_gpu()) return;
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
+}
+
+void View::Finish(void* stream, Seconds limit) {
+  RecordStream(stream);
+  std::unique_lock lock(mutex_);
+  const std::vector<void*> streams = streams_;
+  lock.unlock();
+  slab_->Await(streams, limit);
+}
+
+void View::Release(void* stream) noexcept {
+  if (!birthplace_.IsHere() || Exiting()) return;
+  bool finished = false;
+  try {
+    Finish(stream);
+    finished = true;
+  } catch (const Failure& failure) {
+    // After a driver error no work is left running, but none is known to have ended well.
+    if (failure.code() != Code::kInternal) return;
+    slab_->Taint();
+  }
+  if (on_release_) on_release_(finished);
+  delete this;
+}
+
+}  // namespace commpool::client

@@ -1,0 +1,88 @@
+// Slabs that processes share by name, and the buffers that show them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "client/src/base/handle.h"
+#include "client/src/memory/cuda_device.h"
+#include "client/src/session/session.h"
+
+namespace commpool::client {
+
+// Opens the pool of the GPU of that ordinal, or of the host. It creates no CUDA context.
+PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout);
+
+// One hold on a named lease, and its mapping. Thread-safe.
+class NamedSlab {
+ public:
+  // Takes the grant over, and gives it back if this throws.
+  NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant);
+  NamedSlab(const NamedSlab&) = delete;
+  ~NamedSlab();
+
+  Session& session() const { return *hold_.session; }
+  LeaseId lease() const { return hold_.lease; }
+  Mapping& mapping() const { return *mapping_; }
+  bool on_gpu() const { return gpu_.has_value(); }
+
+  // Blocks until the work that is now on `streams` is done.
+  void Await(std::span<void* const> streams, Seconds limit) const;
+  // Work on the slab is not known to have ended well, so the daemon must not reuse it.
+  void Taint() { hold_.unclean = true; }
+
+ private:
+  struct Hold {
+    ~Hold() { session->Release({{{lease, unclean}}}); }
+
+    const std::shared_ptr<Session> session;
+    const LeaseId lease;
+    std::atomic<bool> unclean = true;
+  };
+
+  Hold hold_;
+  const Bytes size_;
+  std::optional<CudaDevice> gpu_;
+  std::unique_ptr<Mapping> mapping_;
+};
+
+// A range of a named slab, as a commpool_buffer. Thread-safe.
+class View : public Handle {
+ public:
+  // The longest wait for a view's streams.
+  static constexpr Seconds kStreamLimit{300};
+
+  // Runs at the release. Its argument is whether the view's streams are known to be done.
+  using OnRelease = std::function<void(bool)>;
+
+  View(std::shared_ptr<NamedSlab> slab, Bytes offset, Bytes size, OnRelease on_release = {})
+      : slab_(std::move(slab)), offset_(offset), size_(size), on_release_(std::move(on_release)) {}
+
+  std::byte* data() const { return slab_->mapping().data() + offset_; }
+  Bytes offset() const { return offset_; }
+  Bytes size() const { return size_; }
+  // Throws in a forked child.
+  NamedSlab& slab() const;
+
+  void RecordStream(void* stream);
+  // Blocks until the work that is now on `stream` and on the recorded ones is done.
+  void Finish(void* stream, Seconds limit = kStreamLimit);
+
+  // Finishes, and deletes the view. One whose streams may still be running stays for ever.
+  void Release(void* stream) noexcept;
+
+ private:
+  const Birthplace birthplace_;
+  std::shared_ptr<NamedSlab> slab_;
+  const Bytes offset_;
+  const Bytes size_;
+  const OnRelease on_release_;
+  std::mutex mutex_;
+  std::vector<void*> streams_;
+};
+
+}  // namespace commpool::client

@@ -1,0 +1,141 @@
+#include "client/src/share/receiver.h"
+
+#include <sys/socket.h>
+
+namespace commpool::client {
+namespace {
+
+// For the daemon to learn that a sender has died, or to be given its door again.
+constexpr std::chrono::milliseconds kKnockPause(2);
+
+constexpr const char* kHoldsBoth =
+    "this reader still holds data in both buckets, so the sender has no room. Copy the tensors "
+    "that you keep.";
+
+}  // namespace
+
+Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
+                   std::optional<int> gpu, Seconds timeout)
+    : name_(std::move(name)), timeout_(timeout) {
+  const Countdown countdown(timeout);
+  const PoolInfo pool = OpenPoolOf(*session, gpu, timeout);
+  page_ = pool.granularity;
+  for (;;) {
+    const Grant grant = session->Open(pool.name, name_, OpenMode::kReceive, countdown.left());
+    slab_ = std::make_shared<NamedSlab>(session, gpu, grant);
+    bucket_ = grant.size / 2;
+    read_only_ = grant.read_only;
+    if (Knock(countdown)) return;
+    slab_.reset();
+    if (countdown.over()) {
+      throw Failure(Code::kTimeout, "waited ", timeout.count(), " s to receive \"", name_,
+                    "\": its sender takes no more readers");
+    }
+    std::this_thread::sleep_for(kKnockPause);
+    CheckInterrupt();
+  }
+}
+
+// Its parcels keep the pipe, and the sender must hear at once that nobody reads it.
+Receiver::~Receiver() { ::shutdown(tally_->pipe.fd(), SHUT_RDWR); }
+
+bool Receiver::Knock(const Countdown& countdown) {
+  {
+    const Pipe door(slab_->session().FetchDoor(slab_->lease(), countdown.left()));
+    if (door.fd() < 0) return false;
+    auto [ours, theirs] = Pipe::NewPair();
+    if (door.Send({Signal::Kind::kKnock, ::getpid()}, {}, theirs.fd()) != Io::kDone) return false;
+    tally_->pipe = std::move(ours);
+  }
+  const std::optional<Pipe::Received> welcome = Receive(countdown.left(), "a welcome");
+  if (welcome) sender_ = welcome->signal.pid;
+  return welcome.has_value();
+}
+
+std::unique_ptr<View> Receiver::Next(std::string_view& note) {
+  birthplace.Check();
+  if (!slab_) return nullptr;
+  const std::optional<Pipe::Received> received =
+      broken_ ? std::nullopt : Receive(timeout_, "the next parcel");
+  if (!received) {
+    throw Failure(Code::kUnavailable, "the sender of \"", name_, "\" (pid ", sender_,
+                  ") died or gave up before the end, so what has come is incomplete.",
+                  HoldsBothBuckets() ? Cat(" It may have timed out: ", kHoldsBoth) : "");
+  }
+  const Signal& signal = received->signal;
+  broken_ = true;
+  if (signal.kind != Signal::Kind::kEnd) {
+    std::unique_ptr<View> parcel = Take(signal.first, signal.second);
+    note = received->note;
+    broken_ = false;
+    return parcel;
+  }
+  slab_.reset();  // First, so that the sender's next hand-off finds the slab warm.
+  const auto told = [this] { return tally_->pipe.Send({Signal::Kind::kDone}) != Io::kWouldBlock; };
+  PollUntil(timeout_, told);
+  return nullptr;
+}
+
+std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view awaited) {
+  const Pipe* pipe = &tally_->pipe;
+  for (Patience patience(limit);; Pipe::Await({&pipe, 1})) {
+    {
+      const std::lock_guard lock(tally_->mutex);
+      if (tally_->untold) tally_->Tell();
+    }
+    Pipe::Received received{};
+    const Io io = pipe->Receive(storage_, received);
+    if (io == Io::kDone) return received;
+    if (io == Io::kClosed) return std::nullopt;
+    if (!patience.Spent()) continue;
+    throw Failure(
+        Code::kTimeout, "waited ", timeout_.count(), " s for ", awaited, " of \"", name_, "\": ",
+        HoldsBothBuckets() ? kHoldsBoth
+                           : "its sender is slow or stopped, or is waiting for another reader.");
+  }
+}
+
+bool Receiver::HoldsBothBuckets() const {
+  const std::lock_guard lock(tally_->mutex);
+  return tally_->live[0] > 0 && tally_->live[1] > 0;
+}
+
+std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
+  const Bytes bucket = offset / bucket_;
+  if (bucket > 1 || size > (bucket + 1) * bucket_ - offset) {
+    throw Failure(Code::kInternal, "the sender of \"", name_, "\" named bytes outside its buckets");
+  }
+  // A private mapping loses its pages at each release, along with what was written to them.
+  const Bytes pages = RoundUp(size, page_);
+  if (read_only_ || offset + pages > filled_.at(bucket)) {
+    slab_->mapping().Fill(offset, pages);
+    filled_.at(bucket) = offset + pages;
+  }
+  Mapping& mapping = slab_->mapping();  // The view keeps it.
+  const auto on_release = [tally = tally_, &mapping, bucket, offset, pages](bool finished) {
+    mapping.Revert(offset, pages);
+    const std::lock_guard lock(tally->mutex);
+    if (!finished) {
+      ::shutdown(tally->pipe.fd(), SHUT_RDWR);  // The bucket can never be said to be free.
+    } else if (--tally->live.at(bucket) == 0) {
+      tally->let_go.at(bucket) = tally->taken.at(bucket);
+      tally->Tell();
+    }
+  };
+  auto parcel = std::make_unique<View>(slab_, offset, size, on_release);
+  const std::lock_guard lock(tally_->mutex);
+  ++tally_->taken.at(bucket);
+  ++tally_->live.at(bucket);
+  return parcel;
+}
+
+// The counts are totals, so one that cannot be sent now is made up for by the next.
+void Receiver::Tally::Tell() {
+  untold = true;
+  try {
+    untold = pipe.Send({Signal::Kind::kLetGo, 0, let_go[0], let_go[1]}) == Io::kWouldBlock;
+  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace commpool::client
