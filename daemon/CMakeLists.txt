@@ -29,22 +29,22 @@ add_library(commpool_ledger STATIC
   ledger/queue.cc
   ledger/tenants.cc
   ledger/warm_slabs.cc
-  text.cc
-  units.cc)
+  base/text.cc
+  base/units.cc)
 target_link_libraries(commpool_ledger PUBLIC commpool_common PRIVATE utf8cpp)
 
 # All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC
-  engine.cc
-  event_loop.cc
-  files.cc
-  log.cc
-  log_events.cc
+  engine/engine.cc
+  base/event_loop.cc
+  base/files.cc
+  base/log.cc
+  engine/log_events.cc
   record/changes.cc
   record/record.cc
   record/record_format.cc
-  runtime_dir.cc
-  service_manager.cc
+  base/runtime_dir.cc
+  engine/service_manager.cc
   session/connection.cc
   session/exec_locks.cc
   session/outgoing.cc
@@ -61,13 +61,13 @@ target_link_libraries(commpool_engine
   PUBLIC commpool_ledger commpool_messages
   PRIVATE spdlog::spdlog PkgConfig::SYSTEMD ZLIB::ZLIB)
 
-add_library(commpool_flags STATIC config/config.cc flags.cc)
+add_library(commpool_flags STATIC config/config.cc config/flags.cc)
 target_link_libraries(commpool_flags PUBLIC commpool_ledger CLI11::CLI11)
 
 add_library(commpool_config STATIC
   config/config_file.cc
   config/ledger_options.cc
-  config/reloader.cc
+  engine/reloader.cc
   config/section.cc)
 target_link_libraries(commpool_config PUBLIC commpool_engine commpool_flags PRIVATE PkgConfig::TOML)
 

@@ -7,16 +7,16 @@
 #include <iostream>
 
 #include "common/paths.h"
+#include "daemon/base/log.h"
+#include "daemon/base/runtime_dir.h"
+#include "daemon/base/text.h"
+#include "daemon/config/flags.h"
 #include "daemon/config/ledger_options.h"
-#include "daemon/config/reloader.h"
 #include "daemon/control/control_server.h"
-#include "daemon/engine.h"
-#include "daemon/flags.h"
-#include "daemon/log.h"
+#include "daemon/engine/engine.h"
+#include "daemon/engine/reloader.h"
 #include "daemon/metrics/metrics_server.h"
-#include "daemon/runtime_dir.h"
 #include "daemon/session/session_server.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

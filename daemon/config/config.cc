@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 namespace {

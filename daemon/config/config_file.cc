@@ -12,11 +12,11 @@
 
 #include "common/paths.h"
 #include "common/posix.h"
+#include "daemon/base/files.h"
+#include "daemon/base/text.h"
 #include "daemon/config/config.h"
 #include "daemon/config/section.h"
 #include "daemon/config/source.h"
-#include "daemon/files.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <numeric>
 
-#include "daemon/text.h"
-#include "daemon/units.h"
+#include "daemon/base/text.h"
+#include "daemon/base/units.h"
 
 namespace commpool::daemon {
 namespace {

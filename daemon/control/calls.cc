@@ -6,8 +6,8 @@
 #include <filesystem>
 
 #include "common/packet_socket.h"
+#include "daemon/base/text.h"
 #include "daemon/control/messages.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

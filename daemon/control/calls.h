@@ -4,7 +4,7 @@
 #include <string>
 
 #include "commpool/v1/allocator.pb.h"
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 
 namespace commpool::daemon {
 

@@ -11,13 +11,13 @@
 #include <thread>
 
 #include "commpool/v1/allocator.grpc.pb.h"
+#include "daemon/base/log.h"
+#include "daemon/base/text.h"
 #include "daemon/control/address.h"
 #include "daemon/control/calls.h"
 #include "daemon/control/messages.h"
 #include "daemon/control/reflection.h"
-#include "daemon/log.h"
 #include "daemon/session/tenant.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

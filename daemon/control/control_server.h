@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <memory>
 
-#include "daemon/engine.h"
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
+#include "daemon/engine/engine.h"
 
 namespace commpool::daemon {
 

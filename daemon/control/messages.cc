@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 namespace {

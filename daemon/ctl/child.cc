@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon::ctl {
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "common/posix.h"
-#include "daemon/units.h"
+#include "daemon/base/units.h"
 
 namespace commpool::daemon::ctl {
 

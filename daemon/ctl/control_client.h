@@ -8,7 +8,7 @@
 #include <stop_token>
 
 #include "commpool/v1/allocator.pb.h"
-#include "daemon/units.h"
+#include "daemon/base/units.h"
 
 namespace commpool::daemon::ctl {
 

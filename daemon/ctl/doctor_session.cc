@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/packet_socket.h"
-#include "daemon/units.h"
+#include "daemon/base/units.h"
 
 namespace commpool::daemon::ctl {
 namespace {

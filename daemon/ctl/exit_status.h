@@ -1,4 +1,4 @@
-// How commpoolctl ends. Scripts rely on these numbers; kUsageError, 2, is in daemon/flags.h.
+// How commpoolctl ends. Scripts rely on these numbers; kUsageError, 2, is in daemon/config/flags.h.
 #pragma once
 
 #include "common/failure.h"

@@ -8,7 +8,9 @@
 #include <string_view>
 
 #include "common/paths.h"
+#include "daemon/base/text.h"
 #include "daemon/config/config.h"
+#include "daemon/config/flags.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/completion.h"
 #include "daemon/ctl/exit_status.h"
@@ -16,8 +18,6 @@
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/run.h"
 #include "daemon/ctl/table.h"
-#include "daemon/flags.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon::ctl {
 namespace {

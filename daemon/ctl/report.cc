@@ -6,9 +6,9 @@
 
 #include "common/bytes.h"
 #include "common/failure.h"
+#include "daemon/base/text.h"
 #include "daemon/ctl/table.h"
 #include "daemon/ctl/words.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon::ctl {
 namespace {

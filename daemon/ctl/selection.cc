@@ -4,9 +4,9 @@
 
 #include <set>
 
+#include "daemon/base/text.h"
 #include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/words.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon::ctl {
 namespace {

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <string_view>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon::ctl {
 namespace {

@@ -1,13 +1,13 @@
 // The commands that say what a tenant may do: quota and share.
 #include <iostream>
 
+#include "daemon/base/text.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/json.h"
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon::ctl {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 

@@ -11,7 +11,7 @@
 
 #include "common/bytes.h"
 #include "common/failure.h"
-#include "daemon/units.h"
+#include "daemon/base/units.h"
 
 namespace commpool::daemon {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "daemon/base/text.h"
 #include "daemon/ledger/ledger.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

@@ -1,6 +1,6 @@
 // Changes of the rules, and what they mean for those who are waiting.
+#include "daemon/base/text.h"
 #include "daemon/ledger/ledger.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 

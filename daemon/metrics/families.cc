@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 namespace commpool::daemon {
 namespace {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "daemon/metrics/families.h"
 
 namespace commpool::daemon {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "daemon/config/reloader.h"
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
+#include "daemon/engine/reloader.h"
 
 namespace prometheus {
 class Collectable;

@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "daemon/config/reloader.h"
-#include "daemon/engine.h"
-#include "daemon/metrics/tally.h"
+#include "daemon/engine/engine.h"
+#include "daemon/engine/reloader.h"
+#include "daemon/engine/tally.h"
 
 namespace commpool::daemon {
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "common/random.h"
-#include "daemon/files.h"
-#include "daemon/log.h"
+#include "daemon/base/files.h"
+#include "daemon/base/log.h"
 #include "daemon/record/changes.h"
 
 namespace commpool::daemon {

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 #include "record.pb.h"
 
 namespace commpool::daemon {

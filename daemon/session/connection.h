@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "daemon/engine.h"
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
+#include "daemon/engine/engine.h"
 #include "daemon/session/roster.h"
 #include "daemon/session/session_calls.h"
 

@@ -1,6 +1,6 @@
 #include "daemon/session/outgoing.h"
 
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "commpool/v1/session.pb.h"
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 
 namespace commpool::daemon {
 

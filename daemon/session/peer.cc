@@ -9,7 +9,7 @@
 #include <sstream>
 #include <vector>
 
-#include "daemon/files.h"
+#include "daemon/base/files.h"
 #include "daemon/session/tenant.h"
 
 namespace commpool::daemon {

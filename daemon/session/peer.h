@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "common/posix.h"
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
 #include "daemon/ledger/lease.h"
 
 namespace commpool::daemon {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "common/random.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 namespace commpool::daemon {
 namespace {

@@ -7,8 +7,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "daemon/engine.h"
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
+#include "daemon/engine/engine.h"
 #include "daemon/session/exec_locks.h"
 #include "daemon/session/peer.h"
 

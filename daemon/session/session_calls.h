@@ -10,7 +10,7 @@
 #include <string>
 
 #include "common/packet_socket.h"
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 #include "daemon/session/outgoing.h"
 #include "daemon/session/roster.h"
 

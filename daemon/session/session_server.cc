@@ -6,7 +6,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "daemon/session/connection.h"
 
 namespace commpool::daemon {

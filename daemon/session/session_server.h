@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "common/posix.h"
-#include "daemon/engine.h"
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
+#include "daemon/engine/engine.h"
 #include "daemon/session/roster.h"
 
 namespace commpool::daemon {

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "common/failure.h"
-#include "daemon/files.h"
+#include "daemon/base/files.h"
 #include "daemon/ledger/policy.h"
 
 namespace commpool::daemon {

@@ -6,7 +6,7 @@
 
 #include "common/cuda_driver.h"
 #include "common/cuda_memory.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "daemon/slabs/device.h"
 
 namespace commpool::daemon {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
 #include "daemon/ledger/lease.h"
 #include "daemon/slabs/device.h"
 #include "daemon/slabs/workers.h"

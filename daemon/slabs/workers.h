@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
 
 namespace commpool::daemon {
 

@@ -3,9 +3,9 @@
 #include <gtest/gtest.h>
 
 #include "common/failure.h"
+#include "daemon/base/text.h"
+#include "daemon/base/units.h"
 #include "daemon/session/tenant.h"
-#include "daemon/text.h"
-#include "daemon/units.h"
 
 namespace commpool::daemon {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "daemon/files.h"
+#include "daemon/base/files.h"
 #include "tests/daemon/ledger_fixture.h"
 #include "tests/support/temp_dir.h"
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <thread>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "daemon/session/session_calls.h"
 #include "tests/daemon/ledger_invariants.h"
 #include "tests/fuzz/session_script.h"

@@ -3,7 +3,7 @@
 #include <future>
 #include <thread>
 
-#include "daemon/runtime_dir.h"
+#include "daemon/base/runtime_dir.h"
 #include "daemon/session/session_server.h"
 #include "tests/contract/backend.h"
 #include "tests/sim/control.h"

@@ -6,8 +6,8 @@
 #include <memory>
 #include <shared_mutex>
 
-#include "daemon/engine.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
+#include "daemon/engine/engine.h"
 #include "tests/support/temp_dir.h"
 
 namespace commpool::testing {

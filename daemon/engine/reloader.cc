@@ -1,8 +1,8 @@
-#include "daemon/config/reloader.h"
+#include "daemon/engine/reloader.h"
 
+#include "daemon/base/log.h"
+#include "daemon/base/text.h"
 #include "daemon/config/ledger_options.h"
-#include "daemon/log.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 

@@ -9,12 +9,12 @@
 #include <utility>
 #include <variant>
 
-#include "daemon/event_loop.h"
+#include "daemon/base/event_loop.h"
+#include "daemon/engine/service_manager.h"
+#include "daemon/engine/tally.h"
 #include "daemon/ledger/awake_clock.h"
 #include "daemon/ledger/ledger.h"
-#include "daemon/metrics/tally.h"
 #include "daemon/record/record.h"
-#include "daemon/service_manager.h"
 #include "daemon/slabs/device.h"
 #include "daemon/slabs/slab_store.h"
 

@@ -1,11 +1,11 @@
-#include "daemon/flags.h"
+#include "daemon/config/flags.h"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
 #include "common/failure.h"
+#include "daemon/base/text.h"
 #include "daemon/config/config.h"
-#include "daemon/text.h"
 
 namespace commpool::daemon {
 namespace {

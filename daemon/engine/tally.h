@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "daemon/log_events.h"
+#include "daemon/engine/log_events.h"
 
 namespace commpool::daemon {
 

@@ -1,4 +1,4 @@
-#include "daemon/units.h"
+#include "daemon/base/units.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/failure.h"
-#include "daemon/text.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 namespace {

@@ -1,4 +1,4 @@
-#include "daemon/files.h"
+#include "daemon/base/files.h"
 
 #include <fcntl.h>
 

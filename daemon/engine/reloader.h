@@ -8,7 +8,7 @@
 
 #include "daemon/config/config.h"
 #include "daemon/config/source.h"
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 
 namespace commpool::daemon {
 

@@ -1,4 +1,4 @@
-#include "daemon/service_manager.h"
+#include "daemon/engine/service_manager.h"
 
 #include <systemd/sd-daemon.h>
 
@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <memory>
 
-#include "daemon/log.h"
-#include "daemon/text.h"
+#include "daemon/base/log.h"
+#include "daemon/base/text.h"
 
 namespace commpool::daemon {
 namespace {

@@ -1,9 +1,9 @@
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 
 #include <algorithm>
 
-#include "daemon/log.h"
-#include "daemon/log_events.h"
+#include "daemon/base/log.h"
+#include "daemon/engine/log_events.h"
 
 namespace commpool::daemon {
 namespace {

@@ -1,9 +1,9 @@
-#include "daemon/log_events.h"
+#include "daemon/engine/log_events.h"
 
 #include <iomanip>
 #include <sstream>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 namespace commpool::daemon {
 namespace {
