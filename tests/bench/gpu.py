@@ -26,13 +26,13 @@ def _hook(model, peer):
             with peer.scope():  # Entered here, since backward runs on a thread of its own.
                 return torch.empty(size, dtype=dtype, device=device)
 
-    class AllGather(FromPeer, type(_internals.stock_all_gather)):
+    class AllGather(FromPeer, type(_internals.fsdp.stock_all_gather)):
         pass
 
-    class ReduceScatter(FromPeer, type(_internals.stock_reduce_scatter)):
+    class ReduceScatter(FromPeer, type(_internals.fsdp.stock_reduce_scatter)):
         pass
 
-    for unit in _internals.units(model):
+    for unit in _internals.fsdp.units(model):
         unit.comms = AllGather(), ReduceScatter()
 
 
@@ -65,7 +65,7 @@ def compare(device, trace, rounds):
     peers = []
 
     def set_up(model):
-        peers.append(MemPool(_internals.units(model)[0].process_group, device))
+        peers.append(MemPool(_internals.fsdp.units(model)[0].process_group, device))
         _hook(model, peers[0])
 
     times = time_steps(device, rounds, {"peer": set_up})

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import commpool.torch
-from commpool.torch._exchange import StoreExchange
+from commpool.torch._core.exchange import StoreExchange
 from harness import REPO, MiB, run
 from ranks import run_ranks
 from simulated_store import Store, simulate

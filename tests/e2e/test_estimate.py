@@ -20,8 +20,9 @@ import commpool
 import commpool.torch
 import models
 from commpool._stats import format_bytes
-from commpool.torch import _baselines, estimate
-from commpool.torch._recording import Recorder
+from commpool.torch import estimate
+from commpool.torch._core import baselines
+from commpool.torch._estimate.recording import Recorder
 from commpool.trace import Event, Trace
 from harness import REPO, GiB, KiB, MiB
 from llama import Block, Llama, Shape, shard
@@ -327,4 +328,4 @@ def calls(*script):
     ],
 )
 def test_the_model_keeps_to_the_rules_of_torchs_allocator(trace, mebibytes):
-    assert _baselines.mem_pool_bytes(trace) == mebibytes * MiB
+    assert baselines.mem_pool_bytes(trace) == mebibytes * MiB

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
-from commpool.torch._dlpack import borrow
+from commpool.torch._core.dlpack import borrow
 from harness import BUILD, COMMPOOLCTL, REPO, run, wait_until
 from ranks import run_ranks
 from training import (

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from simulated_gpu import count
 
 import commpool.torch
-from commpool.torch import _baselines
+from commpool.torch._core import baselines
 from commpool.trace import Trace
 from harness import REPO, GiB, MiB
 from ranks import device, run_ranks
@@ -144,7 +144,7 @@ def test_a_capture_that_would_make_nccl_keep_a_slab_gets_a_warning(start_gpus, r
 def by_the_model_and_by_torch(paths):
     sys.path.append(str(REPO / "tests/bench"))
     traces = map(Trace.read, paths)
-    modelled = [(_baselines.mem_pool_bytes(t), _baselines.stock_bytes(t)) for t in traces]
+    modelled = [(baselines.mem_pool_bytes(t), baselines.stock_bytes(t)) for t in traces]
     return modelled, importlib.import_module("allocator").reserved_by_torch(paths)
 
 

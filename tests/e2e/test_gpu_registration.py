@@ -72,14 +72,18 @@ def copies_in_a_step(force_sum):
     for unit in (model, *model.blocks):
         unit.set_force_sum_reduction_for_comms(force_sum)
     commpool.torch.install(model)
-    steps, stock, in_place = plain_steps(model), commpool.torch._internals.stock_reduce_scatter, []
+    steps, stock, in_place = (
+        plain_steps(model),
+        commpool.torch._internals.fsdp.stock_reduce_scatter,
+        [],
+    )
     next(steps)
 
     def watched(output, whole, *arguments):
         in_place.append(0 <= output.data_ptr() - whole.data_ptr() < whole.nbytes)
         stock(output, whole, *arguments)
 
-    commpool.torch._internals.stock_reduce_scatter = watched
+    commpool.torch._internals.fsdp.stock_reduce_scatter = watched
     next(steps)
     return in_place
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from simulated_gpu import count
 
 import commpool.torch
-from commpool.torch import _communicators
+from commpool.torch._core import communicators
 from harness import COMMPOOLCTL, run, wait_until
 from ranks import context, device, join, run_ranks
 from training import batches, ddp_model, new_model, plain_steps
@@ -145,8 +145,8 @@ def test_a_pool_may_be_closed_after_a_collective_has_timed_out(start_gpus):
 def aborting_while_the_ranks_meet():
     join()
     pool, backend = used_pool(timeout=2), dist.group.WORLD._get_backend(device())
-    leave = commpool.torch._exchange.StoreExchange._leave
-    commpool.torch._exchange.StoreExchange._leave = lambda *a: [leave(*a), backend.abort()][0]
+    leave = commpool.torch._core.exchange.StoreExchange._leave
+    commpool.torch._core.exchange.StoreExchange._leave = lambda *a: [leave(*a), backend.abort()][0]
     with pytest.raises(commpool.Error) as raised:
         pool.trim()
     assert "failed while the ranks met" in str(raised.value.__cause__)
@@ -202,7 +202,7 @@ def test_a_pool_registers_with_the_communicator_that_replaces_its_own(gpus):
 
 def destroying_behind_its_back():
     join()
-    _communicators.Communicator._deregister = lambda _: None
+    communicators.Communicator._deregister = lambda _: None
     with used_pool():
         dist.destroy_process_group()
 
@@ -214,7 +214,7 @@ def test_a_destroy_with_registrations_left_would_be_caught(gpus):
 
 def destroying_in_an_exception(aborted):
     join()
-    _communicators._PATIENCE = 0.2
+    communicators._PATIENCE = 0.2
     used_pool()
     if dist.get_rank() == 1:
         dist.group.WORLD.abort()
@@ -234,7 +234,7 @@ def test_a_rank_that_has_raised_does_not_wait_long_for_a_peer_that_failed(gpus):
 
 def destroying_late():
     join()
-    _communicators._PATIENCE = 0.2
+    communicators._PATIENCE = 0.2
     pool = used_pool()
     time.sleep(1.5 * dist.get_rank())  # As a rank does that saves the model first.
     dist.destroy_process_group()

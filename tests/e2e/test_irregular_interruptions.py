@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import commpool.torch
 from commpool.torch import _internals
-from commpool.torch._dlpack import borrow
+from commpool.torch._core.dlpack import borrow
 from llama import Llama, shard
 from ranks import device, run_ranks
 from settling import optimizer_for, settles, update
@@ -162,7 +162,7 @@ def test_a_step_may_be_retried_after_an_exception_in_backward(gpus, failing_step
 
 
 def dropping_a_model_in_mid_gather():
-    stock, live_at_wait = type(_internals.stock_all_gather), []
+    stock, live_at_wait = type(_internals.fsdp.stock_all_gather), []
     gather = stock.__call__
 
     def watched(*arguments):

@@ -57,7 +57,9 @@ def allocated_by(function, *arguments):
 def staged_by_gloo():
     """Gloo copies through a temporary whatever its operands are."""
     whole = torch.zeros(ROWS, WIDTH)
-    return allocated_by(_internals.stock_all_gather, whole, my_part(whole), dist.group.WORLD)[1]
+    return allocated_by(_internals.fsdp.stock_all_gather, whole, my_part(whole), dist.group.WORLD)[
+        1
+    ]
 
 
 class Operands(TorchDispatchMode):
@@ -118,13 +120,13 @@ def gather_and_multiply(whole, weights):
 
 def gathering_in_place(compiled, cache):
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1")
-    operands, gather = [], _internals.all_gather_out
+    operands, gather = [], _internals.groups.all_gather_out
 
     def watched(output, shard, *rest):
         operands.append((output.data_ptr(), shard.data_ptr()))
         gather(output, shard, *rest)
 
-    _internals.all_gather_out = watched
+    _internals.groups.all_gather_out = watched
     function = gather_and_multiply
     if compiled:  # Probing for vector instructions would take most of the test's time.
         options = {"cpp.vec_isa_ok": False}

@@ -149,7 +149,7 @@ def test_training_equals_stock_bit_for_bit(start_gpus, name):
 
 
 def blind_to_streams():
-    _internals.current_stream_getter = lambda device: lambda: 0
+    _internals.groups.current_stream_getter = lambda device: lambda: 0
     with pytest.raises(AssertionError):
         compare_with_stock()
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import commpool
 import models
-from commpool.torch._recording import Recorder, rehearse
+from commpool.torch._estimate.recording import Recorder, rehearse
 from commpool.trace import Event, Trace
 from harness import REPO, MiB
 from ranks import run_ranks

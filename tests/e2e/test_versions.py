@@ -1,8 +1,10 @@
 """What ties commpool.torch to a release of torch."""
 
 import ast
-import importlib.util
+import importlib
 import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +19,11 @@ PACKAGE = REPO / "client/python/commpool"
 
 
 def load_internals_again():
-    spec = importlib.util.spec_from_file_location("again", PACKAGE / "torch/_internals.py")
-    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    name = "commpool.torch._internals"
+    with mock.patch.dict(sys.modules), mock.patch.object(commpool.torch, "_internals"):
+        for loaded in [each for each in sys.modules if each.startswith(name)]:
+            del sys.modules[loaded]
+        importlib.import_module(name)
 
 
 def test_an_old_torch_is_told_which_versions_work(monkeypatch):
@@ -51,13 +56,15 @@ def names_in(path):
     return used, defined
 
 
-def test_only_one_file_uses_torchs_private_names():
+def test_only_one_folder_uses_torchs_private_names():
     files = {path: names_in(path) for path in PACKAGE.rglob("*.py")}
     ours = {"_native", "_make", "_replace", "_asdict", "_fields"}  # The last are NamedTuple's.
     for path, (_, defined) in files.items():
-        ours |= {path.stem} | (defined if path.stem != "_internals" else set())
+        ours |= {path.stem, path.parent.name} | (
+            defined if path.parent.name != "_internals" else set()
+        )
     assert {
-        path.name
+        path.parent.name
         for path, (used, _) in files.items()
         if any(re.fullmatch(r"_[^_].*", name) for name in used - ours)
-    } == {"_internals.py"}
+    } == {"_internals"}

@@ -66,7 +66,7 @@ FAULTS = [
     ),
     Fault(
         "drop a stream wait in the FSDP2 hook",
-        "client/python/commpool/torch/_fsdp.py",
+        "client/python/commpool/torch/_trainers/fsdp.py",
         "        self._pool._note_use(output_tensor)\n",
         "",
         "pytest",
@@ -74,7 +74,7 @@ FAULTS = [
     ),
     Fault(
         "end a buffer's use before FSDP2 has copied it out",
-        "client/python/commpool/torch/_fsdp.py",
+        "client/python/commpool/torch/_trainers/fsdp.py",
         "        return None if work is None else",
         "        self._pool._end_use(output_tensor)\n        return None if work is None else",
         "pytest",
@@ -82,7 +82,7 @@ FAULTS = [
     ),
     Fault(
         "deregister after an abort",
-        "client/python/commpool/torch/_communicators.py",
+        "client/python/commpool/torch/_core/communicators.py",
         "return not self.has_ended() and not _backends.has_failed(self._group, self._device)",
         "return True",
         "pytest",

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import models
-from commpool.torch._recording import rehearse
+from commpool.torch._estimate.recording import rehearse
 
 
 def record(shape, *, world_size=8, micro_batches=1, **sharding):

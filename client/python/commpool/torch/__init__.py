@@ -3,10 +3,10 @@
 pool = commpool.torch.install(model)  # after fully_shard
 """
 
-from commpool.torch._collectives import all_gather_in_place
-from commpool.torch._estimate import Estimate, estimate
-from commpool.torch._handoff import receive, send
-from commpool.torch._install import install
-from commpool.torch._pool import Pool
+from commpool.torch._core.collectives import all_gather_in_place
+from commpool.torch._core.pool import Pool
+from commpool.torch._estimate.estimate import Estimate, estimate
+from commpool.torch._handoff.handoff import receive, send
+from commpool.torch._trainers.install import install
 
 __all__ = ["Estimate", "Pool", "all_gather_in_place", "estimate", "install", "receive", "send"]

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._dlpack import borrow
+from commpool.torch._core.dlpack import borrow
 
 # An operator that the compiler cannot look into. Left to trace all_gather_into_tensor_out, it
 # gathers into a buffer of its own and copies that to the output, or in older releases refuses.
@@ -16,7 +16,7 @@ torch.library.register_fake(_OPERATOR, lambda tensor, rank, size, group: None)
 
 def _all_gather(tensor: torch.Tensor, rank: int, size: int, group: str) -> None:
     whole = borrow(tensor)
-    _internals.all_gather_out(whole, whole.view(size, -1)[rank], size, group)
+    _internals.groups.all_gather_out(whole, whole.view(size, -1)[rank], size, group)
 
 
 torch.library.impl(_OPERATOR, "default", _all_gather)

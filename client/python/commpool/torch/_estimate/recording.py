@@ -16,8 +16,8 @@ from torch.distributed.fsdp import FSDPModule
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._journal import Journal
-from commpool.torch._steps import after_each_pass
+from commpool.torch._core.journal import Journal
+from commpool.torch._core.steps import after_each_pass
 from commpool.trace import Trace
 
 Shard = Callable[[nn.Module, DeviceMesh], object]
@@ -28,17 +28,17 @@ class Recorder:
     """Hooks every unit of a sharded model, and notes each buffer's birth and death."""
 
     def __init__(self, model: nn.Module, *, communicate: bool = True) -> None:
-        self.journal = Journal(_internals.stream_namer(model))
-        for unit in _internals.units(model):
+        self.journal = Journal(_internals.rehearsal.stream_namer(model))
+        for unit in _internals.fsdp.units(model):
             gather, reduce = unit.comms if communicate else (None, None)
-            group = _internals.mesh_label(unit)
+            group = _internals.rehearsal.mesh_label(unit)
             unit.comms = (
                 _Comm(self.journal, group, ("ag_out",), gather),
                 _Comm(self.journal, group, ("rs_in", "rs_out"), reduce),
             )
 
 
-class _Comm(_internals.AllGather, _internals.ReduceScatter):
+class _Comm(_internals.fsdp.AllGather, _internals.fsdp.ReduceScatter):
     """An all-gather or a reduce-scatter. FSDP2 asks for the buffers of `kinds` in that order."""
 
     def __init__(self, journal: Journal, group: str, kinds: Sequence[str], real: Any) -> None:
@@ -81,16 +81,16 @@ def rehearse(
     would end them, and not after each call of `step`. See `estimate` for the other arguments.
     """
     with _stage(world_size), contextlib.ExitStack() as afterwards:
-        fake = _internals.fake_tensors()
+        fake = _internals.rehearsal.fake_tensors()
         if inputs is not None:  # Only then does the model's own code run.
-            afterwards.callback(_internals.purge_caches, fake)
+            afterwards.callback(_internals.rehearsal.purge_caches, fake)
         with fake:
-            twins = _internals.make_twin(model, keep_hooks=inputs is not None)
-            args, kwargs = _internals.fake_like(_arguments(inputs))
+            twins = _internals.rehearsal.make_twin(model, keep_hooks=inputs is not None)
+            args, kwargs = _internals.rehearsal.fake_like(_arguments(inputs))
         twin = twins[model]
         # Meshes are made of real tensors, so this stays outside the mode.
         if shard is None:
-            _internals.shard_alike(model, twins)
+            _internals.rehearsal.shard_alike(model, twins)
         else:
             shard(twin, init_device_mesh("cpu", (world_size,), mesh_dim_names=("dp",)))
         if not any(isinstance(module, FSDPModule) for module in twin.modules()):
@@ -128,7 +128,7 @@ def _stage(world_size: int) -> Iterator[None]:
     python_rng = random.getstate()
     try:
         with (
-            _internals.fake_world(world_size),
+            _internals.rehearsal.fake_world(world_size),
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -157,6 +157,6 @@ def _visit_in_order(module: nn.Module, value: torch.Tensor) -> torch.Tensor:
 
 
 def _train(forward: Callable[..., Any]) -> None:
-    outputs = _internals.tensors_in(forward())
+    outputs = _internals.rehearsal.tensors_in(forward())
     if losses := [output.sum() for output in outputs if output.requires_grad]:
         torch.autograd.backward(losses)

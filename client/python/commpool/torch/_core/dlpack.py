@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack
 
 import commpool
 from commpool import _native
-from commpool.torch._internals import from_dlpack
+from commpool.torch._internals.groups import from_dlpack
 
 
 @functools.cache

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
-from commpool.torch import _backends
-from commpool.torch._exchange import StoreExchange
+from commpool.torch._core import backends
+from commpool.torch._core.exchange import StoreExchange
 
 # How many seconds a group that shuts down waits for its other ranks, which may never come.
 _PATIENCE = 10.0
@@ -24,22 +24,22 @@ class Communicator:
         self.address = address
         self._group = group
         self._device = device
-        self._aborted = _backends.watch_aborts(group, device)
+        self._aborted = backends.watch_aborts(group, device)
 
     def has_ended(self) -> bool:
         """Whether torch has freed it, as it does after a timeout too, without a word."""
         if _living.get((self._group, self._device)) is not self:
             return True
         # The notice of an abort comes before it. Once all is well again, this is another one.
-        mended = self._aborted() and not _backends.has_failed(self._group, self._device)
-        if mended or _backends.communicator(self._group, self._device) != self.address:
+        mended = self._aborted() and not backends.has_failed(self._group, self._device)
+        if mended or backends.communicator(self._group, self._device) != self.address:
             self._end()
             return True
         return False
 
     def is_usable(self) -> bool:
         """Not after an error: torch's watchdog may then free it at any moment."""
-        return not self.has_ended() and not _backends.has_failed(self._group, self._device)
+        return not self.has_ended() and not backends.has_failed(self._group, self._device)
 
     def _end(self) -> None:
         if _living.pop((self._group, self._device), None):
@@ -76,8 +76,8 @@ def of(group: dist.ProcessGroup, device: torch.device) -> Communicator | None:
     """The group's communicator, or None if it has none now."""
     for communicator in list(_living.values()):
         communicator.has_ended()  # A new one may have been given its address.
-    if (group, device) not in _living and (address := _backends.communicator(group, device)):
-        _backends.follow_ends(_before_shutdown, _after_end)
+    if (group, device) not in _living and (address := backends.communicator(group, device)):
+        backends.follow_ends(_before_shutdown, _after_end)
         _living[group, device] = Communicator(group, device, address)
     return _living.get((group, device))
 
@@ -92,7 +92,7 @@ def _before_shutdown(group: dist.ProcessGroup) -> None:
             communicator._deregister()
         except (commpool.Error, RuntimeError) as error:
             warnings.warn(
-                f"commpool: process group {_backends.label(group)} is being destroyed with its "
+                f"commpool: process group {backends.label(group)} is being destroyed with its "
                 f"slabs still registered: {error}",
                 RuntimeWarning,
                 stacklevel=4,

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import commpool
-from commpool.torch._device import resolve_device
-from commpool.torch._parcels import MAX_NAME_LENGTH, Packer, Unpacker, current_stream
+from commpool.torch._core.device import resolve_device
+from commpool.torch._handoff.parcels import MAX_NAME_LENGTH, Packer, Unpacker, current_stream
 
 
 def send(

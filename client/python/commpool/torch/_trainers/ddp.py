@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._dlpack import borrow
-from commpool.torch._in_flight import InFlight
-from commpool.torch._pool import Pool
-from commpool.torch._registration import Collective
+from commpool.torch._core.dlpack import borrow
+from commpool.torch._core.pool import Pool
+from commpool.torch._core.registration import Collective
+from commpool.torch._trainers.in_flight import InFlight
 
 Future = torch.futures.Future[torch.Tensor]
 
@@ -40,10 +40,10 @@ class _Staging:
         group: dist.ProcessGroup = self._model.process_group
         return group
 
-    def give_way(self, state: object, hook: _internals.Hook) -> None:
+    def give_way(self, state: object, hook: _internals.ddp.Hook) -> None:
         if self._scripts_hook is not None:
             raise RuntimeError("a DDP model takes only one communication hook")
-        state = self._group if state is _internals.OWN_GROUP else state
+        state = self._group if state is _internals.ddp.OWN_GROUP else state
         self._scripts_hook = functools.partial(hook, state)
         if self._pool is not None:
             self._pool._served.leave_out(self._group, "all-reduce", _HAS_A_HOOK)
@@ -63,7 +63,7 @@ class _Staging:
         return result
 
     def _why_not_staged(self, gradients: torch.Tensor) -> str | None:
-        if _internals.may_have_joined(self._model):
+        if _internals.ddp.may_have_joined(self._model):
             return "under join() a rank that has finished takes no steps"
         return "sparse gradients have no fixed size" if gradients.is_sparse else None
 
@@ -77,14 +77,14 @@ class _Staging:
         self._buckets[bucket.index()] = InFlight(work, staged, pool)
         by_hand = getattr(self._model, "require_manual_backward_finalization", False)
         if bucket.is_last() and not by_hand:
-            _internals.at_end_of_backward(self.end_step)
+            _internals.ddp.at_end_of_backward(self.end_step)
         return work
 
     def _average(self, gradients: torch.Tensor, operand: torch.Tensor) -> dist.Work:
         """With stock DDP's arithmetic: dividing and multiplying can differ in one bit."""
         ranks = self._group.size()
-        if _internals.averages_over_active_ranks(self._model):
-            active = torch.tensor([int(_internals.in_backward())], device=gradients.device)
+        if _internals.ddp.averages_over_active_ranks(self._model):
+            active = torch.tensor([int(_internals.ddp.in_backward())], device=gradients.device)
             dist.all_reduce(active, group=self._group)
             ranks = int(active)
         if gradients.is_sparse:
@@ -115,13 +115,13 @@ def _why_left_to_stock(model: DistributedDataParallel) -> str | None:
             "with gradient_as_bucket_view, a hook rounds as DDP does only if the number of ranks "
             "is a power of two"
         )
-    return _internals.why_not_hookable(model)
+    return _internals.ddp.why_not_hookable(model)
 
 
 def install_ddp(
     model: DistributedDataParallel, given: Pool | None, options: dict[str, Any]
 ) -> Pool:
-    if _internals.is_hooked(model):
+    if _internals.ddp.is_hooked(model):
         raise commpool.InvalidArgument("cannot hook the DDP model: install() has done so before")
     defaults: dict[str, Any] = {"process_group": model.process_group, "device": model.device}
     pool = given or Pool(**defaults | options)
@@ -130,7 +130,7 @@ def install_ddp(
         pool._served.add(model.process_group)
     staging = _Staging(pool, model)
     why = _why_left_to_stock(model)
-    if why or not _internals.hook_reducer(model, staging.reduce, staging.give_way):
+    if why or not _internals.ddp.hook_reducer(model, staging.reduce, staging.give_way):
         pool._served.leave_out(model.process_group, "all-reduce", why or _HAS_A_HOOK)
     pool._end_step = staging.end_step
     pool._undo.append(staging.stop)

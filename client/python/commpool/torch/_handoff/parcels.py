@@ -20,7 +20,7 @@ import torch
 
 import commpool
 from commpool import _native
-from commpool.torch._internals import from_dlpack
+from commpool.torch._internals.groups import from_dlpack
 
 MAX_NAME_LENGTH = 4096  # Even if JSON escapes every character, the entry fits a note.
 

@@ -7,9 +7,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._ddp import install_ddp
-from commpool.torch._fsdp import install_fsdp
-from commpool.torch._pool import Pool
+from commpool.torch._core.pool import Pool
+from commpool.torch._trainers.ddp import install_ddp
+from commpool.torch._trainers.fsdp import install_fsdp
 
 
 def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Pool:
@@ -23,6 +23,6 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
     """
     if pool is not None and options:
         raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")
-    if isinstance(inner := _internals.uncompiled(model), DistributedDataParallel):
+    if isinstance(inner := _internals.ddp.uncompiled(model), DistributedDataParallel):
         return install_ddp(inner, pool, options)
     return install_fsdp(model, pool, options)

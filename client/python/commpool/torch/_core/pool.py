@@ -14,13 +14,14 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
-from commpool.torch import _backends, _internals, _report
-from commpool.torch._backends import label
-from commpool.torch._device import resolve_device
-from commpool.torch._dlpack import dlpack_type
-from commpool.torch._internals import from_dlpack
-from commpool.torch._journal import Journal
-from commpool.torch._served import Served
+from commpool.torch import _internals
+from commpool.torch._core import backends, report
+from commpool.torch._core.backends import label
+from commpool.torch._core.device import resolve_device
+from commpool.torch._core.dlpack import dlpack_type
+from commpool.torch._core.journal import Journal
+from commpool.torch._core.served import Served
+from commpool.torch._internals.groups import from_dlpack
 
 
 class CudaOutOfMemory(commpool.OutOfMemory, torch.OutOfMemoryError):
@@ -82,7 +83,7 @@ class Pool:
         if process_group is not None and process_group.size() > 1:
             rank, size = process_group.rank(), process_group.size()
             exchange = self._served.exchange_over(process_group)
-            default_timeout = _backends.timeout(process_group, self.device)
+            default_timeout = backends.timeout(process_group, self.device)
         self._group = self._session.group(
             self.name,
             self.device,
@@ -96,7 +97,9 @@ class Pool:
             timeout=default_timeout if timeout is None else timeout,
         )
         self._handle = self._group._handle
-        self._current_stream = _internals.current_stream_getter(self.device) if on_gpu else None
+        self._current_stream = (
+            _internals.groups.current_stream_getter(self.device) if on_gpu else None
+        )
         if on_gpu:
             _native.set_full_device_handler(_empty_cache)
         self._acquires_seen = 0
@@ -255,7 +258,7 @@ class Pool:
 
     def _prepare_to_resume(self, process_group: dist.ProcessGroup | None) -> None:
         groups = filter(None, [self._process_group, *self._served])
-        destroyed = any(map(_internals.is_destroyed, groups))
+        destroyed = any(map(_internals.groups.is_destroyed, groups))
         if process_group is not None or destroyed or not self._served.is_intact():
             self._rebind(process_group)
         self._add_communicators(create=True)
@@ -264,7 +267,7 @@ class Pool:
         """Move to a new process group, and forget those that have been lost."""
         if group is None and self._process_group is not None:
             group = self._process_group
-            if _internals.is_destroyed(group):
+            if _internals.groups.is_destroyed(group):
                 if not (self._spans_world and dist.group.WORLD):
                     raise commpool.FailedPrecondition(
                         f"the process group of pool {self.name} has been destroyed: make it "
@@ -298,7 +301,7 @@ class Pool:
         commpool does not register them: pass the MemPool to the backend's ``register_mem_pool``.
         Keep this Pool open for as long as the MemPool may grow.
         """
-        return _internals.pluggable_allocator(*self._handle.allocator())
+        return _internals.groups.pluggable_allocator(*self._handle.allocator())
 
     def uninstall(self) -> None:
         """Give the model its stock behaviour back, and the daemon the memory. Collective."""
@@ -334,9 +337,9 @@ class Pool:
         first steps, as ``estimate`` does.
         """
         stats = self.stats()
-        lines = [f"commpool {self.name} on {self.device}", *_report.memory(stats, self._journal)]
+        lines = [f"commpool {self.name} on {self.device}", *report.memory(stats, self._journal)]
         if self._registers:
-            lines += _report.registration(stats, self._served.explain(self._group))
+            lines += report.registration(stats, self._served.explain(self._group))
         else:
             why = "" if self.device.type == "cuda" else ": NCCL does not use host pools"
             lines.append(f"  registration  none{why}")

@@ -21,19 +21,19 @@ def label(group: dist.ProcessGroup) -> str:
 
 def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     """Inside the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
-    backend = _internals.backend_of(group, device)
+    backend = _internals.groups.backend_of(group, device)
     return getattr(backend, "wrapped_pg", backend)
 
 
 def shows_communicator(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether the group's backend is NCCL's, and lets others see its communicator."""
-    return _internals.communicator_getter(_backend(group, device)) is not None
+    return _internals.groups.communicator_getter(_backend(group, device)) is not None
 
 
 def communicator(group: dist.ProcessGroup, device: torch.device) -> int:
     """The ncclComm_t, or 0 if there is none: before the first collective, or after an abort."""
-    getter = _internals.communicator_getter(_backend(group, device))
-    if getter is None or _internals.is_destroyed(group):
+    getter = _internals.groups.communicator_getter(_backend(group, device))
+    if getter is None or _internals.groups.is_destroyed(group):
         return 0
     try:
         with torch.cuda.device(device):
@@ -59,7 +59,7 @@ def watch_aborts(group: dist.ProcessGroup, device: torch.device) -> Callable[[],
 def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
     """How many seconds the group's collectives wait, or else its store."""
     try:
-        limit = _internals.timeout_of(_backend(group, device))
+        limit = _internals.groups.timeout_of(_backend(group, device))
     except (RuntimeError, AttributeError):  # It has no backend for the device, or a foreign one.
         limit = group.get_group_store().timeout  # type: ignore[attr-defined]
     return limit.total_seconds()

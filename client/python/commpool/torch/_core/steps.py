@@ -14,15 +14,15 @@ def after_each_pass(model: nn.Module, callback: Callable[[], None]) -> list[Call
     Returns the functions that undo this.
     """
 
-    @_internals.untraced
+    @_internals.groups.untraced
     def after_forward(*_: object) -> None:
         if not (torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())):
             callback()
 
     return [
         *(module.register_forward_hook(after_forward).remove for module in _called(model)),
-        _internals.after_forward_method(model, after_forward),
-        _internals.after_backward(model, callback),
+        _internals.fsdp.after_forward_method(model, after_forward),
+        _internals.fsdp.after_backward(model, callback),
     ]
 
 

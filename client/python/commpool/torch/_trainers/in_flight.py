@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from commpool.torch._pool import Pool
+from commpool.torch._core.pool import Pool
 
 
 def _is_captured(tensor: torch.Tensor) -> bool:

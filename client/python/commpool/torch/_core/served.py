@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 
 import commpool
-from commpool.torch import _backends, _communicators, _internals
-from commpool.torch._exchange import StoreExchange, Votes
-from commpool.torch._registration import USUAL, Collective, Mode, Registration, explain
+from commpool.torch import _internals
+from commpool.torch._core import backends, communicators
+from commpool.torch._core.exchange import StoreExchange, Votes
+from commpool.torch._core.registration import USUAL, Collective, Mode, Registration, explain
 
 # A collective that does not run in the pool: its group, its name, and why.
 LeftOut = tuple[dist.ProcessGroup, str, str]
@@ -22,7 +23,7 @@ class Served:
         self._device = device
         self._registers = registers
         self._collectives: dict[dist.ProcessGroup, dict[Collective, None]] = {}
-        self._added: dict[dist.ProcessGroup, _communicators.Communicator] = {}
+        self._added: dict[dist.ProcessGroup, communicators.Communicator] = {}
         self._left_out: dict[LeftOut, None] = {}
         self._finders: list[Callable[[], Iterable[LeftOut]]] = []
 
@@ -46,18 +47,18 @@ class Served:
 
     def left_out(self) -> list[str]:
         found = [*self._left_out, *(each for find in self._finders for each in find())]
-        lines = (f"{_backends.label(group)} {name}: no: {why}" for group, name, why in found)
+        lines = (f"{backends.label(group)} {name}: no: {why}" for group, name, why in found)
         return list(dict.fromkeys(lines))
 
     def add_communicators(self, slabs: commpool.Group, create: bool) -> None:
         """With `create`, make those that torch would make at their first collective."""
         for group in self if self._registers else ():
-            if group in self._added or not _backends.shows_communicator(group, self._device):
+            if group in self._added or not backends.shows_communicator(group, self._device):
                 continue
-            if create and not _communicators.of(group, self._device):
+            if create and not communicators.of(group, self._device):
                 dist.all_reduce(torch.zeros(1, device=self._device), group=group)
-            if communicator := _communicators.of(group, self._device):
-                slabs.add_communicator(communicator.address, _backends.label(group))
+            if communicator := communicators.of(group, self._device):
+                slabs.add_communicator(communicator.address, backends.label(group))
                 self._added[group] = communicator
 
     def exchange_over(self, group: dist.ProcessGroup) -> commpool.Exchange:
@@ -76,15 +77,17 @@ class Served:
     def is_intact(self) -> bool:
         """Whether every communicator that has been added may still be called."""
         usable = [communicator.is_usable() for communicator in self._added.values()]
-        return all(usable) and not (self._registers and any(map(_internals.is_destroyed, self)))
+        return all(usable) and not (
+            self._registers and any(map(_internals.groups.is_destroyed, self))
+        )
 
     def lost(self) -> list[dist.ProcessGroup]:
         """Those that have been destroyed or aborted, or have failed, and not been mended."""
 
         def is_lost(group: dist.ProcessGroup) -> bool:
             if group not in self._added:
-                return _internals.is_destroyed(group)
-            communicator = _communicators.of(group, self._device)
+                return _internals.groups.is_destroyed(group)
+            communicator = communicators.of(group, self._device)
             return not (communicator and communicator.is_usable())
 
         return list(filter(is_lost, self))
@@ -108,10 +111,10 @@ class Served:
         hooked = left_out or any(self._collectives.values())
         lost = self.lost()
         for group, collectives in self._collectives.items():
-            name = _backends.label(group)
+            name = backends.label(group)
             if group in lost:
                 yield f"{name}: no: it has been destroyed or aborted, or has failed"
-            elif not _backends.shows_communicator(group, self._device):
+            elif not backends.shows_communicator(group, self._device):
                 yield f"{name}: no: its backend shows no NCCL communicator: use the backend 'nccl'"
             elif (registration := self.registration(slabs, group)).mode != Mode.NOT_YET:
                 for collective in collectives if hooked else USUAL:

@@ -12,14 +12,14 @@ from torch import nn
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._backends import label
-from commpool.torch._dlpack import borrow
-from commpool.torch._in_flight import InFlight
-from commpool.torch._journal import FirstSteps
-from commpool.torch._pool import Pool
-from commpool.torch._registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
-from commpool.torch._served import LeftOut
-from commpool.torch._steps import after_each_pass
+from commpool.torch._core.backends import label
+from commpool.torch._core.dlpack import borrow
+from commpool.torch._core.journal import FirstSteps
+from commpool.torch._core.pool import Pool
+from commpool.torch._core.registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
+from commpool.torch._core.served import LeftOut
+from commpool.torch._core.steps import after_each_pass
+from commpool.torch._trainers.in_flight import InFlight
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _warn_of_unused_window(why: str) -> None:
 # Both derive from FSDP2's own, since some of its setters refuse to replace any other.
 
 
-class _AllGather(_internals.DefaultAllGather):
+class _AllGather(_internals.fsdp.DefaultAllGather):
     """FSDP2 gathers in place: its input is a slice of the output that it asks for."""
 
     def __init__(self, pool: Pool, journal: FirstSteps) -> None:
@@ -58,13 +58,13 @@ class _AllGather(_internals.DefaultAllGather):
     ) -> dist.Work | None:
         self._pool._served.add(group, ALL_GATHER)
         self._pool._note_use(output_tensor)
-        work = _internals.stock_all_gather(
+        work = _internals.fsdp.stock_all_gather(
             borrow(output_tensor), borrow(input_tensor), group, async_op
         )
         return None if work is None else InFlight(work, output_tensor, self._pool)
 
 
-class _ReduceScatter(_internals.DefaultReduceScatter):
+class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
     """Keeps gradients out of the pool.
 
     The output becomes ``param.grad`` and can live for ever, so it is an ordinary tensor. The
@@ -106,11 +106,11 @@ class _ReduceScatter(_internals.DefaultReduceScatter):
         whole = borrow(input_tensor)
         self._pool._note_use(input_tensor)
         if whole.is_cuda and not self._gains_in_place(collective, group):
-            _internals.stock_reduce_scatter(output_tensor, whole, group, op)
+            _internals.fsdp.stock_reduce_scatter(output_tensor, whole, group, op)
         else:
             length = output_tensor.numel()
             shard = whole.narrow(0, group.rank() * length, length)
-            _internals.stock_reduce_scatter(shard, whole, group, op)
+            _internals.fsdp.stock_reduce_scatter(shard, whole, group, op)
             output_tensor.copy_(shard)
         self._pool._end_use(input_tensor)
 
@@ -123,9 +123,9 @@ class _ReduceScatter(_internals.DefaultReduceScatter):
         return False
 
 
-def _hook(unit: _internals.Unit, ours: tuple[Any, Any]) -> Callable[[], None]:
+def _hook(unit: _internals.fsdp.Unit, ours: tuple[Any, Any]) -> Callable[[], None]:
     """Replace those of the unit's collectives that are FSDP2's own. Returns the undoing."""
-    stock = _internals.stock_all_gather, _internals.stock_reduce_scatter
+    stock = _internals.fsdp.stock_all_gather, _internals.fsdp.stock_reduce_scatter
 
     def swap(old: tuple[Any, Any], new: tuple[Any, Any]) -> None:
         gather, reduce = unit.comms
@@ -138,7 +138,7 @@ def _hook(unit: _internals.Unit, ours: tuple[Any, Any]) -> Callable[[], None]:
     return functools.partial(swap, ours, stock)
 
 
-def _customised(units: list[_internals.Unit]) -> Iterator[LeftOut]:
+def _customised(units: list[_internals.fsdp.Unit]) -> Iterator[LeftOut]:
     """The collectives that the script has replaced, before `install` or since."""
     for unit in units:
         for name, comm in zip(("all-gather", "reduce-scatter"), unit.comms, strict=True):
@@ -146,7 +146,7 @@ def _customised(units: list[_internals.Unit]) -> Iterator[LeftOut]:
                 yield unit.process_group, name, f"the script has set {type(comm).__name__}"
 
 
-def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
+def _spanning_group(units: list[_internals.fsdp.Unit]) -> dist.ProcessGroup | None:
     """The ranks that must agree: the widest shard group if it holds the others, or else all."""
     groups = dict.fromkeys(unit.process_group for unit in units)
     widest = max(groups, key=lambda group: group.size())
@@ -156,7 +156,7 @@ def _spanning_group(units: list[_internals.Unit]) -> dist.ProcessGroup | None:
 
 
 def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) -> Pool:
-    units = _internals.units(model)
+    units = _internals.fsdp.units(model)
     if not units:
         raise commpool.InvalidArgument(
             f"found no FSDP2 unit to hook in {type(model).__name__}: call install() after "

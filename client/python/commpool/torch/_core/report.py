@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import commpool
 from commpool._stats import format_bytes
-from commpool.torch import _baselines
-from commpool.torch._journal import Journal
+from commpool.torch._core import baselines
+from commpool.torch._core.journal import Journal
 
 
 def memory(stats: commpool.Stats, journal: Journal | None) -> list[str]:
@@ -18,8 +18,8 @@ def memory(stats: commpool.Stats, journal: Journal | None) -> list[str]:
     if journal is not None and journal.events:
         trace = journal.trace()
         lines.append(
-            f"  instead       stock FSDP2 {format_bytes(_baselines.stock_bytes(trace))}, "
-            f"a registered MemPool {format_bytes(_baselines.mem_pool_bytes(trace))} "
+            f"  instead       stock FSDP2 {format_bytes(baselines.stock_bytes(trace))}, "
+            f"a registered MemPool {format_bytes(baselines.mem_pool_bytes(trace))} "
             "(by a model of torch's CUDA allocator)"
         )
     lines.append(

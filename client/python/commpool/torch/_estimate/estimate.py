@@ -15,8 +15,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import commpool
 from commpool._stats import format_bytes
-from commpool.torch import _baselines, _internals
-from commpool.torch._recording import Shard, Step, rehearse
+from commpool.torch import _internals
+from commpool.torch._core import baselines
+from commpool.torch._estimate.recording import Shard, Step, rehearse
 from commpool.trace import Trace
 
 Units = type[nn.Module] | Iterable[type[nn.Module] | nn.Module]
@@ -148,7 +149,7 @@ def estimate(
         device: ``"cuda"`` or ``"cpu"``. By default a sharded model's own, otherwise ``"cuda"``.
         ranks_per_node: How many ranks share a host pool. By default all of them.
     """
-    if sharded := _internals.sharded_over(model):
+    if sharded := _internals.rehearsal.sharded_over(model):
         given = {"mp_policy": mp_policy, "units": units, "shard": shard}
         extra = [name for name, value in given.items() if value is not None]
         if extra or world_size not in (None, sharded[0]):
@@ -181,8 +182,8 @@ def estimate(
         device=kind,
         ranks_per_node=local,
         peak_live_bytes=trace.peak_live_bytes,
-        stock_bytes=_baselines.stock_bytes(trace),
-        mem_pool_bytes=_baselines.mem_pool_bytes(trace),
+        stock_bytes=baselines.stock_bytes(trace),
+        mem_pool_bytes=baselines.mem_pool_bytes(trace),
         commpool_bytes=stats.reserved_bytes,
         rank_limit_bytes=limit,
         trace=trace,

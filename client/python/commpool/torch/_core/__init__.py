@@ -1,0 +1,1 @@
+"""The pool, and what it needs to know of process groups."""

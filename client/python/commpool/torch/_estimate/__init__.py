@@ -1,0 +1,1 @@
+"""What commpool would do for a model, by a rehearsal without data."""

@@ -1,0 +1,1 @@
+"""State dicts from one process to others."""

@@ -1,0 +1,1 @@
+"""The hooks for FSDP2 and DDP."""
