@@ -7,7 +7,7 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 TRACES = REPO / "tests" / "traces"
 
-sys.path.append(str(REPO / "tests" / "e2e"))
+sys.path.append(str(REPO / "tests/e2e/support"))
 sys.path.append(str(REPO / "client" / "examples"))
 
 harness = importlib.import_module("harness")

@@ -6,7 +6,7 @@
 
 #include "tests/bench/bench.h"
 #include "tests/bench/script.h"
-#include "tests/planner/problems.h"
+#include "tests/client/plan/problems.h"
 
 namespace commpool::bench {
 namespace {

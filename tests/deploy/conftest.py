@@ -23,7 +23,7 @@ def stage():
     with tempfile.TemporaryDirectory(prefix="commpool-stage-", dir="/tmp") as directory:
         stage = Path(directory)
         stage.chmod(0o755)
-        for file in ["client/examples/llama.py", "tests/e2e/training.py"]:
+        for file in ["client/examples/llama.py", "tests/e2e/support/training.py"]:
             shutil.copy(REPO / file, stage)
         shutil.copy(HERE / "train.py", stage)
         shutil.copytree(HERE / "consumer", stage / "consumer")

@@ -124,7 +124,7 @@ class Client:
     value if that is an expression. `wrapper` goes before its command."""
 
     def __init__(self, node, python, user=USER, wrapper=""):
-        source = shlex.quote((REPO / "tests/e2e/puppet.py").read_text())
+        source = shlex.quote((REPO / "tests/e2e/support/puppet.py").read_text())
         self._process = node.start(f"exec {wrapper} {python} -c {source}", user)
         self.pid = self("os.getpid()")
 

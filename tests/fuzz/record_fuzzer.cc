@@ -8,7 +8,7 @@
 #include "daemon/record/changes.h"
 #include "daemon/record/record_format.h"
 #include "record.pb.h"
-#include "tests/daemon/ledger_invariants.h"
+#include "tests/daemon/ledger/ledger_invariants.h"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
 

@@ -11,7 +11,7 @@
 
 #include "daemon/base/log.h"
 #include "daemon/session/session_calls.h"
-#include "tests/daemon/ledger_invariants.h"
+#include "tests/daemon/ledger/ledger_invariants.h"
 #include "tests/fuzz/session_script.h"
 #include "tests/support/temp_dir.h"
 

@@ -25,7 +25,7 @@ PROGRAMS = [
 
 # What the GPU benchmark reads, besides tests/bench.
 BENCH_FILES = [
-    "tests/e2e/harness.py",
+    "tests/e2e/support/harness.py",
     "tests/sim/simulate.py",
     "tests/traces/llama3_8b_default.csv",
 ]

@@ -100,7 +100,14 @@ def failures(fault):
     """The names of the fault's tests that fail with the source as it is."""
     if fault.program == "pytest":
         build("commpool_python")
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", f"tests/e2e/{fault.tests}"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=no",
+            f"tests/e2e/pytorch/{fault.tests}",
+        ]
         done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
         assert done.returncode in (0, 1), done.stdout + done.stderr
         return sorted(set(re.findall(r"(?m)^(?:FAILED|ERROR) \S+::(\S+)", done.stdout)))

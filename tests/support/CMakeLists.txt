@@ -12,7 +12,9 @@ endif()
 commpool_test(support_test SOURCES ranks_test.cc LIBRARIES commpool_test_support)
 
 # Preloaded by the end-to-end tests.
-add_library(commpool_fault_injector MODULE fault_injector.cc)
-target_link_libraries(commpool_fault_injector PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(commpool_fault_injector PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
+foreach(name fault_injector gates limited_kernel)
+  add_library(commpool_${name} MODULE preload/${name}.cc)
+  target_link_libraries(commpool_${name} PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(commpool_${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
+endforeach()

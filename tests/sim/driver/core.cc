@@ -67,7 +67,7 @@ int Run(Library library, std::string_view function, const std::function<void()>&
       return fault.result == COMMPOOL_SIM_SOME_ERROR ? some_error : fault.result;
     }
   }
-  // See tests/support/fault_injector.cc.
+  // See tests/support/preload/fault_injector.cc.
   static const auto is_due =
       reinterpret_cast<bool (*)(const char*)>(::dlsym(RTLD_DEFAULT, "commpool_fault_is_due"));
   if (is_due != nullptr && is_due(std::string(function).c_str())) return some_error;
