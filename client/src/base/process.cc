@@ -22,7 +22,7 @@ struct ForkHandlers {
     ForkHandlers& handlers = Get();
     for (const int fd : handlers.private_fds) ::close(fd);
     handlers.private_fds.clear();
-    ++Birthplace::forks;
+    ++ForkGuard::forks;
     handlers.mutex.unlock();
   }
 
@@ -36,9 +36,9 @@ std::atomic<bool> exiting{false};
 
 }  // namespace
 
-Birthplace::Birthplace() : forks_(forks.load()) { ForkHandlers::Get(); }
+ForkGuard::ForkGuard() : forks_(forks.load()) { ForkHandlers::Get(); }
 
-void Birthplace::Refuse() {
+void ForkGuard::Refuse() {
   throw Failure(
       Code::kFailedPrecondition,
       "this handle belongs to the parent of a forked process: connect again in the child");

@@ -12,9 +12,9 @@ namespace commpool::client {
 
 // Remembers which process made an object. A forked child must leave its parent's objects alone: a
 // data loader's garbage collector would otherwise release buffers that the parent still uses.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace();
+  ForkGuard();
 
   bool IsHere() const { return forks_ == forks.load(std::memory_order_relaxed); }
 

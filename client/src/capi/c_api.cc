@@ -91,7 +91,7 @@ void commpool_session_close(commpool_session* session) {
 }
 
 void commpool_session_destroy(commpool_session* session) {
-  if (session != nullptr && session->birthplace.IsHere() && !Exiting()) delete session;
+  if (session != nullptr && session->fork_guard.IsHere() && !Exiting()) delete session;
 }
 
 void* commpool_buffer_data(const commpool_buffer* buffer) {
@@ -101,19 +101,20 @@ void* commpool_buffer_data(const commpool_buffer* buffer) {
 
 uint64_t commpool_buffer_size(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
-  return Visit(buffer, [](Buffer& b) { return b.ticket.size; }, [](View& v) { return v.size(); });
+  return Visit(
+      buffer, [](Buffer& b) { return b.allocation.size; }, [](View& v) { return v.size(); });
 }
 
 uint64_t commpool_buffer_slab(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
-  return static_cast<uint64_t>(
-      Visit(buffer, [](Buffer& b) { return b.ticket.slab->id; }, [](View&) { return SlabId{}; }));
+  return static_cast<uint64_t>(Visit(
+      buffer, [](Buffer& b) { return b.allocation.slab->id; }, [](View&) { return SlabId{}; }));
 }
 
 uint64_t commpool_buffer_offset(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
   return Visit(
-      buffer, [](Buffer& b) { return b.ticket.offset; }, [](View& v) { return v.offset(); });
+      buffer, [](Buffer& b) { return b.allocation.offset; }, [](View& v) { return v.offset(); });
 }
 
 commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* revoked) {

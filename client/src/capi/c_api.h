@@ -14,13 +14,13 @@
 #include "commpool/commpool.h"
 
 struct commpool_session {
-  commpool::client::Birthplace birthplace;
+  commpool::client::ForkGuard fork_guard;
   std::shared_ptr<commpool::client::Session> session;
   std::atomic<bool> closed{false};
 };
 
 struct commpool_claim {
-  commpool::client::Birthplace birthplace;
+  commpool::client::ForkGuard fork_guard;
   std::shared_ptr<commpool::client::Session> session;
   commpool::client::LeaseId lease;
 };
@@ -75,7 +75,7 @@ void WriteStruct(T value, T& out, const char* name) {
 // `what` the object's in a sentence.
 commpool_status GuardOpen(auto* object, const char* name, const char* what, auto call) noexcept {
   return Guard([&] {
-    Require(object, name).birthplace.Check();
+    Require(object, name).fork_guard.Check();
     const Closable closable(object->closed, what);
     Closable::Check();
     call(*object);

@@ -33,9 +33,9 @@ commpool_status Show(commpool_session* handle, const char* device, double timeou
   return OnSession(handle, [&](const std::shared_ptr<Session>& session) {
     commpool_buffer*& out = Require(buffer, "buffer");
     const std::optional<int> gpu = ParseDevice(device);
-    const Countdown countdown(Timeout(timeout));
-    const std::string pool = OpenPoolOf(*session, gpu, countdown.left()).name;
-    const Grant grant = obtain(*session, pool, countdown.left());
+    const Deadline deadline(Timeout(timeout));
+    const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
+    const Grant grant = obtain(*session, pool, deadline.left());
     auto slab = std::make_shared<NamedSlab>(session, gpu, grant);
     slab->mapping().Fill(0, grant.size);
     out = Wrap(new View(std::move(slab), 0, grant.length));
@@ -55,7 +55,7 @@ commpool_status OnSender(commpool_sender* sender, auto call) {
 }
 
 void Destroy(auto* object) {
-  if (object != nullptr && object->birthplace.IsHere() && !Exiting()) delete object;
+  if (object != nullptr && object->fork_guard.IsHere() && !Exiting()) delete object;
 }
 
 }  // namespace
@@ -68,10 +68,10 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
     commpool_claim*& out = Require(claim, "claim");
     CheckSize(size);
     const GroupLabel label{.job = Label(job, "the job's name")};
-    const Countdown countdown(Timeout(timeout));
+    const Deadline deadline(Timeout(timeout));
     auto held = std::make_unique<commpool_claim>(commpool_claim{.session = own});
-    const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), countdown.left());
-    held->lease = held->session->Claim(pool.name, size, label, {}, countdown.left());
+    const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), deadline.left());
+    held->lease = held->session->Claim(pool.name, size, label, {}, deadline.left());
     out = held.release();
   });
 }
@@ -79,13 +79,13 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
 commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* revoked) {
   return Guard([&] {
     int32_t& out = Require(revoked, "revoked");
-    Require(claim, "claim").birthplace.Check();
+    Require(claim, "claim").fork_guard.Check();
     out = claim->session->IsRevoked(claim->lease) ? 1 : 0;
   });
 }
 
 void commpool_claim_release(commpool_claim* claim) {
-  if (claim == nullptr || !claim->birthplace.IsHere() || Exiting()) return;
+  if (claim == nullptr || !claim->fork_guard.IsHere() || Exiting()) return;
   claim->session->Release({{{claim->lease, /*unclean=*/false}}});
   delete claim;
 }

@@ -12,47 +12,50 @@ namespace commpool::client {
 // What crosses between ranks, byte for byte. It does not name its rank, so that a store can
 // compress the votes of many ranks into almost nothing.
 struct Agreement::Vote {
-  explicit Vote(const Motion& motion = {})
-      : topic(motion.topic), size(motion.size), sequence(motion.sequence), layout(motion.layout) {}
+  explicit Vote(const Proposal& proposal = {})
+      : operation(proposal.operation),
+        size(proposal.size),
+        sequence(proposal.sequence),
+        layout(proposal.layout) {}
 
-  auto Key() const { return std::tuple(topic, size, sequence, layout); }
+  auto Key() const { return std::tuple(operation, size, sequence, layout); }
 
   std::string Activity() const {
     const std::string bytes = Cat(size, " bytes");
-    switch (topic) {
-      case Topic::kOpen:
+    switch (operation) {
+      case Operation::kOpen:
         return "opening the group";
-      case Topic::kAcquire:
+      case Operation::kAcquire:
         return Cat("acquiring ", bytes, " as buffer ", sequence + 1, " of the step");
-      case Topic::kReserve:
+      case Operation::kReserve:
         return Cat("reserving ", bytes);
-      case Topic::kStep:
+      case Operation::kStep:
         return Cat("ending a step of ", sequence, sequence == 1 ? " buffer" : " buffers");
-      case Topic::kTrim:
+      case Operation::kTrim:
         return "trimming";
-      case Topic::kPlan:
+      case Operation::kPlan:
         return Cat("planning a slab of ", bytes);
-      case Topic::kLease:
+      case Operation::kLease:
         return Cat("leasing a slab of ", bytes);
-      case Topic::kRegister:
+      case Operation::kRegister:
         return Cat("registering a slab of ", bytes);
-      case Topic::kQuiesce:
+      case Operation::kQuiesce:
         return Cat("closing or giving back ", bytes, " of registered slabs");
-      case Topic::kDeregister:
+      case Operation::kDeregister:
         return Cat("deregistering ", bytes);
-      case Topic::kAdmit:
+      case Operation::kAdmit:
         return "asking for room for the whole group";
-      case Topic::kSuspend:
+      case Operation::kSuspend:
         return "suspending";
-      case Topic::kResume:
+      case Operation::kResume:
         return "resuming";
-      case Topic::kClaim:
+      case Operation::kClaim:
         return "claiming room";
     }
     return "in a call that this release does not know";
   }
 
-  Topic topic;
+  Operation operation;
   std::uint32_t failure = 0;  // A Code.
   Bytes size;
   std::uint64_t sequence;
@@ -97,7 +100,7 @@ std::uint64_t Agreement::Open(std::uint64_t settings, std::uint64_t daemon_id,
 
 std::vector<Agreement::Vote> Agreement::Greet(std::uint64_t note, std::uint64_t daemon_id,
                                               const std::function<void()>& work) {
-  Vote mine({.topic = Topic::kOpen, .layout = settings_});
+  Vote mine({.operation = Operation::kOpen, .layout = settings_});
   mine.daemon_id = daemon_id;
   mine.note = note;
   std::vector<Vote> votes = Meet(mine, connected(), work);
@@ -118,20 +121,20 @@ bool Agreement::Reopen(Exchange exchange, std::uint64_t daemon_id) {
   return std::ranges::any_of(votes, [](const Vote& vote) { return vote.note == 1; });
 }
 
-void Agreement::Together(const Motion& motion, const std::function<void()>& work) {
-  Vote mine(motion);
+void Agreement::RunCollective(const Proposal& proposal, const std::function<void()>& work) {
+  Vote mine(proposal);
   Meet(mine, binding_, work);
 }
 
-bool Agreement::Any(const Motion& motion, const std::function<bool()>& work) {
-  Vote mine(motion);
+bool Agreement::Any(const Proposal& proposal, const std::function<bool()>& work) {
+  Vote mine(proposal);
   const auto votes = Meet(mine, binding_, [&] { mine.note = work() ? 1 : 0; });
   return std::ranges::any_of(votes, [](const Vote& vote) { return vote.note != 0; });
 }
 
-std::vector<int> Agreement::Poll(const Motion& motion, const std::function<bool()>& work,
-                                 Seconds wait) {
-  Vote mine(motion);
+std::vector<int> Agreement::GatherFlags(const Proposal& proposal, const std::function<bool()>& work,
+                                        Seconds wait) {
+  Vote mine(proposal);
   const auto votes = Meet(mine, connected(), [&] { mine.note = work() ? 1 : 0; }, wait);
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(votes); ++rank) {
@@ -210,7 +213,7 @@ void Agreement::CheckAllAlike(const std::vector<Vote>& votes) const {
   std::string difference =
       Cat(", but ", others, by_size[0].size() == 1 ? " is " : " are ", usual.Activity());
   if (usual.Activity() == odd.Activity()) {
-    difference = odd.topic == Topic::kOpen
+    difference = odd.operation == Operation::kOpen
                      ? Cat(" with another device type, size, registration or check than ", others)
                      : Cat(", after other sizes, another order of acquires and releases, or other "
                            "communicators than ",

@@ -11,7 +11,7 @@
 namespace commpool::client {
 
 // What a rank is doing. The numbers cross between ranks, so they never change.
-enum class Topic : std::uint32_t {
+enum class Operation : std::uint32_t {
   kOpen = 1,
   kAcquire = 2,
   kReserve = 3,
@@ -29,8 +29,8 @@ enum class Topic : std::uint32_t {
 };
 
 // What must be equal on every rank.
-struct Motion {
-  Topic topic = Topic::kOpen;
+struct Proposal {
+  Operation operation = Operation::kOpen;
   Bytes size = 0;
   std::uint64_t sequence = 0;  // Buffers acquired so far in this step.
   std::uint64_t layout = 0;    // A hash of whatever else must match.
@@ -41,7 +41,7 @@ struct Motion {
 class Agreement {
  public:
   // `exchange` may be empty for a rank that never meets the others. Unless `binding`, the ranks
-  // meet in Open() and Poll() only, and everything else is decided by each alone.
+  // meet in Open() and GatherFlags() only, and everything else is decided by each alone.
   Agreement(std::string group, int rank, int size, Exchange exchange, bool binding, Seconds limit);
 
   // The first exchange. `settings` must be equal on all ranks. Returns the id that rank 0 drew.
@@ -52,15 +52,16 @@ class Agreement {
   bool Reopen(Exchange exchange, std::uint64_t daemon_id);
 
   // Runs `work`, then meets the other ranks. Returns on all of them, or throws on all that came:
-  // kTimeout for a missing rank, kRankMismatch for an odd motion, or the code of the failed work.
-  void Together(const Motion& motion, const std::function<void()>& work = {});
+  // kTimeout for a missing rank, kRankMismatch for an odd proposal, or the code of the failed work.
+  void RunCollective(const Proposal& proposal, const std::function<void()>& work = {});
 
   // The same. Returns whether `work` returned true on any rank.
-  bool Any(const Motion& motion, const std::function<bool()>& work);
+  bool Any(const Proposal& proposal, const std::function<bool()>& work);
 
-  // As Together(), but binding or not, and `work` may take `wait` on top of the usual limit.
+  // As RunCollective(), but binding or not, and `work` may take `wait` on top of the usual limit.
   // Returns the ranks on which it returned true.
-  std::vector<int> Poll(const Motion& motion, const std::function<bool()>& work, Seconds wait = {});
+  std::vector<int> GatherFlags(const Proposal& proposal, const std::function<bool()>& work,
+                               Seconds wait = {});
 
   bool binding() const { return binding_; }
   // Whether there are other ranks, and a way to them.

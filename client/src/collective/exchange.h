@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "client/src/base/patience.h"
+#include "client/src/base/timeouts.h"
 
 namespace commpool::client {
 

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "client/src/base/patience.h"
+#include "client/src/base/timeouts.h"
 #include "client/src/session/lease.h"
 
 namespace commpool::client {

@@ -70,12 +70,12 @@ commpool_registration_info Registrar::Describe(void* communicator) const {
 
 void Registrar::Register(Slab& slab) {
   if (!Owes(slab)) return;
-  const Motion motion{
-      .topic = Topic::kRegister, .size = slab.size, .layout = communicators_.size()};
-  agreement_.Together(motion, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
+  const Proposal proposal{
+      .operation = Operation::kRegister, .size = slab.size, .layout = communicators_.size()};
+  agreement_.RunCollective(proposal, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
   slab.registered = true;
   // The ranks meet after each one: a rank that failed must not leave the others in the next.
-  while (Owes(slab)) agreement_.Together(motion, [&] { RegisterNext(slab); });
+  while (Owes(slab)) agreement_.RunCollective(proposal, [&] { RegisterNext(slab); });
 }
 
 void Registrar::RegisterNext(Slab& slab) {
@@ -104,13 +104,13 @@ void Registrar::Deregister(const std::vector<Slab*>& slabs) {
   Bytes size = 0;
   for (const Slab* slab : slabs) size += slab->size;
   try {
-    agreement_.Together({.topic = Topic::kQuiesce, .size = size}, [&] {
+    agreement_.RunCollective({.operation = Operation::kQuiesce, .size = size}, [&] {
       for (Slab* slab : slabs) {
         for (const auto& registration : slab->registrations) registration->AwaitReady(limit_);
         slabs_.Finish(*slab);
       }
     });
-    agreement_.Together({.topic = Topic::kDeregister, .size = size}, [&] {
+    agreement_.RunCollective({.operation = Operation::kDeregister, .size = size}, [&] {
       const CudaDevice::Scope scope(*gpu_);
       for (Slab* slab : slabs) {
         for (; !slab->registrations.empty(); slab->registrations.pop_back()) {

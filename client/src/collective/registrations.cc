@@ -45,7 +45,7 @@ std::shared_ptr<Registrations> Registrations::Find(void* communicator) {
   const auto lock = HoldOffFork();
   const auto entry = ByCommunicator().find(communicator);
   auto found = entry == ByCommunicator().end() ? nullptr : entry->second.lock();
-  return found && found->birthplace_.IsHere() ? found : nullptr;
+  return found && found->fork_guard_.IsHere() ? found : nullptr;
 }
 
 bool Registrations::empty() const {

@@ -64,7 +64,7 @@ class Registrations : public std::enable_shared_from_this<Registrations> {
   std::list<std::shared_ptr<Entry>> Snapshot() const;
   void Forget(Entry& entry);
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   void* const key_;
   Communicator communicator_;
   mutable std::mutex mutex_;

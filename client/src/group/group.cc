@@ -13,7 +13,9 @@ namespace {
 // long an abandon gives the busy call to end.
 constexpr Seconds kBriefWait{0.5};
 
-StreamOrder::Memory MemoryOf(const Buffer& buffer) { return {buffer.data(), buffer.ticket.size}; }
+StreamOrder::Memory MemoryOf(const Buffer& buffer) {
+  return {buffer.data(), buffer.allocation.size};
+}
 
 void NoteOnce(std::vector<void*>& streams, void* stream) {
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
@@ -125,7 +127,7 @@ void Group::AddCommunicator(void* communicator, std::string name) {
 }
 
 commpool_registration_info Group::DescribeRegistration(void* communicator) {
-  birthplace_.Check();
+  fork_guard_.Check();
   return registrar_.Describe(communicator);
 }
 
@@ -143,15 +145,16 @@ Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
   const bool in_graph = in_capture_.has_value();
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
-  // Straight into the handle: copying a ticket that was just written stalls the processor.
-  if (in_graph || !placement_.TryAcquire(size, unused_->ticket)) {
-    Ticket ticket{};
+  // Straight into the handle: copying a allocation that was just written stalls the processor.
+  if (in_graph || !placement_.TryAcquire(size, unused_->allocation)) {
+    Allocation allocation{};
     {
       const Busy busy(*this, lock);
       slabs_.Freeze(in_graph);
-      ticket = placement_.Acquire(size, timeout);
+      allocation = placement_.Acquire(size, timeout);
     }
-    unused_->ticket = ticket;  // Only now, since queued releases change which handle is next.
+    unused_->allocation =
+        allocation;  // Only now, since queued releases change which handle is next.
   }
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
   if (streams_) Begin(lock, buffer, stream);
@@ -176,7 +179,7 @@ void Group::Begin(Lock& lock, Buffer& buffer, void* stream) {
       streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
       in_capture_->Begin(MemoryOf(buffer), stream);
       NoteOnce(graph_streams_, stream);
-      if (!buffer.ticket.slab->exportable && slabs_.source().group.size > 1 &&
+      if (!buffer.allocation.slab->exportable && slabs_.source().group.size > 1 &&
           RegistersInGraphs()) {
         WarnOnce(
             "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
@@ -195,7 +198,7 @@ void Group::Begin(Lock& lock, Buffer& buffer, void* stream) {
 }
 
 void Group::RecordStream(Buffer& buffer, void* stream) {
-  birthplace_.Check();
+  fork_guard_.Check();
   if (!streams_) return;
   const bool in_graph = streams_->CaptureOf(stream) != StreamOrder::kNoCapture;
   const Lock lock(mutex_);
@@ -231,13 +234,13 @@ void Group::EndUse(Buffer& buffer, void* stream) {
 }
 
 void Group::Release(Buffer& buffer, void* stream) noexcept {
-  if (!birthplace_.IsHere() || Exiting()) return;
-  if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.ticket.size);
+  if (!fork_guard_.IsHere() || Exiting()) return;
+  if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.allocation.size);
   Lock lock(mutex_);
   if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
   if (is_busy()) return queued_.push_back(&buffer);
   GiveBack(buffer);
-  if (closed_) Settle(std::move(lock));
+  if (closed_) ReturnEmptySlabs(std::move(lock));
 }
 
 void Group::MarkStep() {
@@ -265,7 +268,7 @@ void Group::Unpin(void* stream) {
   if (!placement_.pins().empty()) NoteOnce(graph_streams_, stream);
   UnpinGraphs();
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
-  if (closed_) Settle(std::move(lock));
+  if (closed_) ReturnEmptySlabs(std::move(lock));
 }
 
 void Group::UnpinGraphs() {
@@ -299,10 +302,10 @@ std::string Group::DescribeLive() const {
   std::string text;
   for (const Buffer& buffer : handles_) {
     if (unused.contains(&buffer) || ++count > kNamed) continue;
-    const Ticket& ticket = buffer.ticket;
-    text += Cat(count == 1 ? "" : "; ", "buffer ", ticket.serial + 1, " of ", ticket.size,
-                " bytes (", FormatBytes(ticket.size), "), at offset ", ticket.offset, " of slab ",
-                static_cast<std::uint64_t>(ticket.slab->id), ", is ",
+    const Allocation& allocation = buffer.allocation;
+    text += Cat(count == 1 ? "" : "; ", "buffer ", allocation.serial + 1, " of ", allocation.size,
+                " bytes (", FormatBytes(allocation.size), "), at offset ", allocation.offset,
+                " of slab ", static_cast<std::uint64_t>(allocation.slab->id), ", is ",
                 buffer.in_graph ? "pinned by a CUDA graph" : "still live");
   }
   if (count > kNamed) text += Cat("; so are ", count - kNamed, " more");
@@ -345,7 +348,7 @@ commpool_allocator Group::Allocator() {
 }
 
 void Group::Close(bool deregister) {
-  if (!birthplace_.IsHere()) return;  // So that a child can leave a `with` block.
+  if (!fork_guard_.IsHere()) return;  // So that a child can leave a `with` block.
   Lock lock(mutex_);
   if (is_busy()) {
     closing_ = true;
@@ -371,21 +374,21 @@ void Group::Close(bool deregister) {
     if (failure.code() != Code::kInternal) throw;  // A GPU that has gone captures nothing.
   }
   Shut(lock, deregister);
-  Settle(std::move(lock));
+  ReturnEmptySlabs(std::move(lock));
 }
 
 void Group::Destroy() noexcept {
-  if (!birthplace_.IsHere() || Exiting()) return;
+  if (!fork_guard_.IsHere() || Exiting()) return;
   Lock lock(mutex_);
   destroyed_ = true;
   // If it is busy, it is giving back the slab of a buffer that outlived it, and frees itself after
   // that. Or the process is exiting, from inside a call or beside one, and must not wait for it.
   Abandon(lock);
-  if (!is_busy()) Settle(std::move(lock));
+  if (!is_busy()) ReturnEmptySlabs(std::move(lock));
 }
 
 commpool_stats Group::Stats() {
-  birthplace_.Check();
+  fork_guard_.Check();
   const Lock lock(mutex_);
   commpool_stats stats = is_busy() ? stats_before_busy_ : placement_.Stats();
   stats.pinned_buffers += pinned_.size();
@@ -394,14 +397,14 @@ commpool_stats Group::Stats() {
 }
 
 std::vector<Plan::Entry> Group::PlanEntries() {
-  birthplace_.Check();
+  fork_guard_.Check();
   const Lock lock(mutex_);
   const auto& entries = is_busy() ? plan_before_busy_ : placement_.plan();
   return entries ? *entries : std::vector<Plan::Entry>();
 }
 
 Group::Lock Group::AwaitIdle(Seconds* timeout) {
-  birthplace_.Check();
+  fork_guard_.Check();
   Lock lock(mutex_);
   if (is_busy()) WaitWhileBusy(lock, timeout);
   return lock;
@@ -414,15 +417,15 @@ void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
                   " was called from inside its own exchange, or from a handler that it ran");
   }
   const bool has_timeout = timeout != nullptr && *timeout > Seconds::zero();
-  const Countdown countdown(has_timeout ? *timeout : Seconds::zero());
-  Patience behind_a_wait(kBriefWait);
-  while (!idle_.wait_for(lock, Patience::kSlice, [this] { return !is_busy(); })) {
-    if (has_timeout && countdown.over()) {
+  const Deadline deadline(has_timeout ? *timeout : Seconds::zero());
+  RunningTimeout behind_a_wait(kBriefWait);
+  while (!idle_.wait_for(lock, RunningTimeout::kSlice, [this] { return !is_busy(); })) {
+    if (has_timeout && deadline.over()) {
       throw Failure(Code::kTimeout, "waited ", timeout->count(),
                     " s for another thread's call on group ", name_,
                     slabs_.waiting() ? ", which is waiting for room" : "");
     }
-    if (!slabs_.waiting()) behind_a_wait = Patience(kBriefWait);
+    if (!slabs_.waiting()) behind_a_wait = RunningTimeout(kBriefWait);
     if (timeout != nullptr && !has_timeout && behind_a_wait.Spent()) {
       throw Failure(Code::kOutOfMemory, "another thread is waiting for room for group ", name_,
                     ". Pass timeout= to wait behind it.");
@@ -432,7 +435,7 @@ void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
     lock.lock();
   }
   idle_.notify_one();
-  if (has_timeout) *timeout = countdown.left();
+  if (has_timeout) *timeout = deadline.left();
 }
 
 Group::Lock Group::AwaitOpen(Seconds* timeout) {
@@ -454,7 +457,7 @@ void Group::RefuseInCapture(const char* call) {
 // REQUIRES: the lock is held and the group is not busy.
 void Group::GiveBack(Buffer& buffer) noexcept {
   if (!streams_) {
-    placement_.Release(buffer.ticket);
+    placement_.Release(buffer.allocation);
   } else if (!GiveBackOnGpu(buffer)) {
     return pinned_.push_back(&buffer);
   }
@@ -465,12 +468,12 @@ void Group::GiveBack(Buffer& buffer) noexcept {
 bool Group::GiveBackOnGpu(Buffer& buffer) noexcept {
   if (std::exchange(buffer.of_capture, false) && Order(*in_capture_, buffer, /*poison=*/false)) {
     for (void* stream : buffer.streams) NoteOnce(graph_streams_, stream);
-    placement_.ReleaseInGraph(buffer.ticket);
+    placement_.ReleaseInGraph(buffer.allocation);
   } else {
     const bool ordered = !buffer.in_graph && Order(*streams_, buffer, poison_);
-    if (buffer.in_graph) buffer.ticket.slab->discard = true;
+    if (buffer.in_graph) buffer.allocation.slab->discard = true;
     if (buffer.in_graph || (!ordered && !closed_)) return false;
-    placement_.Release(buffer.ticket);
+    placement_.Release(buffer.allocation);
   }
   buffer.streams.clear();
   buffer.in_graph = buffer.use_ended = false;
@@ -509,7 +512,7 @@ void Group::Abandon(Lock& lock) noexcept {
 }
 
 // Gives back the slabs of a closed group as they empty.
-void Group::Settle(Lock lock) noexcept {
+void Group::ReturnEmptySlabs(Lock lock) noexcept {
   const auto spent = [](const auto& entry) { return entry.second.spent(); };
   try {
     while (std::ranges::any_of(slabs_.all(), spent)) {

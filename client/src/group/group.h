@@ -14,10 +14,10 @@ namespace commpool::client {
 
 struct Buffer : Handle {
   std::byte* data() const {
-    return ticket.slab->data ? ticket.slab->data + ticket.offset : nullptr;
+    return allocation.slab->data ? allocation.slab->data + allocation.offset : nullptr;
   }
 
-  Ticket ticket{};
+  Allocation allocation{};
   // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
   // while the handle is unused.
   std::vector<void*> streams;
@@ -74,8 +74,8 @@ class Group {
   const std::shared_ptr<Session>& session() const { return slabs_.source().session; }
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
-    birthplace_.Check();
-    return slabs_.IsRevoked(*buffer.ticket.slab);
+    fork_guard_.Check();
+    return slabs_.IsRevoked(*buffer.allocation.slab);
   }
   commpool_allocator Allocator();
   void Close(bool deregister);
@@ -107,10 +107,10 @@ class Group {
   void UnpinGraphs();
   void Shut(Lock& lock, bool deregister);
   void Abandon(Lock& lock) noexcept;
-  void Settle(Lock lock) noexcept;
+  void ReturnEmptySlabs(Lock lock) noexcept;
 
   // In the order of construction: each may use those above it.
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   const std::string name_;
   const bool poison_ = false;
   std::optional<CudaDevice> gpu_;

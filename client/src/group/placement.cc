@@ -6,26 +6,27 @@
 
 namespace commpool::client {
 
-bool Placement::TryAcquire(Bytes size, Ticket& ticket) {
-  if (check_ || sweep_due_ || slabs_.revocations() != revocations_heeded_) return false;
+bool Placement::TryAcquire(Bytes size, Allocation& allocation) {
+  if (check_ || sweep_due_ || slabs_.revocations() != revocations_handled_) return false;
   const Bytes span = RoundUp(size, kAlignment);
   Plan::NodeId node = Plan::kNone;
   if (following_) {
     node = plan_.Next(span);
     if (node == Plan::kNone || plan_.IsOutOfTurn(node)) return false;
     if (plan_.HasOffset(node)) {
-      ticket = Issue(*plan_slab_, plan_.Offset(node), size, node);
+      allocation = Issue(*plan_slab_, plan_.Offset(node), size, node);
       return true;
     }
   }
-  const std::optional<Range> range = reserved_slabs_ > 0 ? reserved_.Take(span) : loose_.Take(span);
-  if (range) ticket = Issue(slabs_.at(range->slab), range->offset, size, node);
+  const std::optional<Range> range =
+      reserved_slabs_ > 0 ? reserved_.Take(span) : dynamic_.Take(span);
+  if (range) allocation = Issue(slabs_.at(range->slab), range->offset, size, node);
   return range.has_value();
 }
 
-Ticket Placement::Acquire(Bytes size, Seconds timeout) {
+Allocation Placement::Acquire(Bytes size, Seconds timeout) {
   RefuseIfSuspended("acquire");
-  HeedRevocations();
+  HandleRevocations();
   const Bytes span = RoundUp(size, kAlignment);
   std::optional<Admission> admission;
   if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
@@ -46,24 +47,24 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
     LendPlanSlab();
   }
 
-  const Motion motion{.topic = Topic::kAcquire,
-                      .size = size,
-                      .sequence = recorder_.sequence(),
-                      .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
+  const Proposal proposal{.operation = Operation::kAcquire,
+                          .size = size,
+                          .sequence = recorder_.sequence(),
+                          .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
   const auto find_room = [&] {
-    if (!range) range = TakeLoose(span, timeout);
+    if (!range) range = TakeDynamic(span, timeout);
   };
   try {
     if (check_ || departs || plan_.IsOutOfTurn(node)) {
-      agreement_.Together(motion, find_room);
+      agreement_.RunCollective(proposal, find_room);
     } else {
       find_room();
     }
   } catch (...) {
     Slab* slab = range ? &slabs_.at(range->slab) : nullptr;
     if (slab != nullptr && slab->role == Role::kReserved) reserved_.Give(*range);
-    if (slab != nullptr && slab->role == Role::kLoose) {
-      loose_.Give(*range);
+    if (slab != nullptr && slab->role == Role::kDynamic) {
+      dynamic_.Give(*range);
       if (slab->live == 0) Retire(*slab);
       slabs_.Sweep();
     }
@@ -76,10 +77,10 @@ Ticket Placement::Acquire(Bytes size, Seconds timeout) {
   return Issue(slabs_.at(range->slab), range->offset, size, node);
 }
 
-Ticket Placement::Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node) {
+Allocation Placement::Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node) {
   if (node != Plan::kNone) plan_.Enter(node);
   ++slab.live;
-  layout_.Add(size).Add(slab.role == Role::kLoose ? kMaxSize : offset);
+  layout_.Add(size).Add(slab.role == Role::kDynamic ? kMaxSize : offset);
   ++counts_.acquires;
   counts_.planned_acquires += slab.role == Role::kPlan ? 1 : 0;
   ++counts_.live_buffers;
@@ -88,54 +89,54 @@ Ticket Placement::Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node)
   return {&slab, offset, size, recorder_.Acquire(RoundUp(size, kAlignment)), node};
 }
 
-void Placement::Release(const Ticket& ticket) {
-  Slab& slab = *ticket.slab;
+void Placement::Release(const Allocation& allocation) {
+  Slab& slab = *allocation.slab;
   --slab.live;
   --counts_.live_buffers;
-  counts_.live_bytes -= ticket.size;
-  recorder_.Release(ticket.serial, RoundUp(ticket.size, kAlignment));
+  counts_.live_bytes -= allocation.size;
+  recorder_.Release(allocation.serial, RoundUp(allocation.size, kAlignment));
   switch (slab.role) {
     case Role::kPlan:
-      return plan_.Leave(ticket.node);
+      return plan_.Leave(allocation.node);
     case Role::kReserved:
-      return reserved_.Give(ticket.range());
-    case Role::kLoose:
-      return loose_.Give(ticket.range());
+      return reserved_.Give(allocation.range());
+    case Role::kDynamic:
+      return dynamic_.Give(allocation.range());
     case Role::kRetired:
       sweep_due_ |= slab.spent() && !slab.registered;
   }
 }
 
-Range Placement::TakeLoose(Bytes size, Seconds timeout) {
-  if (const std::optional<Range> range = loose_.Take(size)) return *range;
-  const Countdown countdown(timeout);
+Range Placement::TakeDynamic(Bytes size, Seconds timeout) {
+  if (const std::optional<Range> range = dynamic_.Take(size)) return *range;
+  const Deadline deadline(timeout);
   slabs_.AwaitDaemon(timeout);
   // A rank that waited alone could hold up its own group's peers, and they another group's.
-  timeout = agreement_.connected() ? Seconds::zero() : countdown.left();
-  const LooseArena::Growth best = loose_.Grow(size);
-  const LooseArena::Growth least = loose_.GrowLeast(size);
+  timeout = agreement_.connected() ? Seconds::zero() : deadline.left();
+  const DynamicArena::Growth best = dynamic_.Grow(size);
+  const DynamicArena::Growth least = dynamic_.GrowLeast(size);
   try {
     Grow(best, best == least ? timeout : Seconds::zero());
   } catch (const Failure& failure) {
     if (failure.code() != Code::kOutOfMemory || best == least) throw;
-    Grow(loose_.GrowLeast(size), timeout);
+    Grow(dynamic_.GrowLeast(size), timeout);
   }
-  return loose_.Take(size).value();
+  return dynamic_.Take(size).value();
 }
 
-void Placement::Grow(const LooseArena::Growth& growth, Seconds timeout) {
-  const Countdown countdown(timeout);
+void Placement::Grow(const DynamicArena::Growth& growth, Seconds timeout) {
+  const Deadline deadline(timeout);
   const auto top_up = slabs_.TopUp(growth.size, growth.trade, timeout);
   if (slabs_.CanLease()) Retire(growth.trade);
-  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, countdown.left());
-  slab.role = Role::kLoose;
-  loose_.Add(slab.id, slab.size);
+  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, deadline.left());
+  slab.role = Role::kDynamic;
+  dynamic_.Add(slab.id, slab.size);
 }
 
-// Bound slabs wait for Convene().
-void Placement::HeedRevocations() {
-  if (const unsigned revocations = slabs_.revocations(); revocations != revocations_heeded_) {
-    revocations_heeded_ = revocations;
+// Bound slabs wait for SyncRanks().
+void Placement::HandleRevocations() {
+  if (const unsigned revocations = slabs_.revocations(); revocations != revocations_handled_) {
+    revocations_handled_ = revocations;
     for (Slab* slab : slabs_.Where([&](auto& s) { return !IsBound(s) && slabs_.IsRevoked(s); })) {
       Retire(*slab);
     }
@@ -147,12 +148,12 @@ void Placement::HeedRevocations() {
 // Nobody else depends on this slab's layout, so a step off the plan need not sit beside it.
 void Placement::LendPlanSlab() {
   following_ = false;
-  plan_slab_->role = Role::kLoose;
-  loose_.Adopt(plan_slab_->id, plan_slab_->size, plan_.LeaveAll(plan_slab_->id));
+  plan_slab_->role = Role::kDynamic;
+  dynamic_.Adopt(plan_slab_->id, plan_slab_->size, plan_.LeaveAll(plan_slab_->id));
 }
 
 void Placement::Retire(Slab& slab) {
-  if (slab.role == Role::kLoose) loose_.Remove(slab.id);
+  if (slab.role == Role::kDynamic) dynamic_.Remove(slab.id);
   if (slab.role == Role::kReserved) {
     reserved_.Remove(slab.id);
     --reserved_slabs_;
@@ -190,7 +191,7 @@ commpool_stats Placement::Stats() const {
   stats.daemon_calls = slabs_.daemon_calls();
   stats.registrations = registrar_.registrations();
   stats.exchanges = agreement_.exchanges();
-  stats.suspended_bytes = ParkedBytes();
+  stats.suspended_bytes = SuspendedBytes();
   return stats;
 }
 

@@ -3,14 +3,14 @@
 
 #include "client/src/base/hash.h"
 #include "client/src/collective/registrar.h"
+#include "client/src/plan/dynamic_arena.h"
 #include "client/src/plan/learner.h"
-#include "client/src/plan/loose_arena.h"
 #include "commpool/commpool.h"
 
 namespace commpool::client {
 
 // A buffer, as Placement knows it.
-struct Ticket {
+struct Allocation {
   Slab* slab;
   Bytes offset;
   Bytes size;  // As asked for.
@@ -20,37 +20,37 @@ struct Ticket {
   Range range() const { return {slab->id, offset, RoundUp(size, kAlignment)}; }
 };
 
-// A buffer comes from the plan's slab, from the reserved slabs, or else from the loose arena.
+// A buffer comes from the plan's slab, from the reserved slabs, or else from the dynamic arena.
 //
 // A slab is *bound* if the other ranks or NCCL depend on its layout. Buffers leave the layout of a
-// bound slab, and the slab itself goes back, only by agreement. Loose slabs are each rank's own
+// bound slab, and the slab itself goes back, only by agreement. Dynamic slabs are each rank's own
 // affair. Not thread-safe.
 class Placement {
  public:
   // A revocation of a bound slab needs all ranks, and steps that keep to the plan do not meet. So
   // they meet at every so many boundaries all the same.
-  static constexpr std::uint64_t kRollCallSteps = 128;
+  static constexpr std::uint64_t kSyncSteps = 128;
 
   Placement(Slabs& slabs, Registrar& registrar, Agreement& agreement, bool check)
       : slabs_(slabs),
         registrar_(registrar),
         agreement_(agreement),
         check_(check && agreement.binding()),
-        loose_(slabs.pool().granularity) {}
+        dynamic_(slabs.pool().granularity) {}
 
   // These two call nothing outside this process. TryAcquire returns false where that is needed.
-  bool TryAcquire(Bytes size, Ticket& ticket);
-  void Release(const Ticket& ticket);
+  bool TryAcquire(Bytes size, Allocation& allocation);
+  void Release(const Allocation& allocation);
 
   // A graph's capture reuses what it releases, as any step does. PinGraph() then keeps those bytes
   // from everything else, until UnpinGraphs(). Between the two only that capture may acquire.
-  void ReleaseInGraph(const Ticket& ticket);
+  void ReleaseInGraph(const Allocation& allocation);
   void PinGraph();
   const std::vector<Range>& pins() const { return pins_; }
   void UnpinGraphs();
 
   // As documented in commpool.h. They may wait for the daemon, for streams and for other ranks.
-  Ticket Acquire(Bytes size, Seconds timeout);
+  Allocation Acquire(Bytes size, Seconds timeout);
   void Reserve(Bytes size, Seconds timeout);
   void MarkStep();
   void Trim();
@@ -68,7 +68,7 @@ class Placement {
 
  private:
   // What a suspended group had, and takes again.
-  struct Parked {
+  struct Suspended {
     struct Shape {
       Bytes size;
       Role role;
@@ -80,11 +80,11 @@ class Placement {
   };
 
   // In placement.cc: buffers.
-  [[gnu::always_inline]] inline Ticket Issue(Slab& slab, Bytes offset, Bytes size,
-                                             Plan::NodeId node);
-  Range TakeLoose(Bytes size, Seconds timeout);
-  void Grow(const LooseArena::Growth& growth, Seconds timeout);
-  void HeedRevocations();
+  [[gnu::always_inline]] inline Allocation Issue(Slab& slab, Bytes offset, Bytes size,
+                                                 Plan::NodeId node);
+  Range TakeDynamic(Bytes size, Seconds timeout);
+  void Grow(const DynamicArena::Growth& growth, Seconds timeout);
+  void HandleRevocations();
   void LendPlanSlab();
   void Retire(Slab& slab);
   void Retire(const std::vector<SlabId>& slabs);
@@ -95,7 +95,7 @@ class Placement {
 
   // In placement_steps.cc: what happens at boundaries.
   void BeginStep();
-  bool Convene(Motion motion);
+  bool SyncRanks(Proposal proposal);
   void Replan();
   Slab& Establish(Bytes size, Seconds timeout);
   void RegisterLateCommunicators();
@@ -104,8 +104,8 @@ class Placement {
   void CleanUpAfterFailure();
 
   // In placement_turns.cc: taking turns with other processes.
-  Bytes ParkedBytes() const;
-  void Unpark();
+  Bytes SuspendedBytes() const;
+  void Restore();
   void RefuseIfSuspended(const char* call) const;
 
   Slabs& slabs_;
@@ -121,18 +121,18 @@ class Placement {
 
   Arena reserved_;
   std::size_t reserved_slabs_ = 0;  // While there are any, no plan is followed.
-  LooseArena loose_;
+  DynamicArena dynamic_;
 
   std::vector<Range> released_in_graph_;  // Since the last PinGraph().
   std::vector<Range> pins_;               // Each counts as a buffer of its slab.
 
-  Hash layout_;  // Of this step's sizes, and its offsets outside the loose arena.
-  unsigned revocations_heeded_ = 0;
+  Hash layout_;  // Of this step's sizes, and its offsets outside the dynamic arena.
+  unsigned revocations_handled_ = 0;
   bool sweep_due_ = false;
   std::uint64_t acquires_at_trim_ = 0;
   std::uint64_t steps_at_rebind_ = 0;
   std::uint64_t unplanned_before_step_ = 0;
-  std::optional<Parked> parked_;
+  std::optional<Suspended> suspended_;
   commpool_stats counts_{};
 };
 

@@ -16,11 +16,11 @@ void Placement::StayInPlanSlab(Bytes size) {
   ++reserved_slabs_;
 }
 
-void Placement::ReleaseInGraph(const Ticket& ticket) {
-  ticket.slab->discard = true;
-  released_in_graph_.push_back(ticket.range());
+void Placement::ReleaseInGraph(const Allocation& allocation) {
+  allocation.slab->discard = true;
+  released_in_graph_.push_back(allocation.range());
   ++counts_.pinned_buffers;
-  Release(ticket);
+  Release(allocation);
 }
 
 // A slab that the caller has reserved may serve other graphs and steps too. Any other is now the

@@ -8,22 +8,22 @@ namespace commpool::client {
 
 void Placement::Reserve(Bytes size, Seconds timeout) {
   RefuseIfSuspended("reserve");
-  HeedRevocations();
+  HandleRevocations();
   const Bytes whole = RoundUp(size, slabs_.pool().granularity);
-  const Countdown countdown(timeout);
+  const Deadline deadline(timeout);
   const bool waits_together = timeout > Seconds::zero() && agreement_.connected();
   std::shared_ptr<void> top_up;
-  agreement_.Together({.topic = Topic::kReserve, .size = size, .layout = recorder_.sequence()},
-                      [&] {
-                        if (!waits_together) top_up = slabs_.TopUp(whole, loose_.Empty(), timeout);
-                      });
-  if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) Retire(loose_.Empty());
+  agreement_.RunCollective(
+      {.operation = Operation::kReserve, .size = size, .layout = recorder_.sequence()}, [&] {
+        if (!waits_together) top_up = slabs_.TopUp(whole, dynamic_.Empty(), timeout);
+      });
+  if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) Retire(dynamic_.Empty());
   std::optional<Admission> admission;
   if (waits_together) {
     DeregisterSpent();
     admission.emplace(slabs_, agreement_, Room::kForSlabs, whole, timeout);
   }
-  Slab& slab = Establish(whole, waits_together ? Seconds::zero() : countdown.left());
+  Slab& slab = Establish(whole, waits_together ? Seconds::zero() : deadline.left());
   admission.reset();
   slab.role = Role::kReserved;
   reserved_.Add(slab.id, slab.size);
@@ -37,12 +37,12 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
 
 void Placement::MarkStep() {
   RefuseIfSuspended("mark a step");
-  HeedRevocations();
-  const Motion motion{
-      .topic = Topic::kStep, .sequence = recorder_.sequence(), .layout = layout_.value()};
+  HandleRevocations();
+  const Proposal proposal{
+      .operation = Operation::kStep, .sequence = recorder_.sequence(), .layout = layout_.value()};
   const bool kept_to_plan = following_ && plan_slab_->live == plan_.slots_in_use();
   bool known_kind = false;
-  if (kept_to_plan) Retire(loose_.EndPlannedStep());
+  if (kept_to_plan) Retire(dynamic_.EndPlannedStep());
   // A carried buffer that has no slot may since have earned one.
   const bool all_planned = counts_.acquires - counts_.planned_acquires == unplanned_before_step_;
   if (!(kept_to_plan && all_planned) && reserved_slabs_ == 0) {
@@ -57,13 +57,12 @@ void Placement::MarkStep() {
 
   // Every term is the same on ranks that have made the same calls.
   const bool must_meet =
-      check_ || !kept_to_plan || replan ||
-      (counts_.steps - steps_at_rebind_) % kRollCallSteps == 0 ||
+      check_ || !kept_to_plan || replan || (counts_.steps - steps_at_rebind_) % kSyncSteps == 0 ||
       std::ranges::any_of(slabs_.all(), [this](const auto& entry) {
         const Slab& slab = entry.second;
         return slab.laid_out() ? registrar_.Owes(slab) : slab.spent() && slab.registered;
       });
-  if ((must_meet || !agreement_.binding()) && Convene(motion)) replan = false;
+  if ((must_meet || !agreement_.binding()) && SyncRanks(proposal)) replan = false;
   if (replan) Replan();
   DeregisterSpent();
   slabs_.Sweep();
@@ -71,11 +70,12 @@ void Placement::MarkStep() {
 }
 
 void Placement::Trim() {
-  HeedRevocations();
-  Convene({.topic = Topic::kTrim, .sequence = recorder_.sequence(), .layout = layout_.value()});
+  HandleRevocations();
+  SyncRanks(
+      {.operation = Operation::kTrim, .sequence = recorder_.sequence(), .layout = layout_.value()});
   DropPlan();
   learner_ = {};
-  if (parked_) parked_.emplace();
+  if (suspended_) suspended_.emplace();
   acquires_at_trim_ = counts_.acquires;
   for (Slab* slab : slabs_.Where([](const Slab& s) { return s.live == 0; })) Retire(*slab);
   BeginStep();
@@ -84,7 +84,7 @@ void Placement::Trim() {
 }
 
 void Placement::Close(bool deregister) {
-  parked_.reset();
+  suspended_.reset();
   DropPlan();
   for (Slab* slab : slabs_.Where([](const Slab&) { return true; })) Retire(*slab);
   const auto registered = slabs_.Where([](const Slab& slab) { return slab.registered; });
@@ -118,7 +118,7 @@ void Placement::BeginStep() {
   unplanned_before_step_ = counts_.acquires - counts_.planned_acquires;
   following_ = plan_slab_ != nullptr && plan_slab_->live == plan_.slots_in_use();
   if (following_) {
-    if (plan_slab_->role == Role::kLoose) loose_.Remove(plan_slab_->id);
+    if (plan_slab_->role == Role::kDynamic) dynamic_.Remove(plan_slab_->id);
     plan_slab_->role = Role::kPlan;
     plan_.BeginStep();
   } else if (plan_slab_ != nullptr && plan_slab_->role == Role::kPlan && !IsBound(*plan_slab_)) {
@@ -128,18 +128,18 @@ void Placement::BeginStep() {
 
 // Compares the ranks' states. If a bound slab is revoked on any of them, all retire their bound
 // slabs and start to learn again; returns whether they did.
-bool Placement::Convene(Motion motion) {
+bool Placement::SyncRanks(Proposal proposal) {
   const auto bound = slabs_.Where([this](const Slab& slab) { return IsBound(slab); });
   if (agreement_.binding()) {
     Hash state;
-    state.Add(motion.layout).Add(learner_.hash()).Add(registrar_.communicators());
+    state.Add(proposal.layout).Add(learner_.hash()).Add(registrar_.communicators());
     for (const Slab* slab : bound) state.Add(slab->size).Add(slab->live);
-    motion.layout = state.value();
+    proposal.layout = state.value();
   }
   bool revoked = std::ranges::any_of(
       bound, [this](const Slab* slab) { return slab->laid_out() && slabs_.IsRevoked(*slab); });
   try {
-    revoked = agreement_.Any(motion, [&] { return revoked; });
+    revoked = agreement_.Any(proposal, [&] { return revoked; });
   } catch (...) {
     learner_ = {};  // What the ranks have learned may differ, and would at every later boundary.
     throw;
@@ -160,7 +160,7 @@ void Placement::Replan() {
   const bool vacant = following_ && plan_slab_->live == 0;
   // A slab that fits the new plan to within 1% saves a lease and a registration.
   const bool fits = vacant && size <= plan_slab_->size && plan_slab_->size - size <= size / 128;
-  std::vector<SlabId> trade = loose_.Empty();
+  std::vector<SlabId> trade = dynamic_.Empty();
   if (vacant) trade.push_back(plan_slab_->id);
   try {
     std::shared_ptr<void> top_up;
@@ -168,11 +168,11 @@ void Placement::Replan() {
       if (!fits) top_up = slabs_.TopUp(size, trade, Seconds::zero());
       return no_daemon;
     };
-    const Motion motion{.topic = Topic::kPlan, .size = size, .layout = plan.hash()};
-    if (agreement_.Any(motion, make_sure_of_room)) return learner_.Invalidate();
+    const Proposal proposal{.operation = Operation::kPlan, .size = size, .layout = plan.hash()};
+    if (agreement_.Any(proposal, make_sure_of_room)) return learner_.Invalidate();
     if (!fits) DropPlan();
     if (size == 0) return;
-    Retire(loose_.Empty());
+    Retire(dynamic_.Empty());
     if (!fits) plan_slab_ = &Establish(size, Seconds::zero());
   } catch (const Failure& failure) {
     learner_.Invalidate();
@@ -193,8 +193,8 @@ Slab& Placement::Establish(Bytes size, Seconds timeout) {
     DeregisterSpent();
     Slab* slab = nullptr;
     // In every mode, since NCCL registers the buffers of a captured collective by itself.
-    agreement_.Together(
-        {.topic = Topic::kLease, .size = size, .layout = registrar_.communicators()},
+    agreement_.RunCollective(
+        {.operation = Operation::kLease, .size = size, .layout = registrar_.communicators()},
         [&] { slab = &slabs_.Lease(size, /*for_nccl=*/true, timeout); });
     registrar_.Register(*slab);
     return *slab;

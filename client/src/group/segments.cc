@@ -103,7 +103,7 @@ void Segments::Close() {
 }
 
 Slab& Segments::Allocate(Bytes size, int device, void* stream) {
-  birthplace_.Check();
+  fork_guard_.Check();
   CheckSize(size);
   if (device != gpu_.ordinal()) {
     throw Failure(Code::kInvalidArgument, "it is wanted on cuda:", device,
@@ -129,7 +129,7 @@ Slab& Segments::Allocate(Bytes size, int device, void* stream) {
 }
 
 void Segments::Free(Slab& slab, void* stream) {
-  if (!birthplace_.IsHere()) return;
+  if (!fork_guard_.IsHere()) return;
   const std::lock_guard lock(mutex_);
   const RelaxedCapture relaxed;
   // The caller counts on a free to wait for the segment's stream, as cudaFree does.

@@ -33,7 +33,7 @@ class Segments : public std::enable_shared_from_this<Segments> {
   Slab& Allocate(Bytes size, int device, void* stream);
   void Free(Slab& slab, void* stream);
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   const Mode mode_;
   const CudaDevice gpu_;
   std::mutex mutex_;

@@ -82,16 +82,16 @@ bool Slabs::IsWithinLimit(Bytes size) {
   return size <= limit_;
 }
 
-void Slabs::ClaimRoom(Room use, Bytes size, Party party, Seconds timeout) {
-  if (size == 0 && party.size == 1) return;
+void Slabs::ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout) {
+  if (size == 0 && gang.size == 1) return;
   ++daemon_calls_;
   if (!source_.session) return;
   GroupLabel label = source_.group;
   if (use == Room::kForCaller) {
-    // Without the group's id it is a claim like any other, so the ticket alone names the party.
-    party.ticket = Hash().Add(std::exchange(label.id, 0)).Add(party.ticket).value();
+    // Without the group's id it is a claim like any other, so the ticket alone names the gang.
+    gang.ticket = Hash().Add(std::exchange(label.id, 0)).Add(gang.ticket).value();
   }
-  room_ = source_.session->Claim(source_.pool.name, size, label, {party}, timeout);
+  room_ = source_.session->Claim(source_.pool.name, size, label, {gang}, timeout);
 }
 
 void Slabs::ReleaseRoom() noexcept {

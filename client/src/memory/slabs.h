@@ -12,7 +12,7 @@
 namespace commpool::client {
 
 // Who cuts buffers from a slab. A retired slab gives no new ones, and goes back once it is empty.
-enum class Role { kRetired, kLoose, kPlan, kReserved };
+enum class Role { kRetired, kDynamic, kPlan, kReserved };
 
 // What a group claims room for: its next slabs, or also memory that its caller allocates.
 enum class Room { kForSlabs, kForCaller };
@@ -76,7 +76,7 @@ class Slabs {
                                             Seconds timeout);
 
   // Holds room that the next leases draw on, until the rest is released or taken over.
-  void ClaimRoom(Room use, Bytes size, Party party, Seconds timeout);
+  void ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout);
   void ReleaseRoom() noexcept;
   LeaseId TakeRoom() { return std::exchange(room_, std::nullopt).value(); }
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "client/src/base/patience.h"
+#include "client/src/base/timeouts.h"
 #include "client/src/memory/cuda_device.h"
 
 namespace commpool::client {

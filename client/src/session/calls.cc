@@ -32,8 +32,8 @@ LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const G
   claim.size_bytes = size;
   claim.group = &label;
   claim.timeout_ms = Milliseconds(wait.timeout);
-  claim.party_size = terms.party.size;
-  claim.party_ticket = terms.party.ticket;
+  claim.party_size = terms.gang.size;
+  claim.party_ticket = terms.gang.ticket;
   claim.slab_bytes = terms.for_slab;
   COMMPOOL_REQUEST(CLAIM_ROOM, claim_room, claim);
   const Reply reply = channel.Call(request, wait);

@@ -14,7 +14,7 @@ namespace {
 // How many slices Tell() waits.
 constexpr int kTellSlices = 2;
 
-void Poll(int socket, short events, std::chrono::milliseconds limit = Patience::kSlice) {
+void Poll(int socket, short events, std::chrono::milliseconds limit = RunningTimeout::kSlice) {
   pollfd wanted{.fd = socket, .events = events};
   ::poll(&wanted, 1, static_cast<int>(limit.count()));
 }
@@ -99,11 +99,12 @@ bool Channel::AwaitShut(Seconds limit) const {
   return ::poll(&hang_up, 1, static_cast<int>(Milliseconds(limit))) > 0;
 }
 
-// A request that cannot be sent ends the connection, so that the next one's recount makes up for
-// it.
+// A request that cannot be sent ends the connection, so that the next one's reconciliation makes up
+// for it.
 void Channel::Send(const Request& request, int fd, Wait wait) {
   const std::string payload = Serialize(request);
-  for (Patience patience(std::max(wait.timeout, wait.silence));; Poll(socket_.get(), POLLOUT)) {
+  for (RunningTimeout running(std::max(wait.timeout, wait.silence));;
+       Poll(socket_.get(), POLLOUT)) {
     Io result = Io::kWouldBlock;
     try {
       result = SendPacket(socket_.get(), payload, fd);
@@ -112,19 +113,19 @@ void Channel::Send(const Request& request, int fd, Wait wait) {
     }
     if (result == Io::kDone) return;
     if (result == Io::kClosed) Lose("it has hung up");
-    if (patience.Spent()) Lose("it has stopped reading");
+    if (running.Spent()) Lose("it has stopped reading");
     if (wait.interruptible) CheckInterrupt();
   }
 }
 
 Reply Channel::Await(std::uint64_t id, Wait wait) {
-  Patience timeout(wait.timeout);
-  Patience answer(wait.timeout + Wait::kAnswerLimit);
-  Patience silence(wait.silence);
+  RunningTimeout timeout(wait.timeout);
+  RunningTimeout answer(wait.timeout + Wait::kAnswerLimit);
+  RunningTimeout silence(wait.silence);
   Lock lock(mutex_);
   Pending& call = calls_.at(id);
   for (std::uint64_t replies = replies_; !AwaitOneSlice(lock, call);) {
-    if (std::exchange(replies, replies_) != replies_) silence = Patience(wait.silence);
+    if (std::exchange(replies, replies_) != replies_) silence = RunningTimeout(wait.silence);
     const bool silent = silence.Spent();
     if ((timeout.Spent() && silent) || answer.Spent()) {
       throw Failure(Code::kUnavailable, "commpoold at ", path_,
@@ -140,8 +141,8 @@ Reply Channel::Await(std::uint64_t id, Wait wait) {
 
 // Reads for everyone, or sleeps while another does. Returns whether the call has its reply.
 bool Channel::AwaitOneSlice(Lock& lock, Pending& call) {
-  const auto end = std::chrono::steady_clock::now() + Patience::kSlice;
-  for (auto left = Patience::kSlice; !call.reply.message && left.count() > 0;) {
+  const auto end = std::chrono::steady_clock::now() + RunningTimeout::kSlice;
+  for (auto left = RunningTimeout::kSlice; !call.reply.message && left.count() > 0;) {
     if (reading_) {
       const auto place = sleepers_.insert(sleepers_.end(), &call);
       call.wake.wait_until(lock, end);

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "client/src/base/interrupt.h"
-#include "client/src/base/patience.h"
 #include "client/src/base/process.h"
+#include "client/src/base/timeouts.h"
 #include "commpool/v1/session.pb-c.h"
 
 namespace commpool::client {

@@ -59,7 +59,7 @@ std::uint64_t Holds::removals() const {
   return removals_;
 }
 
-void Holds::Recount(Channel& channel) {
+void Holds::Reconcile(Channel& channel) {
   std::map<LeaseId, Counted> theirs = ListHolds(channel);
   std::vector<Hold> wanted;
   {

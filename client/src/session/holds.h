@@ -40,7 +40,7 @@ class Holds {
   // Makes a daemon's count of this session equal to ours: it gives back what it has let go of
   // meanwhile, or never heard was granted, and hands back the fds that are wanted.
   // REQUIRES: nothing is added meanwhile.
-  void Recount(Channel& channel);
+  void Reconcile(Channel& channel);
   // Claims room for what the daemon has lost, as far as there is any.
   void ClaimLost(Channel& channel);
 

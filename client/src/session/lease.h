@@ -27,14 +27,14 @@ struct GroupLabel {
 };
 
 // The ranks of a group that ask one daemon for room together.
-struct Party {
+struct Gang {
   int size = 1;
   std::uint64_t ticket = 0;
 };
 
 // What a claim is for, beyond its size.
 struct ClaimTerms {
-  Party party;
+  Gang gang;
   Bytes for_slab = 0;  // Of a top-up: see session.proto.
 };
 

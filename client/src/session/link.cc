@@ -22,7 +22,7 @@ Seconds FromMilliseconds(std::uint64_t count) { return Seconds(static_cast<doubl
 
 }  // namespace
 
-// Keeps a recount from starting. It is made with the lock held, and leaves it free.
+// Keeps a reconciliation from starting. It is made with the lock held, and leaves it free.
 class Link::Use {
  public:
   Use(Link& link, Lock& lock) : link_(link), channel_(link.channel_) {
@@ -91,15 +91,15 @@ bool Link::Close() {
 
 void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
   const bool waits = timeout > Seconds::zero();
-  const Countdown countdown(timeout);
+  const Deadline deadline(timeout);
   for (int count = 1;; ++count) {
     Lock lock(mutex_);
-    if (!ready_ || count > 1) AwaitConnection(lock, waits ? countdown.left() : lease_ttl_);
+    if (!ready_ || count > 1) AwaitConnection(lock, waits ? deadline.left() : lease_ttl_);
     const std::uint64_t connection = connection_;
     asked_ = true;
     const Use use(*this, lock);
     try {
-      return attempt({use.channel(), connection, Wait::For(countdown.left()), count > 1});
+      return attempt({use.channel(), connection, Wait::For(deadline.left()), count > 1});
     } catch (const ConnectionLost&) {
       if (count == kMaxAttempts) throw;
     }
@@ -114,7 +114,7 @@ void Link::CallNow(std::uint64_t connection,
   try {
     attempt(use.channel());
   } catch (const std::exception&) {
-    use.channel().Shut();  // The recount puts right whatever this has left wrong.
+    use.channel().Shut();  // The reconciliation puts right whatever this has left wrong.
   }
 }
 
@@ -226,7 +226,7 @@ bool Link::Reconnect() {
       lock.unlock();
       Greet(*channel);
       if (closed && SayGoodbye(*channel)) return false;
-      Recount(*channel, lock);
+      Reconcile(*channel, lock);
       if (closed_) continue;
       ++connection_;
       ready_ = true;
@@ -240,7 +240,7 @@ bool Link::Reconnect() {
 }
 
 // Takes the lock, at a moment when the daemon's count is right.
-void Link::Recount(Channel& channel, Lock& lock) {
+void Link::Reconcile(Channel& channel, Lock& lock) {
   lock.lock();
   const std::set<std::string> pools = pools_;
   lock.unlock();
@@ -253,7 +253,7 @@ void Link::Recount(Channel& channel, Lock& lock) {
   }
   for (;; lock.unlock()) {
     const std::uint64_t removals = holds_.removals();
-    holds_.Recount(channel);
+    holds_.Reconcile(channel);
     holds_.ClaimLost(channel);
     lock.lock();
     if (removals == holds_.removals()) return;
@@ -261,13 +261,13 @@ void Link::Recount(Channel& channel, Lock& lock) {
 }
 
 void Link::AwaitConnection(Lock& lock, Seconds limit) {
-  Patience patience(limit);
+  RunningTimeout running(limit);
   while (!ready_ || channel_->IsShut()) {
-    if (patience.Spent()) {
+    if (running.Spent()) {
       throw Failure(Code::kUnavailable, "waited ", limit.count(), " s for commpoold at ", socket_,
                     " to come back. Slabs already leased stay usable. Last seen: ", trouble_);
     }
-    changed_.wait_for(lock, Patience::kSlice);
+    changed_.wait_for(lock, RunningTimeout::kSlice);
     lock.unlock();
     CheckInterrupt();
     lock.lock();

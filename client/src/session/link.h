@@ -39,13 +39,13 @@ class Link {
 
   // Calls `attempt`, and again on the next connection if that one ends under it. While there is no
   // daemon it waits for `timeout`, or if that is 0 for one lease TTL, and then throws kUnavailable.
-  // No recount overlaps an attempt, so it may add to holds().
+  // No reconciliation overlaps an attempt, so it may add to holds().
   void Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt);
   // The same on this connection only, with no wait for another. It throws nothing.
   void CallNow(std::uint64_t connection, const std::function<void(Channel&)>& attempt) noexcept;
 
   // Removes holds. The daemon learns of that either on the connection of the number returned, from
-  // the caller, or in the next recount.
+  // the caller, or in the next reconciliation.
   std::uint64_t Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send);
 
   Holds& holds() { return holds_; }
@@ -66,7 +66,7 @@ class Link {
   void Greet(Channel& channel);
   void Beat(Channel& channel);
   bool Reconnect();
-  void Recount(Channel& channel, Lock& lock);
+  void Reconcile(Channel& channel, Lock& lock);
   void AwaitConnection(Lock& lock, Seconds limit);
   static bool SayGoodbye(Channel& channel);
 

@@ -16,7 +16,7 @@ using Attempt = Link::Attempt;
 namespace {
 
 // The daemon refuses such a request before it looks at the trade, as when it has restarted and this
-// process can no longer open the GPU. Only a recount then gives the traded slabs back.
+// process can no longer open the GPU. Only a reconciliation then gives the traded slabs back.
 bool EndsNoTrade(Code code) {
   return code == Code::kInvalidArgument || code == Code::kNotFound ||
          code == Code::kPermissionDenied;

@@ -40,7 +40,7 @@ void NamedSlab::Await(std::span<void* const> streams, Seconds limit) const {
 }
 
 NamedSlab& View::slab() const {
-  birthplace_.Check();
+  fork_guard_.Check();
   return *slab_;
 }
 
@@ -59,7 +59,7 @@ void View::Finish(void* stream, Seconds limit) {
 }
 
 void View::Release(void* stream) noexcept {
-  if (!birthplace_.IsHere() || Exiting()) return;
+  if (!fork_guard_.IsHere() || Exiting()) return;
   bool finished = false;
   try {
     Finish(stream);

@@ -76,7 +76,7 @@ class View : public Handle {
   void Release(void* stream) noexcept;
 
  private:
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   std::shared_ptr<NamedSlab> slab_;
   const Bytes offset_;
   const Bytes size_;

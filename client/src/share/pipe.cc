@@ -27,7 +27,7 @@ void Pipe::Await(std::span<const Pipe* const> to_read, const Pipe* to_write) {
   std::vector<pollfd> fds;
   for (const Pipe* pipe : to_read) fds.push_back({.fd = pipe->fd(), .events = POLLIN});
   if (to_write != nullptr) fds.push_back({.fd = to_write->fd(), .events = POLLOUT});
-  if (::poll(fds.data(), fds.size(), static_cast<int>(Patience::kSlice.count())) <= 0) {
+  if (::poll(fds.data(), fds.size(), static_cast<int>(RunningTimeout::kSlice.count())) <= 0) {
     CheckInterrupt();
   }
   Closable::Check();

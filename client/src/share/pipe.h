@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/src/base/patience.h"
 #include "client/src/base/process.h"
+#include "client/src/base/timeouts.h"
 #include "common/packet_socket.h"
 
 namespace commpool::client {
@@ -43,7 +43,8 @@ class Pipe {
   };
 
   static std::pair<Pipe, Pipe> NewPair();
-  // Waits for one slice of a Patience at most, until a pipe can be read or `to_write` written.
+  // Waits for one slice of a RunningTimeout at most, until a pipe can be read or `to_write`
+  // written.
   static void Await(std::span<const Pipe* const> to_read, const Pipe* to_write = nullptr);
 
   explicit Pipe(PrivateFd socket = {}) : socket_(std::move(socket)) {}

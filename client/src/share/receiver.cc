@@ -17,17 +17,17 @@ constexpr const char* kHoldsBoth =
 Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
                    std::optional<int> gpu, Seconds timeout)
     : name_(std::move(name)), timeout_(timeout) {
-  const Countdown countdown(timeout);
+  const Deadline deadline(timeout);
   const PoolInfo pool = OpenPoolOf(*session, gpu, timeout);
   page_ = pool.granularity;
   for (;;) {
-    const Grant grant = session->Open(pool.name, name_, OpenMode::kReceive, countdown.left());
+    const Grant grant = session->Open(pool.name, name_, OpenMode::kReceive, deadline.left());
     slab_ = std::make_shared<NamedSlab>(session, gpu, grant);
     bucket_ = grant.size / 2;
     read_only_ = grant.read_only;
-    if (Knock(countdown)) return;
+    if (Knock(deadline)) return;
     slab_.reset();
-    if (countdown.over()) {
+    if (deadline.over()) {
       throw Failure(Code::kTimeout, "waited ", timeout.count(), " s to receive \"", name_,
                     "\": its sender takes no more readers");
     }
@@ -37,23 +37,23 @@ Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
 }
 
 // Its parcels keep the pipe, and the sender must hear at once that nobody reads it.
-Receiver::~Receiver() { ::shutdown(tally_->pipe.fd(), SHUT_RDWR); }
+Receiver::~Receiver() { ::shutdown(progress_->pipe.fd(), SHUT_RDWR); }
 
-bool Receiver::Knock(const Countdown& countdown) {
+bool Receiver::Knock(const Deadline& deadline) {
   {
-    const Pipe door(slab_->session().FetchDoor(slab_->lease(), countdown.left()));
+    const Pipe door(slab_->session().FetchDoor(slab_->lease(), deadline.left()));
     if (door.fd() < 0) return false;
     auto [ours, theirs] = Pipe::NewPair();
     if (door.Send({Signal::Kind::kKnock, ::getpid()}, {}, theirs.fd()) != Io::kDone) return false;
-    tally_->pipe = std::move(ours);
+    progress_->pipe = std::move(ours);
   }
-  const std::optional<Pipe::Received> welcome = Receive(countdown.left(), "a welcome");
+  const std::optional<Pipe::Received> welcome = Receive(deadline.left(), "a welcome");
   if (welcome) sender_ = welcome->signal.pid;
   return welcome.has_value();
 }
 
 std::unique_ptr<View> Receiver::Next(std::string_view& note) {
-  birthplace.Check();
+  fork_guard.Check();
   if (!slab_) return nullptr;
   const std::optional<Pipe::Received> received =
       broken_ ? std::nullopt : Receive(timeout_, "the next parcel");
@@ -71,23 +71,25 @@ std::unique_ptr<View> Receiver::Next(std::string_view& note) {
     return parcel;
   }
   slab_.reset();  // First, so that the sender's next hand-off finds the slab warm.
-  const auto told = [this] { return tally_->pipe.Send({Signal::Kind::kDone}) != Io::kWouldBlock; };
+  const auto told = [this] {
+    return progress_->pipe.Send({Signal::Kind::kDone}) != Io::kWouldBlock;
+  };
   PollUntil(timeout_, told);
   return nullptr;
 }
 
 std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view awaited) {
-  const Pipe* pipe = &tally_->pipe;
-  for (Patience patience(limit);; Pipe::Await({&pipe, 1})) {
+  const Pipe* pipe = &progress_->pipe;
+  for (RunningTimeout running(limit);; Pipe::Await({&pipe, 1})) {
     {
-      const std::lock_guard lock(tally_->mutex);
-      if (tally_->untold) tally_->Tell();
+      const std::lock_guard lock(progress_->mutex);
+      if (progress_->untold) progress_->Tell();
     }
     Pipe::Received received{};
     const Io io = pipe->Receive(storage_, received);
     if (io == Io::kDone) return received;
     if (io == Io::kClosed) return std::nullopt;
-    if (!patience.Spent()) continue;
+    if (!running.Spent()) continue;
     throw Failure(
         Code::kTimeout, "waited ", timeout_.count(), " s for ", awaited, " of \"", name_, "\": ",
         HoldsBothBuckets() ? kHoldsBoth
@@ -96,8 +98,8 @@ std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view 
 }
 
 bool Receiver::HoldsBothBuckets() const {
-  const std::lock_guard lock(tally_->mutex);
-  return tally_->live[0] > 0 && tally_->live[1] > 0;
+  const std::lock_guard lock(progress_->mutex);
+  return progress_->live[0] > 0 && progress_->live[1] > 0;
 }
 
 std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
@@ -112,25 +114,25 @@ std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
     filled_.at(bucket) = offset + pages;
   }
   Mapping& mapping = slab_->mapping();  // The view keeps it.
-  const auto on_release = [tally = tally_, &mapping, bucket, offset, pages](bool finished) {
+  const auto on_release = [progress = progress_, &mapping, bucket, offset, pages](bool finished) {
     mapping.Revert(offset, pages);
-    const std::lock_guard lock(tally->mutex);
+    const std::lock_guard lock(progress->mutex);
     if (!finished) {
-      ::shutdown(tally->pipe.fd(), SHUT_RDWR);  // The bucket can never be said to be free.
-    } else if (--tally->live.at(bucket) == 0) {
-      tally->let_go.at(bucket) = tally->taken.at(bucket);
-      tally->Tell();
+      ::shutdown(progress->pipe.fd(), SHUT_RDWR);  // The bucket can never be said to be free.
+    } else if (--progress->live.at(bucket) == 0) {
+      progress->let_go.at(bucket) = progress->taken.at(bucket);
+      progress->Tell();
     }
   };
   auto parcel = std::make_unique<View>(slab_, offset, size, on_release);
-  const std::lock_guard lock(tally_->mutex);
-  ++tally_->taken.at(bucket);
-  ++tally_->live.at(bucket);
+  const std::lock_guard lock(progress_->mutex);
+  ++progress_->taken.at(bucket);
+  ++progress_->live.at(bucket);
   return parcel;
 }
 
 // The counts are totals, so one that cannot be sent now is made up for by the next.
-void Receiver::Tally::Tell() {
+void Receiver::Progress::Tell() {
   untold = true;
   try {
     untold = pipe.Send({Signal::Kind::kLetGo, 0, let_go[0], let_go[1]}) == Io::kWouldBlock;

@@ -21,12 +21,12 @@ class Receiver {
   // Null at the end.
   std::unique_ptr<View> Next(std::string_view& note);
 
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
   std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   // What the receiver shares with its parcels.
-  struct Tally {
+  struct Progress {
     // REQUIRES: the lock is held.
     void Tell();
 
@@ -39,7 +39,7 @@ class Receiver {
   };
 
   // Returns false if the hand-off closed its door first.
-  bool Knock(const Countdown& countdown);
+  bool Knock(const Deadline& deadline);
   // Returns nullopt if the sender has hung up.
   std::optional<Pipe::Received> Receive(Seconds limit, std::string_view awaited);
   bool HoldsBothBuckets() const;
@@ -48,7 +48,7 @@ class Receiver {
   const std::string name_;
   const Seconds timeout_;
   std::shared_ptr<NamedSlab> slab_;  // Null once it has reached the end.
-  const std::shared_ptr<Tally> tally_ = std::make_shared<Tally>();
+  const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
   std::vector<char> storage_ = std::vector<char>(kMaxPacketBytes);
   int sender_ = 0;
   Bytes bucket_ = 0;

@@ -17,21 +17,21 @@ constexpr Bytes kHostParcel = 4 << 20;
 }  // namespace
 
 Sender::Sender(std::shared_ptr<Session> session, Config config) : config_(std::move(config)) {
-  const Countdown countdown(config_.timeout);
-  const PoolInfo pool = OpenPoolOf(*session, config_.gpu, countdown.left());
+  const Deadline deadline(config_.timeout);
+  const PoolInfo pool = OpenPoolOf(*session, config_.gpu, deadline.left());
   if (config_.bucket == 0) config_.bucket = std::clamp<Bytes>(pool.limit / 8, 1, kDefaultBucket);
   config_.bucket = RoundUp(config_.bucket, pool.granularity);
   // A reader's write copies a whole host page, which must not hide the start of the next parcel.
   alignment_ = config_.gpu ? kAlignment : pool.granularity;
   const Grant grant = RetryIfDeviceFull([&] {
     return session->Create(pool.name, config_.name, 2 * config_.bucket, std::nullopt,
-                           countdown.left());
+                           deadline.left());
   });
   slab_ = std::make_shared<NamedSlab>(std::move(session), config_.gpu, grant);
-  Gather(pool.name, countdown);
+  Gather(pool.name, deadline);
 }
 
-void Sender::Gather(const std::string& pool, const Countdown& countdown) {
+void Sender::Gather(const std::string& pool, const Deadline& deadline) {
   const std::pair<Pipe, Pipe> door = Pipe::NewPair();
   Session& session = slab_->session();
   std::optional<std::uint64_t> published_on;
@@ -42,12 +42,12 @@ void Sender::Gather(const std::string& pool, const Countdown& countdown) {
     if (const std::uint64_t connection = session.connection(); published_on != connection) {
       published_on = connection;
       // A reader that is alone can harm nobody, and is spared the cost of a private mapping.
-      session.Publish(slab_->lease(), door.second.fd(), config_.readers == 1, countdown.left());
+      session.Publish(slab_->lease(), door.second.fd(), config_.readers == 1, deadline.left());
     }
     return false;
   };
-  if (!Await(countdown.left(), all_came, &door.first)) {
-    session.AwaitDaemon(countdown.left());
+  if (!Await(deadline.left(), all_came, &door.first)) {
+    session.AwaitDaemon(deadline.left());
     throw Failure(Code::kTimeout, "waited ", config_.timeout.count(), " s to send \"", config_.name,
                   "\" on ", pool, ": ", readers_.size(), " of ", config_.readers, " readers came");
   }
@@ -167,10 +167,10 @@ void Sender::Listen() {
 
 bool Sender::Await(Seconds limit, const std::function<bool()>& done, const Pipe* door,
                    const Pipe* to_write) {
-  for (Patience patience(limit);;) {
+  for (RunningTimeout running(limit);;) {
     Listen();
     if (done()) return true;
-    if (patience.Spent()) return false;
+    if (running.Spent()) return false;
     std::vector<const Pipe*> pipes;
     if (door != nullptr) pipes.push_back(door);
     for (const Reader& reader : readers_) {
@@ -194,7 +194,7 @@ Failure Sender::Late(const std::function<bool(const Reader&)>& is_late,
 }
 
 void Sender::CheckUnfinished() const {
-  birthplace.Check();
+  fork_guard.Check();
   if (over_) {
     throw Failure(Code::kFailedPrecondition, "the hand-off \"", config_.name, "\" is over");
   }

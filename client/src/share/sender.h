@@ -32,7 +32,7 @@ class Sender {
   void Post(View& room, Bytes size, std::string_view note, void* stream);
   void Finish();
 
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
   std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
@@ -49,7 +49,7 @@ class Sender {
     std::uint64_t parcels = 0;
   };
 
-  void Gather(const std::string& pool, const Countdown& countdown);
+  void Gather(const std::string& pool, const Deadline& deadline);
   void Greet(const Pipe& door);
   std::optional<int> FindRoom(Bytes least);
   void Broadcast(const Signal& signal, std::string_view note);

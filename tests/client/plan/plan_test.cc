@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "client/src/plan/dynamic_arena.h"
 #include "client/src/plan/learner.h"
-#include "client/src/plan/loose_arena.h"
 
 namespace commpool::client {
 namespace {
@@ -54,8 +54,8 @@ TEST(Recorder, GivesUpOnAStepPastItsBound) {
   EXPECT_EQ(recorder.Recorded()->size(), 1);
 }
 
-TEST(LooseArena, KeepsASlabThatIsNeededAtAFixedPeriod) {
-  LooseArena arena(4096);
+TEST(DynamicArena, KeepsASlabThatIsNeededAtAFixedPeriod) {
+  DynamicArena arena(4096);
   std::uint64_t leases = 0;
   for (int step = 0; step < 1000; ++step) {
     if (step % 10 == 0) {

@@ -11,11 +11,11 @@ constexpr Bytes kUnplaced = UINT64_MAX;
 
 }  // namespace
 
-Backtracker::Backtracker(const Puzzle& puzzle, const Neighbours& neighbours)
-    : puzzle_(puzzle), neighbours_(neighbours), order_(puzzle.blocks.size()) {
+Backtracker::Backtracker(const Subproblem& subproblem, const Neighbours& neighbours)
+    : subproblem_(subproblem), neighbours_(neighbours), order_(subproblem.blocks.size()) {
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::stable_sort(order_, {}, [&](std::uint32_t i) {
-    const Span& span = puzzle.blocks[i].spans[0];
+    const Span& span = subproblem.blocks[i].spans[0];
     return std::pair(span.begin, ~span.end);
   });
 }
@@ -41,7 +41,7 @@ std::optional<Packing> Backtracker::Fit(Bytes capacity, bool may_float, Work all
     offsets_[order_[choices.size() - 1]] = options_.back();
     options_.pop_back();
   }
-  return puzzle_.PackingOf(offsets_);
+  return subproblem_.PackingOf(offsets_);
 }
 
 std::uint64_t Backtracker::Layout(std::uint32_t block, std::uint64_t rules) const {
@@ -57,10 +57,10 @@ void Backtracker::ListOptions(std::uint32_t block, Bytes capacity, bool may_floa
   taken_.assign(1, {capacity, capacity});
   for (const std::uint32_t other : neighbours_[block]) {
     if (offsets_[other] == kUnplaced) continue;
-    taken_.emplace_back(offsets_[other], offsets_[other] + puzzle_.blocks[other].size);
+    taken_.emplace_back(offsets_[other], offsets_[other] + subproblem_.blocks[other].size);
   }
   std::ranges::sort(taken_);
-  const Bytes size = puzzle_.blocks[block].size;
+  const Bytes size = subproblem_.blocks[block].size;
   const auto offer = [&](Bytes margin) {
     const std::size_t tier = options_.size();
     Bytes low = 0;
@@ -76,7 +76,7 @@ void Backtracker::ListOptions(std::uint32_t block, Bytes capacity, bool may_floa
   };
   if (may_float) {
     for (const std::uint32_t other : neighbours_[block]) {
-      if (offsets_[other] == kUnplaced) offer(puzzle_.blocks[other].size);
+      if (offsets_[other] == kUnplaced) offer(subproblem_.blocks[other].size);
     }
   }
   offer(0);

@@ -15,7 +15,7 @@ namespace commpool::client::packer {
 class Backtracker {
  public:
   // Both must outlive it.
-  Backtracker(const Puzzle& puzzle, const Neighbours& neighbours);
+  Backtracker(const Subproblem& subproblem, const Neighbours& neighbours);
 
   // Looks for offsets below `capacity`, and gives up after about `allowance` of work. A block goes
   // at either end of a gap. If it `may_float`, it may also leave room there for one later block.
@@ -31,7 +31,7 @@ class Backtracker {
   std::uint64_t Layout(std::uint32_t block, std::uint64_t rules) const;
   void ListOptions(std::uint32_t block, Bytes capacity, bool may_float);
 
-  const Puzzle& puzzle_;
+  const Subproblem& subproblem_;
   const Neighbours& neighbours_;
   std::vector<std::uint32_t> order_;
   std::unordered_set<std::uint64_t> dead_ends_;  // A collision only loses an option.

@@ -12,13 +12,13 @@ constexpr std::int64_t kMostBlame = 512;  // As if the block were four times its
 
 }  // namespace
 
-std::unique_ptr<FirstFit> FirstFit::Make(const Puzzle& puzzle, Work& work) {
+std::unique_ptr<FirstFit> FirstFit::Make(const Subproblem& subproblem, Work& work) {
   std::vector<std::tuple<std::uint32_t, std::uint32_t, std::uint32_t>> spans;
-  for (std::uint32_t i = 0; i < puzzle.blocks.size(); ++i) {
-    for (const Span& span : puzzle.blocks[i].spans) spans.emplace_back(span.begin, span.end, i);
+  for (std::uint32_t i = 0; i < subproblem.blocks.size(); ++i) {
+    for (const Span& span : subproblem.blocks[i].spans) spans.emplace_back(span.begin, span.end, i);
   }
   std::ranges::sort(spans);
-  Neighbours neighbours(puzzle.blocks.size());
+  Neighbours neighbours(subproblem.blocks.size());
   std::size_t overlaps = 0;
   for (auto span = spans.begin(); span != spans.end(); ++span) {
     const auto [begin, end, block] = *span;
@@ -29,11 +29,11 @@ std::unique_ptr<FirstFit> FirstFit::Make(const Puzzle& puzzle, Work& work) {
       work += 4;
     }
   }
-  return std::make_unique<FirstFit>(puzzle, std::move(neighbours));
+  return std::make_unique<FirstFit>(subproblem, std::move(neighbours));
 }
 
-FirstFit::FirstFit(const Puzzle& puzzle, Neighbours neighbours)
-    : blocks_(puzzle.blocks), neighbours_(std::move(neighbours)) {
+FirstFit::FirstFit(const Subproblem& subproblem, Neighbours neighbours)
+    : blocks_(subproblem.blocks), neighbours_(std::move(neighbours)) {
   for (std::uint32_t i = 0; i < blocks_.size(); ++i) order_.emplace_back(0, i);
 }
 
@@ -57,7 +57,7 @@ Packing FirstFit::Attempt(Bytes goal, Work& work) {
 
 // Placing the highest first turns a packing upside down, and no block ends further from the new
 // bottom than it was from the old top.
-Packing FirstFit::Settle(const Packing& packing, Work& work) const {
+Packing FirstFit::Compact(const Packing& packing, Work& work) const {
   Order order = order_;
   Packing settled = packing;
   for (int turn = 0; turn < 2; ++turn) {

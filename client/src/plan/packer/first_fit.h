@@ -14,17 +14,17 @@ namespace commpool::client::packer {
 class FirstFit : public Search {
  public:
   // Returns null if too many blocks are live at once: an attempt visits each such pair.
-  // `puzzle` must outlive the search.
-  static std::unique_ptr<FirstFit> Make(const Puzzle& puzzle, Work& work);
+  // `subproblem` must outlive the search.
+  static std::unique_ptr<FirstFit> Make(const Subproblem& subproblem, Work& work);
 
-  FirstFit(const Puzzle& puzzle, Neighbours neighbours);
+  FirstFit(const Subproblem& subproblem, Neighbours neighbours);
 
   const Neighbours& neighbours() const { return neighbours_; }
 
   Packing Attempt(Bytes goal, Work& work) override;
 
   // Lets the blocks of any packing fall into its gaps. The result is never higher.
-  Packing Settle(const Packing& packing, Work& work) const;
+  Packing Compact(const Packing& packing, Work& work) const;
 
  private:
   using Order = std::vector<std::pair<std::int64_t, std::uint32_t>>;  // Ranks and blocks.

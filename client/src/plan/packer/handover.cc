@@ -106,25 +106,25 @@ bool MatchSubsets(Side& ending, Side& beginning, std::size_t most, std::uint32_t
 
 }  // namespace
 
-void SplitHandovers(Puzzle& puzzle, Work& work) {
-  std::vector<Side> ending(puzzle.sections + 1);
-  std::vector<Side> beginning(puzzle.sections + 1);
+void SplitHandovers(Subproblem& subproblem, Work& work) {
+  std::vector<Side> ending(subproblem.sections + 1);
+  std::vector<Side> beginning(subproblem.sections + 1);
   std::vector<std::pair<Bytes, std::size_t>> by_size;
-  by_size.reserve(puzzle.blocks.size());
-  for (const Block& block : puzzle.blocks) by_size.emplace_back(block.size, by_size.size());
+  by_size.reserve(subproblem.blocks.size());
+  for (const Block& block : subproblem.blocks) by_size.emplace_back(block.size, by_size.size());
   std::ranges::sort(by_size);
   for (const auto& [size, block] : by_size) {
-    for (Span& span : puzzle.blocks[block].spans) {
+    for (Span& span : subproblem.blocks[block].spans) {
       ending[span.end].push_back({size, &span.to});
       beginning[span.begin].push_back({size, &span.from});
       work += 100;
     }
   }
-  for (std::uint32_t t = 1; t < puzzle.sections; ++t) {
-    MatchSingles(ending[t], beginning[t], puzzle.handovers);
-    MatchSubsets(ending[t], beginning[t], 2, puzzle.handovers, work);
+  for (std::uint32_t t = 1; t < subproblem.sections; ++t) {
+    MatchSingles(ending[t], beginning[t], subproblem.handovers);
+    MatchSubsets(ending[t], beginning[t], 2, subproblem.handovers, work);
     if (std::max(ending[t].size(), beginning[t].size()) <= 3) continue;
-    while (MatchSubsets(ending[t], beginning[t], kMaskBits, puzzle.handovers, work)) {
+    while (MatchSubsets(ending[t], beginning[t], kMaskBits, subproblem.handovers, work)) {
     }
   }
 }

@@ -5,12 +5,12 @@
 // without waste is likely to do just that. It is a guess, so a search must not rely on it alone.
 #pragma once
 
-#include "client/src/plan/packer/puzzle.h"
+#include "client/src/plan/packer/subproblem.h"
 
 namespace commpool::client::packer {
 
 // Splits the handover between each two sections into small ones of equal bytes, and one for the
 // blocks that are left over.
-void SplitHandovers(Puzzle& puzzle, Work& work);
+void SplitHandovers(Subproblem& subproblem, Work& work);
 
 }  // namespace commpool::client::packer

@@ -8,15 +8,15 @@
 #include <queue>
 #include <utility>
 
-#include "client/src/plan/packer/puzzle.h"
 #include "client/src/plan/packer/solver.h"
+#include "client/src/plan/packer/subproblem.h"
 
 namespace commpool::client {
 namespace {
 
 using packer::Part;
-using packer::Puzzle;
 using packer::Solver;
+using packer::Subproblem;
 using packer::Work;
 
 constexpr Work kBudget = 8'000'000;  // A few hundredths of a second.
@@ -65,11 +65,11 @@ Packing Pack(std::span<const PackItem> items) {
   std::vector<Bytes> offsets(items.size());
   std::vector<Part> parts = packer::Separate(items, offsets);
   Bytes peak = Extent(items, offsets);  // Of the items that are in no part.
-  for (const Part& part : parts) peak = std::max(peak, part.base + part.puzzle.Peak());
+  for (const Part& part : parts) peak = std::max(peak, part.base + part.subproblem.Peak());
 
   // The micro-batches of a step are equal parts, and are solved once.
-  std::map<std::pair<Bytes, Puzzle>, std::vector<const Part*>> alike;
-  for (Part& part : parts) alike[{part.base, std::move(part.puzzle)}].push_back(&part);
+  std::map<std::pair<Bytes, Subproblem>, std::vector<const Part*>> alike;
+  for (Part& part : parts) alike[{part.base, std::move(part.subproblem)}].push_back(&part);
   std::deque<Solver> solvers;
   for (const auto& [key, copies] : alike) solvers.emplace_back(key.second, peak - key.first);
 

@@ -4,14 +4,14 @@
 #include <bit>
 #include <cstdint>
 
-#include "client/src/plan/packer/puzzle.h"
+#include "client/src/plan/packer/subproblem.h"
 
 namespace commpool::client::packer {
 
 // For each block, those that are ever live with it.
 using Neighbours = std::vector<std::vector<std::uint32_t>>;
 
-// Packs one puzzle again and again. Each attempt gives more weight to the blocks that the one
+// Packs one subproblem again and again. Each attempt gives more weight to the blocks that the one
 // before left too high.
 class Search {
  public:

@@ -14,19 +14,20 @@ constexpr std::size_t kFewNeighbours = 16;
 
 }  // namespace
 
-Solver::Solver(Puzzle puzzle, Bytes goal) : puzzle_(std::move(puzzle)), goal_(goal) {
+Solver::Solver(Subproblem subproblem, Bytes goal)
+    : subproblem_(std::move(subproblem)), goal_(goal) {
   Work work = 0;  // This much is done whatever the budget.
-  SplitHandovers(puzzle_, work);
-  first_fit_ = FirstFit::Make(puzzle_, work);
+  SplitHandovers(subproblem_, work);
+  first_fit_ = FirstFit::Make(subproblem_, work);
   if (first_fit_) Run(runners_.emplace_back(Runner{first_fit_.get()}), work);
   if (excess() == 0) return;
-  sweep_ = MakeSweepSearch(puzzle_);
+  sweep_ = MakeSweepSearch(subproblem_);
   Run(runners_.emplace_back(Runner{sweep_.get()}), work);
   if (!first_fit_ || excess() == 0) return;
   std::size_t neighbours = 0;
   for (const auto& others : first_fit_->neighbours()) neighbours += others.size();
-  if (neighbours <= kFewNeighbours * puzzle_.blocks.size()) {
-    backtracker_.emplace(puzzle_, first_fit_->neighbours());
+  if (neighbours <= kFewNeighbours * subproblem_.blocks.size()) {
+    backtracker_.emplace(subproblem_, first_fit_->neighbours());
   }
 }
 
@@ -44,10 +45,10 @@ void Solver::Backtrack(Work& work) {
   const Work before = work;
   const Bytes capacity = goal_ + (backtracks_ % 2 == 0 ? 0 : excess() / 2);
   const bool may_float = backtracks_++ % 4 >= 2;
-  const Work allowance = 600'000 + 200 * puzzle_.blocks.size();
+  const Work allowance = 600'000 + 200 * subproblem_.blocks.size();
   if (const auto packing = backtracker_->Fit(capacity, may_float, allowance, work)) {
     // Blocks that hang from the top would otherwise have offsets that are not aligned.
-    Offer(first_fit_->Settle(*packing, work));
+    Offer(first_fit_->Compact(*packing, work));
   }
   backtracker_due_ += (work - before) / 2;  // It gets two shares.
 }
@@ -58,13 +59,13 @@ void Solver::Run(Runner& runner, Work& work) {
   if (packing.extent < runner.best_attempt) {
     runner.best_attempt = packing.extent;
     if (first_fit_ && first_fit_.get() != runner.search && packing.extent > goal_) {
-      packing = first_fit_->Settle(packing, work);
+      packing = first_fit_->Compact(packing, work);
     }
-    runner.best_settled = std::min(runner.best_settled, packing.extent);
+    runner.best_compacted = std::min(runner.best_compacted, packing.extent);
     Offer(std::move(packing));
   }
   // The further a search is behind the best, the longer it waits for its next turn.
-  const Bytes percent_behind = (runner.best_settled - best_.extent) / (goal_ / 100 + 1);
+  const Bytes percent_behind = (runner.best_compacted - best_.extent) / (goal_ / 100 + 1);
   runner.due += (work - before) * (1 + std::min<Bytes>(percent_behind, 12));
 }
 

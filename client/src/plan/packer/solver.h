@@ -1,4 +1,4 @@
-// Tries every way of packing one puzzle, and keeps the best result.
+// Tries every way of packing one subproblem, and keeps the best result.
 #pragma once
 
 #include <memory>
@@ -13,9 +13,9 @@ namespace commpool::client::packer {
 class Solver {
  public:
   // Finds a first packing. One that spans no more than `goal` is good enough.
-  Solver(Puzzle puzzle, Bytes goal);
+  Solver(Subproblem subproblem, Bytes goal);
 
-  // The searches refer to the puzzle.
+  // The searches refer to the subproblem.
   Solver(const Solver&) = delete;
   Solver& operator=(const Solver&) = delete;
 
@@ -29,7 +29,7 @@ class Solver {
   struct Runner {
     Search* search;
     Bytes best_attempt = UINT64_MAX;
-    Bytes best_settled = UINT64_MAX;
+    Bytes best_compacted = UINT64_MAX;
     Work due = 0;
   };
 
@@ -37,7 +37,7 @@ class Solver {
   void Backtrack(Work& work);
   void Offer(Packing packing);
 
-  Puzzle puzzle_;
+  Subproblem subproblem_;
   const Bytes goal_;
   std::unique_ptr<FirstFit> first_fit_;  // Null if too many blocks are live at once.
   std::unique_ptr<Search> sweep_;

@@ -53,14 +53,14 @@ struct Chain {
 
 class SweepSearch : public Search {
  public:
-  explicit SweepSearch(const Puzzle& puzzle)
-      : puzzle_(puzzle),
-        slots_of_(puzzle.blocks.size()),
-        first_slot_(puzzle.sections + 2),
-        worth_(puzzle.blocks.size()),
-        from_handover_(puzzle.handovers) {
-    for (Index i = 0; i < puzzle.blocks.size(); ++i) {
-      const auto& [size, spans] = puzzle.blocks[i];
+  explicit SweepSearch(const Subproblem& subproblem)
+      : subproblem_(subproblem),
+        slots_of_(subproblem.blocks.size()),
+        first_slot_(subproblem.sections + 2),
+        worth_(subproblem.blocks.size()),
+        from_handover_(subproblem.handovers) {
+    for (Index i = 0; i < subproblem.blocks.size(); ++i) {
+      const auto& [size, spans] = subproblem.blocks[i];
       for (const auto& [begin, end, from, to] : spans) {
         slots_.push_back({begin, end, from, to, i, spans.size() == 1, size});
         ++first_slot_[begin + 1];
@@ -95,45 +95,45 @@ class SweepSearch : public Search {
  private:
   // No one temper suits every step, so each run draws its own.
   void BeginRun() {
-    section_blame_.assign(puzzle_.sections, 0);
-    block_blame_.assign(puzzle_.blocks.size(), 0);
+    section_blame_.assign(subproblem_.sections, 0);
+    block_blame_.assign(subproblem_.blocks.size(), 0);
     patient_ = attempts_ > 0 && random_.Below(100) < 80;
     const Score balanced = kSection * 5 / 2 << random_.Below(5);
     const Score unbalanced = kSection / 2 << random_.Below(3);
     loose_end_cost_.clear();
-    for (const std::int64_t surplus : puzzle_.Surpluses()) {
+    for (const std::int64_t surplus : subproblem_.Surpluses()) {
       loose_end_cost_.push_back(surplus == 0 ? balanced : unbalanced);
     }
-    loose_end_cost_[0] = loose_end_cost_[puzzle_.sections] = 0;
+    loose_end_cost_[0] = loose_end_cost_[subproblem_.sections] = 0;
   }
 
   // Blocks that ended above `limit` will be chosen sooner, and their sections covered first.
   void Blame(Bytes limit) {
-    std::vector<int> too_high(puzzle_.sections + 1);
-    for (Index i = 0; i < puzzle_.blocks.size(); ++i) {
-      if (packing_.offsets[i] + puzzle_.blocks[i].size <= limit) continue;
+    std::vector<int> too_high(subproblem_.sections + 1);
+    for (Index i = 0; i < subproblem_.blocks.size(); ++i) {
+      if (packing_.offsets[i] + subproblem_.blocks[i].size <= limit) continue;
       block_blame_[i] += random_.Below(kMostBlockBlame);
-      for (const Span& span : puzzle_.blocks[i].spans) {
+      for (const Span& span : subproblem_.blocks[i].spans) {
         ++too_high[span.begin];
         --too_high[span.end];
       }
     }
     std::partial_sum(too_high.begin(), too_high.end(), too_high.begin());
-    for (Index t = 0; t < puzzle_.sections; ++t) {
+    for (Index t = 0; t < subproblem_.sections; ++t) {
       section_blame_[t] -= section_blame_[t] / 32;
       if (too_high[t] > 0) section_blame_[t] += random_.Below(kMostSectionBlame);
     }
   }
 
   void Appraise() {
-    std::vector<Score> before(puzzle_.sections + 1);
-    for (Index t = 0; t < puzzle_.sections; ++t) {
+    std::vector<Score> before(subproblem_.sections + 1);
+    for (Index t = 0; t < subproblem_.sections; ++t) {
       before[t + 1] = before[t] + kOne + section_blame_[t];
     }
-    for (Index i = 0; i < puzzle_.blocks.size(); ++i) {
+    for (Index i = 0; i < subproblem_.blocks.size(); ++i) {
       Score covered = 0;
       Index length = 0;
-      for (const Span& span : puzzle_.blocks[i].spans) {
+      for (const Span& span : subproblem_.blocks[i].spans) {
         covered += before[span.end] - before[span.begin];
         length += span.end - span.begin;
       }
@@ -143,16 +143,16 @@ class SweepSearch : public Search {
   }
 
   void Sweep() {
-    packing_.offsets.resize(puzzle_.blocks.size());
+    packing_.offsets.resize(subproblem_.blocks.size());
     packing_.extent = level_ = 0;
-    busy_ = Bits(puzzle_.sections);
-    ending_.assign(puzzle_.sections + 1, {});
-    beginning_.assign(puzzle_.sections + 1, {});
+    busy_ = Bits(subproblem_.sections);
+    ending_.assign(subproblem_.sections + 1, {});
+    beginning_.assign(subproblem_.sections + 1, {});
     waiting_.Reset();
-    unplaced_ = puzzle_.blocks.size();
+    unplaced_ = subproblem_.blocks.size();
     while (unplaced_ > 0) {
       if (tops_.empty()) {
-        opened_.emplace_back(0, puzzle_.sections);
+        opened_.emplace_back(0, subproblem_.sections);
       } else {
         RaiseLevel();
       }
@@ -266,7 +266,7 @@ class SweepSearch : public Search {
   }
 
   void Place(Index block) {
-    const Bytes top = level_ + puzzle_.blocks[block].size;
+    const Bytes top = level_ + subproblem_.blocks[block].size;
     packing_.offsets[block] = level_;
     packing_.extent = std::max(packing_.extent, top);
     tops_.emplace(top, block);
@@ -281,7 +281,7 @@ class SweepSearch : public Search {
     }
   }
 
-  const Puzzle& puzzle_;
+  const Subproblem& subproblem_;
   std::vector<Slot> slots_;  // By begin.
   std::vector<std::vector<Index>> slots_of_;
   std::vector<Index> first_slot_;  // For each section, the first that begins there or later.
@@ -290,7 +290,7 @@ class SweepSearch : public Search {
   Random random_;
 
   // One run.
-  bool patient_ = false;               // Leaves a gap empty where no chain is worth its loose ends.
+  bool patient_ = false;  // Leaves a gap empty where no chain is worth its dynamic ends.
   std::vector<Score> loose_end_cost_;  // For each handover.
   std::vector<Score> section_blame_, block_blame_;
 
@@ -315,8 +315,8 @@ class SweepSearch : public Search {
 
 }  // namespace
 
-std::unique_ptr<Search> MakeSweepSearch(const Puzzle& puzzle) {
-  return std::make_unique<SweepSearch>(puzzle);
+std::unique_ptr<Search> MakeSweepSearch(const Subproblem& subproblem) {
+  return std::make_unique<SweepSearch>(subproblem);
 }
 
 }  // namespace commpool::client::packer

@@ -36,9 +36,9 @@ struct Block {
 
 // Blocks whose time is counted in sections. A new section starts only where a release is followed
 // by an acquire, which keeps every overlap and forgets the order within a run of either.
-struct Puzzle {
+struct Subproblem {
   // Takes blocks in any unit of time. Leaves one handover between each two sections.
-  explicit Puzzle(std::vector<Block> unsectioned);
+  explicit Subproblem(std::vector<Block> unsectioned);
 
   // The most bytes that are live in one section: no packing spans less.
   Bytes Peak() const;
@@ -48,7 +48,7 @@ struct Puzzle {
 
   Packing PackingOf(std::vector<Bytes> offsets) const;
 
-  auto operator<=>(const Puzzle&) const = default;
+  auto operator<=>(const Subproblem&) const = default;
 
   std::vector<Block> blocks;
   std::uint32_t sections = 0;
@@ -59,7 +59,7 @@ struct Puzzle {
 struct Part {
   Bytes base;
   std::vector<std::uint32_t> items;  // One for each block.
-  Puzzle puzzle;
+  Subproblem subproblem;
 };
 
 // Cuts a step wherever nothing is live. An item that lives as long as its whole part goes beneath

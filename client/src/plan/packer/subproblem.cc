@@ -1,4 +1,4 @@
-#include "client/src/plan/packer/puzzle.h"
+#include "client/src/plan/packer/subproblem.h"
 
 #include <algorithm>
 #include <numeric>
@@ -12,13 +12,13 @@ namespace {
 constexpr int kMostLevels = 4;
 
 // Numbers the sections so that two have the same number if blocks tie them together.
-std::vector<std::uint32_t> TiedSections(const Puzzle& puzzle) {
-  std::vector<std::uint32_t> reach(puzzle.sections);
-  for (const Block& block : puzzle.blocks) {
+std::vector<std::uint32_t> TiedSections(const Subproblem& subproblem) {
+  std::vector<std::uint32_t> reach(subproblem.sections);
+  for (const Block& block : subproblem.blocks) {
     for (const Span& span : block.spans) reach[span.begin] = std::max(reach[span.begin], span.end);
   }
-  std::vector<std::uint32_t> leader(puzzle.sections);
-  for (std::uint32_t t = 0, end = 0; t < puzzle.sections; ++t) {
+  std::vector<std::uint32_t> leader(subproblem.sections);
+  for (std::uint32_t t = 0, end = 0; t < subproblem.sections; ++t) {
     leader[t] = t < end ? leader[t - 1] : t;
     end = std::max(end, reach[t]);
   }
@@ -26,13 +26,13 @@ std::vector<std::uint32_t> TiedSections(const Puzzle& puzzle) {
     while (leader[t] != t) t = leader[t] = leader[leader[t]];
     return t;
   };
-  for (const Block& block : puzzle.blocks) {
+  for (const Block& block : subproblem.blocks) {
     for (const Span& span : block.spans) {
       const std::uint32_t first = find(block.spans[0].begin);
       leader[find(span.begin)] = first;
     }
   }
-  for (std::uint32_t t = 0; t < puzzle.sections; ++t) leader[t] = find(t);
+  for (std::uint32_t t = 0; t < subproblem.sections; ++t) leader[t] = find(t);
   return leader;
 }
 
@@ -43,12 +43,12 @@ void SeparateInto(Part whole, int level, std::span<Bytes> offsets, std::vector<P
     std::vector<std::uint32_t> items;
     std::vector<Block> blocks;
   };
-  const std::vector<std::uint32_t> leader = TiedSections(whole.puzzle);
+  const std::vector<std::uint32_t> leader = TiedSections(whole.subproblem);
   std::vector<Piece> pieces(leader.size());
   for (const std::uint32_t t : leader) ++pieces[t].sections;
 
   for (std::size_t i = 0; i < whole.items.size(); ++i) {
-    Block& block = whole.puzzle.blocks[i];
+    Block& block = whole.subproblem.blocks[i];
     Piece& piece = pieces[leader[block.spans[0].begin]];
     std::uint32_t length = 0;
     for (const Span& span : block.spans) length += span.end - span.begin;
@@ -62,7 +62,8 @@ void SeparateInto(Part whole, int level, std::span<Bytes> offsets, std::vector<P
   }
   for (Piece& piece : pieces) {
     if (piece.items.empty()) continue;
-    Part part{whole.base + piece.beneath, std::move(piece.items), Puzzle(std::move(piece.blocks))};
+    Part part{whole.base + piece.beneath, std::move(piece.items),
+              Subproblem(std::move(piece.blocks))};
     if (piece.beneath > 0 && level < kMostLevels) {
       SeparateInto(std::move(part), level + 1, offsets, parts);
     } else {
@@ -73,7 +74,7 @@ void SeparateInto(Part whole, int level, std::span<Bytes> offsets, std::vector<P
 
 }  // namespace
 
-Puzzle::Puzzle(std::vector<Block> unsectioned) : blocks(std::move(unsectioned)) {
+Subproblem::Subproblem(std::vector<Block> unsectioned) : blocks(std::move(unsectioned)) {
   // At one time, releases sort before acquires.
   std::vector<std::pair<std::uint64_t, Span*>> events;
   events.reserve(2 * blocks.size());
@@ -99,7 +100,7 @@ Puzzle::Puzzle(std::vector<Block> unsectioned) : blocks(std::move(unsectioned)) 
   handovers = sections + 1;
 }
 
-Bytes Puzzle::Peak() const {
+Bytes Subproblem::Peak() const {
   std::vector<Bytes> live(sections + 1);  // First the changes, modulo 2^64.
   for (const Block& block : blocks) {
     for (const Span& span : block.spans) {
@@ -111,7 +112,7 @@ Bytes Puzzle::Peak() const {
   return std::ranges::max(live);
 }
 
-std::vector<std::int64_t> Puzzle::Surpluses() const {
+std::vector<std::int64_t> Subproblem::Surpluses() const {
   std::vector<Bytes> surpluses(handovers);  // Modulo 2^64.
   for (const Block& block : blocks) {
     for (const Span& span : block.spans) {
@@ -122,7 +123,7 @@ std::vector<std::int64_t> Puzzle::Surpluses() const {
   return {surpluses.begin(), surpluses.end()};
 }
 
-Packing Puzzle::PackingOf(std::vector<Bytes> offsets) const {
+Packing Subproblem::PackingOf(std::vector<Bytes> offsets) const {
   Bytes extent = 0;
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     extent = std::max(extent, offsets[i] + blocks[i].size);
@@ -140,7 +141,7 @@ std::vector<Part> Separate(std::span<const PackItem> items, std::span<Bytes> off
   std::vector<std::uint32_t> all(items.size());
   std::iota(all.begin(), all.end(), 0);
   std::vector<Part> parts;
-  SeparateInto({0, std::move(all), Puzzle(std::move(blocks))}, 1, offsets, parts);
+  SeparateInto({0, std::move(all), Subproblem(std::move(blocks))}, 1, offsets, parts);
   return parts;
 }
 

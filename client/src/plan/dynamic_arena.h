@@ -15,7 +15,7 @@ namespace commpool::client {
 // size, and empty slabs go back as needed to stay under the live peak. That costs daemon calls, so
 // a workload that shows no sign of settling is switched to best fit over slabs that grow
 // geometrically, where the calls soon stop.
-class LooseArena {
+class DynamicArena {
  public:
   // Frugality ends after this many new slabs, or slabs of this many sizes.
   static constexpr std::size_t kFrugalSlabs = 256;
@@ -29,7 +29,7 @@ class LooseArena {
     bool operator==(const Growth&) const = default;
   };
 
-  explicit LooseArena(Bytes granularity) : granularity_(granularity) {}
+  explicit DynamicArena(Bytes granularity) : granularity_(granularity) {}
 
   // Returns nullopt if the arena must grow first.
   std::optional<Range> Take(Bytes size);

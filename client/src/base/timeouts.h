@@ -13,12 +13,12 @@ using Seconds = std::chrono::duration<double>;
 
 // A time limit that does not run while this process is stopped. A trainer that is suspended in a
 // call would otherwise wake to a timeout with the answer already waiting for it.
-class Patience {
+class RunningTimeout {
  public:
   // The longest that a caller may sleep between two calls of Spent().
   static constexpr std::chrono::milliseconds kSlice{100};
 
-  explicit Patience(Seconds limit) : left_(limit) {}
+  explicit RunningTimeout(Seconds limit) : left_(limit) {}
 
   bool Spent() {
     const auto now = std::chrono::steady_clock::now();
@@ -33,9 +33,9 @@ class Patience {
 };
 
 // What is left of one timeout that several waits share.
-class Countdown {
+class Deadline {
  public:
-  explicit Countdown(Seconds timeout) : timeout_(timeout) {}
+  explicit Deadline(Seconds timeout) : timeout_(timeout) {}
 
   bool over() const { return Passed() >= timeout_; }
   // 0 only if the timeout was, since to the daemon 0 means that the caller does not wait.
@@ -51,9 +51,9 @@ class Countdown {
 // Polls `done` until it is true, or returns false after `limit`. For CUDA and NCCL, whose own waits
 // have no deadline.
 bool PollUntil(Seconds limit, auto done) {
-  Patience patience(limit);
+  RunningTimeout running(limit);
   for (std::chrono::microseconds nap{1}; !done(); nap = std::min(nap * 2, decltype(nap){1000})) {
-    if (patience.Spent()) return false;
+    if (running.Spent()) return false;
     std::this_thread::sleep_for(nap);
   }
   return true;

@@ -1,11 +1,11 @@
-#include "client/src/plan/loose_arena.h"
+#include "client/src/plan/dynamic_arena.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace commpool::client {
 
-std::optional<Range> LooseArena::Take(Bytes size) {
+std::optional<Range> DynamicArena::Take(Bytes size) {
   const Bytes whole = RoundUp(size, granularity_);
   const auto own = std::ranges::find_if(slabs_, [whole](const auto& entry) {
     return !entry.second.shared && entry.second.live == 0 && entry.second.size == whole;
@@ -20,7 +20,7 @@ std::optional<Range> LooseArena::Take(Bytes size) {
   return range;
 }
 
-void LooseArena::Give(const Range& range) {
+void DynamicArena::Give(const Range& range) {
   Slab& slab = slabs_.at(range.slab);
   --slab.live;
   slab.last_use = ++clock_;
@@ -33,7 +33,7 @@ void LooseArena::Give(const Range& range) {
   }
 }
 
-LooseArena::Growth LooseArena::Grow(Bytes size) const {
+DynamicArena::Growth DynamicArena::Grow(Bytes size) const {
   Growth growth = GrowLeast(size);
   const Bytes busy = BusyBytes();
   Bytes idle = 0;
@@ -50,11 +50,11 @@ LooseArena::Growth LooseArena::Grow(Bytes size) const {
   return growth;
 }
 
-LooseArena::Growth LooseArena::GrowLeast(Bytes size) const {
+DynamicArena::Growth DynamicArena::GrowLeast(Bytes size) const {
   return {RoundUp(size, granularity_), Empty()};
 }
 
-void LooseArena::Add(SlabId slab, Bytes size) {
+void DynamicArena::Add(SlabId slab, Bytes size) {
   if (frugal() && size > granularity_) {
     slabs_[slab] = {.size = size, .shared = false};
   } else {
@@ -66,7 +66,7 @@ void LooseArena::Add(SlabId slab, Bytes size) {
   if (std::exchange(gave_back_, false)) idle_steps_allowed_ *= 2;
 }
 
-void LooseArena::Adopt(SlabId slab, Bytes size, const std::vector<Range>& taken) {
+void DynamicArena::Adopt(SlabId slab, Bytes size, const std::vector<Range>& taken) {
   slabs_[slab] = {.size = size,
                   .shared = true,
                   .live = taken.size(),
@@ -75,12 +75,12 @@ void LooseArena::Adopt(SlabId slab, Bytes size, const std::vector<Range>& taken)
   arena_.Add(slab, size, taken);
 }
 
-void LooseArena::Remove(SlabId slab) {
+void DynamicArena::Remove(SlabId slab) {
   arena_.Remove(slab);
   slabs_.erase(slab);
 }
 
-std::vector<SlabId> LooseArena::Empty() const {
+std::vector<SlabId> DynamicArena::Empty() const {
   std::vector<SlabId> empty;
   for (const auto& [id, slab] : slabs_) {
     if (slab.live == 0) empty.push_back(id);
@@ -89,7 +89,7 @@ std::vector<SlabId> LooseArena::Empty() const {
   return empty;
 }
 
-std::vector<SlabId> LooseArena::EndPlannedStep() {
+std::vector<SlabId> DynamicArena::EndPlannedStep() {
   ++planned_steps_;
   const auto is_recent = [&](std::uint64_t step) {
     return planned_steps_ - step <= idle_steps_allowed_;
@@ -104,7 +104,7 @@ std::vector<SlabId> LooseArena::EndPlannedStep() {
   return unused;
 }
 
-Bytes LooseArena::BusyBytes() const {
+Bytes DynamicArena::BusyBytes() const {
   Bytes busy = 0;
   for (const auto& [id, slab] : slabs_) busy += slab.live > 0 ? slab.size : 0;
   return busy;
