@@ -49,7 +49,7 @@ add_library(commpool_engine STATIC
   session/exec_locks.cc
   session/outgoing.cc
   session/peer.cc
-  session/roster.cc
+  session/session_registry.cc
   session/session_calls.cc
   session/session_server.cc
   session/tenant.cc

@@ -97,7 +97,7 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   const LedgerOptions options = OptionsFor(config, devices, fds);
   EventLoop loop;
   Engine engine(loop, options, std::move(devices), dir.record(), std::move(fd_store));
-  Roster roster(loop, engine, ExecLocks(dir.exec_locks()));
+  SessionRegistry registry(loop, engine, ExecLocks(dir.exec_locks()));
   if (const std::size_t leases = engine.ledger().leases().size()) {
     Log(Level::kInfo, "leases taken over from the last daemon: ", leases);
   }
@@ -108,7 +108,7 @@ void Serve(const DaemonFlags& flags, const Config& config) {
   }
   std::optional<ControlServer> control(std::in_place, loop, engine, dir.control_socket());
   // Last, so that whoever sees client.sock can use both sockets.
-  SessionServer sessions(loop, engine, roster, dir.ListenForClients());
+  SessionServer sessions(loop, engine, registry, dir.ListenForClients());
 
   // From the loop, by when everything that the daemon keeps open has been made.
   loop.Post([&] {

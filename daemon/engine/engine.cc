@@ -27,7 +27,7 @@ Engine::Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
       slabs_(loop),
       record_(record),
       fd_store_(std::move(fd_store)) {
-  tally_.pools.resize(devices_.size());
+  counters_.pools.resize(devices_.size());
   Restore();
   StartTicking(options.lease_ttl);
 }
@@ -127,13 +127,13 @@ void Engine::CarryOut(const FreeSlab& free) {
 void Engine::CarryOut(const Event& event) {
   KeepFds(event.lease);
   if (event.cause == Cause::kGranted) Grant(event.lease.id, event.lease);
-  ++tally_.pools.at(Number(event.lease.pool)).events.at(IndexOf(event.cause));
+  ++counters_.pools.at(Number(event.lease.pool)).events.at(IndexOf(event.cause));
   LogEvent(event, device(event.lease.pool).info().name);
   if (listener_) listener_(event);
 }
 
-void Engine::CarryOut(const Amendment& amendment) {
-  const auto lease = ledger_.leases().find(amendment.lease);
+void Engine::CarryOut(const LeaseChanged& changed_lease) {
+  const auto lease = ledger_.leases().find(changed_lease.lease);
   if (lease != ledger_.leases().end()) KeepFds(lease->second);
 }
 
@@ -163,17 +163,18 @@ void Engine::Reply(const Asker& asker, Answer answer) {
   if (failure != nullptr) {
     CountRefusal(asker.pool, **failure);
   } else if (!asker.opens) {
-    ++tally_.pools.at(Number(asker.pool)).grants.at(IndexOf(std::get<const Lease*>(answer)->kind));
+    ++counters_.pools.at(Number(asker.pool))
+          .grants.at(IndexOf(std::get<const Lease*>(answer)->kind));
   }
   if (asker.waiting_since) {
-    Tally::Waits& waits = asker.opens ? tally_.for_name : tally_.for_room;
+    Counters::Waits& waits = asker.opens ? counters_.for_name : counters_.for_room;
     (failure != nullptr ? waits.refused : waits.granted).Add(ledger_.now() - *asker.waiting_since);
   }
   asker.on_answer(answer);
 }
 
 void Engine::CountRefusal(PoolId pool, const Failure& why) {
-  ++tally_.pools.at(Number(pool)).refusals.at(IndexOf(why.code()));
+  ++counters_.pools.at(Number(pool)).refusals.at(IndexOf(why.code()));
 }
 
 // Keeps the fds that a lease needs only while it is published, and lets go of them after.

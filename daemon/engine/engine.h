@@ -10,8 +10,8 @@
 #include <variant>
 
 #include "daemon/base/event_loop.h"
+#include "daemon/engine/counters.h"
 #include "daemon/engine/service_manager.h"
-#include "daemon/engine/tally.h"
 #include "daemon/ledger/awake_clock.h"
 #include "daemon/ledger/ledger.h"
 #include "daemon/record/record.h"
@@ -30,7 +30,7 @@ class Engine {
   using OnEvent = std::function<void(const Event&)>;
 
   // `devices` are those of `options.pools`, in the same order. Restores the accounts in `record`;
-  // a Roster then finds out which of their holders are dead.
+  // a SessionRegistry then finds out which of their holders are dead.
   Engine(EventLoop& loop, const LedgerOptions& options, Devices devices,
          const std::filesystem::path& record, FdStore fd_store);
 
@@ -42,7 +42,7 @@ class Engine {
   std::chrono::system_clock::time_point start_time() const { return start_time_; }
   bool has_fd_store() const { return fd_store_.available(); }
   bool recorded() const { return !unrecorded_; }
-  const Tally& tally() const { return tally_; }
+  const Counters& counters() const { return counters_; }
 
   // Brings the ledger up to the present.
   void Advance();
@@ -99,7 +99,7 @@ class Engine {
   void CarryOut(const CreateSlab& create);
   void CarryOut(const FreeSlab& free);
   void CarryOut(const Event& event);
-  void CarryOut(const Amendment& amendment);
+  void CarryOut(const LeaseChanged& changed_lease);
   void CarryOut(const Opened& opened);
   void CarryOut(const Refusal& refusal);
   void CarryOut(const NewRules& /*rules*/) {}
@@ -118,7 +118,7 @@ class Engine {
   std::optional<Failure> unrecorded_;  // Why the record lacks the effects in hand, if it does.
   FdStore fd_store_;
   std::unordered_map<LeaseId, Asker> unanswered_;
-  Tally tally_;
+  Counters counters_;
   OnEvent listener_;
   std::unique_ptr<Ticker> ticker_;
 };

@@ -6,7 +6,7 @@ void Drains::Registered(const Lease& lease) {
   ++groups_[{lease.tenant, lease.group.id}].registered[{lease.holder->session, lease.group.rank}];
 }
 
-Drains::Outcome Drains::LetGo(const Lease& lease, bool clean) {
+Drains::Outcome Drains::DropHold(const Lease& lease, bool clean) {
   const auto entry = groups_.find({lease.tenant, lease.group.id});
   auto& [registered, draining] = entry->second;
   const Rank rank{lease.holder->session, lease.group.rank};

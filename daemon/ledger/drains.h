@@ -25,7 +25,7 @@ class Drains {
   };
 
   // The holder of `lease`, which is registered, has let go of it or died.
-  Outcome LetGo(const Lease& lease, bool clean);
+  Outcome DropHold(const Lease& lease, bool clean);
 
  private:
   using Rank = std::pair<SessionId, std::uint32_t>;

@@ -104,7 +104,7 @@ struct Lease {
   std::vector<std::string> communicators;
   Duration ttl{};
 
-  // Its place in the order of arrival: the id of the request, or of its party's last. Whatever a
+  // Its place in the order of arrival: the id of the request, or of its gang's last. Whatever a
   // group's rank adds to its slabs takes their place, and their `extra`.
   LeaseId place{};
   bool extra = false;  // It passed the first in line only because its process held something else.
@@ -140,7 +140,7 @@ struct Event {
 };
 
 // A lease or a place in the line has changed in a way that is no event, but must outlast a restart.
-struct Amendment {
+struct LeaseChanged {
   LeaseId lease;
 };
 
@@ -159,7 +159,7 @@ struct Refusal {
   Failure why;
 };
 
-using Effect = std::variant<CreateSlab, FreeSlab, Event, Amendment, NewRules, Opened, Refusal>;
+using Effect = std::variant<CreateSlab, FreeSlab, Event, LeaseChanged, NewRules, Opened, Refusal>;
 using Effects = std::vector<Effect>;
 
 }  // namespace commpool::daemon

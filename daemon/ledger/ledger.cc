@@ -32,11 +32,11 @@ void Ledger::Advance(Time now) {
     EndPublication(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
   }
   if (now >= places_kept_until_) queue_.DropKeptPlaces();
-  Settle();
+  Schedule();
   // Last, and one at a time, so that no waiter times out on room that has just come free.
   while (const std::optional<LeaseId> id = request_deadlines_.TakeDue(now)) {
     TimeOut(*id);
-    Settle();
+    Schedule();
   }
 }
 
@@ -51,11 +51,11 @@ SessionId Ledger::AddSession(Process process) {
   const SessionId id{++last_session_};
   tenants_.Add(process.tenant, Tenants::kSession);
   sessions_.emplace(id, Session{std::move(process)});
-  Heard(id);
+  Heartbeat(id);
   return id;
 }
 
-void Ledger::Heard(SessionId id, bool told) {
+void Ledger::Heartbeat(SessionId id, bool told) {
   Session& session = sessions_.at(id);
   if (told) session.told_ttl = lease_ttl_;
   SetExpired(session, false, Cause::kResumed);
@@ -74,7 +74,7 @@ bool Ledger::Disconnect(SessionId id) {
   }
   session_deadlines_.Clear(id);
   SetExpired(session, true, Cause::kDisconnected);
-  Settle();
+  Schedule();
   return true;
 }
 
@@ -86,12 +86,12 @@ void Ledger::CloseSession(SessionId id, Cause cause) {
   }
   for (Lease* lease : InOrder(session)) {
     FindHold(*lease, id)->count = 1;
-    LetGo(*lease, id, /*clean=*/false, Slab::kDestroy, cause);
+    DropHold(*lease, id, /*clean=*/false, Slab::kDestroy, cause);
   }
   session_deadlines_.Clear(id);
   tenants_.Remove(session.process.tenant, Tenants::kSession);
   sessions_.erase(id);
-  Settle();
+  Schedule();
 }
 
 const Lease& Ledger::CheckDeposit(SessionId session, LeaseId id) const {
@@ -107,9 +107,9 @@ SlabId Ledger::Deposit(SessionId session, LeaseId id) {
   Lease& lease = leases_.at(CheckDeposit(session, id).id);
   lease.has_slab = true;
   if (lease.published) {
-    effects_.emplace_back(Amendment{id});
+    effects_.emplace_back(LeaseChanged{id});
     WakeOpeners(lease.pool, lease.name);
-    Settle();
+    Schedule();
   }
   return lease.slab;
 }
@@ -126,7 +126,7 @@ void Ledger::Register(SessionId session, LeaseId id, Registration registration,
   if (lease.registration == Registration::kNone) drains_.Registered(lease);
   lease.registration = registration;
   lease.communicators = std::move(communicators);
-  effects_.emplace_back(Amendment{id});
+  effects_.emplace_back(LeaseChanged{id});
 }
 
 void Ledger::Abandon(SessionId session, LeaseId id) {
@@ -145,23 +145,23 @@ void Ledger::Abandon(SessionId session, LeaseId id) {
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
   CheckReturns(session, slabs);
   for (const auto [id, unclean] : slabs) {
-    LetGo(HeldBy(session, id), session, !unclean, Slab::kMayKeep, Cause::kReleased);
+    DropHold(HeldBy(session, id), session, !unclean, Slab::kMayKeep, Cause::kReleased);
   }
-  Settle();
+  Schedule();
 }
 
 void Ledger::Renew(LeaseId id, std::optional<Duration> ttl) {
   Lease& lease = HeldByTtl(id, "Only that process's heartbeats renew it.");
   lease.ttl = ttl.value_or(lease.ttl);
   lease_deadlines_.Set(id, now_ + lease.ttl);
-  effects_.emplace_back(Amendment{id});
+  effects_.emplace_back(LeaseChanged{id});
 }
 
 void Ledger::Release(LeaseId id) {
   EndPublication(
       HeldByTtl(id, "Memory is never taken from a live process: revoke the lease to ask for it."),
       Cause::kReleased, "an operator has released it");
-  Settle();
+  Schedule();
 }
 
 Lease Ledger::Revoke(LeaseId id) {
@@ -171,7 +171,7 @@ Lease Ledger::Revoke(LeaseId id) {
   if (lease.holds.empty()) {
     Lease ended = lease;
     End(lease, Slab::kDestroy, Cause::kRevoked);
-    Settle();
+    Schedule();
     ended.state = LeaseState::kReleased;
     return ended;
   }
@@ -179,7 +179,7 @@ Lease Ledger::Revoke(LeaseId id) {
     for (const Hold& hold : lease.holds) sessions_.at(hold.session).revoked.insert(id);
     effects_.emplace_back(Event{Cause::kRevoked, lease});
   }
-  Settle();
+  Schedule();
   return lease;
 }
 
@@ -263,7 +263,7 @@ void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) 
 
 void Ledger::SetExpired(Session& session, bool expired, Cause cause) {
   if (std::exchange(session.expired, expired) == expired) return;
-  for (Lease* lease : InOrder(session)) Restate(*lease, cause);
+  for (Lease* lease : InOrder(session)) UpdateState(*lease, cause);
 }
 
 LeaseState Ledger::StateOf(const Lease& lease) const {
@@ -274,7 +274,7 @@ LeaseState Ledger::StateOf(const Lease& lease) const {
   return active ? LeaseState::kActive : LeaseState::kExpired;
 }
 
-void Ledger::Restate(Lease& lease, Cause cause) {
+void Ledger::UpdateState(Lease& lease, Cause cause) {
   const LeaseState state = StateOf(lease);
   if (std::exchange(lease.state, state) != state) effects_.emplace_back(Event{cause, lease});
 }
@@ -311,12 +311,12 @@ void Ledger::CountAsInUse(const Lease& lease, SessionId session, int sign) {
 }
 
 // Ends one hold of a process. The lease ends with the last, unless it has to drain.
-void Ledger::LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {
+void Ledger::DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {
   const auto hold = FindHold(lease, session);
   lease.tainted |= !clean;
   if (hold->count > 1) {
     --hold->count;
-    effects_.emplace_back(Amendment{lease.id});
+    effects_.emplace_back(LeaseChanged{lease.id});
     return;
   }
   Index(lease, session, -1);
@@ -327,8 +327,8 @@ void Ledger::LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause
   // A TTL cannot hold a slab that only this process still had.
   if (lease.holds.size() > 1 || (lease.held_by_ttl() && lease.has_slab)) {
     lease.holds.erase(hold);
-    effects_.emplace_back(Amendment{lease.id});
-    Restate(lease, cause);
+    effects_.emplace_back(LeaseChanged{lease.id});
+    UpdateState(lease, cause);
     return;
   }
   if (lease.registration == Registration::kNone) {
@@ -336,10 +336,10 @@ void Ledger::LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause
     return;
   }
   const bool abandoned = lease.state == LeaseState::kDraining;
-  const Drains::Outcome outcome = drains_.LetGo(lease, clean && !abandoned);
+  const Drains::Outcome outcome = drains_.DropHold(lease, clean && !abandoned);
   if (outcome.drains && abandoned) {
     lease.holds.clear();
-    effects_.emplace_back(Amendment{lease.id});
+    effects_.emplace_back(LeaseChanged{lease.id});
   } else if (outcome.drains) {
     PoolOf(lease).Drain(lease);
     effects_.emplace_back(Event{cause, lease});

@@ -48,7 +48,7 @@ struct SessionRequest {
   std::vector<SlabReturn> trade;  // Holds to end first. Their room goes to this request.
   Kind kind = Kind::kGroup;
   std::optional<LeaseId> claim;  // One to shrink first. Its room goes to this request.
-  Party party;                   // Of a claim.
+  Gang gang;                     // Of a claim.
   std::string name;              // Of a buffer or a hand-off.
   Duration ttl{};                // Of a buffer.
   Bytes for_slab = 0;            // Of a claim that is a top-up: see session.proto.
@@ -126,7 +126,7 @@ class Ledger {
   SessionId OpenSession(Process process);
   // The process has spoken. Renews its leases, and brings back those that had expired. It paces its
   // heartbeats by the last TTL that it was told, so a shorter one applies only once it is `told`.
-  void Heard(SessionId id, bool told = true);
+  void Heartbeat(SessionId id, bool told = true);
   void NoteUses(SessionId id, GroupUses uses) { sessions_.at(id).uses = std::move(uses); }
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
@@ -223,7 +223,7 @@ class Ledger {
 
   // On which a request seeks its room.
   struct Terms {
-    Party party;
+    Gang gang;
     bool paid = false;  // Its tenant has just given up at least as much of the pool for it.
     Duration timeout{};
     std::string_view advice;  // Lacks only what to raise.
@@ -235,10 +235,10 @@ class Ledger {
   void CheckRequest(const SessionRequest& request) const;
   Lease& NewRequest(PoolId pool, Bytes size, Kind kind, std::string tenant, std::string name);
   void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
-  void Seek(Lease& request, const Terms& terms);
+  void AdmitOrEnqueue(Lease& request, const Terms& terms);
   std::optional<Failure> Shut(const Queue::Requests& requests) const;
-  std::optional<Failure> Hopeless(const Queue::Requests& requests) const;
-  void RefuseIfHopeless(LeaseId id);
+  std::optional<Failure> Unsatisfiable(const Queue::Requests& requests) const;
+  void RefuseIfUnsatisfiable(LeaseId id);
   std::string Explain(const Lease& request, Obstacle obstacle) const;
   void StartWaiting(const Lease& request, Duration timeout);
   void StopWaiting(LeaseId id);
@@ -246,7 +246,7 @@ class Ledger {
   void TimeOut(LeaseId id);
   void Withdraw(LeaseId id, const Failure& why);
   void Refuse(const Lease& request, Failure why);
-  void Settle();
+  void Schedule();
   void Grant(Pool::Ready ready);
 
   // In ledger_names.cc: named leases.
@@ -277,11 +277,11 @@ class Ledger {
   void CheckReturns(SessionId session, std::span<const SlabReturn> slabs) const;
   void SetExpired(Session& session, bool expired, Cause cause);
   LeaseState StateOf(const Lease& lease) const;
-  void Restate(Lease& lease, Cause cause);
+  void UpdateState(Lease& lease, Cause cause);
   void AddHold(Lease& lease, SessionId session, std::uint32_t count = 1);
   void Index(Lease& lease, SessionId session, int sign);
   void CountAsInUse(const Lease& lease, SessionId session, int sign);
-  void LetGo(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
+  void DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
   void End(Lease& lease, Slab slab, Cause cause);
 
   Duration lease_ttl_{};

@@ -30,7 +30,7 @@ LeaseId Ledger::Request(OpenRequest open) {
                       .holder = Holder{open.session, session.process.pid},
                       .name = std::move(open.name)};
   if (TryOpen(request, open.mode)) {
-    Settle();
+    Schedule();
     return request.id;
   }
 
@@ -48,7 +48,7 @@ LeaseId Ledger::Request(OpenRequest open) {
     session.requests.insert(request.id);
     openers_.emplace(std::tuple(request.pool, request.name, request.id), open.mode);
     queue_.Reconsider();
-    Settle();
+    Schedule();
   }
   return request.id;
 }
@@ -66,10 +66,10 @@ void Ledger::Publish(SessionId session, LeaseId id, bool writable) {
   if (std::exchange(lease.published, true)) return;
   lease.writable = writable;
   if (lease.held_by_ttl()) lease_deadlines_.Set(id, now_ + lease.ttl);
-  effects_.emplace_back(Amendment{id});
-  Restate(lease, Cause::kResumed);
+  effects_.emplace_back(LeaseChanged{id});
+  UpdateState(lease, Cause::kResumed);
   WakeOpeners(lease.pool, lease.name);
-  Settle();
+  Schedule();
 }
 
 void Ledger::Unlink(SessionId session, PoolId pool_id, const std::string& name,
@@ -80,7 +80,7 @@ void Ledger::Unlink(SessionId session, PoolId pool_id, const std::string& name,
                   pool(pool_id).spec().name, ": there is no buffer of that name");
   }
   EndPublication(leases_.at(lease->id), Cause::kReleased, "it has been unlinked");
-  Settle();
+  Schedule();
 }
 
 std::optional<LeaseId> Ledger::FindName(PoolId pool, const std::string& tenant,
@@ -143,8 +143,8 @@ void Ledger::DropName(Lease& lease, std::string_view why) {
 void Ledger::EndPublication(Lease& lease, Cause cause, std::string_view why) {
   DropName(lease, why);
   if (lease.holds.empty()) return End(lease, Slab::kMayKeep, cause);
-  effects_.emplace_back(Amendment{lease.id});
-  Restate(lease, cause);
+  effects_.emplace_back(LeaseChanged{lease.id});
+  UpdateState(lease, cause);
 }
 
 // Answers the request, unless it has to wait.
@@ -171,7 +171,7 @@ bool Ledger::TryOpen(const Lease& request, OpenMode mode) {
   lease.tainted |= lease.tenant != request.tenant;  // A mapping cannot be taken back.
   AddHold(lease, request.holder->session);
   effects_.emplace_back(Opened{request.id, lease});
-  Restate(lease, Cause::kResumed);
+  UpdateState(lease, Cause::kResumed);
   return true;
 }
 

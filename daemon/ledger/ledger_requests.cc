@@ -38,7 +38,7 @@ LeaseId Ledger::Request(SessionRequest request) {
   }
   session.requests.insert(id);
 
-  Terms terms{.party = request.party,
+  Terms terms{.gang = request.gang,
               .timeout = request.timeout,
               .advice = "Pass timeout= to wait, or raise"};
   const Holdings& holdings = PoolOf(lease).holdings();
@@ -63,7 +63,7 @@ LeaseId Ledger::Request(SessionRequest request) {
     terms.advice =
         "A group that holds memory cannot wait for more: reserve it all at the start, or raise";
   }
-  Seek(lease, terms);
+  AdmitOrEnqueue(lease, terms);
   return id;
 }
 
@@ -75,19 +75,19 @@ LeaseId Ledger::Request(OperatorRequest request) {
   const LeaseId id = lease.id;
   lease.ttl = request.ttl;
   lease.tainted = true;  // An operator can give it to any tenant.
-  Seek(lease, {.advice = "Release or revoke a lease, or raise"});
+  AdmitOrEnqueue(lease, {.advice = "Release or revoke a lease, or raise"});
   return id;
 }
 
 void Ledger::Cancel(SessionId session, LeaseId request) {
   if (!sessions_.at(session).requests.contains(request)) return;
   Withdraw(request, Failure(Code::kTimeout, "the wait was cancelled"));
-  Settle();
+  Schedule();
 }
 
 void Ledger::SlabCreated(PoolId pool, SlabId slab) {
   pools_.at(Number(pool)).SlabCreated(slab);
-  Settle();
+  Schedule();
 }
 
 void Ledger::SlabFailed(PoolId pool_id, SlabId slab, const Failure& why) {
@@ -99,12 +99,12 @@ void Ledger::SlabFailed(PoolId pool_id, SlabId slab, const Failure& why) {
     if (out_of_memory) message += Cat(". The pool is under its limit: ", pool.DescribeHeld(), ".");
     Refuse(request, Failure(why.code(), message).SetDeviceFull(why.device_full()));
   }
-  Settle();
+  Schedule();
 }
 
 void Ledger::SlabFreed(PoolId pool, SlabId slab) {
   pools_.at(Number(pool)).SlabFreed(slab);
-  Settle();
+  Schedule();
 }
 
 std::size_t Ledger::WaitingForRoom(PoolId pool) const {
@@ -122,14 +122,14 @@ std::string Ledger::Explain(const Waiter& waiter) const {
 }
 
 void Ledger::CheckRequest(const SessionRequest& request) const {
-  // A rank with nothing to ask for must still come, or its party would never be whole.
-  if (request.size != 0 || request.party.size <= 1) CheckSize(request.size);
+  // A rank with nothing to ask for must still come, or its gang would never be whole.
+  if (request.size != 0 || request.gang.size <= 1) CheckSize(request.size);
   if (request.for_slab != 0) CheckSize(request.for_slab);
   if (request.origin == Origin::kClient && !pool(request.pool).spec().is_gpu) {
     throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
   }
-  if (request.party.size > std::max(request.group.size, 1U)) {
-    throw Failure(Code::kInvalidArgument, "a party of ", request.party.size,
+  if (request.gang.size > std::max(request.group.size, 1U)) {
+    throw Failure(Code::kInvalidArgument, "a party of ", request.gang.size,
                   " is larger than its group");
   }
   if (request.kind == Kind::kBuffer && (request.ttl <= Duration() || request.ttl > limits().ttl)) {
@@ -170,32 +170,32 @@ void Ledger::EndTraded(const Lease& request, std::span<const SlabReturn> trade) 
     Lease& lease = leases_.at(id);
     const bool keep = wanted && lease.pool == request.pool && lease.size == request.size;
     if (keep) wanted = false;
-    LetGo(lease, request.holder->session, !unclean, keep ? Slab::kMayKeep : Slab::kDestroy,
-          Cause::kReleased);
+    DropHold(lease, request.holder->session, !unclean, keep ? Slab::kMayKeep : Slab::kDestroy,
+             Cause::kReleased);
   }
 }
 
 // Admits the request, has it wait, or refuses it. One that is paid for makes nothing grow, so a
 // quota or a limit that has been lowered does not stop it: that would take memory from its holder.
-void Ledger::Seek(Lease& request, const Terms& terms) {
-  const auto& [party, paid, timeout, advice] = terms;
+void Ledger::AdmitOrEnqueue(Lease& request, const Terms& terms) {
+  const auto& [gang, paid, timeout, advice] = terms;
   const LeaseId id = request.id;
   Pool& pool = PoolOf(request);
   const Tenants::Use use = Tenants::UseOf(request);
   std::optional<Failure> refusal = tenants_.Refusal(request.tenant, use, /*counted=*/true);
-  const bool alone = party.size <= 1;
-  if (!refusal && alone) refusal = paid ? Shut({&request}) : Hopeless({&request});
+  const bool alone = gang.size <= 1;
+  if (!refusal && alone) refusal = paid ? Shut({&request}) : Unsatisfiable({&request});
   const Queue::Need need{request.pool, request.tenant, request.size, request.size};
   if (refusal) {
     Refuse(request, Failure(refusal->code(), CannotLease(request, pool), refusal->what()));
   } else if (alone &&
              (paid || (queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
-    pool.Admit(request);  // Before Settle(), so that no waiter takes the room of its trade.
+    pool.Admit(request);  // Before Schedule(), so that no waiter takes the room of its trade.
   } else {
-    queue_.Add(request, party);
-    if (!alone) RefuseIfHopeless(id);
+    queue_.Add(request, gang);
+    if (!alone) RefuseIfUnsatisfiable(id);
   }
-  Settle();
+  Schedule();
 
   if (!requests_.contains(id)) return;
   if (!queue_.Contains(id)) return request_deadlines_.Set(id, now_ + kSlabWorkLimit);
@@ -212,7 +212,7 @@ void Ledger::Seek(Lease& request, const Terms& terms) {
     if (request.for_slab != 0) top_ups_.insert(id);
     MakeTopUpsGiveWay(request.pool);
   }
-  Settle();
+  Schedule();
 }
 
 // A top-up waits while its rank holds slabs. That is safe only while it waits for leases alone: not
@@ -250,7 +250,7 @@ std::optional<Failure> Ledger::Shut(const Queue::Requests& requests) const {
 }
 
 // Why no wait could bring these requests their room, if that is so.
-std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests) const {
+std::optional<Failure> Ledger::Unsatisfiable(const Queue::Requests& requests) const {
   if (std::optional<Failure> shut = Shut(requests)) return shut;
   for (Queue::Need& need : Queue::Needs(requests)) {
     if (requests.size() == 1) need.of_pool = need.of_tenant = Wanted(*requests.front());
@@ -274,9 +274,9 @@ std::optional<Failure> Ledger::Hopeless(const Queue::Requests& requests) const {
 }
 
 // REQUIRES: the request is in the queue.
-void Ledger::RefuseIfHopeless(LeaseId id) {
+void Ledger::RefuseIfUnsatisfiable(LeaseId id) {
   if (queue_.Missing(id) > 0) return;
-  const std::optional<Failure> why = Hopeless(queue_.PartyOf(id));
+  const std::optional<Failure> why = Unsatisfiable(queue_.GangOf(id));
   if (!why) return;
   for (const Lease* request : queue_.Remove(id)) {
     Refuse(*request, Failure(why->code(), CannotLease(*request, PoolOf(*request)), why->what()));
@@ -299,7 +299,7 @@ std::string Ledger::Explain(const Lease& request, Obstacle obstacle) const {
       if (const std::uint32_t missing = queue_.Missing(request.id)) {
         return Cat(missing, " more of its group's ranks on this node must ask first");
       }
-      for (const Lease* peer : queue_.PartyOf(request.id)) {
+      for (const Lease* peer : queue_.GangOf(request.id)) {
         const Obstacle theirs = queue_.ObstacleOf(*peer);
         if (theirs == Obstacle::kPeers) continue;
         return Cat("rank ", peer->group.rank, " of its group has no room on ",
@@ -346,7 +346,7 @@ void Ledger::TimeOut(LeaseId id) {
   }
 }
 
-// Refuses a request, whatever its stage. The rest of its party fall with it.
+// Refuses a request, whatever its stage. The rest of its gang fall with it.
 void Ledger::Withdraw(LeaseId id, const Failure& why) {
   const auto request = requests_.find(id);
   if (request == requests_.end()) {
@@ -373,11 +373,11 @@ void Ledger::Refuse(const Lease& request, Failure why) {
     WakeOpeners(request.pool, request.name);  // It may have hidden another tenant's.
   }
   requests_.erase(id);
-  if (recorded_places_.erase(id) != 0) effects_.emplace_back(Amendment{id});
+  if (recorded_places_.erase(id) != 0) effects_.emplace_back(LeaseChanged{id});
   effects_.emplace_back(Refusal{id, std::move(why)});
 }
 
-void Ledger::Settle() {
+void Ledger::Schedule() {
   // A grant makes a holder, whose other requests may then pass.
   for (bool granted = true; std::exchange(granted, false);) {
     for (const Lease* request : queue_.Admit()) {
@@ -385,7 +385,7 @@ void Ledger::Settle() {
       request_deadlines_.Set(request->id, now_ + kSlabWorkLimit);
     }
     for (Pool& pool : pools_) {
-      for (const Pool::Ready ready : pool.Settle()) {
+      for (const Pool::Ready ready : pool.Schedule()) {
         Grant(ready);
         granted = !queue_.empty();
       }
@@ -393,7 +393,7 @@ void Ledger::Settle() {
   }
   for (const LeaseId id : queue_.TakeChanges()) {
     if (queue_.Contains(id)) recorded_places_.insert(id);
-    if (recorded_places_.contains(id)) effects_.emplace_back(Amendment{id});
+    if (recorded_places_.contains(id)) effects_.emplace_back(LeaseChanged{id});
     if (!requests_.contains(id)) recorded_places_.erase(id);
   }
 }

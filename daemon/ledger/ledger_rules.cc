@@ -66,20 +66,20 @@ void Ledger::SetState(PoolId pool_id, PoolState state) {
     if (lease.pool == pool_id && lease.state != LeaseState::kDraining) ids.push_back(id);
   }
   for (const LeaseId id : ids) Revoke(id);
-  Settle();
+  Schedule();
 }
 
 void Ledger::ApplyRules() {
   effects_.emplace_back(NewRules{});
   for (const auto& [id, waiter] : std::map(waiters_)) {
     if (queue_.Contains(id)) {
-      RefuseIfHopeless(id);
+      RefuseIfUnsatisfiable(id);
     } else if (waiters_.contains(id)) {
       WakeOpeners(waiter.request.pool, waiter.request.name);
     }
   }
   queue_.Reconsider();
-  Settle();
+  Schedule();
 }
 
 }  // namespace commpool::daemon

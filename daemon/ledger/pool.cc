@@ -155,7 +155,7 @@ void Pool::FreeStaleSlabs(Time now) {
   while (const std::optional<WarmSlabs::Slab> slab = warm_.TakeStale(now)) Free(*slab);
 }
 
-std::vector<Pool::Ready> Pool::Settle() {
+std::vector<Pool::Ready> Pool::Schedule() {
   while (warm_.count() > kMaxWarmSlabs ||
          (warm_.count() > 0 && leased_ + promised_ + slow_bytes_ + warm_.bytes() > spec_.limit)) {
     Free(*warm_.TakeOldest());

@@ -35,7 +35,7 @@ struct PoolUsage {
 //
 //   admitted   the room is promised to it, but idle slabs are still in the way.
 //   creating   it is charged, and its slab is being made.
-//   ready      it has a slab. Settle() returns it.
+//   ready      it has a slab. Schedule() returns it.
 //
 // The pool keeps a pointer to a request until it is ready, has failed or is withdrawn.
 class Pool {
@@ -93,7 +93,7 @@ class Pool {
   };
 
   // Moves every request on as far as it can go. Call it after any of the changes above.
-  std::vector<Ready> Settle();
+  std::vector<Ready> Schedule();
 
  private:
   struct Creation {

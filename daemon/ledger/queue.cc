@@ -39,10 +39,10 @@ Obstacle Queue::Fit(const Need& need) const {
   return pool.HasRoom(need.of_pool) ? Obstacle::kNone : Obstacle::kRoom;
 }
 
-void Queue::Add(Lease& request, Party party) {
-  if (party.size <= 1) return Join({.size = 1, .members = {&request}});
-  const PartyKey key{request.group.id, party.ticket};
-  Entry& entry = gathering_.try_emplace(key, Entry{key, party.size}).first->second;
+void Queue::Add(Lease& request, Gang gang) {
+  if (gang.size <= 1) return Join({.size = 1, .members = {&request}});
+  const GangKey key{request.group.id, gang.ticket};
+  Entry& entry = gathering_.try_emplace(key, Entry{key, gang.size}).first->second;
   entry.members.push_back(&request);
   entry_of_[request.id] = &entry;
   if (entry.members.size() >= entry.size) Join(std::move(gathering_.extract(key).mapped()));
@@ -87,7 +87,7 @@ Queue::Requests Queue::Remove(LeaseId request) {
     Requests removed = {*member};
     entry.members.erase(member);
     entry_of_.erase(request);
-    if (entry.members.empty()) gathering_.erase(PartyKey(entry.key));
+    if (entry.members.empty()) gathering_.erase(GangKey(entry.key));
     return removed;
   }
   stale_ = true;

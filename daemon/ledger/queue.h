@@ -16,12 +16,12 @@
 namespace commpool::daemon {
 
 // The ranks of one group that ask this daemon together.
-struct Party {
+struct Gang {
   std::uint32_t size = 1;
   std::uint64_t ticket = 0;
 };
 
-// One line for all pools, since a party spans several. A party joins it when its last rank has
+// One line for all pools, since a gang spans several. A gang joins it when its last rank has
 // asked, and is admitted whole. The rule is first come, first served, with backfill:
 //
 // - Those who pass the first in line may together hold only what it does not need.
@@ -40,7 +40,7 @@ class Queue {
   Queue(std::vector<Pool>& pools, const Policy& policy, const Holders& holders, Readers readers)
       : pools_(pools), policy_(policy), holders_(holders), readers_(std::move(readers)) {}
 
-  // What a party needs of one pool for one tenant. Its ranks can be of several, as in a job that
+  // What a gang needs of one pool for one tenant. Its ranks can be of several, as in a job that
   // has a pod for each GPU.
   struct Need {
     PoolId pool;
@@ -54,8 +54,8 @@ class Queue {
   // kRoom or kQuota if that is in the way, whoever is waiting.
   Obstacle Fit(const Need& need) const;
 
-  void Add(Lease& request, Party party);
-  // Removes a request and, once its party is whole, the rest of that. Returns them all.
+  void Add(Lease& request, Gang gang);
+  // Removes a request and, once its gang is whole, the rest of that. Returns them all.
   Requests Remove(LeaseId request);
 
   // Puts a waiter of an earlier daemon back. It holds its place as before but is never admitted.
@@ -78,17 +78,17 @@ class Queue {
   bool Contains(LeaseId request) const { return entry_of_.contains(request); }
   // These four require that it does. The obstacle is as of the last Admit().
   Obstacle ObstacleOf(const Lease& request) const;
-  const Requests& PartyOf(LeaseId request) const { return entry_of_.at(request)->members; }
+  const Requests& GangOf(LeaseId request) const { return entry_of_.at(request)->members; }
   std::uint32_t Missing(LeaseId request) const;
   LeaseId PlaceOf(LeaseId request) const { return entry_of_.at(request)->place; }
 
  private:
-  using PartyKey = std::pair<std::uint64_t, std::uint64_t>;  // The group's id, and the ticket.
+  using GangKey = std::pair<std::uint64_t, std::uint64_t>;  // The group's id, and the ticket.
   // A pool and a tenant, or an empty one for all of them.
   using Lane = std::pair<PoolId, std::string>;
 
   struct Entry {
-    PartyKey key;
+    GangKey key;
     std::uint32_t size;
     Requests members;
     LeaseId place{};  // 0 until it is whole.
@@ -123,7 +123,7 @@ class Queue {
   const Policy& policy_;
   const Holders& holders_;
   const Readers readers_;
-  std::map<PartyKey, Entry> gathering_;
+  std::map<GangKey, Entry> gathering_;
   std::map<LeaseId, Entry> line_;  // By place.
   std::unordered_map<LeaseId, Entry*> entry_of_;
   std::map<LeaseId, Lease> kept_;

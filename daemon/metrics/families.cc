@@ -89,23 +89,23 @@ void AddHoldings(Page& page, const MetricsSnapshot::OfPool& pool) {
   }
 }
 
-void AddTally(Page& page, const std::string& pool, const Tally::OfPool& tally) {
+void AddTally(Page& page, const std::string& pool, const Counters::OfPool& counters) {
   for (std::size_t i = 0; i < kKindNames.size(); ++i) {
     page.Counter("commpool_grants_total", "Leases granted.",
-                 {{"pool", pool}, {"kind", kKindNames[i]}}, tally.grants[i]);
+                 {{"pool", pool}, {"kind", kKindNames[i]}}, counters.grants[i]);
   }
   for (std::size_t i = 0; i < kCodeNames.size(); ++i) {
     if (i == IndexOf(Code::kRankMismatch)) continue;  // It arises between clients only.
     page.Counter("commpool_refusals_total", "Requests for room or a name that got an error.",
-                 {{"pool", pool}, {"cause", kCodeNames[i]}}, tally.refusals[i]);
+                 {{"pool", pool}, {"cause", kCodeNames[i]}}, counters.refusals[i]);
   }
   for (std::size_t i = 0; i < kCauseNames.size(); ++i) {
     page.Counter("commpool_lease_events_total", "Changes of a lease's state.",
-                 {{"pool", pool}, {"cause", kCauseNames[i]}}, tally.events[i]);
+                 {{"pool", pool}, {"cause", kCauseNames[i]}}, counters.events[i]);
   }
 }
 
-void AddWaits(Page& page, const char* what, const Tally::Waits& waits) {
+void AddWaits(Page& page, const char* what, const Counters::Waits& waits) {
   constexpr const char* kName = "commpool_wait_seconds";
   constexpr const char* kHelp = "From asking to the answer, for requests that had to wait.";
   page.Histogram(kName, kHelp, {{"for", what}, {"outcome", "granted"}}, waits.granted);
@@ -167,10 +167,10 @@ std::vector<prometheus::MetricFamily> Families(const MetricsSnapshot* snapshot) 
 
   for (std::size_t i = 0; i < snapshot->pools.size(); ++i) {
     AddHoldings(page, snapshot->pools[i]);
-    AddTally(page, snapshot->pools[i].spec.name, snapshot->tally.pools.at(i));
+    AddTally(page, snapshot->pools[i].spec.name, snapshot->counters.pools.at(i));
   }
-  AddWaits(page, "room", snapshot->tally.for_room);
-  AddWaits(page, "name", snapshot->tally.for_name);
+  AddWaits(page, "room", snapshot->counters.for_room);
+  AddWaits(page, "name", snapshot->counters.for_name);
   AddDaemon(page, *snapshot);
   return page.Take();
 }

@@ -6,7 +6,7 @@ MetricsSnapshot TakeSnapshot(const Engine& engine, const ReloadHealth& reloads) 
   const Ledger& ledger = engine.ledger();
   MetricsSnapshot snapshot{.sessions = ledger.sessions().size(),
                            .limits = ledger.limits(),
-                           .tally = engine.tally(),
+                           .counters = engine.counters(),
                            .recorded = engine.recorded(),
                            .reloads = reloads,
                            .start_time = engine.start_time()};

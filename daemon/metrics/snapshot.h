@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
+#include "daemon/engine/counters.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/reloader.h"
-#include "daemon/engine/tally.h"
 
 namespace commpool::daemon {
 
@@ -30,7 +30,7 @@ struct MetricsSnapshot {
   std::vector<OfPool> pools;
   std::size_t sessions = 0;
   Limits limits;
-  Tally tally;
+  Counters counters;
   bool recorded = false;
   ReloadHealth reloads;
   std::chrono::system_clock::time_point start_time;

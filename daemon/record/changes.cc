@@ -44,8 +44,8 @@ std::string EncodeChanges(const Effects& effects, const Ledger& ledger, const In
   for (const Effect& effect : effects) {
     if (const auto* event = std::get_if<Event>(&effect)) {
       if (!OnlyExpiry(*event)) changed.push_back(event->lease.id);
-    } else if (const auto* amendment = std::get_if<Amendment>(&effect)) {
-      changed.push_back(amendment->lease);
+    } else if (const auto* changed_lease = std::get_if<LeaseChanged>(&effect)) {
+      changed.push_back(changed_lease->lease);
     } else if (const auto* opened = std::get_if<Opened>(&effect)) {
       changed.push_back(opened->lease.id);
     } else if (std::holds_alternative<NewRules>(effect)) {

@@ -24,7 +24,7 @@ void Connection::OnReady() {
   try {
     if (!calls_) {
       calls_.emplace(
-          shared_.engine, shared_.roster, Peer::Of(socket_.get()),
+          shared_.engine, shared_.registry, Peer::Of(socket_.get()),
           [this](Outgoing message) { Send(std::move(message)); }, on_end_);
     }
     if (outbox_.empty() && unsent_.empty()) {

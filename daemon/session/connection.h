@@ -8,8 +8,8 @@
 
 #include "daemon/base/event_loop.h"
 #include "daemon/engine/engine.h"
-#include "daemon/session/roster.h"
 #include "daemon/session/session_calls.h"
+#include "daemon/session/session_registry.h"
 
 namespace commpool::daemon {
 
@@ -21,7 +21,7 @@ class Connection {
   struct Shared {
     EventLoop& loop;
     Engine& engine;
-    Roster& roster;
+    SessionRegistry& registry;
     std::vector<char> buffer = std::vector<char>(kMaxPacketBytes);
   };
 

@@ -68,9 +68,10 @@ std::string CheckedName(const std::string& name) {
 
 }  // namespace
 
-SessionCalls::SessionCalls(Engine& engine, Roster& roster, Peer peer, Send send, Task evict)
+SessionCalls::SessionCalls(Engine& engine, SessionRegistry& registry, Peer peer, Send send,
+                           Task evict)
     : engine_(engine),
-      roster_(roster),
+      registry_(registry),
       peer_(std::move(peer)),
       send_(std::move(send)),
       evict_(std::move(evict)) {}
@@ -83,7 +84,7 @@ void SessionCalls::Handle(Packet& packet) {
     const bool parsed =
         request.ParseFromArray(packet.payload.data(), static_cast<int>(packet.payload.size()));
     if (session_)
-      engine_.Apply([&](Ledger& ledger) { ledger.Heard(*session_, request.has_heartbeat()); });
+      engine_.Apply([&](Ledger& ledger) { ledger.Heartbeat(*session_, request.has_heartbeat()); });
     if (packet.too_long) {
       throw Failure(Code::kInvalidArgument, "the request is too long: the most is ",
                     FormatBytes(kMaxPacketBytes));
@@ -114,7 +115,7 @@ void SessionCalls::TakeBack(LeaseId lease) {
 }
 
 void SessionCalls::Disconnected() {
-  if (session_) roster_.Disconnected(*session_);
+  if (session_) registry_.Disconnected(*session_);
 }
 
 bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing& answer) {
@@ -178,7 +179,7 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
       Cancel(request.cancel());
       return true;
     case v1::SessionRequest::kGoodbye:
-      roster_.Goodbye(*session_);
+      registry_.Goodbye(*session_);
       session_.reset();
       return true;
     case v1::SessionRequest::CALL_NOT_SET:
@@ -193,8 +194,8 @@ void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
     throw Failure(Code::kUnsupported, "there is no protocol version 0: commpoold ",
                   COMMPOOL_VERSION, " speaks version ", kProtocolVersion);
   }
-  session_ = roster_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(),
-                          hello.exec_lock(), evict_);
+  session_ = registry_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(),
+                            hello.exec_lock(), evict_);
   welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
@@ -265,7 +266,7 @@ void SessionCalls::ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim) {
                      .group = std::move(group),
                      .timeout = DurationOf(claim.timeout_ms()),
                      .kind = Kind::kClaim,
-                     .party = {claim.party_size(), claim.party_ticket()},
+                     .gang = {claim.party_size(), claim.party_ticket()},
                      .for_slab = claim.slab_bytes()},
       /*to_read=*/false);
 }

@@ -12,7 +12,7 @@
 #include "common/packet_socket.h"
 #include "daemon/engine/engine.h"
 #include "daemon/session/outgoing.h"
-#include "daemon/session/roster.h"
+#include "daemon/session/session_registry.h"
 
 namespace commpool::daemon {
 
@@ -21,8 +21,8 @@ class SessionCalls {
  public:
   using Send = std::function<void(Outgoing)>;
 
-  // `evict` is as for Roster::Join.
-  SessionCalls(Engine& engine, Roster& roster, Peer peer, Send send, Task evict);
+  // `evict` is as for SessionRegistry::Join.
+  SessionCalls(Engine& engine, SessionRegistry& registry, Peer peer, Send send, Task evict);
   SessionCalls(const SessionCalls&) = delete;
 
   // Answers the packet exactly once, whatever is in it. Takes its fd if the call keeps one.
@@ -62,7 +62,7 @@ class SessionCalls {
   PoolId UsablePool(const std::string& name) const;
 
   Engine& engine_;
-  Roster& roster_;
+  SessionRegistry& registry_;
   std::optional<Peer> peer_;  // Until hello.
   const Send send_;
   const Task evict_;

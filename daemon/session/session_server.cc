@@ -19,8 +19,8 @@ constexpr int kMaxStrangers = 1024;
 
 class SessionServer::Impl {
  public:
-  Impl(EventLoop& loop, Engine& engine, Roster& roster, Fd listener)
-      : shared_{loop, engine, roster}, resume_(loop, kAcceptPause, [this] { Listen(); }) {
+  Impl(EventLoop& loop, Engine& engine, SessionRegistry& registry, Fd listener)
+      : shared_{loop, engine, registry}, resume_(loop, kAcceptPause, [this] { Listen(); }) {
     Replace(std::move(listener));
   }
 
@@ -84,8 +84,9 @@ class SessionServer::Impl {
   std::uint64_t last_connection_ = 0;
 };
 
-SessionServer::SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd listener)
-    : impl_(std::make_unique<Impl>(loop, engine, roster, std::move(listener))) {}
+SessionServer::SessionServer(EventLoop& loop, Engine& engine, SessionRegistry& registry,
+                             Fd listener)
+    : impl_(std::make_unique<Impl>(loop, engine, registry, std::move(listener))) {}
 
 SessionServer::~SessionServer() = default;
 

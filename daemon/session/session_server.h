@@ -6,14 +6,14 @@
 #include "common/posix.h"
 #include "daemon/base/event_loop.h"
 #include "daemon/engine/engine.h"
-#include "daemon/session/roster.h"
+#include "daemon/session/session_registry.h"
 
 namespace commpool::daemon {
 
 // Runs on the loop. Destroy it only after the loop has stopped.
 class SessionServer {
  public:
-  SessionServer(EventLoop& loop, Engine& engine, Roster& roster, Fd listener);
+  SessionServer(EventLoop& loop, Engine& engine, SessionRegistry& registry, Fd listener);
   ~SessionServer();
 
   // Accepts clients from this one instead. Those that are connected stay so.

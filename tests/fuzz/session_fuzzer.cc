@@ -61,7 +61,7 @@ struct Daemon {
 
   EventLoop loop;
   Engine engine;
-  Roster roster{loop, engine};
+  SessionRegistry registry{loop, engine};
 };
 
 struct Client {
@@ -84,7 +84,7 @@ class Run {
     const std::ptrdiff_t fds = CountFds();
     while (!script_.ended()) {
       Step();
-      Settle();
+      Schedule();
       CheckInvariants(ledger());
       for (const Pool& pool : ledger().pools()) {
         Require(pool.usage().leased + pool.usage().idle <= kLimit, "a pool is past its limit");
@@ -144,7 +144,8 @@ class Run {
     const bool replaces = client.calls && client.calls->has_session();
     if (!replaces) Disconnect(client);
     auto calls = std::make_unique<SessionCalls>(
-        daemon_->engine, daemon_->roster, Peer{{pids[who], kTenants[who]}, Copy(client.life.get())},
+        daemon_->engine, daemon_->registry,
+        Peer{{pids[who], kTenants[who]}, Copy(client.life.get())},
         [this, who](const Outgoing& message) { Receive(who, message); },
         [&client] { client.calls.reset(); });
     v1::SessionRequest request;
@@ -265,14 +266,14 @@ class Run {
     for (Client& client : clients_) Die(client);
     // Those that were restored are watched by the pid of a process that goes on.
     while (!ledger().sessions().empty())
-      daemon_->roster.Goodbye(ledger().sessions().begin()->first);
+      daemon_->registry.Goodbye(ledger().sessions().begin()->first);
     daemon_->engine.Apply([](Ledger& ledger) {
       for (const PoolId pool : {PoolId{0}, PoolId{1}}) ledger.SetState(pool, PoolState::kClosed);
     });
   }
 
   // Lets the workers finish, so that a run does the same each time.
-  void Settle() {
+  void Schedule() {
     Until("a request is neither answered nor waiting", [this] {
       int unanswered = operator_unanswered_;
       for (Client& client : clients_) {

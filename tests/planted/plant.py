@@ -36,7 +36,7 @@ FAULTS = [
         "daemon/ledger/ledger.cc",
         "SetExpired(sessions_.at(*id), true, Cause::kTtlPassed);",
         "for (Lease* lease : InOrder(sessions_.at(*id)))"
-        " LetGo(*lease, *id, false, Slab::kDestroy, Cause::kTtlPassed);",
+        " DropHold(*lease, *id, false, Slab::kDestroy, Cause::kTtlPassed);",
         "ledger_test",
         "Leases.*",
     ),

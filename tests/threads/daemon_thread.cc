@@ -81,8 +81,8 @@ class DaemonThread::Running {
   const daemon::RuntimeDir dir_;
   daemon::EventLoop loop_;
   daemon::Engine engine_;
-  daemon::Roster roster_{loop_, engine_};
-  const daemon::SessionServer sessions_{loop_, engine_, roster_, dir_.ListenForClients()};
+  daemon::SessionRegistry registry_{loop_, engine_};
+  const daemon::SessionServer sessions_{loop_, engine_, registry_, dir_.ListenForClients()};
   const std::jthread thread_{[this] { loop_.Run(); }};
 };
 

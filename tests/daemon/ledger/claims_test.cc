@@ -54,7 +54,7 @@ TEST_F(Claims, CannotBeRegistered) {
             Code::kFailedPrecondition);
 }
 
-class Parties : public LedgerTest {
+class Gangs : public LedgerTest {
  protected:
   // Job 1 is of uid:1, and job 2 of uid:2. Each has two ranks.
   SessionId SessionOf(std::uint64_t job, std::uint32_t rank) const {
@@ -69,14 +69,14 @@ class Parties : public LedgerTest {
                               .group = {.id = job, .rank = rank, .size = 2},
                               .timeout = timeout,
                               .kind = Kind::kClaim,
-                              .party = {2, ticket_}});
+                              .gang = {2, ticket_}});
   }
 
   const SessionId also_bob_ = ledger_.OpenSession({202, "uid:2", 0, 4});
   std::uint64_t ticket_ = 1;
 };
 
-TEST_F(Parties, OfTwoJobsNeverDeadlockInWhateverOrderTheirRanksArrive) {
+TEST_F(Gangs, OfTwoJobsNeverDeadlockInWhateverOrderTheirRanksArrive) {
   std::array order = {0, 1, 2, 3};
   do {
     ++ticket_;
@@ -90,14 +90,14 @@ TEST_F(Parties, OfTwoJobsNeverDeadlockInWhateverOrderTheirRanksArrive) {
   } while (std::ranges::next_permutation(order).found);
 }
 
-TEST_F(Parties, HoldNothingAndBlockNobodyUntilTheyAreWhole) {
+TEST_F(Gangs, HoldNothingAndBlockNobodyUntilTheyAreWhole) {
   const LeaseId early = Join(1, 0, 60, kGpu0);
   Take(bob_, 80, kGpu0);
   Pass(5s);
   EXPECT_THAT(Message(early), HasSubstr("1 more of its group's ranks on this node must ask"));
 }
 
-TEST_F(Parties, GetNoRoomInOnePoolWhileAnotherIsFull) {
+TEST_F(Gangs, GetNoRoomInOnePoolWhileAnotherIsFull) {
   Take(bob_, 80, kGpu1);
   const LeaseId fits = Join(1, 0, 10, kGpu0);
   const LeaseId does_not = Join(1, 1, 10, kGpu1, 60s);
@@ -107,7 +107,7 @@ TEST_F(Parties, GetNoRoomInOnePoolWhileAnotherIsFull) {
   EXPECT_EQ(Refused(does_not), Code::kTimeout);
 }
 
-TEST_F(Parties, AreNotStarvedByLaterRequestsInThePoolThatHasRoom) {
+TEST_F(Gangs, AreNotStarvedByLaterRequestsInThePoolThatHasRoom) {
   const LeaseId held = Take(bob_, 80, kGpu1);
   const LeaseId first = Join(1, 0, 60, kGpu0);
   Join(1, 1, 60, kGpu1);
@@ -117,7 +117,7 @@ TEST_F(Parties, AreNotStarvedByLaterRequestsInThePoolThatHasRoom) {
   EXPECT_EQ(State(first), LeaseState::kActive);
 }
 
-TEST_F(Parties, FallWithARankThatDies) {
+TEST_F(Gangs, FallWithARankThatDies) {
   Take(bob_, 80, kGpu1);
   const LeaseId survivor = Join(1, 0, 10, kGpu0);
   Join(1, 1, 10, kGpu1);
@@ -125,19 +125,19 @@ TEST_F(Parties, FallWithARankThatDies) {
   EXPECT_THAT(Message(survivor), HasSubstr("rank 1 of the group has stopped waiting"));
 }
 
-TEST_F(Parties, FailAtOnceIfTheyCouldNeverFitTogether) {
+TEST_F(Gangs, FailAtOnceIfTheyCouldNeverFitTogether) {
   const LeaseId first = Join(1, 0, 50, kHost);
   EXPECT_EQ(Refused(Join(1, 1, 50, kHost)), Code::kOutOfMemory);
   EXPECT_THAT(Message(first), HasSubstr("need 100.0 MiB of host together"));
 }
 
-TEST_F(Parties, MayHaveARankThatNeedsNothing) {
+TEST_F(Gangs, MayHaveARankThatNeedsNothing) {
   const LeaseId first = Join(1, 0, 80, kHost);
   EXPECT_EQ(State(Join(1, 1, 0, kHost)), LeaseState::kActive);
   EXPECT_EQ(State(first), LeaseState::kActive);
 }
 
-TEST_F(Parties, DoNotMixOneAttemptWithTheNext) {
+TEST_F(Gangs, DoNotMixOneAttemptWithTheNext) {
   const LeaseId stale = Join(1, 0, 10, kHost);
   ++ticket_;
   EXPECT_TRUE(Waits(Join(1, 1, 10, kHost)));

@@ -76,9 +76,9 @@ TEST_F(Leases, StoppedHolderKeepsItsBytesPastTheTtl) {
   const LeaseId id = Take(alice_, 60);
   Pass(1000s);
   EXPECT_EQ(State(id), LeaseState::kExpired);
-  ledger_.Heard(bob_);
+  ledger_.Heartbeat(bob_);
   EXPECT_EQ(Refused(Ask(Want(bob_, 30))), Code::kOutOfMemory);
-  ledger_.Heard(alice_);
+  ledger_.Heartbeat(alice_);
   Collect();
   EXPECT_EQ(State(id), LeaseState::kActive);
   EXPECT_THAT(events_, ElementsAre(Field(&Event::cause, Cause::kGranted),
@@ -120,7 +120,7 @@ TEST_F(Leases, RevokedLeaseStaysChargedAndRevokedUntilItsHolderLetsGo) {
   const LeaseId id = Take(alice_, 60);
   EXPECT_EQ(ledger_.Revoke(id).state, LeaseState::kRevoked);
   Pass(11s);
-  ledger_.Heard(alice_);
+  ledger_.Heartbeat(alice_);
   EXPECT_EQ(State(id), LeaseState::kRevoked);
   EXPECT_THAT(ledger_.sessions().at(alice_).revoked, ElementsAre(id));
   EXPECT_EQ(LeasedMiB(), 60);

@@ -34,7 +34,7 @@ Verdict LedgerModel::Open(SessionId id, const Process& process) {
     return Code::kOutOfMemory;
   }
   sessions_[id].process = process;
-  Heard(id);
+  Heartbeat(id);
   return {};
 }
 
@@ -48,7 +48,7 @@ void LedgerModel::Disconnect(SessionId id) {
 void LedgerModel::Close(SessionId id) {
   FailRequests(id);
   for (const auto& [lease, entry] : entries_) {
-    while (entry.holds.contains(id)) LetGo(lease, id, /*clean=*/false);
+    while (entry.holds.contains(id)) DropHold(lease, id, /*clean=*/false);
   }
   sessions_.erase(id);
 }
@@ -56,7 +56,7 @@ void LedgerModel::Close(SessionId id) {
 Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
   const PoolSpec& pool = options_.pools[Number(request.pool)];
   const std::string& tenant = sessions_.at(request.session).process.tenant;
-  if ((request.size == 0 && request.party.size <= 1) ||
+  if ((request.size == 0 && request.gang.size <= 1) ||
       (request.origin == Origin::kClient && !pool.is_gpu) ||
       (request.kind == Kind::kBuffer && request.ttl > options_.limits.ttl)) {
     return Code::kInvalidArgument;
@@ -79,7 +79,7 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
               .origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin,
               .name = request.name,
               .ttl = request.ttl,
-              .party = request.party,
+              .gang = request.gang,
               .pid = sessions_.at(request.session).process.pid,
               .for_slab = request.for_slab};
   entry.grows = RankHolds(entry);
@@ -91,8 +91,8 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
   entry.from_holder = ProcessHoldsAnything(entry);
   const Bytes before = Charged(entry.pool, &tenant);
   if (claim != nullptr) claim->size -= std::min(claim->size, entry.size);
-  for (const auto [lease, unclean] : request.trade) LetGo(lease, request.session, !unclean);
-  entry.now.paid = request.party.size <= 1 && before - Charged(entry.pool, &tenant) >= entry.size;
+  for (const auto [lease, unclean] : request.trade) DropHold(lease, request.session, !unclean);
+  entry.now.paid = request.gang.size <= 1 && before - Charged(entry.pool, &tenant) >= entry.size;
   Ask(id, entry, RankHolds(entry) && entry.for_slab == 0 ? Duration::zero() : request.timeout);
   return {};
 }
@@ -169,7 +169,7 @@ Verdict LedgerModel::Unlink(SessionId session, PoolId pool, const std::string& n
 
 Verdict LedgerModel::Release(SessionId session, const std::vector<SlabReturn>& slabs) {
   if (const Verdict wrong = MayReturn(session, slabs)) return wrong;
-  for (const auto [id, unclean] : slabs) LetGo(id, session, !unclean);
+  for (const auto [id, unclean] : slabs) DropHold(id, session, !unclean);
   return {};
 }
 
@@ -384,13 +384,13 @@ void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
       (entry.kind != Kind::kClaim && use.fds > options_.limits.fds)) {
     return Fail(entry, Code::kOutOfMemory, "too many leases or fds");
   }
-  std::vector<Entry*> party;
+  std::vector<Entry*> gang;
   for (auto& [other_id, other] : entries_) {
-    const bool peer = entry.party.size > 1 && other.stage == Stage::kWaiting && other.turn == 0 &&
-                      other.group == entry.group && other.party.ticket == entry.party.ticket;
-    if (peer || other_id == id) party.push_back(&other);
+    const bool peer = entry.gang.size > 1 && other.stage == Stage::kWaiting && other.turn == 0 &&
+                      other.group == entry.group && other.gang.ticket == entry.gang.ticket;
+    if (peer || other_id == id) gang.push_back(&other);
   }
-  if (party.size() < entry.party.size) return;
+  if (gang.size() < entry.gang.size) return;
   std::uint64_t turn = Number(id);
   const auto identity = [](const Entry& e) {
     return std::tie(e.pid, e.tenant, e.pool, e.kind, e.size, e.name, e.group, e.rank);
@@ -402,14 +402,14 @@ void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
                               std::ranges::count(other.members, entry.pool, &Entry::pool) > 0;
                      });
   const bool joins =
-      party.size() > 1 || !(entry.now.paid || ahead || Shut(entry) || NeverFits({&entry}));
+      gang.size() > 1 || !(entry.now.paid || ahead || Shut(entry) || NeverFits({&entry}));
   for (const auto& [kept_id, kept] : kept_) {
-    if (joins && identity(kept) == identity(*party[0])) turn = std::min(turn, kept.turn);
+    if (joins && identity(kept) == identity(*gang[0])) turn = std::min(turn, kept.turn);
   }
   if (std::erase_if(kept_, [&](const auto& kept) { return kept.second.turn == turn; }) > 0) {
     seen_.insert("took its place again");
   }
-  for (Entry* member : party) {
+  for (Entry* member : gang) {
     member->turn = turn;
     if (member->since == 0 || (!member->grows && !member->now.paid)) member->since = turn;
   }
@@ -428,7 +428,7 @@ void LedgerModel::FailRequests(SessionId id) {
   }
 }
 
-void LedgerModel::LetGo(LeaseId id, SessionId session, bool clean) {
+void LedgerModel::DropHold(LeaseId id, SessionId session, bool clean) {
   Entry& lease = entries_.at(id);
   lease.spoiled |= !clean;
   if (--lease.holds.at(session) > 0) return;

@@ -56,8 +56,8 @@ class LedgerModel {
     OpenMode mode = OpenMode::kRead;
     Duration ttl{};
     Time deadline;  // Of its wait, and then of its publication.
-    Party party;
-    std::uint64_t turn = 0;   // Shared by a whole party.
+    Gang gang;
+    std::uint64_t turn = 0;   // Shared by a whole gang.
     std::uint64_t since = 0;  // Its turn, or that of the rank or the claim that it adds to.
     int pid = 0;
     bool grows = false;
@@ -104,7 +104,7 @@ class LedgerModel {
 
   void Advance(Time now);
   Verdict Open(SessionId id, const Process& process);
-  void Heard(SessionId id) { sessions_.at(id).silent_from = now_ + options_.lease_ttl; }
+  void Heartbeat(SessionId id) { sessions_.at(id).silent_from = now_ + options_.lease_ttl; }
   void Disconnect(SessionId id);
   void Close(SessionId id);
 
@@ -145,7 +145,7 @@ class LedgerModel {
  private:
   using Members = std::vector<const Entry*>;
 
-  // A whole party in the line.
+  // A whole gang in the line.
   struct Place {
     Members members;
     bool at_quota = false;  // Or it may be held up by one that is.
@@ -163,25 +163,25 @@ class LedgerModel {
   void Ask(LeaseId id, Entry request, Duration timeout);
   void Fail(Entry& request, Code code, std::string_view why);
   void FailRequests(SessionId id);
-  void LetGo(LeaseId id, SessionId session, bool clean);
+  void DropHold(LeaseId id, SessionId session, bool clean);
   void Unname(LeaseId id);
   bool Abandoned(const Entry& lease) const;
   Bytes Charged(PoolId pool, const std::string* tenant, bool with_refused = false) const;
   std::map<std::string, TenantUse> Uses() const;
 
   // In ledger_model_line.cc: who may wait, go ahead or be refused.
-  Members PartyOf(const Entry& entry) const;
+  Members GangOf(const Entry& entry) const;
   std::optional<Bytes> QuotaOf(const Entry& entry) const;
   bool Shut(const Entry& entry) const;
-  bool OverQuota(const Members& party, bool with_refused) const;
-  bool OverLimit(const Members& party) const;
-  bool NeverFits(const Members& party) const;
+  bool OverQuota(const Members& gang, bool with_refused) const;
+  bool OverLimit(const Members& gang) const;
+  bool NeverFits(const Members& gang) const;
   std::vector<Place> Line(bool as_it_was) const;
   Bytes HeldSince(const Entry& waiter, bool later) const;
   bool WaitsForEarlier(const Members& waiter) const;
   bool FinishesTurn(const Entry& request, const Members& waiter) const;
-  bool MustBeLetPast(const Members& party, const Members& waiter) const;
-  bool HasToWait(const Members& party, const std::vector<Place>& line) const;
+  bool MustBeLetPast(const Members& gang, const Members& waiter) const;
+  bool HasToWait(const Members& gang, const std::vector<Place>& line) const;
   std::string_view WhyRefused(const Entry& entry, const std::vector<Place>& line) const;
   std::string_view WhyNotOpened(const Entry& entry) const;
   void CheckAdmission(LeaseId id, const Entry& entry);

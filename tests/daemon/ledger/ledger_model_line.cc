@@ -10,9 +10,9 @@ namespace {
 using Entry = LedgerModel::Entry;
 using Members = std::vector<const Entry*>;
 
-Bytes Need(const Members& party, const Entry& like, bool of_tenant) {
+Bytes Need(const Members& gang, const Entry& like, bool of_tenant) {
   Bytes need = 0;
-  for (const Entry* member : party) {
+  for (const Entry* member : gang) {
     if (member->pool == like.pool && (!of_tenant || member->tenant == like.tenant)) {
       need += member->size;
     }
@@ -30,13 +30,13 @@ bool Meet(const Members& some, const Members& others, bool in_tenant) {
 
 }  // namespace
 
-LedgerModel::Members LedgerModel::PartyOf(const Entry& entry) const {
-  if (entry.turn == 0 || entry.party.size <= 1) return {&entry};
-  Members party;
+LedgerModel::Members LedgerModel::GangOf(const Entry& entry) const {
+  if (entry.turn == 0 || entry.gang.size <= 1) return {&entry};
+  Members gang;
   for (const auto& [id, other] : entries_) {
-    if (other.turn == entry.turn) party.push_back(&other);
+    if (other.turn == entry.turn) gang.push_back(&other);
   }
-  return party;
+  return gang;
 }
 
 std::optional<Bytes> LedgerModel::QuotaOf(const Entry& entry) const {
@@ -58,27 +58,27 @@ bool LedgerModel::Shut(const Entry& entry) const {
          (state->second == PoolState::kClosed || !entry.from_holder);
 }
 
-// Both ask of a party that has been admitted whether it went over, and of others whether it would.
-bool LedgerModel::OverQuota(const Members& party, bool with_refused) const {
-  return std::ranges::any_of(party, [&](const Entry* member) {
+// Both ask of a gang that has been admitted whether it went over, and of others whether it would.
+bool LedgerModel::OverQuota(const Members& gang, bool with_refused) const {
+  return std::ranges::any_of(gang, [&](const Entry* member) {
     const std::optional<Bytes> quota = member->size > 0 ? QuotaOf(*member) : std::nullopt;
-    const Bytes more = member->now.admitted ? 0 : Need(party, *member, /*of_tenant=*/true);
+    const Bytes more = member->now.admitted ? 0 : Need(gang, *member, /*of_tenant=*/true);
     return quota && Charged(member->pool, &member->tenant, with_refused) + more > *quota;
   });
 }
 
-bool LedgerModel::OverLimit(const Members& party) const {
-  return std::ranges::any_of(party, [&](const Entry* member) {
-    const Bytes more = member->now.admitted ? 0 : Need(party, *member, /*of_tenant=*/false);
+bool LedgerModel::OverLimit(const Members& gang) const {
+  return std::ranges::any_of(gang, [&](const Entry* member) {
+    const Bytes more = member->now.admitted ? 0 : Need(gang, *member, /*of_tenant=*/false);
     return member->size > 0 &&
            Charged(member->pool, nullptr) + more > options_.pools[Number(member->pool)].limit;
   });
 }
 
-bool LedgerModel::NeverFits(const Members& party) const {
-  return std::ranges::any_of(party, [&](const Entry* member) {
+bool LedgerModel::NeverFits(const Members& gang) const {
+  return std::ranges::any_of(gang, [&](const Entry* member) {
     const auto need = [&](bool of_tenant) {
-      return std::max(Need(party, *member, of_tenant), member->for_slab);
+      return std::max(Need(gang, *member, of_tenant), member->for_slab);
     };
     return need(false) > options_.pools[Number(member->pool)].limit ||
            need(true) > QuotaOf(*member).value_or(kMaxSize);
@@ -86,7 +86,7 @@ bool LedgerModel::NeverFits(const Members& party) const {
 }
 
 // One event can have several steps. `as_it_was` keeps those who have left the line during it, so
-// that a party counts as at its quota if it may have been at any step.
+// that a gang counts as at its quota if it may have been at any step.
 std::vector<LedgerModel::Place> LedgerModel::Line(bool as_it_was) const {
   std::map<std::uint64_t, Members> by_turn;
   for (const auto& [id, entry] : entries_) {
@@ -147,31 +147,31 @@ bool LedgerModel::FinishesTurn(const Entry& request, const Members& waiter) cons
 }
 
 // Nobody waits on someone who waits on them, and room that the first in line cannot use is used.
-bool LedgerModel::MustBeLetPast(const Members& party, const Members& waiter) const {
-  return std::ranges::all_of(party, [&](const Entry* request) {
+bool LedgerModel::MustBeLetPast(const Members& gang, const Members& waiter) const {
+  return std::ranges::all_of(gang, [&](const Entry* request) {
     const auto rival = std::ranges::find(waiter, request->pool, &Entry::pool);
     if (rival == waiter.end() || (request->grows && request->since < waiter[0]->turn)) return true;
-    const Bytes both = Need(party, *request, false) + Need(waiter, *request, false);
+    const Bytes both = Need(gang, *request, false) + Need(waiter, *request, false);
     const bool spared =
         HeldSince(**rival, /*later=*/true) + both <= options_.pools[Number(request->pool)].limit;
     return WaitsForEarlier(waiter) && (spared || FinishesTurn(*request, waiter));
   });
 }
 
-bool LedgerModel::HasToWait(const Members& party, const std::vector<Place>& line) const {
-  if (party[0]->turn == 0) return true;
-  if (party[0]->now.paid) return false;
-  if (OverLimit(party) || OverQuota(party, /*with_refused=*/false)) return true;
+bool LedgerModel::HasToWait(const Members& gang, const std::vector<Place>& line) const {
+  if (gang[0]->turn == 0) return true;
+  if (gang[0]->now.paid) return false;
+  if (OverLimit(gang) || OverQuota(gang, /*with_refused=*/false)) return true;
   std::set<PoolId> led;  // The pools whose first in line has been found.
   for (const Place& ahead : line) {
-    if (ahead.members[0]->turn >= party[0]->turn) break;
+    if (ahead.members[0]->turn >= gang[0]->turn) break;
     const bool sure_of_quota = OverQuota(ahead.members, /*with_refused=*/false);
-    if (ahead.at_quota && Meet(ahead.members, party, /*in_tenant=*/true)) return true;
+    if (ahead.at_quota && Meet(ahead.members, gang, /*in_tenant=*/true)) return true;
     if (sure_of_quota) continue;
     const bool first = std::ranges::any_of(ahead.members, [&](const Entry* member) {
-      return !led.contains(member->pool) && Meet({member}, party, /*in_tenant=*/false);
+      return !led.contains(member->pool) && Meet({member}, gang, /*in_tenant=*/false);
     });
-    if (first && !MustBeLetPast(party, ahead.members)) return true;
+    if (first && !MustBeLetPast(gang, ahead.members)) return true;
     if (ahead.at_quota) continue;
     for (const Entry* member : ahead.members) led.insert(member->pool);
   }
@@ -182,8 +182,8 @@ bool LedgerModel::HasToWait(const Members& party, const std::vector<Place>& line
 std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<Place>& line) const {
   const Code code = entry.now.refused.value();
   const bool waited = entry.stage == Stage::kWaiting;
-  const Members party = waited ? PartyOf(entry) : Members{&entry};
-  for (const Entry* member : party) {
+  const Members gang = waited ? GangOf(entry) : Members{&entry};
+  for (const Entry* member : gang) {
     if (member->now.may_fail == code) return member == &entry ? member->now.why : "a peer left";
     if (code == Code::kTimeout && !member->now.fresh && member->deadline <= now_) {
       return entry.stage == Stage::kAdmitted ? "the driver hung" : "timed out";
@@ -192,16 +192,16 @@ std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<P
   if (entry.stage == Stage::kOpening) return WhyNotOpened(entry);
   if (!waited) return "";
   if (code == Code::kFailedPrecondition && entry.for_slab != 0) return "a top-up gave way";
-  for (const Entry* member : party) {
+  for (const Entry* member : gang) {
     if (code == Code::kUnavailable && Shut(*member)) return "the pool is draining";
-    if (code != Code::kOutOfMemory || !member->now.fresh || !HasToWait(party, line)) continue;
+    if (code != Code::kOutOfMemory || !member->now.fresh || !HasToWait(gang, line)) continue;
     if (member->deadline <= now_) return "may not wait";
     const auto use = uses_.find(member->tenant);
     if (use != uses_.end() && use->second.waiters >= options_.limits.waiters) {
       return "too many waiters";
     }
   }
-  return code == Code::kOutOfMemory && !entry.now.paid && NeverFits(party) ? "could never fit" : "";
+  return code == Code::kOutOfMemory && !entry.now.paid && NeverFits(gang) ? "could never fit" : "";
 }
 
 std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
@@ -228,18 +228,18 @@ std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
 }
 
 void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
-  const Members party = PartyOf(entry);
-  Require(entry.turn != 0 && party.size() == std::max(entry.party.size, 1U) &&
-              std::ranges::all_of(party, [](const Entry* member) { return member->now.admitted; }),
+  const Members gang = GangOf(entry);
+  Require(entry.turn != 0 && gang.size() == std::max(entry.gang.size, 1U) &&
+              std::ranges::all_of(gang, [](const Entry* member) { return member->now.admitted; }),
           "request ", Number(id), " was admitted without its whole party");
   Require(!Shut(entry), "request ", Number(id), " entered a draining pool");
-  const bool over = OverLimit(party) || OverQuota(party, /*with_refused=*/false);
+  const bool over = OverLimit(gang) || OverQuota(gang, /*with_refused=*/false);
   if (entry.now.paid) {
     if (over) seen_.insert("admitted: paid for, though over");
     return;
   }
   Require(!over, "request ", Number(id), " was admitted past a limit or a quota");
-  if (party.size() > 1) seen_.insert("admitted: a party");
+  if (gang.size() > 1) seen_.insert("admitted: a party");
   if (!entry.now.fresh) seen_.insert("admitted: after a wait");
   for (const Place& ahead : Line(/*as_it_was=*/true)) {
     const Entry& first = *ahead.members[0];
@@ -297,12 +297,12 @@ void LedgerModel::CheckRequests(const Ledger& ledger) {
       Require(ids.empty() || !std::ranges::all_of(ids, ready), "request ", Number(id),
               " waits for a name that is published");
     } else if (entry.turn != 0) {
-      const Members party = PartyOf(entry);
-      Require(party.size() == std::max(entry.party.size, 1U) &&
-                  std::ranges::none_of(party, [](const Entry* member) { return member->now.over; }),
+      const Members gang = GangOf(entry);
+      Require(gang.size() == std::max(entry.gang.size, 1U) &&
+                  std::ranges::none_of(gang, [](const Entry* member) { return member->now.over; }),
               "request ", Number(id), " waits without its party");
-      Require(!Shut(entry) && !NeverFits(party), "request ", Number(id), " waits in vain");
-      Require(HasToWait(party, line), "request ", Number(id), " waits for no reason");
+      Require(!Shut(entry) && !NeverFits(gang), "request ", Number(id), " waits in vain");
+      Require(HasToWait(gang, line), "request ", Number(id), " waits for no reason");
     }
   }
   Require(waiting == ledger.waiters().size(), "the ledger has a waiter too many");

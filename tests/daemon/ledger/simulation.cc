@@ -142,7 +142,7 @@ class Simulation {
     if (!found) return SessionComesOrGoes();
     const SessionId session = *found;
     // Those that are not heard from for long are the stalled.
-    if (OneIn(3)) return Do("heard", [&](auto& each) { each.Heard(session); });
+    if (OneIn(3)) return Do("heard", [&](auto& each) { each.Heartbeat(session); });
     const std::uint64_t dice = Below(32);
     if (dice < 12) return AskForRoom(session);
     if (dice < 16) {
@@ -201,7 +201,7 @@ class Simulation {
       request.kind = Kind::kClaim;
       if (dice > 5) request.group = group;
       if (dice == 6 && OneIn(2)) request.for_slab = 2 * request.size;
-      if (dice > 6) request.party = {static_cast<std::uint32_t>(1 + group.id), OneIn(8) ? 2U : 1U};
+      if (dice > 6) request.gang = {static_cast<std::uint32_t>(1 + group.id), OneIn(8) ? 2U : 1U};
       return Ask("claim", request);
     }
     request.kind = dice == 9 ? Kind::kHandoff : Kind::kBuffer;

@@ -15,12 +15,12 @@
 namespace commpool::daemon {
 
 // A session outlives its connection, and its daemon, for as long as its process lives and holds
-// leases. The roster ends it when that process dies or calls `exec`. Use it on the loop, outside
+// leases. The registry ends it when that process dies or calls `exec`. Use it on the loop, outside
 // the engine's callbacks.
-class Roster {
+class SessionRegistry {
  public:
   // Takes over the sessions that the engine has restored, and ends those of the dead.
-  Roster(EventLoop& loop, Engine& engine, ExecLocks exec_locks = ExecLocks());
+  SessionRegistry(EventLoop& loop, Engine& engine, ExecLocks exec_locks = ExecLocks());
 
   // Returns the peer's session of that token, or a new one. `evict` must destroy the connection,
   // with no further call here: its process has died, or has connected again.

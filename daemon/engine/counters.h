@@ -30,7 +30,7 @@ struct WaitTimes {
   double total_seconds = 0;
 };
 
-struct Tally {
+struct Counters {
   struct OfPool {
     std::array<std::uint64_t, kKindNames.size()> grants{};
     std::array<std::uint64_t, kCodeNames.size()> refusals{};

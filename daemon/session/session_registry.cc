@@ -1,4 +1,4 @@
-#include "daemon/session/roster.h"
+#include "daemon/session/session_registry.h"
 
 #include <utility>
 
@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kExecCheckPeriod(100);
 
 }  // namespace
 
-Roster::Roster(EventLoop& loop, Engine& engine, ExecLocks exec_locks)
+SessionRegistry::SessionRegistry(EventLoop& loop, Engine& engine, ExecLocks exec_locks)
     : loop_(loop),
       engine_(engine),
       exec_locks_(std::move(exec_locks)),
@@ -39,7 +39,8 @@ Roster::Roster(EventLoop& loop, Engine& engine, ExecLocks exec_locks)
   for (const SessionId id : dead) OnDeath(id);
 }
 
-SessionId Roster::Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock, Task evict) {
+SessionId SessionRegistry::Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock,
+                                Task evict) {
   std::optional<SessionId> id = Find(peer.process, token);
   if (id && members_.at(*id).evict) {
     // This refuses the old connection's requests, so it comes while that can still hear of it.
@@ -53,7 +54,7 @@ SessionId Roster::Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock, 
     Member& member = members_.at(*id);
     member.watch = std::move(watch);
     member.grace.reset();
-    engine_.Apply([&](Ledger& ledger) { ledger.Heard(*id); });
+    engine_.Apply([&](Ledger& ledger) { ledger.Heartbeat(*id); });
   } else {
     peer.process.token = RandomId();
     peer.process.exec_lock = exec_locks_.Find(exec_lock);
@@ -71,7 +72,7 @@ SessionId Roster::Join(Peer peer, std::uint64_t token, std::uint64_t exec_lock, 
   return *id;
 }
 
-void Roster::Disconnected(SessionId id) {
+void SessionRegistry::Disconnected(SessionId id) {
   const std::uint64_t token = TokenOf(id);
   bool holds = false;
   engine_.Apply([&](Ledger& ledger) { holds = ledger.Disconnect(id); });
@@ -85,13 +86,13 @@ void Roster::Disconnected(SessionId id) {
   Close(id, Cause::kHolderDied);
 }
 
-std::unique_ptr<DeathWatch> Roster::WatchFor(SessionId id, Peer peer) {
+std::unique_ptr<DeathWatch> SessionRegistry::WatchFor(SessionId id, Peer peer) {
   return std::make_unique<DeathWatch>(loop_, std::move(peer), [this, id] { OnDeath(id); });
 }
 
 // The token alone would do, were it not that a forked child knows it too. The tenant may differ,
 // since a process can be moved to another cgroup.
-std::optional<SessionId> Roster::Find(const Process& process, std::uint64_t token) const {
+std::optional<SessionId> SessionRegistry::Find(const Process& process, std::uint64_t token) const {
   const auto found = by_token_.find(token);
   if (found == by_token_.end()) return std::nullopt;
   const Process& known = engine_.ledger().sessions().at(found->second).process;
@@ -101,31 +102,31 @@ std::optional<SessionId> Roster::Find(const Process& process, std::uint64_t toke
   return same ? std::optional(found->second) : std::nullopt;
 }
 
-void Roster::EndReplacedProcesses() {
+void SessionRegistry::EndReplacedProcesses() {
   for (const SessionId id : std::set(disconnected_)) {
     if (exec_locks_.IsReleased(engine_.ledger().sessions().at(id).process.exec_lock)) OnDeath(id);
   }
 }
 
-void Roster::OnDeath(SessionId id) {
+void SessionRegistry::OnDeath(SessionId id) {
   const Task evict = members_.at(id).evict;
   Close(id, Cause::kHolderDied);
   if (evict) evict();
 }
 
-void Roster::Close(SessionId id, Cause cause) {
+void SessionRegistry::Close(SessionId id, Cause cause) {
   const std::uint64_t token = TokenOf(id);
   engine_.Apply([&](Ledger& ledger) { ledger.CloseSession(id, cause); });
   Forget(id, token);
 }
 
-void Roster::Forget(SessionId id, std::uint64_t token) {
+void SessionRegistry::Forget(SessionId id, std::uint64_t token) {
   by_token_.erase(token);
   members_.erase(id);
   disconnected_.erase(id);
 }
 
-std::uint64_t Roster::TokenOf(SessionId id) const {
+std::uint64_t SessionRegistry::TokenOf(SessionId id) const {
   return engine_.ledger().sessions().at(id).process.token;
 }
 
