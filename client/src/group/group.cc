@@ -145,7 +145,7 @@ Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
   const bool in_graph = in_capture_.has_value();
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
-  // Straight into the handle: copying a allocation that was just written stalls the processor.
+  // Straight into the handle: copying an allocation that was just written stalls the processor.
   if (in_graph || !placement_.TryAcquire(size, unused_->allocation)) {
     Allocation allocation{};
     {

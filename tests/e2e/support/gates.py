@@ -1,4 +1,4 @@
-"""Blocks a daemon's work on slabs of one size, as a hung driver would: tests/support/preload/gates.cc."""
+"""Blocks a daemon's work on slabs of one size, as a hung driver would, through gates.cc."""
 
 import contextlib
 

@@ -21,7 +21,7 @@ constexpr Index kNone = UINT32_MAX;
 constexpr std::size_t kWindow = 256;
 
 // Blame soon goes in circles, so the search starts afresh this often.
-constexpr std::uint64_t kAttemptsPerRun = 32;
+constexpr std::uint64_t kSweepsPerRun = 32;
 
 // A block's worth is its sections' weights times its own, which all start at kOne.
 constexpr Score kOne = 1024;
@@ -80,7 +80,7 @@ class SweepSearch : public Search {
   }
 
   Packing Attempt(Bytes goal, Work& work) override {
-    if (attempts_ % kAttemptsPerRun == 0) {
+    if (attempts_ % kSweepsPerRun == 0) {
       BeginRun();
     } else {
       Blame(goal + (packing_.extent - goal) / 8 * 5);
