@@ -25,14 +25,14 @@ endfunction()
 
 sources_of(sources plan/packer)
 add_library(commpool_packer STATIC ${sources})
-target_include_directories(commpool_packer PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(commpool_packer PUBLIC commpool_common)
 # Its budget is a count of work, and unoptimised under the sanitizers it takes minutes.
 target_compile_options(commpool_packer PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
 
 # The pure part: offsets only, no I/O.
 sources_of(sources plan)
 add_library(commpool_plan STATIC ${sources})
-target_link_libraries(commpool_plan PUBLIC commpool_packer commpool_common)
+target_link_libraries(commpool_plan PUBLIC commpool_packer)
 
 # The calls to the daemon, apart so that they can be measured without mapping a slab.
 sources_of(sources base session)

@@ -42,7 +42,7 @@ void EventLoop::Run() {
 
 void EventLoop::Post(Task task) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     posted_.push_back(std::move(task));
     if (posted_.size() > 1) return;
   }
@@ -53,7 +53,7 @@ void EventLoop::RunPosted() {
   Consume(wakeup_.get());
   std::vector<Task> tasks;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     tasks.swap(posted_);
   }
   for (const Task& task : tasks) task();

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "common/mutex.h"
 #include "common/posix.h"
 #include "daemon/base/units.h"
 
@@ -42,8 +42,8 @@ class EventLoop {
   std::uint64_t last_handler_ = 0;
   bool stopped_ = false;
 
-  std::mutex mutex_;
-  std::vector<Task> posted_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::vector<Task> posted_ COMMPOOL_GUARDED_BY(mutex_);
   Fd wakeup_;
   std::unique_ptr<Watch> wakeup_watch_;
 };

@@ -17,9 +17,9 @@
 #include <cstdlib>
 #include <deque>
 #include <iostream>
-#include <mutex>
 #include <sstream>
 
+#include "common/mutex.h"
 #include "daemon/base/text.h"
 
 namespace commpool::daemon {
@@ -39,9 +39,9 @@ struct Line {
 };
 
 struct Backlog {
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable_any filled;
-  std::deque<Line> lines;  // Guarded by mutex.
+  std::deque<Line> lines COMMPOOL_GUARDED_BY(mutex);
   std::atomic<std::uint64_t> lost = 0;
 };
 
@@ -84,8 +84,9 @@ void SendToJournal(Level level, const LogEntry& entry) {
 // Waits for lines, and returns none only once `stop` is asked for.
 std::deque<Line> TakeLines(const std::stop_token& stop) {
   Backlog& backlog = TheBacklog();
-  std::unique_lock lock(backlog.mutex);
-  backlog.filled.wait(lock, stop, [&] { return !backlog.lines.empty(); });
+  const MutexLock lock(backlog.mutex);
+  backlog.filled.wait(backlog.mutex, stop,
+                      [&]() COMMPOOL_WHILE_LOCKED { return !backlog.lines.empty(); });
   return std::exchange(backlog.lines, {});
 }
 
@@ -138,7 +139,7 @@ void LogLater(Level level, std::function<LogEntry()> compose) {
   if (!LogEnabled(level)) return;
   Backlog& backlog = TheBacklog();
   {
-    const std::scoped_lock lock(backlog.mutex);
+    const MutexLock lock(backlog.mutex);
     if (backlog.lines.size() >= kQueuedLines + (level >= Level::kWarning ? kRoomForWarnings : 0)) {
       ++backlog.lost;
       return;

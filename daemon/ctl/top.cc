@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <exception>
 #include <iostream>
-#include <mutex>
 #include <thread>
 
+#include "common/mutex.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/json.h"
@@ -36,7 +36,7 @@ class Reader {
 
   // Nullopt if there is none since the last call. Throws a Refusal, which would only be repeated.
   std::optional<Reading> TakeNew() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (refusal_) std::rethrow_exception(refusal_);
     return std::exchange(latest_, std::nullopt);
   }
@@ -51,22 +51,22 @@ class Reader {
         if (!control) control.emplace(options.dir, kPatience, stop);
         reading = Read(*control, options);
       } catch (const Refusal&) {
-        const std::lock_guard lock(mutex_);
+        const MutexLock lock(mutex_);
         refusal_ = std::current_exception();
         return;
       } catch (const Failure& failure) {
         reading.trouble = failure.what();
         control.reset();
       }
-      std::unique_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       latest_ = std::move(reading);
-      never.wait_for(lock, stop, ParseDuration(options.interval), [] { return false; });
+      never.wait_for(mutex_, stop, ParseDuration(options.interval), [] { return false; });
     }
   }
 
-  std::mutex mutex_;
-  std::optional<Reading> latest_;
-  std::exception_ptr refusal_;
+  Mutex mutex_;
+  std::optional<Reading> latest_ COMMPOOL_GUARDED_BY(mutex_);
+  std::exception_ptr refusal_ COMMPOOL_GUARDED_BY(mutex_);
   std::jthread thread_;  // Last, so that it ends first.
 };
 

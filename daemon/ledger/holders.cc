@@ -1,5 +1,7 @@
 #include "daemon/ledger/holders.h"
 
+#include "common/check.h"
+
 namespace commpool::daemon {
 namespace {
 
@@ -28,6 +30,7 @@ void Holders::Remove(const Lease& lease, const Holder& holder) {
   }
   if (!IsOfARank(lease)) return;
   const auto rank = ranks_.find(RankOf(lease, holder));
+  COMMPOOL_CHECK(rank != ranks_.end(), "lease ", Number(lease.id), " was never added");
   if (--rank->second.leases == 0) ranks_.erase(rank);
 }
 

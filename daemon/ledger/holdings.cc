@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "common/check.h"
 #include "daemon/base/text.h"
 
 namespace commpool::daemon {
@@ -13,6 +14,7 @@ namespace {
 template <typename Totals, typename Key>
 void Subtract(Totals& totals, const Key& key, Bytes size) {
   const auto total = totals.find(key);
+  COMMPOOL_CHECK(total != totals.end() && total->second >= size);
   total->second -= size;
   if (total->second == 0) totals.erase(total);
 }

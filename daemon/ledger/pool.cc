@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/check.h"
+
 namespace commpool::daemon {
 namespace {
 
@@ -66,6 +68,7 @@ void Pool::Restore(const Lease& lease) {
 }
 
 void Pool::Shrink(Lease& claim, Bytes size) {
+  COMMPOOL_CHECK(claim.kind == Kind::kClaim && size <= claim.size);
   Uncharge(claim);
   claim.size -= size;
   claimed_ -= size;
@@ -228,6 +231,7 @@ void Pool::NoteFreeing(SlabId slab, Bytes size) {
 }
 
 void Pool::Uncharge(const Lease& lease) {
+  COMMPOOL_CHECK(lease.size <= leased_, "lease ", Number(lease.id), " was never charged");
   leased_ -= lease.size;
   holdings_.Remove(lease);
   ++changes_;

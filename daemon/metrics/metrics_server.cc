@@ -3,9 +3,9 @@
 #include <prometheus/exposer.h>
 
 #include <future>
-#include <mutex>
 #include <thread>
 
+#include "common/mutex.h"
 #include "daemon/base/log.h"
 #include "daemon/metrics/families.h"
 
@@ -28,7 +28,7 @@ class Collector final : public prometheus::Collectable {
       : loop_(loop), engine_(engine), reloads_(reloads) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     // One question at a time, so that none pile up on a loop that is stuck. An answer that came
     // after its scrape gave up is out of date.
     if (!answer_.valid() || answer_.wait_for(Duration::zero()) == std::future_status::ready) Ask();
@@ -44,7 +44,7 @@ class Collector final : public prometheus::Collectable {
     Duration took;
   };
 
-  void Ask() const {
+  void Ask() const COMMPOOL_REQUIRES(mutex_) {
     std::this_thread::sleep_until(rest_until_);
     const auto promise = std::make_shared<std::promise<Answer>>();
     answer_ = promise->get_future();
@@ -59,10 +59,10 @@ class Collector final : public prometheus::Collectable {
   const Engine& engine_;
   const ReloadHealth& reloads_;
 
-  mutable std::mutex mutex_;  // Guards the rest.
-  mutable std::future<Answer> answer_;
-  mutable Clock::time_point deadline_;
-  mutable Clock::time_point rest_until_;
+  mutable Mutex mutex_;
+  mutable std::future<Answer> answer_ COMMPOOL_GUARDED_BY(mutex_);
+  mutable Clock::time_point deadline_ COMMPOOL_GUARDED_BY(mutex_);
+  mutable Clock::time_point rest_until_ COMMPOOL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

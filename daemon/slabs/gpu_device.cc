@@ -1,11 +1,11 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <mutex>
 #include <optional>
 
 #include "common/cuda_driver.h"
 #include "common/cuda_memory.h"
+#include "common/mutex.h"
 #include "daemon/base/log.h"
 #include "daemon/slabs/device.h"
 
@@ -71,9 +71,9 @@ class GpuDevice final : public Device {
 
   // NVML may come up after the daemon, so it is asked until it has answered.
   std::filesystem::path Node() const override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     try {
-      if (!minor_) minor_ = MinorNumber(gpu_.uuid);
+      if (!minor_) minor_ COMMPOOL_GUARDED_BY(mutex_) = MinorNumber(gpu_.uuid);
     } catch (const Failure& failure) {
       throw Failure(Code::kPermissionDenied, "cannot use ", gpu_.uuid,
                     ": the daemon needs NVML to check who may, and ", failure.what(),
@@ -85,7 +85,7 @@ class GpuDevice final : public Device {
  private:
   const Gpu gpu_;
   const std::filesystem::path nodes_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   mutable std::optional<unsigned> minor_;
 };
 

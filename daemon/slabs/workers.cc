@@ -11,7 +11,7 @@ Workers::Workers(int threads) {
 
 void Workers::Post(Task task) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     tasks_.push_back(std::move(task));
   }
   posted_.notify_one();
@@ -21,7 +21,7 @@ void Workers::Relieve() {
   workers_.remove_if([](const Worker& worker) { return worker.ended.load(); });
   std::size_t more = 0;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool waiting = !tasks_.empty() && busy_ == workers_.size();
     if (std::exchange(stuck_, waiting) && waiting) {
       more = std::min({tasks_.size(), workers_.size(), kMaxThreads - workers_.size()});
@@ -43,17 +43,15 @@ void Workers::Add(bool for_good) {
 }
 
 void Workers::Work(const std::stop_token& stop, bool for_good) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (for_good || !tasks_.empty()) {
-    posted_.wait(lock, stop, [this] { return !tasks_.empty(); });
+    posted_.wait(mutex_, stop, [this]() COMMPOOL_WHILE_LOCKED { return !tasks_.empty(); });
     if (stop.stop_requested()) return;
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
     ++busy_;
     stuck_ = false;
-    lock.unlock();
-    std::exchange(task, nullptr)();
-    lock.lock();
+    mutex_.Unlocked([&] { std::exchange(task, nullptr)(); });
     --busy_;
   }
 }

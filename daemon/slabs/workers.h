@@ -5,9 +5,9 @@
 #include <condition_variable>
 #include <deque>
 #include <list>
-#include <mutex>
 #include <thread>
 
+#include "common/mutex.h"
 #include "daemon/base/event_loop.h"
 
 namespace commpool::daemon {
@@ -35,12 +35,12 @@ class Workers {
   void Add(bool for_good);
   void Work(const std::stop_token& stop, bool for_good);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable_any posted_;
-  // Guarded by mutex_.
-  std::deque<Task> tasks_;
-  std::size_t busy_ = 0;
-  bool stuck_ = false;  // Tasks were waiting at the last Relieve(), and none has started since.
+  std::deque<Task> tasks_ COMMPOOL_GUARDED_BY(mutex_);
+  std::size_t busy_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  bool stuck_ COMMPOOL_GUARDED_BY(mutex_) =
+      false;  // Tasks were waiting at the last Relieve(), and none has started since.
 
   std::list<Worker> workers_;
 };

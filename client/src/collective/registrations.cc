@@ -29,7 +29,7 @@ void Registrations::Entry::Deregister(Seconds limit) {
 }
 
 void Registrations::Entry::Keep(std::shared_ptr<void> slab) {
-  const std::lock_guard lock(owner_->mutex_);
+  const MutexLock lock(owner_->mutex_);
   if (mode() != Mode::kNone) kept_ = std::move(slab);
 }
 
@@ -49,7 +49,7 @@ std::shared_ptr<Registrations> Registrations::Find(void* communicator) {
 }
 
 bool Registrations::empty() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_.empty();
 }
 
@@ -59,7 +59,7 @@ void Registrations::Add(Mode mode, void* data, Bytes size, Seconds limit,
   entry.owner_ = shared_from_this();
   entry.mode_ = mode;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     entries_.push_back(entries.back());
   }
   try {
@@ -101,14 +101,14 @@ void Registrations::NoteEnded() {
 
 // A copy, since Forget() changes the list.
 std::list<std::shared_ptr<Registrations::Entry>> Registrations::Snapshot() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_;
 }
 
 // REQUIRES: the caller has a reference to `entry`.
 void Registrations::Forget(Entry& entry) {
   std::shared_ptr<void> slab;  // It goes back once the lock is free.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   entry.mode_ = Mode::kNone;
   slab = std::move(entry.kept_);
   entries_.remove_if([&](const auto& listed) { return listed.get() == &entry; });

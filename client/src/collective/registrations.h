@@ -7,11 +7,11 @@
 
 #include <list>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "client/src/base/process.h"
 #include "client/src/collective/nccl.h"
+#include "common/mutex.h"
 
 namespace commpool::client {
 
@@ -67,8 +67,9 @@ class Registrations : public std::enable_shared_from_this<Registrations> {
   const ForkGuard fork_guard_;
   void* const key_;
   Communicator communicator_;
-  mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Entry>> entries_;  // Those that NCCL has, or may have.
+  mutable Mutex mutex_;
+  std::list<std::shared_ptr<Entry>> entries_
+      COMMPOOL_GUARDED_BY(mutex_);  // Those that NCCL has, or may have.
 };
 
 }  // namespace commpool::client

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "common/check.h"
+
 namespace commpool::client {
 namespace {
 
@@ -16,6 +18,10 @@ constexpr auto kBySize = [](const Range& a, const Range& b) {
 
 bool Touch(const Range& low, const Range& high) {
   return low.slab == high.slab && low.offset + low.size == high.offset;
+}
+
+bool Overlap(const Range& low, const Range& high) {
+  return low.slab == high.slab && low.offset + low.size > high.offset;
 }
 
 auto Find(std::vector<Range>& sorted, const Range& range, auto order) {
@@ -73,6 +79,9 @@ std::vector<Range> Arena::TakeWithin(Range range) {
 
 void Arena::Give(Range range) {
   auto place = Find(by_place_, range, kByPlace);
+  COMMPOOL_CHECK((place == by_place_.end() || !Overlap(range, *place)) &&
+                     (place == by_place_.begin() || !Overlap(place[-1], range)),
+                 "the range at offset ", range.offset, " is given back twice");
   if (place != by_place_.end() && Touch(range, *place)) {
     range.size += place->size;
     by_size_.erase(Find(by_size_, *place, kBySize));

@@ -1,11 +1,13 @@
 // Where each buffer of a repeating step goes.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 
 #include "client/src/plan/arena.h"
 #include "client/src/plan/recorder.h"
+#include "common/check.h"
 
 namespace commpool::client {
 
@@ -52,10 +54,12 @@ class Plan {
   // REQUIRES: `id` came from Next().
   void Enter(NodeId id) {
     Node& node = nodes_[id];
+    COMMPOOL_DCHECK(id != kNone && !node.live);
     node.live = !node.carried;
     cursor_ = node.ring == kNoRing ? id : EnterSlot(id);
   }
   void Leave(NodeId id) {
+    COMMPOOL_DCHECK(nodes_[id].live);
     nodes_[id].live = false;
     if (nodes_[id].ring != kNoRing) --slots_in_use_;
   }
@@ -63,7 +67,11 @@ class Plan {
   Slots slots() const;
 
   // REQUIRES: every node but the slots has been left.
-  void BeginStep() { cursor_ = kNone; }
+  void BeginStep() {
+    COMMPOOL_DCHECK(std::ranges::count(nodes_, true, &Node::live) ==
+                    static_cast<std::ptrdiff_t>(slots_in_use_));
+    cursor_ = kNone;
+  }
 
   // Leaves every node, and returns the ranges of `slab` that they had.
   std::vector<Range> LeaveAll(SlabId slab);

@@ -65,21 +65,24 @@ Reply Channel::Call(Request& request, Wait wait, int fd) {
 
 std::optional<Reply> Channel::Tell(Request& request) {
   Begin(request);
-  Lock lock(mutex_, std::defer_lock);
   try {
     Send(request, -1, {.silence = {}});
-    lock.lock();
+    const MutexLock lock(mutex_);
     Pending& call = calls_.at(request.id);
     // Whoever reads next hears the daemon again, but there may be nobody until the next heartbeat.
-    if (overdue_ && !reading_) ReadOne(lock, {});
+    if (overdue_ && !reading_) {
+      ReadOne({});
+      PassOnReading();
+    }
     for (int slice = 0; slice < kTellSlices && !overdue_; ++slice) {
-      if (AwaitOneSlice(lock, call)) break;
+      if (AwaitOneSlice(call)) break;
     }
   } catch (...) {
-    if (!lock.owns_lock()) lock.lock();
+    const MutexLock lock(mutex_);
     calls_.erase(request.id);
     throw;
   }
+  const MutexLock lock(mutex_);
   Reply reply = std::move(calls_.extract(request.id).mapped().reply);
   if (reply.message) return reply;
   overdue_ = true;
@@ -87,7 +90,7 @@ std::optional<Reply> Channel::Tell(Request& request) {
 }
 
 void Channel::Begin(Request& request) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   request.id = ++last_id_;
   calls_[request.id];
 }
@@ -122,66 +125,63 @@ Reply Channel::Await(std::uint64_t id, Wait wait) {
   RunningTimeout timeout(wait.timeout);
   RunningTimeout answer(wait.timeout + Wait::kAnswerLimit);
   RunningTimeout silence(wait.silence);
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Pending& call = calls_.at(id);
-  for (std::uint64_t replies = replies_; !AwaitOneSlice(lock, call);) {
+  for (std::uint64_t replies = replies_; !AwaitOneSlice(call);) {
     if (std::exchange(replies, replies_) != replies_) silence = RunningTimeout(wait.silence);
     const bool silent = silence.Spent();
     if ((timeout.Spent() && silent) || answer.Spent()) {
       throw Failure(Code::kUnavailable, "commpoold at ", path_,
                     " did not answer in time: see whether it is stopped");
     }
-    if (!wait.interruptible) continue;
-    lock.unlock();
-    CheckInterrupt();
-    lock.lock();
+    if (wait.interruptible) mutex_.Unlocked(CheckInterrupt);
   }
   return std::move(calls_.extract(id).mapped().reply);
 }
 
 // Reads for everyone, or sleeps while another does. Returns whether the call has its reply.
-bool Channel::AwaitOneSlice(Lock& lock, Pending& call) {
+bool Channel::AwaitOneSlice(Pending& call) {
   const auto end = std::chrono::steady_clock::now() + RunningTimeout::kSlice;
   for (auto left = RunningTimeout::kSlice; !call.reply.message && left.count() > 0;) {
     if (reading_) {
       const auto place = sleepers_.insert(sleepers_.end(), &call);
-      call.wake.wait_until(lock, end);
+      call.wake.WaitFor(mutex_, left);
       sleepers_.erase(place);
     } else {
-      ReadOne(lock, left);
+      ReadOne(left);
     }
     if (call.reply.message) break;
     left = std::chrono::ceil<std::chrono::milliseconds>(end - std::chrono::steady_clock::now());
   }
-  if (!reading_ && !sleepers_.empty()) sleepers_.front()->wake.notify_one();
+  PassOnReading();
   return call.reply.message != nullptr;
 }
 
-void Channel::ReadOne(Lock& lock, std::chrono::milliseconds limit) {
+void Channel::PassOnReading() {
+  if (!reading_ && !sleepers_.empty()) sleepers_.front()->wake.NotifyOne();
+}
+
+void Channel::ReadOne(std::chrono::milliseconds limit) {
   reading_ = true;
-  lock.unlock();
   std::optional<Reply> reply;
   try {
-    reply = Read(limit);
+    reply = mutex_.Unlocked([&] { return Read(limit); });
   } catch (...) {
-    lock.lock();
     reading_ = false;
-    if (!sleepers_.empty()) sleepers_.front()->wake.notify_one();  // It will fail in its turn.
+    PassOnReading();  // The next reader will fail in its turn.
     throw;
   }
-  lock.lock();
   reading_ = false;
   if (reply) Deliver(std::move(*reply));
 }
 
-// REQUIRES: the lock is held.
 void Channel::Deliver(Reply reply) {
   ++replies_;
   overdue_ = false;
   const auto call = calls_.find(reply.message->id);
   if (call == calls_.end()) return Refuse(reply);
   call->second.reply = std::move(reply);
-  call->second.wake.notify_one();
+  call->second.wake.NotifyOne();
 }
 
 std::optional<Reply> Channel::Read(std::chrono::milliseconds limit) {
@@ -209,7 +209,7 @@ std::optional<Reply> Channel::Read(std::chrono::milliseconds limit) {
 }
 
 void Channel::GiveUp(std::uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Reply reply = std::move(calls_.extract(id).mapped().reply);
   if (reply.message) return Refuse(reply);
   Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
@@ -218,7 +218,7 @@ void Channel::GiveUp(std::uint64_t id) {
   Post(request);
 }
 
-// Gives back a hold that came after its caller had given up. REQUIRES: the lock is held.
+// Gives back a hold that came after its caller had given up.
 void Channel::Refuse(const Reply& reply) {
   if (reply.message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_GRANT) return;
   auto returns = ToProto({{{LeaseId{reply.message->grant->lease_id}, /*unclean=*/false}}});
@@ -228,7 +228,7 @@ void Channel::Refuse(const Reply& reply) {
   Post(request);
 }
 
-// Sends a request whose reply nobody waits for. REQUIRES: the lock is held.
+// Sends a request whose reply nobody waits for.
 void Channel::Post(Request& request) {
   request.id = ++last_id_;
   try {

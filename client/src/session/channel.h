@@ -1,18 +1,17 @@
 // Calls to the daemon over the session socket.
 #pragma once
 
-#include <condition_variable>
 #include <filesystem>
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "client/src/base/interrupt.h"
 #include "client/src/base/process.h"
 #include "client/src/base/timeouts.h"
+#include "common/mutex.h"
 #include "commpool/v1/session.pb-c.h"
 
 namespace commpool::client {
@@ -84,37 +83,37 @@ class Channel {
   bool AwaitShut(Seconds limit) const;
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   // A call in progress.
   struct Pending {
     Reply reply;  // Its message is null until it comes.
-    std::condition_variable wake;
+    CondVar wake;
   };
 
   void Begin(Request& request);
   void Send(const Request& request, int fd, Wait wait);
   Reply Await(std::uint64_t id, Wait wait);
-  bool AwaitOneSlice(Lock& lock, Pending& call);
-  void ReadOne(Lock& lock, std::chrono::milliseconds limit);
-  void Deliver(Reply reply);
+  bool AwaitOneSlice(Pending& call) COMMPOOL_REQUIRES(mutex_);
+  void PassOnReading() COMMPOOL_REQUIRES(mutex_);
+  void ReadOne(std::chrono::milliseconds limit) COMMPOOL_REQUIRES(mutex_);
+  void Deliver(Reply reply) COMMPOOL_REQUIRES(mutex_);
   std::optional<Reply> Read(std::chrono::milliseconds limit);
   void GiveUp(std::uint64_t id);
-  void Refuse(const Reply& reply);
-  void Post(Request& request);
+  void Refuse(const Reply& reply) COMMPOOL_REQUIRES(mutex_);
+  void Post(Request& request) COMMPOOL_REQUIRES(mutex_);
   [[noreturn]] void Lose(std::string_view why);
 
   const std::filesystem::path path_;
   const PrivateFd socket_;
   std::vector<char> storage_;  // The reader's.
 
-  std::mutex mutex_;
-  bool reading_ = false;
-  bool overdue_ = false;  // See Tell().
-  std::uint64_t last_id_ = 0;
-  std::uint64_t replies_ = 0;
-  std::map<std::uint64_t, Pending> calls_;
-  std::list<Pending*> sleepers_;  // Each is woken by its own reply, or to take over the reading.
+  Mutex mutex_;
+  bool reading_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  bool overdue_ COMMPOOL_GUARDED_BY(mutex_) = false;  // See Tell().
+  std::uint64_t last_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t replies_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  std::map<std::uint64_t, Pending> calls_ COMMPOOL_GUARDED_BY(mutex_);
+  std::list<Pending*> sleepers_
+      COMMPOOL_GUARDED_BY(mutex_);  // Each is woken by its own reply, or to take over the reading.
 };
 
 }  // namespace commpool::client

@@ -4,6 +4,7 @@
 
 #include "client/src/session/calls.h"
 #include "client/src/session/messages.h"
+#include "common/check.h"
 
 namespace commpool::client {
 namespace {
@@ -31,15 +32,16 @@ std::map<LeaseId, Counted> ListHolds(Channel& channel) {
 }  // namespace
 
 LeaseId Holds::Add(Hold hold) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return holds_.emplace_hint(holds_.end(), LeaseId{++last_hold_}, std::move(hold))->first;
 }
 
 std::vector<SlabReturn> Holds::Remove(std::span<const SlabReturn> holds) {
   std::vector<SlabReturn> counted;
   std::vector<std::shared_ptr<const PrivateFd>> fds;  // Closed once the lock is free.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [number, unclean] : holds) {
+    COMMPOOL_CHECK(holds_.contains(number), "a hold is given back twice");
     Hold hold = std::move(holds_.extract(number).mapped());
     if (hold.lease != LeaseId{}) counted.push_back({hold.lease, unclean});
     if (hold.fd) fds.push_back(std::move(hold.fd));
@@ -49,13 +51,13 @@ std::vector<SlabReturn> Holds::Remove(std::span<const SlabReturn> holds) {
 }
 
 std::optional<LeaseId> Holds::Find(LeaseId hold) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Hold& found = holds_.at(hold);
   return found.lost ? std::nullopt : std::optional(found.lease);
 }
 
 std::uint64_t Holds::removals() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return removals_;
 }
 
@@ -63,7 +65,7 @@ void Holds::Reconcile(Channel& channel) {
   std::map<LeaseId, Counted> theirs = ListHolds(channel);
   std::vector<Hold> wanted;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto& [number, hold] : holds_) {
       const auto counted = theirs.find(hold.lease);
       if (counted == theirs.end() || counted->second.count == 0) {
@@ -91,14 +93,13 @@ void Holds::Reconcile(Channel& channel) {
 }
 
 void Holds::ClaimLost(Channel& channel) {
-  std::unique_lock lock(mutex_);
-  if (!some_uncounted_) return;
   std::map<LeaseId, Hold> uncounted;
-  for (const auto& [number, hold] : holds_) {
-    if (hold.lease == LeaseId{} && hold.size > 0) uncounted.emplace(number, hold);
+  if (const MutexLock lock(mutex_); some_uncounted_) {
+    for (const auto& [number, hold] : holds_) {
+      if (hold.lease == LeaseId{} && hold.size > 0) uncounted.emplace(number, hold);
+    }
+    some_uncounted_ = !uncounted.empty();
   }
-  some_uncounted_ = !uncounted.empty();
-  lock.unlock();
   for (const auto& [number, hold] : uncounted) {
     LeaseId claim{};
     try {
@@ -107,25 +108,24 @@ void Holds::ClaimLost(Channel& channel) {
       if (channel.IsShut()) throw;
       continue;  // There may be room at the next heartbeat.
     }
-    lock.lock();
-    const auto found = holds_.find(number);
-    const bool still_held = found != holds_.end();
-    if (still_held) found->second.lease = claim;
-    lock.unlock();
-    if (!still_held) calls::Release(channel, {{{claim, false}}});
+    if (const MutexLock lock(mutex_); holds_.contains(number)) {
+      holds_.at(number).lease = claim;
+      continue;
+    }
+    calls::Release(channel, {{{claim, false}}});
   }
 }
 
 void Holds::SetRevoked(std::vector<std::uint64_t> leases) {
   std::ranges::sort(leases);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (leases == revoked_) return;
   revoked_ = std::move(leases);
   ++revocations_;
 }
 
 bool Holds::IsRevoked(LeaseId hold) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::binary_search(revoked_, static_cast<std::uint64_t>(holds_.at(hold).lease));
 }
 

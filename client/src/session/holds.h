@@ -4,13 +4,13 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "client/src/session/channel.h"
 #include "client/src/session/lease.h"
+#include "common/mutex.h"
 
 namespace commpool::client {
 
@@ -50,12 +50,12 @@ class Holds {
   bool IsRevoked(LeaseId hold) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::map<LeaseId, Hold> holds_;
-  std::uint64_t last_hold_ = 0;
-  std::uint64_t removals_ = 0;
-  bool some_uncounted_ = false;
-  std::vector<std::uint64_t> revoked_;  // Sorted.
+  mutable Mutex mutex_;
+  std::map<LeaseId, Hold> holds_ COMMPOOL_GUARDED_BY(mutex_);
+  std::uint64_t last_hold_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t removals_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  bool some_uncounted_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  std::vector<std::uint64_t> revoked_ COMMPOOL_GUARDED_BY(mutex_);  // Sorted.
   std::atomic<unsigned> revocations_{0};
 };
 

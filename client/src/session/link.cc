@@ -22,26 +22,6 @@ Seconds FromMilliseconds(std::uint64_t count) { return Seconds(static_cast<doubl
 
 }  // namespace
 
-// Keeps a reconciliation from starting. It is made with the lock held, and leaves it free.
-class Link::Use {
- public:
-  Use(Link& link, Lock& lock) : link_(link), channel_(link.channel_) {
-    ++link.uses_;
-    lock.unlock();
-  }
-  Use(const Use&) = delete;
-  ~Use() {
-    const Lock lock(link_.mutex_);
-    if (--link_.uses_ == 0 && !link_.ready_) link_.changed_.notify_all();
-  }
-
-  Channel& channel() const { return *channel_; }
-
- private:
-  Link& link_;
-  const std::shared_ptr<Channel> channel_;
-};
-
 Link::Link(std::filesystem::path socket)
     : socket_(std::move(socket)),
       exec_lock_(ExecLocksPath(socket_)),
@@ -51,11 +31,15 @@ Link::Link(std::filesystem::path socket)
 }
 
 void Link::Run() {
-  for (Lock lock(mutex_);; lock.lock()) {
-    // Three beats can be late before a lease expires, and a revocation is heard within a second.
-    const Seconds interval = std::clamp(lease_ttl_ / 4, Seconds(0.005), Seconds(1));
-    std::shared_ptr<Channel> channel = channel_;
-    lock.unlock();
+  for (;;) {
+    Seconds interval{};
+    std::shared_ptr<Channel> channel;
+    {
+      const MutexLock lock(mutex_);
+      // Three beats can be late before a lease expires, and a revocation is heard within a second.
+      interval = std::clamp(lease_ttl_ / 4, Seconds(0.005), Seconds(1));
+      channel = channel_;
+    }
     if (channel->AwaitShut(interval)) {
       channel.reset();
       if (!Reconnect()) return;
@@ -72,34 +56,35 @@ bool Link::Close() {
   bool heard = false;
   CallNow(connection(), [&](Channel& channel) {
     {
-      const Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       closed_ = true;  // Now, since the daemon hangs up after a goodbye.
     }
     heard = SayGoodbye(channel);
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     owes_goodbye_ = !heard && asked_;
     channel.Shut();
   });
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!std::exchange(closed_, true)) {
     owes_goodbye_ = asked_;
     if (channel_) channel_->Shut();
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
   return !owes_goodbye_;
 }
 
 void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
   const bool waits = timeout > Seconds::zero();
   const Deadline deadline(timeout);
+  const MutexLock lock(mutex_);
   for (int count = 1;; ++count) {
-    Lock lock(mutex_);
-    if (!ready_ || count > 1) AwaitConnection(lock, waits ? deadline.left() : lease_ttl_);
+    if (!ready_ || count > 1) AwaitConnection(waits ? deadline.left() : lease_ttl_);
     const std::uint64_t connection = connection_;
     asked_ = true;
-    const Use use(*this, lock);
     try {
-      return attempt({use.channel(), connection, Wait::For(deadline.left()), count > 1});
+      return Use([&](Channel& channel) {
+        attempt({channel, connection, Wait::For(deadline.left()), count > 1});
+      });
     } catch (const ConnectionLost&) {
       if (count == kMaxAttempts) throw;
     }
@@ -108,61 +93,78 @@ void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& atte
 
 void Link::CallNow(std::uint64_t connection,
                    const std::function<void(Channel&)>& attempt) noexcept {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!ready_ || connection != connection_) return;
-  const Use use(*this, lock);
+  Use([&](Channel& channel) {
+    try {
+      attempt(channel);
+    } catch (const std::exception&) {
+      channel.Shut();  // The next connection puts right whatever this has left wrong.
+    }
+  });
+}
+
+// Runs `call` without the lock. No reconciliation starts meanwhile.
+void Link::Use(const std::function<void(Channel&)>& call) {
+  const std::shared_ptr<Channel> channel = channel_;
+  ++uses_;
+  std::exception_ptr failure;
   try {
-    attempt(use.channel());
-  } catch (const std::exception&) {
-    use.channel().Shut();  // The reconciliation puts right whatever this has left wrong.
+    mutex_.Unlocked([&] { call(*channel); });
+  } catch (...) {
+    failure = std::current_exception();
   }
+  if (--uses_ == 0 && !ready_) changed_.NotifyAll();
+  if (failure) std::rethrow_exception(failure);
 }
 
 std::uint64_t Link::Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   to_send = holds_.Remove(holds);
   return connection_;
 }
 
 void Link::Remember(const std::string& pool) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   pools_.insert(pool);
 }
 
 std::shared_ptr<void> Link::Report(Reporter reporter) {
-  const Lock lock(reporters_mutex_);
+  const MutexLock lock(reporters_mutex_);
   const auto entry = reporters_.insert(reporters_.end(), std::move(reporter));
   return {nullptr, [this, entry](void*) {
-            const Lock erasing(reporters_mutex_);
+            const MutexLock erasing(reporters_mutex_);
             reporters_.erase(entry);
           }};
 }
 
 bool Link::connected() const {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return ready_ && !channel_->IsShut();
 }
 
 std::uint64_t Link::connection() const {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return connection_;
 }
 
 std::uint64_t Link::daemon_id() const {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return daemon_id_;
 }
 
-// Only one thread at a time greets, so it may read what only this writes. The first is the
-// application's.
 void Link::Greet(Channel& channel) {
   Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
   hello.protocol_version = kProtocolVersion;
-  hello.session_token = token_;
+  {
+    const MutexLock lock(mutex_);
+    hello.session_token = token_;
+  }
   hello.exec_lock = exec_lock_.offset();
   COMMPOOL_REQUEST(HELLO, hello, hello);
+  const bool on_applications_thread = hello.session_token == 0;
   const Reply reply =
-      channel.Call(request, {.silence = kGreetingLimit, .interruptible = token_ == 0});
+      channel.Call(request, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);
   if (welcome.protocol_version < kProtocolVersion) {
     throw Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
@@ -170,7 +172,7 @@ void Link::Greet(Channel& channel) {
                   welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
                   kProtocolVersion, ". Upgrade the daemon.");
   }
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   token_ = welcome.session_token;
   daemon_id_ = welcome.daemon_id;
   lease_ttl_ = FromMilliseconds(welcome.lease_ttl_ms);
@@ -179,7 +181,7 @@ void Link::Greet(Channel& channel) {
 void Link::Beat(Channel& channel) {
   Repeated<Commpool__V1__GroupUse> uses;
   {
-    const Lock lock(reporters_mutex_);
+    const MutexLock lock(reporters_mutex_);
     std::size_t count = 0;
     for (const Reporter& reporter : reporters_) {
       if (++count > kMaxReports) break;
@@ -199,78 +201,76 @@ void Link::Beat(Channel& channel) {
   const auto& news = COMMPOOL_RESULT(NEWS, news, reply);
   holds_.SetRevoked({news.revoked_lease_ids, news.revoked_lease_ids + news.n_revoked_lease_ids});
   holds_.ClaimLost(channel);
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   lease_ttl_ = FromMilliseconds(news.lease_ttl_ms);
 }
 
 // Returns false once there is no more need of a connection.
 bool Link::Reconnect() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ready_ = false;
   trouble_ = "it has closed the connection";
-  changed_.wait(lock, [this] { return uses_ == 0; });
-  const auto needless = [this] {
-    std::error_code ignored;  // With the directory, the record has gone.
-    return closed_ && (!owes_goodbye_ || !std::filesystem::exists(socket_.parent_path(), ignored));
-  };
+  while (uses_ > 0) changed_.WaitFor(mutex_, RunningTimeout::kSlice);
   for (Seconds pause = kShortestPause;; pause = std::min(2 * pause, kLongestPause)) {
     channel_.reset();
-    if (changed_.wait_for(lock, pause, needless)) return false;
+    if (!IsNeedless()) changed_.WaitFor(mutex_, pause);
+    if (IsNeedless()) return false;
     try {
-      lock.unlock();
-      const auto channel = std::make_shared<Channel>(socket_);
-      lock.lock();
-      if (needless()) return false;
+      const auto channel = mutex_.Unlocked([this] { return std::make_shared<Channel>(socket_); });
+      if (IsNeedless()) return false;
       channel_ = channel;  // For Close() to shut.
-      const bool closed = closed_;
-      lock.unlock();
-      Greet(*channel);
-      if (closed && SayGoodbye(*channel)) return false;
-      Reconcile(*channel, lock);
+      const bool said_goodbye = mutex_.Unlocked([&, closed = closed_] {
+        Greet(*channel);
+        return closed && SayGoodbye(*channel);
+      });
+      if (said_goodbye) return false;
+      Reconcile(*channel);
       if (closed_) continue;
       ++connection_;
       ready_ = true;
-      changed_.notify_all();
+      changed_.NotifyAll();
       return true;
     } catch (const std::exception& error) {
-      if (!lock.owns_lock()) lock.lock();
       trouble_ = error.what();
     }
   }
 }
 
-// Takes the lock, at a moment when the daemon's count is right.
-void Link::Reconcile(Channel& channel, Lock& lock) {
-  lock.lock();
-  const std::set<std::string> pools = pools_;
-  lock.unlock();
-  for (const std::string& pool : pools) {
-    try {
-      calls::OpenPool(channel, pool, {});
-    } catch (const Failure&) {
-      if (channel.IsShut()) throw;  // Otherwise the next call on that pool gets the error.
-    }
-  }
-  for (;; lock.unlock()) {
-    const std::uint64_t removals = holds_.removals();
-    holds_.Reconcile(channel);
-    holds_.ClaimLost(channel);
-    lock.lock();
-    if (removals == holds_.removals()) return;
-  }
+bool Link::IsNeedless() const {
+  std::error_code ignored;  // With the directory, the record has gone.
+  return closed_ && (!owes_goodbye_ || !std::filesystem::exists(socket_.parent_path(), ignored));
 }
 
-void Link::AwaitConnection(Lock& lock, Seconds limit) {
-  RunningTimeout running(limit);
+// Returns at a moment when the daemon's count is right.
+void Link::Reconcile(Channel& channel) {
+  mutex_.Unlocked([&, pools = pools_] {
+    for (const std::string& pool : pools) {
+      try {
+        calls::OpenPool(channel, pool, {});
+      } catch (const Failure&) {
+        if (channel.IsShut()) throw;  // Otherwise the next call on that pool gets the error.
+      }
+    }
+  });
+  std::uint64_t removals = 0;
+  do {
+    removals = holds_.removals();
+    mutex_.Unlocked([&] {
+      holds_.Reconcile(channel);
+      holds_.ClaimLost(channel);
+    });
+  } while (removals != holds_.removals());
+}
+
+void Link::AwaitConnection(Seconds limit) {
+  RunningTimeout timeout(limit);
   while (!ready_ || channel_->IsShut()) {
-    if (running.Spent()) {
+    if (timeout.Spent()) {
       throw Failure(Code::kUnavailable, "waited ", limit.count(), " s for commpoold at ", socket_,
                     " to come back. Slabs already leased stay usable. Last seen: ", trouble_);
     }
-    changed_.wait_for(lock, RunningTimeout::kSlice);
-    lock.unlock();
-    CheckInterrupt();
-    lock.lock();
+    changed_.WaitFor(mutex_, RunningTimeout::kSlice);
+    mutex_.Unlocked(CheckInterrupt);
   }
 }
 

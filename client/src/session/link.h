@@ -1,17 +1,16 @@
 // A session's way to the daemon, which outlasts any one connection and any one daemon.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 
 #include "client/src/session/channel.h"
 #include "client/src/session/exec_lock.h"
 #include "client/src/session/holds.h"
+#include "common/mutex.h"
 
 namespace commpool::client {
 
@@ -60,37 +59,38 @@ class Link {
   std::uint64_t daemon_id() const;
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-  class Use;
-
   void Greet(Channel& channel);
   void Beat(Channel& channel);
   bool Reconnect();
-  void Reconcile(Channel& channel, Lock& lock);
-  void AwaitConnection(Lock& lock, Seconds limit);
+  bool IsNeedless() const COMMPOOL_REQUIRES(mutex_);
+  void Reconcile(Channel& channel) COMMPOOL_REQUIRES(mutex_);
+  void AwaitConnection(Seconds limit) COMMPOOL_REQUIRES(mutex_);
+  void Use(const std::function<void(Channel&)>& call) COMMPOOL_REQUIRES(mutex_);
   static bool SayGoodbye(Channel& channel);
 
   const std::filesystem::path socket_;
   const ExecLock exec_lock_;
   Holds holds_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::shared_ptr<Channel> channel_;  // The newest, or null. Calls may use it only if `ready_`.
-  bool ready_ = false;
-  std::uint64_t connection_ = 0;
-  int uses_ = 0;
-  bool asked_ = false;  // So the daemon may count a hold, even one whose grant never came.
-  bool closed_ = false;
-  bool owes_goodbye_ = false;
-  std::string trouble_;  // Why the last try to reconnect failed.
-  std::set<std::string> pools_;
-  std::uint64_t token_ = 0;
-  std::uint64_t daemon_id_ = 0;
-  Seconds lease_ttl_{};
+  mutable Mutex mutex_;
+  CondVar changed_;
+  std::shared_ptr<Channel> channel_
+      COMMPOOL_GUARDED_BY(mutex_);  // The newest, or null. Calls may use it only if `ready_`.
+  bool ready_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  std::uint64_t connection_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  int uses_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  bool asked_ COMMPOOL_GUARDED_BY(mutex_) =
+      false;  // So the daemon may count a hold, even one whose grant never came.
+  bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  bool owes_goodbye_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  std::string trouble_ COMMPOOL_GUARDED_BY(mutex_);  // Why the last try to reconnect failed.
+  std::set<std::string> pools_ COMMPOOL_GUARDED_BY(mutex_);
+  std::uint64_t token_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t daemon_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  Seconds lease_ttl_ COMMPOOL_GUARDED_BY(mutex_){};
 
-  std::mutex reporters_mutex_;
-  std::list<Reporter> reporters_;
+  Mutex reporters_mutex_;
+  std::list<Reporter> reporters_ COMMPOOL_GUARDED_BY(reporters_mutex_);
 };
 
 }  // namespace commpool::client

@@ -46,15 +46,17 @@ NamedSlab& View::slab() const {
 
 void View::RecordStream(void* stream) {
   if (!slab().on_gpu()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::ranges::find(streams_, stream) == streams_.end()) streams_.push_back(stream);
 }
 
 void View::Finish(void* stream, Seconds limit) {
   RecordStream(stream);
-  std::unique_lock lock(mutex_);
-  const std::vector<void*> streams = streams_;
-  lock.unlock();
+  std::vector<void*> streams;
+  {
+    const MutexLock lock(mutex_);
+    streams = streams_;
+  }
   slab_->Await(streams, limit);
 }
 

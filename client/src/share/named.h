@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -11,6 +10,7 @@
 #include "client/src/base/handle.h"
 #include "client/src/memory/cuda_device.h"
 #include "client/src/session/session.h"
+#include "common/mutex.h"
 
 namespace commpool::client {
 
@@ -81,8 +81,8 @@ class View : public Handle {
   const Bytes offset_;
   const Bytes size_;
   const OnRelease on_release_;
-  std::mutex mutex_;
-  std::vector<void*> streams_;
+  Mutex mutex_;
+  std::vector<void*> streams_ COMMPOOL_GUARDED_BY(mutex_);
 };
 
 }  // namespace commpool::client

@@ -82,7 +82,7 @@ std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view 
   const Pipe* pipe = &progress_->pipe;
   for (RunningTimeout running(limit);; Pipe::Await({&pipe, 1})) {
     {
-      const std::lock_guard lock(progress_->mutex);
+      const MutexLock lock(progress_->mutex);
       if (progress_->untold) progress_->Tell();
     }
     Pipe::Received received{};
@@ -98,7 +98,7 @@ std::optional<Pipe::Received> Receiver::Receive(Seconds limit, std::string_view 
 }
 
 bool Receiver::HoldsBothBuckets() const {
-  const std::lock_guard lock(progress_->mutex);
+  const MutexLock lock(progress_->mutex);
   return progress_->live[0] > 0 && progress_->live[1] > 0;
 }
 
@@ -116,7 +116,7 @@ std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
   Mapping& mapping = slab_->mapping();  // The view keeps it.
   const auto on_release = [progress = progress_, &mapping, bucket, offset, pages](bool finished) {
     mapping.Revert(offset, pages);
-    const std::lock_guard lock(progress->mutex);
+    const MutexLock lock(progress->mutex);
     if (!finished) {
       ::shutdown(progress->pipe.fd(), SHUT_RDWR);  // The bucket can never be said to be free.
     } else if (--progress->live.at(bucket) == 0) {
@@ -125,7 +125,7 @@ std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
     }
   };
   auto parcel = std::make_unique<View>(slab_, offset, size, on_release);
-  const std::lock_guard lock(progress_->mutex);
+  const MutexLock lock(progress_->mutex);
   ++progress_->taken.at(bucket);
   ++progress_->live.at(bucket);
   return parcel;

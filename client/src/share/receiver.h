@@ -6,6 +6,7 @@
 
 #include "client/src/share/named.h"
 #include "client/src/share/pipe.h"
+#include "common/mutex.h"
 
 namespace commpool::client {
 
@@ -27,15 +28,14 @@ class Receiver {
  private:
   // What the receiver shares with its parcels.
   struct Progress {
-    // REQUIRES: the lock is held.
-    void Tell();
+    void Tell() COMMPOOL_REQUIRES(mutex);
 
-    std::mutex mutex;
+    Mutex mutex;
     Pipe pipe;
-    std::array<std::uint64_t, 2> taken{};
-    std::array<std::uint64_t, 2> live{};
-    std::array<std::uint64_t, 2> let_go{};
-    bool untold = false;
+    std::array<std::uint64_t, 2> taken COMMPOOL_GUARDED_BY(mutex){};
+    std::array<std::uint64_t, 2> live COMMPOOL_GUARDED_BY(mutex){};
+    std::array<std::uint64_t, 2> let_go COMMPOOL_GUARDED_BY(mutex){};
+    bool untold COMMPOOL_GUARDED_BY(mutex) = false;
   };
 
   // Returns false if the hand-off closed its door first.

@@ -5,6 +5,7 @@
 
 #include "client/src/plan/packer/handover.h"
 #include "client/src/plan/packer/sweep.h"
+#include "common/check.h"
 
 namespace commpool::client::packer {
 namespace {
@@ -32,6 +33,7 @@ Solver::Solver(Subproblem subproblem, Bytes goal)
 }
 
 void Solver::Improve(Work& work) {
+  COMMPOOL_DCHECK(excess() > 0);
   Runner& next = *std::ranges::min_element(runners_, {}, &Runner::due);
   if (backtracker_ && backtracker_due_ <= next.due) {
     Backtrack(work);
