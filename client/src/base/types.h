@@ -13,4 +13,7 @@ inline constexpr Bytes kAlignment = 512;
 // A group numbers its slabs from 1.
 enum class SlabId : std::uint64_t {};
 
+// Defined in memory/slabs.h. The planner keeps pointers to them, and never looks inside.
+class Slab;
+
 }  // namespace commpool::client

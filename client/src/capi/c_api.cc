@@ -107,8 +107,8 @@ uint64_t commpool_buffer_size(const commpool_buffer* buffer) {
 
 uint64_t commpool_buffer_slab(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
-  return static_cast<uint64_t>(Visit(
-      buffer, [](Buffer& b) { return b.allocation.slab->id; }, [](View&) { return SlabId{}; }));
+  return static_cast<uint64_t>(
+      Visit(buffer, [](Buffer& b) { return b.slab().id(); }, [](View&) { return SlabId{}; }));
 }
 
 uint64_t commpool_buffer_offset(const commpool_buffer* buffer) {

@@ -37,7 +37,7 @@ commpool_status Show(commpool_session* handle, const char* device, double timeou
     const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
     const Grant grant = obtain(*session, pool, deadline.left());
     auto slab = std::make_shared<NamedSlab>(session, gpu, grant);
-    slab->mapping().Fill(0, grant.size);
+    slab->backing().Fill(0, grant.size);
     out = Wrap(new View(std::move(slab), 0, grant.length));
   });
 }

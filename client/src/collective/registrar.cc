@@ -40,7 +40,7 @@ void Registrar::Add(void* handle, std::string name) {
   // A communicator with more ranks than share this daemon must leave the node.
   const NcclUse use{mode_ == Mode::kSymmetric, size > agreement_.local_ranks(), NcclVersion()};
   {
-    const std::lock_guard lock(describing_);
+    const MutexLock lock(describing_);
     communicators_.push_back({std::move(registrations), use.several_nodes});
   }
   if (names_.size() < kMaxNames && std::ranges::count(names_, name) == 0) {
@@ -50,7 +50,7 @@ void Registrar::Add(void* handle, std::string name) {
 }
 
 commpool_registration_info Registrar::Describe(void* communicator) const {
-  const std::lock_guard lock(describing_);
+  const MutexLock lock(describing_);
   const auto added =
       std::ranges::find(communicators_, Registrations::Find(communicator), &Added::registrations);
   if (added == communicators_.end()) {
@@ -68,23 +68,40 @@ commpool_registration_info Registrar::Describe(void* communicator) const {
           .window_obstacle = first_obstacle(true)};
 }
 
+std::vector<SlabId> Registrar::registered() const {
+  std::vector<SlabId> ids;
+  ids.reserve(by_slab_.size());
+  for (const auto& [id, entries] : by_slab_) ids.push_back(id);
+  return ids;
+}
+
+bool Registrar::Owes(SlabId slab) const {
+  return (IsRegistered(slab) ? by_slab_.at(slab).size() : 0) < communicators_.size();
+}
+
+bool Registrar::Took(SlabId slab) const {
+  const auto took = [](const auto& entry) { return entry->mode() != Mode::kNone; };
+  return IsRegistered(slab) && std::ranges::any_of(by_slab_.at(slab), took);
+}
+
 void Registrar::Register(Slab& slab) {
-  if (!Owes(slab)) return;
+  if (!Owes(slab.id())) return;
   const Proposal proposal{
-      .operation = Operation::kRegister, .size = slab.size, .layout = communicators_.size()};
+      .operation = Operation::kRegister, .size = slab.size(), .layout = communicators_.size()};
   agreement_.RunCollective(proposal, [&] { slabs_.AnnounceRegistration(slab, mode_, names_); });
-  slab.registered = true;
+  by_slab_[slab.id()];
   // The ranks meet after each one: a rank that failed must not leave the others in the next.
-  while (Owes(slab)) agreement_.RunCollective(proposal, [&] { RegisterNext(slab); });
+  while (Owes(slab.id())) agreement_.RunCollective(proposal, [&] { RegisterNext(slab); });
 }
 
 void Registrar::RegisterNext(Slab& slab) {
   const CudaDevice::Scope scope(*gpu_);
-  Added& added = communicators_[slab.registrations.size()];
-  added.registrations->Add(mode_, slab.data, slab.size, limit_, slab.registrations);
+  auto& entries = by_slab_.at(slab.id());
+  Added& added = communicators_[entries.size()];
+  added.registrations->Add(mode_, slab.data(), slab.size(), limit_, entries);
   {
-    const std::lock_guard lock(describing_);
-    added.took = slab.registrations.back()->mode();
+    const MutexLock lock(describing_);
+    added.took = entries.back()->mode();
   }
   ++registrations_;
   if (mode_ != Mode::kSymmetric || added.took == Mode::kSymmetric) return;
@@ -93,52 +110,55 @@ void Registrar::RegisterNext(Slab& slab) {
       "Windows need peer access between the GPUs of a node, and either one NVLink domain or "
       "GPU-initiated networking");
   const auto is_window = [](const auto& entry) { return entry->mode() == Mode::kSymmetric; };
-  if (!Owes(slab) && std::ranges::none_of(slab.registrations, is_window)) {
+  if (!Owes(slab.id()) && std::ranges::none_of(entries, is_window)) {
     slabs_.AnnounceRegistration(slab, Mode::kLocal, names_);
   }
 }
 
-void Registrar::Deregister(const std::vector<Slab*>& slabs) {
-  const auto abandon = [&] { std::ranges::for_each(slabs, [](Slab* slab) { Abandon(*slab); }); };
-  if (slabs.empty() || agreement_.rank_lost()) return abandon();
+void Registrar::Deregister(const std::vector<SlabId>& slabs) {
+  if (slabs.empty() || agreement_.rank_lost()) return Abandon(slabs);
   Bytes size = 0;
-  for (const Slab* slab : slabs) size += slab->size;
+  for (const SlabId id : slabs) size += slabs_.at(id).size();
   try {
     agreement_.RunCollective({.operation = Operation::kQuiesce, .size = size}, [&] {
-      for (Slab* slab : slabs) {
-        for (const auto& registration : slab->registrations) registration->AwaitReady(limit_);
-        slabs_.Finish(*slab);
+      for (const SlabId id : slabs) {
+        for (const auto& entry : by_slab_.at(id)) entry->AwaitReady(limit_);
+        slabs_.Finish(slabs_.at(id));
       }
     });
     agreement_.RunCollective({.operation = Operation::kDeregister, .size = size}, [&] {
       const CudaDevice::Scope scope(*gpu_);
-      for (Slab* slab : slabs) {
-        for (; !slab->registrations.empty(); slab->registrations.pop_back()) {
-          slab->registrations.back()->Deregister(limit_);
+      for (const SlabId id : slabs) {
+        for (auto& entries = by_slab_.at(id); !entries.empty(); entries.pop_back()) {
+          entries.back()->Deregister(limit_);
         }
       }
     });
   } catch (...) {
-    abandon();
+    Abandon(slabs);
     throw;
   }
-  for (Slab* slab : slabs) slab->registered = false;
+  for (const SlabId id : slabs) by_slab_.erase(id);
 }
 
 void Registrar::Clear() {
-  for (Slab* slab : slabs_.Where([](const Slab& s) { return s.registered; })) Abandon(*slab);
+  Abandon(registered());
   names_.clear();
   std::vector<Added> forgotten;
-  const std::lock_guard lock(describing_);
+  const MutexLock lock(describing_);
   communicators_.swap(forgotten);
 }
 
-void Registrar::Abandon(Slab& slab) {
-  slab.mapping->RetireAddresses();
-  slab.abandoned.insert(slab.abandoned.end(), slab.registrations.begin(), slab.registrations.end());
-  slab.registrations.clear();
-  slab.registered = false;
-  slab.unclean = true;
+void Registrar::Abandon(const std::vector<SlabId>& slabs) {
+  for (const SlabId id : slabs) {
+    Slab& slab = slabs_.at(id);
+    slab.Quarantine();
+    slab.MarkUnclean();
+    for (const auto& entry : by_slab_.at(id)) {
+      slab.LeaveWith([entry](std::shared_ptr<void> rest) { entry->Keep(std::move(rest)); });
+    }
+    by_slab_.erase(id);
+  }
 }
 
 }  // namespace commpool::client

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "client/src/collective/agreement.h"
+#include "client/src/collective/registrations.h"
 #include "client/src/memory/slabs.h"
+#include "common/mutex.h"
 #include "common/nccl_settings.h"
 #include "commpool/commpool.h"
 
@@ -27,8 +29,13 @@ class Registrar {
   // All but `struct_size`. Throws kNotFound if the communicator has not been added.
   commpool_registration_info Describe(void* communicator) const;
 
-  // Whether there is a communicator that `slab` is not registered with.
-  bool Owes(const Slab& slab) const { return slab.registrations.size() < communicators_.size(); }
+  // True on all ranks or on none, from the agreement to register the slab until it is deregistered.
+  bool IsRegistered(SlabId slab) const { return by_slab_.contains(slab); }
+  std::vector<SlabId> registered() const;
+  // Whether there is a communicator that the slab is not registered with.
+  bool Owes(SlabId slab) const;
+  // Whether NCCL has taken any of its registrations.
+  bool Took(SlabId slab) const;
 
   // Registers `slab` with those communicators. Collective. If it fails, the slab may be registered
   // with some, and must be retired.
@@ -36,11 +43,11 @@ class Registrar {
 
   // Waits for the slabs' streams on every rank, deregisters them, and waits until every rank has.
   // Collective. If it fails, they are abandoned.
-  void Deregister(const std::vector<Slab*>& slabs);
+  void Deregister(const std::vector<SlabId>& slabs);
 
-  // Leaves the slab's registrations to their communicators without telling NCCL, which would wait
+  // Leaves the slabs' registrations to their communicators without telling NCCL, which would wait
   // for peers that may be gone.
-  static void Abandon(Slab& slab);
+  void Abandon(const std::vector<SlabId>& slabs);
 
   // Forgets every communicator, and abandons the registrations with them.
   void Clear();
@@ -65,9 +72,11 @@ class Registrar {
   const Seconds limit_;
   Slabs& slabs_;
   Agreement& agreement_;
-  mutable std::mutex describing_;  // Held to change `communicators_`, and by Describe() to read it.
+  mutable Mutex describing_;  // Held to change `communicators_`, and by Describe() to read it.
   std::vector<Added> communicators_;
   std::vector<std::string> names_;
+  // Each slab's registrations, with the first so many communicators.
+  std::map<SlabId, std::vector<std::shared_ptr<Registrations::Entry>>> by_slab_;
   std::uint64_t registrations_ = 0;
 };
 

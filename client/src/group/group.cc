@@ -5,6 +5,7 @@
 #include <set>
 
 #include "client/src/collective/advice.h"
+#include "common/check.h"
 
 namespace commpool::client {
 namespace {
@@ -36,43 +37,13 @@ bool Order(StreamOrder& order, Buffer& buffer, bool poison) noexcept {
 
 }  // namespace
 
-// Gives this thread the group to itself, unlocked.
-class Group::Busy {
- public:
-  Busy(Group& group, Lock& lock)
-      : group_(group), lock_(lock), closable_(group.closing_, "the group") {
-    group.stats_before_busy_ = group.placement_.Stats();
-    group.plan_before_busy_ = group.placement_.plan();
-    group.busy_ = std::this_thread::get_id();
-    lock.unlock();
-    if (group.gpu_) relaxed_.emplace();
-  }
-  Busy(const Busy&) = delete;
-
-  ~Busy() {
-    group_.slabs_.Freeze(false);
-    lock_.lock();
-    group_.busy_ = {};
-    for (Buffer* buffer : group_.queued_) group_.GiveBack(*buffer);
-    group_.queued_.clear();
-    group_.idle_.notify_one();
-    if (group_.left_to_abandon_) group_.Abandon(lock_);
-  }
-
- private:
-  Group& group_;
-  Lock& lock_;
-  const Closable closable_;
-  std::optional<RelaxedCapture> relaxed_;
-};
-
 Group::Group(std::shared_ptr<Session> session, GroupConfig config)
     : name_(config.label.name),
       poison_(config.poison),
       slabs_(Open(std::move(session), config)),
       registrar_(config.mode, gpu_ ? &*gpu_ : nullptr, config.label.size, config.limit, slabs_,
                  *agreement_),
-      placement_(slabs_, registrar_, *agreement_, config.check),
+      placement_(slabs_, registrar_, *agreement_, allocator_, provisioner_, config.check),
       reporting_(slabs_.source().session->Report([this] {
         const commpool_stats stats = Stats();
         const GroupLabel& label = slabs_.source().group;
@@ -84,7 +55,7 @@ Group::Group(Bytes granularity)
       agreement_(std::in_place, name_, 0, 1, nullptr, false, Seconds::zero()),
       slabs_({.pool = {name_, granularity, kMaxSize}}),
       registrar_(Mode::kNone, nullptr, 1, Seconds::zero(), slabs_, *agreement_),
-      placement_(slabs_, registrar_, *agreement_, false) {}
+      placement_(slabs_, registrar_, *agreement_, allocator_, provisioner_, false) {}
 
 Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config) {
   const auto open_gpu = [&] {
@@ -121,9 +92,9 @@ Exchange Group::ExchangeOver(Transport transport, const GroupLabel& label) {
 }
 
 void Group::AddCommunicator(void* communicator, std::string name) {
-  Lock lock = AwaitOpen();
-  const Busy busy(*this, lock);
-  registrar_.Add(communicator, std::move(name));
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
+  WhileBusy([&] { registrar_.Add(communicator, std::move(name)); });
 }
 
 commpool_registration_info Group::DescribeRegistration(void* communicator) {
@@ -133,38 +104,40 @@ commpool_registration_info Group::DescribeRegistration(void* communicator) {
 
 void Group::Reserve(Bytes size, Seconds timeout) {
   CheckSize(size);
-  Lock lock = AwaitOpen(&timeout);
+  const MutexLock lock(OwnMutex());
+  AwaitOpen(&timeout);
   RefuseInCapture("reserve");
-  const Busy busy(*this, lock);
-  placement_.Reserve(size, timeout);
+  suspension_.Refuse("reserve");
+  WhileBusy([&] { placement_.Reserve(size, timeout); });
 }
 
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
-  Lock lock = AwaitOpen(&timeout);
+  const MutexLock lock(OwnMutex());
+  AwaitOpen(&timeout);
   if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
   const bool in_graph = in_capture_.has_value();
   if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
   // Straight into the handle: copying an allocation that was just written stalls the processor.
   if (in_graph || !placement_.TryAcquire(size, unused_->allocation)) {
+    suspension_.Refuse("acquire");
     Allocation allocation{};
-    {
-      const Busy busy(*this, lock);
+    WhileBusy([&] {
       slabs_.Freeze(in_graph);
       allocation = placement_.Acquire(size, timeout);
-    }
+    });
     unused_->allocation =
         allocation;  // Only now, since queued releases change which handle is next.
   }
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
-  if (streams_) Begin(lock, buffer, stream);
+  if (streams_) Begin(buffer, stream);
   return buffer;
 }
 
 // What a capture has released may be reused only in that capture.
 void Group::SwitchToCapture(StreamOrder::CaptureId capture) {
   if (capture == capture_) return;
-  placement_.PinGraph();
+  allocator_.PinGraph();
   for (Buffer& buffer : handles_) buffer.of_capture = false;
   in_capture_.reset();
   capture_ = capture;
@@ -172,20 +145,20 @@ void Group::SwitchToCapture(StreamOrder::CaptureId capture) {
 }
 
 // Orders a new buffer after its memory's earlier users, or gives it back and throws.
-void Group::Begin(Lock& lock, Buffer& buffer, void* stream) {
+void Group::Begin(Buffer& buffer, void* stream) {
   try {
     if (in_capture_) {
-      const Busy busy(*this, lock);
-      streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
-      in_capture_->Begin(MemoryOf(buffer), stream);
-      NoteOnce(graph_streams_, stream);
-      if (!buffer.allocation.slab->exportable && slabs_.source().group.size > 1 &&
-          RegistersInGraphs()) {
-        WarnOnce(
-            "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
-            "fails to register that in the capture, it keeps the memory for good: mark a step or "
-            "reserve room before capturing, or set NCCL_GRAPH_REGISTER=0");
-      }
+      WhileBusy([&] {
+        streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
+        in_capture_->Begin(MemoryOf(buffer), stream);
+        NoteOnce(graph_streams_, stream);
+        if (!buffer.slab().exportable() && slabs_.source().group.size > 1 && RegistersInGraphs()) {
+          WarnOnce(
+              "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
+              "fails to register that in the capture, it keeps the memory for good: mark a step or "
+              "reserve room before capturing, or set NCCL_GRAPH_REGISTER=0");
+        }
+      });
     } else {
       streams_->Begin(MemoryOf(buffer), stream);
     }
@@ -201,7 +174,7 @@ void Group::RecordStream(Buffer& buffer, void* stream) {
   fork_guard_.Check();
   if (!streams_) return;
   const bool in_graph = streams_->CaptureOf(stream) != StreamOrder::kNoCapture;
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   NoteOnce(buffer.streams, stream);
   buffer.in_graph |= in_graph;
 }
@@ -209,7 +182,8 @@ void Group::RecordStream(Buffer& buffer, void* stream) {
 void Group::HandToStream(Buffer& buffer, void* stream) {
   RecordStream(buffer, stream);
   if (!streams_) return;
-  const Lock lock = AwaitIdle();
+  const MutexLock lock(OwnMutex());
+  AwaitIdle();
   if (buffer.in_graph) return;  // Within a graph, the order is that of the capture.
   streams_->End(MemoryOf(buffer), buffer.streams.front());
   streams_->Begin(MemoryOf(buffer), stream);
@@ -218,7 +192,8 @@ void Group::HandToStream(Buffer& buffer, void* stream) {
 void Group::EndUse(Buffer& buffer, void* stream) {
   RecordStream(buffer, stream);
   if (!streams_) return;
-  const Lock lock = AwaitIdle();
+  const MutexLock lock(OwnMutex());
+  AwaitIdle();
   const bool captured = buffer.of_capture && streams_->CaptureOf(stream) == capture_;
   if (buffer.in_graph && !captured) return;  // It will be pinned.
   if (captured) {
@@ -236,59 +211,66 @@ void Group::EndUse(Buffer& buffer, void* stream) {
 void Group::Release(Buffer& buffer, void* stream) noexcept {
   if (!fork_guard_.IsHere() || Exiting()) return;
   if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.allocation.size);
-  Lock lock(mutex_);
-  if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
-  if (is_busy()) return queued_.push_back(&buffer);
-  GiveBack(buffer);
-  if (closed_) ReturnEmptySlabs(std::move(lock));
+  {
+    const MutexLock lock(mutex_);
+    if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
+    if (is_busy()) return queued_.push_back(&buffer);
+    GiveBack(buffer);
+    if (!closed_ || !ReturnEmptySlabs()) return;
+  }
+  delete this;
 }
 
 void Group::MarkStep() {
-  Lock lock = AwaitOpen();
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
   if (streams_ && streams_->AnyCapturing()) return;
   SwitchToCapture(StreamOrder::kNoCapture);
-  const Busy busy(*this, lock);
-  placement_.MarkStep();
+  suspension_.Refuse("mark a step");
+  WhileBusy([&] { placement_.MarkStep(); });
 }
 
 void Group::Trim() {
-  Lock lock = AwaitOpen();
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
   RefuseInCapture("trim");
-  const Busy busy(*this, lock);
-  placement_.Trim();
+  WhileBusy([&] { placement_.Trim(); });
+  suspension_.ForgetSlabs();
 }
 
 void Group::Unpin(void* stream) {
-  Lock lock = AwaitIdle();
+  const MutexLock lock(OwnMutex());
+  AwaitIdle();
   if (!streams_) return;
   RefuseInCapture("unpin");
   for (Buffer& buffer : handles_) {
     if (std::exchange(buffer.in_graph, false)) NoteOnce(buffer.streams, stream);
   }
-  if (!placement_.pins().empty()) NoteOnce(graph_streams_, stream);
+  if (!allocator_.pins().empty()) NoteOnce(graph_streams_, stream);
   UnpinGraphs();
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
-  if (closed_) ReturnEmptySlabs(std::move(lock));
+  if (closed_) std::ignore = ReturnEmptySlabs();
 }
 
 void Group::UnpinGraphs() {
-  for (const Range& pin : placement_.pins()) {
-    const StreamOrder::Memory memory(slabs_.at(pin.slab).data + pin.offset, pin.size);
+  for (const Range& pin : allocator_.pins()) {
+    const StreamOrder::Memory memory(slabs_.at(pin.slab).data() + pin.offset, pin.size);
     for (void* stream : graph_streams_) streams_->End(memory, stream);
   }
   graph_streams_.clear();
-  placement_.UnpinGraphs();
+  allocator_.UnpinGraphs();
 }
 
 void Group::Suspend() {
-  Lock lock = AwaitOpen();
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
   RefuseInCapture("suspend");
   const std::string live = DescribeLive();
-  const Busy busy(*this, lock);
-  placement_.Suspend([&] {
+  const auto refuse_if_live = [&] {
     if (live.empty()) return;
     throw Failure(Code::kFailedPrecondition, "cannot suspend group ", name_, ": ", live);
-  });
+  };
+  WhileBusy([&] { suspension_.Suspend(refuse_if_live); });
 }
 
 // Empty if nothing is.
@@ -305,43 +287,48 @@ std::string Group::DescribeLive() const {
     const Allocation& allocation = buffer.allocation;
     text += Cat(count == 1 ? "" : "; ", "buffer ", allocation.serial + 1, " of ", allocation.size,
                 " bytes (", FormatBytes(allocation.size), "), at offset ", allocation.offset,
-                " of slab ", static_cast<std::uint64_t>(allocation.slab->id), ", is ",
+                " of slab ", static_cast<std::uint64_t>(allocation.in->id), ", is ",
                 buffer.in_graph ? "pinned by a CUDA graph" : "still live");
   }
   if (count > kNamed) text += Cat("; so are ", count - kNamed, " more");
   if (count > 0) return Cat(text, ". Release each, and drop its tensors and views.");
-  if (!placement_.pins().empty()) return "it has memory pinned by a CUDA graph. Unpin that first.";
+  if (!allocator_.pins().empty()) return "it has memory pinned by a CUDA graph. Unpin that first.";
   if (!segments_ || segments_->bytes() == 0) return "";
   return Cat("a MemPool still has ", FormatBytes(segments_->bytes()),
              " of it. Destroy that first.");
 }
 
 void Group::Resume(Seconds timeout) {
-  Lock lock = AwaitOpen(&timeout);
+  const MutexLock lock(OwnMutex());
+  AwaitOpen(&timeout);
   RefuseInCapture("resume");
-  const Busy busy(*this, lock);
-  placement_.Resume(timeout);
+  WhileBusy([&] { suspension_.Resume(timeout); });
 }
 
 LeaseId Group::Claim(Bytes size, Seconds timeout) {
   CheckSize(size);
-  Lock lock = AwaitOpen(&timeout);
+  const MutexLock lock(OwnMutex());
+  AwaitOpen(&timeout);
   if (!session()) throw Failure(Code::kUnsupported, "a dry run has no pool to claim room in");
   RefuseInCapture("claim");
-  const Busy busy(*this, lock);
-  return placement_.Claim(size, timeout);
+  LeaseId claim{};
+  WhileBusy([&] { claim = suspension_.Claim(size, timeout); });
+  return claim;
 }
 
 void Group::Rebind(Transport transport) {
-  Lock lock = AwaitOpen();
-  const Busy busy(*this, lock);
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
   const Slabs::Source& source = slabs_.source();
-  placement_.Rebind(ExchangeOver(std::move(transport), source.group),
-                    source.session ? source.session->daemon_id() : 0);
+  WhileBusy([&] {
+    placement_.Rebind(ExchangeOver(std::move(transport), source.group),
+                      source.session ? source.session->daemon_id() : 0);
+  });
 }
 
 commpool_allocator Group::Allocator() {
-  const Lock lock = AwaitOpen();
+  const MutexLock lock(OwnMutex());
+  AwaitOpen();
   if (!gpu_) throw Failure(Code::kUnsupported, "only a group on a GPU has a segment allocator");
   if (!segments_) segments_ = std::make_shared<Segments>(slabs_.source(), registrar_.mode());
   return segments_->Open();
@@ -349,21 +336,22 @@ commpool_allocator Group::Allocator() {
 
 void Group::Close(bool deregister) {
   if (!fork_guard_.IsHere()) return;  // So that a child can leave a `with` block.
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (is_busy()) {
     closing_ = true;
     const bool from_inside = busy_ == std::this_thread::get_id();
     if (from_inside || !deregister) {
-      Abandon(lock);
-      if (!from_inside) idle_.wait_for(lock, kBriefWait, [this] { return !is_busy(); });
-      idle_.notify_one();
+      Abandon();
+      for (const Deadline brief(kBriefWait); !from_inside && is_busy() && !brief.over();) {
+        idle_.WaitFor(mutex_, brief.left());
+      }
+      idle_.NotifyOne();
       return;
     }
     try {
-      WaitWhileBusy(lock, nullptr);
+      AwaitIdle();
     } catch (const Failure&) {
-      if (!lock.owns_lock()) lock.lock();
-      Abandon(lock);
+      Abandon();
       throw;
     }
   }
@@ -373,45 +361,76 @@ void Group::Close(bool deregister) {
   } catch (const Failure& failure) {
     if (failure.code() != Code::kInternal) throw;  // A GPU that has gone captures nothing.
   }
-  Shut(lock, deregister);
-  ReturnEmptySlabs(std::move(lock));
+  Shut(deregister);
+  std::ignore = ReturnEmptySlabs();
 }
 
 void Group::Destroy() noexcept {
   if (!fork_guard_.IsHere() || Exiting()) return;
-  Lock lock(mutex_);
-  destroyed_ = true;
-  // If it is busy, it is giving back the slab of a buffer that outlived it, and frees itself after
-  // that. Or the process is exiting, from inside a call or beside one, and must not wait for it.
-  Abandon(lock);
-  if (!is_busy()) ReturnEmptySlabs(std::move(lock));
+  {
+    const MutexLock lock(mutex_);
+    destroyed_ = true;
+    Abandon();
+    // If it is busy, it is giving back the slab of a buffer that outlived it, and frees itself
+    // after that. Or the process is exiting, from inside a call or beside one, and must not wait
+    // for it.
+    if (is_busy() || !ReturnEmptySlabs()) return;
+  }
+  delete this;
 }
 
 commpool_stats Group::Stats() {
-  fork_guard_.Check();
-  const Lock lock(mutex_);
-  commpool_stats stats = is_busy() ? stats_before_busy_ : placement_.Stats();
+  const MutexLock lock(OwnMutex());
+  commpool_stats stats = is_busy() ? stats_before_busy_ : CountStats();
   stats.pinned_buffers += pinned_.size();
   stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
 }
 
+commpool_stats Group::CountStats() const {
+  const BufferAllocator::Counts& counts = allocator_.counts();
+  commpool_stats stats{.reserved_bytes = slabs_.reserved_bytes(),
+                       .peak_reserved_bytes = slabs_.peak_reserved_bytes(),
+                       .live_bytes = counts.live_bytes,
+                       .peak_live_bytes = counts.peak_live_bytes,
+                       .planned_bytes = allocator_.plan().extent(),
+                       .live_buffers = counts.live_buffers + counts.pinned_buffers,
+                       .pinned_buffers = counts.pinned_buffers,
+                       .slabs = slabs_.all().size(),
+                       .communicators = registrar_.communicators(),
+                       .local_ranks = static_cast<std::uint64_t>(agreement_->local_ranks()),
+                       .acquires = counts.acquires,
+                       .planned_acquires = counts.planned_acquires,
+                       .steps = counts.steps,
+                       .plans = counts.plans,
+                       .departures = counts.departures,
+                       .daemon_calls = slabs_.daemon_calls(),
+                       .registrations = registrar_.registrations(),
+                       .exchanges = agreement_->exchanges(),
+                       .suspended_bytes = suspension_.bytes()};
+  for (const auto& [id, slab] : slabs_.all()) {
+    stats.registered_bytes += registrar_.Took(id) ? slab.size() : 0;
+    stats.deposited_slabs += slab.origin() == Origin::kClient ? 1 : 0;
+  }
+  return stats;
+}
+
 std::vector<Plan::Entry> Group::PlanEntries() {
-  fork_guard_.Check();
-  const Lock lock(mutex_);
-  const auto& entries = is_busy() ? plan_before_busy_ : placement_.plan();
+  const MutexLock lock(OwnMutex());
+  const auto& entries = is_busy() ? plan_before_busy_ : allocator_.plan().entries();
   return entries ? *entries : std::vector<Plan::Entry>();
 }
 
-Group::Lock Group::AwaitIdle(Seconds* timeout) {
-  fork_guard_.Check();
-  Lock lock(mutex_);
-  if (is_busy()) WaitWhileBusy(lock, timeout);
-  return lock;
+void Group::AwaitOpen(Seconds* timeout) {
+  if (is_busy()) AwaitIdle(timeout);
+  if (closed_ || closing_.load(std::memory_order_relaxed)) {
+    throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
+  }
 }
 
 // Each waiter wakes the next, so that one call's end does not wake them all.
-void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
+void Group::AwaitIdle(Seconds* timeout) {
+  if (!is_busy()) return;
   if (busy_ == std::this_thread::get_id()) {
     throw Failure(Code::kFailedPrecondition, "group ", name_,
                   " was called from inside its own exchange, or from a handler that it ran");
@@ -419,7 +438,9 @@ void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
   const bool has_timeout = timeout != nullptr && *timeout > Seconds::zero();
   const Deadline deadline(has_timeout ? *timeout : Seconds::zero());
   RunningTimeout behind_a_wait(kBriefWait);
-  while (!idle_.wait_for(lock, RunningTimeout::kSlice, [this] { return !is_busy(); })) {
+  while (is_busy()) {
+    idle_.WaitFor(mutex_, RunningTimeout::kSlice);
+    if (!is_busy()) break;
     if (has_timeout && deadline.over()) {
       throw Failure(Code::kTimeout, "waited ", timeout->count(),
                     " s for another thread's call on group ", name_,
@@ -430,20 +451,36 @@ void Group::WaitWhileBusy(Lock& lock, Seconds* timeout) {
       throw Failure(Code::kOutOfMemory, "another thread is waiting for room for group ", name_,
                     ". Pass timeout= to wait behind it.");
     }
-    lock.unlock();
-    CheckInterrupt();
-    lock.lock();
+    mutex_.Unlocked(CheckInterrupt);
   }
-  idle_.notify_one();
+  idle_.NotifyOne();
   if (has_timeout) *timeout = deadline.left();
 }
 
-Group::Lock Group::AwaitOpen(Seconds* timeout) {
-  Lock lock = AwaitIdle(timeout);
-  if (closed_ || closing_.load(std::memory_order_relaxed)) {
-    throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
+// Runs `work` unlocked, with the group to this thread alone.
+void Group::WhileBusy(const std::function<void()>& work) {
+  COMMPOOL_CHECK(!is_busy());
+  stats_before_busy_ = CountStats();
+  plan_before_busy_ = allocator_.plan().entries();
+  busy_ = std::this_thread::get_id();
+  std::exception_ptr failure;
+  try {
+    mutex_.Unlocked([&] {
+      const Closable closable(closing_, "the group");
+      std::optional<RelaxedCapture> relaxed;
+      if (gpu_) relaxed.emplace();
+      work();
+    });
+  } catch (...) {
+    failure = std::current_exception();
   }
-  return lock;
+  slabs_.Freeze(false);
+  busy_ = {};
+  for (Buffer* buffer : queued_) GiveBack(*buffer);
+  queued_.clear();
+  idle_.NotifyOne();
+  if (left_to_abandon_) Abandon();
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Group::RefuseInCapture(const char* call) {
@@ -454,10 +491,10 @@ void Group::RefuseInCapture(const char* call) {
   SwitchToCapture(StreamOrder::kNoCapture);
 }
 
-// REQUIRES: the lock is held and the group is not busy.
 void Group::GiveBack(Buffer& buffer) noexcept {
+  COMMPOOL_DCHECK(!is_busy());
   if (!streams_) {
-    placement_.Release(buffer.allocation);
+    allocator_.Release(buffer.allocation);
   } else if (!GiveBackOnGpu(buffer)) {
     return pinned_.push_back(&buffer);
   }
@@ -468,19 +505,20 @@ void Group::GiveBack(Buffer& buffer) noexcept {
 bool Group::GiveBackOnGpu(Buffer& buffer) noexcept {
   if (std::exchange(buffer.of_capture, false) && Order(*in_capture_, buffer, /*poison=*/false)) {
     for (void* stream : buffer.streams) NoteOnce(graph_streams_, stream);
-    placement_.ReleaseInGraph(buffer.allocation);
+    buffer.slab().MarkDiscard();
+    allocator_.ReleaseInGraph(buffer.allocation);
   } else {
     const bool ordered = !buffer.in_graph && Order(*streams_, buffer, poison_);
-    if (buffer.in_graph) buffer.allocation.slab->discard = true;
+    if (buffer.in_graph) buffer.slab().MarkDiscard();
     if (buffer.in_graph || (!ordered && !closed_)) return false;
-    placement_.Release(buffer.allocation);
+    allocator_.Release(buffer.allocation);
   }
   buffer.streams.clear();
   buffer.in_graph = buffer.use_ended = false;
   return true;
 }
 
-void Group::Shut(Lock& lock, bool deregister) {
+void Group::Shut(bool deregister) {
   if (std::exchange(closed_, true)) return;
   if (segments_) segments_->Close();
   SwitchToCapture(StreamOrder::kNoCapture);
@@ -488,7 +526,7 @@ void Group::Shut(Lock& lock, bool deregister) {
   try {
     if (deregister) UnpinGraphs();
   } catch (const Failure&) {
-    placement_.UnpinGraphs();  // The GPU has gone, and runs no graph.
+    allocator_.UnpinGraphs();  // The GPU has gone, and runs no graph.
   }
   for (Buffer& buffer : handles_) buffer.in_graph &= !deregister;
   for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
@@ -496,35 +534,29 @@ void Group::Shut(Lock& lock, bool deregister) {
   if (streams_) {
     for (Buffer& buffer : handles_) Order(*streams_, buffer, /*poison=*/false);
   }
-  const Busy busy(*this, lock);
-  placement_.Close(deregister);
+  suspension_.ForgetSlabs();
+  WhileBusy([&] { provisioner_.Close(deregister); });
 }
 
 // Or has the busy call do so as it ends. Work may still be running on slabs that this cannot give
 // back, so they stay until the process ends.
-void Group::Abandon(Lock& lock) noexcept {
+void Group::Abandon() noexcept {
   left_to_abandon_ = is_busy();
   if (left_to_abandon_) return;
   try {
-    Shut(lock, /*deregister=*/false);
+    Shut(/*deregister=*/false);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
 }
 
-// Gives back the slabs of a closed group as they empty.
-void Group::ReturnEmptySlabs(Lock lock) noexcept {
-  const auto spent = [](const auto& entry) { return entry.second.spent(); };
+// Gives back the slabs of a closed group as they empty. Returns whether the group is to be freed.
+bool Group::ReturnEmptySlabs() noexcept {
   try {
-    while (std::ranges::any_of(slabs_.all(), spent)) {
-      const Busy busy(*this, lock);
-      slabs_.Sweep();
-    }
+    while (provisioner_.HasSpentSlabs()) WhileBusy([&] { provisioner_.Sweep(); });
   } catch (const std::exception&) {
-    return;  // As in Abandon().
+    return false;  // As in Abandon().
   }
-  if (!destroyed_ || !slabs_.all().empty()) return;
-  lock.unlock();
-  delete this;
+  return destroyed_ && slabs_.all().empty();
 }
 
 }  // namespace commpool::client

@@ -1,21 +1,21 @@
 // A group as its callers see it: thread-safe, with a handle for each buffer.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "client/src/base/handle.h"
 #include "client/src/group/placement.h"
 #include "client/src/group/segments.h"
+#include "client/src/group/suspension.h"
+#include "common/mutex.h"
+#include "commpool/commpool.h"
 
 namespace commpool::client {
 
 struct Buffer : Handle {
-  std::byte* data() const {
-    return allocation.slab->data ? allocation.slab->data + allocation.offset : nullptr;
-  }
+  Slab& slab() const { return *allocation.in->slab; }
+  std::byte* data() const { return slab().data() ? slab().data() + allocation.offset : nullptr; }
 
   Allocation allocation{};
   // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
@@ -75,7 +75,7 @@ class Group {
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
     fork_guard_.Check();
-    return slabs_.IsRevoked(*buffer.allocation.slab);
+    return slabs_.IsRevoked(buffer.slab());
   }
   commpool_allocator Allocator();
   void Close(bool deregister);
@@ -85,29 +85,36 @@ class Group {
   std::vector<Plan::Entry> PlanEntries();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-  class Busy;
-
   ~Group() = default;
 
   Slabs::Source Open(std::shared_ptr<Session> session, GroupConfig& config);
   Exchange ExchangeOver(Transport transport, const GroupLabel& label);
-  std::string DescribeLive() const;
-  // These three are on the path of every buffer. The wait is taken off `timeout`, if the call has
-  // one.
-  [[gnu::always_inline]] inline Lock AwaitIdle(Seconds* timeout = nullptr);
-  [[gnu::always_inline]] inline Lock AwaitOpen(Seconds* timeout = nullptr);
-  [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept;
-  [[gnu::noinline]] void WaitWhileBusy(Lock& lock, Seconds* timeout);
-  bool is_busy() const { return busy_ != std::thread::id(); }
-  bool GiveBackOnGpu(Buffer& buffer) noexcept;
-  void RefuseInCapture(const char* call);
-  void SwitchToCapture(StreamOrder::CaptureId capture);
-  void Begin(Lock& lock, Buffer& buffer, void* stream);
-  void UnpinGraphs();
-  void Shut(Lock& lock, bool deregister);
-  void Abandon(Lock& lock) noexcept;
-  void ReturnEmptySlabs(Lock lock) noexcept;
+  // Throws in a forked child, where another thread of the parent may have held it.
+  Mutex& OwnMutex() COMMPOOL_LOCKING(lock_returned(mutex_)) {
+    fork_guard_.Check();
+    return mutex_;
+  }
+
+  // Taking turns. A wait is taken off `timeout`, if the call has one.
+  bool is_busy() const COMMPOOL_REQUIRES(mutex_) { return busy_ != std::thread::id(); }
+  [[gnu::always_inline]] inline void AwaitOpen(Seconds* timeout = nullptr)
+      COMMPOOL_REQUIRES(mutex_);
+  [[gnu::noinline]] void AwaitIdle(Seconds* timeout = nullptr) COMMPOOL_REQUIRES(mutex_);
+  void WhileBusy(const std::function<void()>& work) COMMPOOL_REQUIRES(mutex_);
+
+  // These require that the group is not busy.
+  std::string DescribeLive() const COMMPOOL_REQUIRES(mutex_);
+  commpool_stats CountStats() const COMMPOOL_REQUIRES(mutex_);
+  [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept COMMPOOL_REQUIRES(mutex_);
+  bool GiveBackOnGpu(Buffer& buffer) noexcept COMMPOOL_REQUIRES(mutex_);
+  void RefuseInCapture(const char* call) COMMPOOL_REQUIRES(mutex_);
+  void SwitchToCapture(StreamOrder::CaptureId capture) COMMPOOL_REQUIRES(mutex_);
+  void Begin(Buffer& buffer, void* stream) COMMPOOL_REQUIRES(mutex_);
+  void UnpinGraphs() COMMPOOL_REQUIRES(mutex_);
+  void Shut(bool deregister) COMMPOOL_REQUIRES(mutex_);
+  [[nodiscard]] bool ReturnEmptySlabs() noexcept COMMPOOL_REQUIRES(mutex_);
+
+  void Abandon() noexcept COMMPOOL_REQUIRES(mutex_);
 
   // In the order of construction: each may use those above it.
   const ForkGuard fork_guard_;
@@ -116,28 +123,35 @@ class Group {
   std::optional<CudaDevice> gpu_;
   std::optional<StreamOrder> streams_;
   std::optional<Agreement> agreement_;
+  // These belong to the busy thread while there is one, and otherwise to the holder of the lock.
   Slabs slabs_;
   Registrar registrar_;
+  BufferAllocator allocator_{slabs_.pool().granularity,
+                             [this](const SlabUse& slab) { return provisioner_.IsBound(slab); }};
+  SlabProvisioner provisioner_{slabs_, registrar_, *agreement_, allocator_};
+  Suspension suspension_{slabs_, *agreement_, allocator_, provisioner_};
   Placement placement_;
 
-  std::mutex mutex_;
-  std::condition_variable idle_;
-  std::thread::id busy_;  // The thread that is working unlocked, if any.
-  commpool_stats stats_before_busy_{};
-  std::shared_ptr<const std::vector<Plan::Entry>> plan_before_busy_;
-  std::vector<Buffer*> queued_;  // Released while the group was busy.
-  std::vector<Buffer*> pinned_;  // Released, but in a graph, or their streams could not be noted.
+  Mutex mutex_;
+  CondVar idle_;
+  std::thread::id busy_
+      COMMPOOL_GUARDED_BY(mutex_);  // The thread that is working unlocked, if any.
+  commpool_stats stats_before_busy_ COMMPOOL_GUARDED_BY(mutex_){};
+  std::shared_ptr<const std::vector<Plan::Entry>> plan_before_busy_ COMMPOOL_GUARDED_BY(mutex_);
+  std::vector<Buffer*> queued_ COMMPOOL_GUARDED_BY(mutex_);  // Released while the group was busy.
+  std::vector<Buffer*> pinned_ COMMPOOL_GUARDED_BY(
+      mutex_);  // Released, but in a graph, or their streams could not be noted.
   // Of the latest acquire. The capture may have ended since.
   StreamOrder::CaptureId capture_ = StreamOrder::kNoCapture;
   std::optional<StreamOrder> in_capture_;
   std::vector<void*> graph_streams_;  // On which the pinned graphs may have been launched.
-  std::shared_ptr<Segments> segments_;
-  std::deque<Buffer> handles_;
-  Buffer* unused_ = nullptr;
-  std::atomic<bool> closing_{false};  // The busy call's waits are to end.
-  bool left_to_abandon_ = false;      // By the busy call, on its way out.
-  bool closed_ = false;
-  bool destroyed_ = false;
+  std::shared_ptr<Segments> segments_ COMMPOOL_GUARDED_BY(mutex_);
+  std::deque<Buffer> handles_ COMMPOOL_GUARDED_BY(mutex_);
+  Buffer* unused_ COMMPOOL_GUARDED_BY(mutex_) = nullptr;
+  std::atomic<bool> closing_{false};                          // The busy call's waits are to end.
+  bool left_to_abandon_ COMMPOOL_GUARDED_BY(mutex_) = false;  // By the busy call, on its way out.
+  bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  bool destroyed_ COMMPOOL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.
 };
 

@@ -6,193 +6,184 @@
 
 namespace commpool::client {
 
-bool Placement::TryAcquire(Bytes size, Allocation& allocation) {
-  if (check_ || sweep_due_ || slabs_.revocations() != revocations_handled_) return false;
-  const Bytes span = RoundUp(size, kAlignment);
-  Plan::NodeId node = Plan::kNone;
-  if (following_) {
-    node = plan_.Next(span);
-    if (node == Plan::kNone || plan_.IsOutOfTurn(node)) return false;
-    if (plan_.HasOffset(node)) {
-      allocation = Issue(*plan_slab_, plan_.Offset(node), size, node);
-      return true;
-    }
-  }
-  const std::optional<Range> range =
-      reserved_slabs_ > 0 ? reserved_.Take(span) : dynamic_.Take(span);
-  if (range) allocation = Issue(slabs_.at(range->slab), range->offset, size, node);
-  return range.has_value();
-}
-
 Allocation Placement::Acquire(Bytes size, Seconds timeout) {
-  RefuseIfSuspended("acquire");
-  HandleRevocations();
-  const Bytes span = RoundUp(size, kAlignment);
+  provisioner_.CatchUp();
   std::optional<Admission> admission;
   if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
-      counts_.acquires == acquires_at_trim_) {
+      allocator_.counts().acquires == acquires_at_trim_) {
     admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity),
                       timeout);
   }
-  if (slabs_.frozen()) StayInPlanSlab(span);
-  const Plan::NodeId node = following_ ? plan_.Next(span) : Plan::kNone;
-  std::optional<Range> range = reserved_.Take(span);
-  if (node != Plan::kNone && plan_.HasOffset(node)) {
-    range = {plan_slab_->id, plan_.Offset(node), span};
-  }
-  const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
-  // A request that can never be met must not take the step off its plan.
-  if (departs && following_ && !IsBound(*plan_slab_) && !slabs_.frozen() &&
-      slabs_.IsWithinLimit(span)) {
-    LendPlanSlab();
-  }
-
-  const Proposal proposal{.operation = Operation::kAcquire,
-                          .size = size,
-                          .sequence = recorder_.sequence(),
-                          .layout = Hash(layout_).Add(range ? range->offset : kMaxSize).value()};
+  if (slabs_.frozen()) allocator_.StayInPlanSlab(size);
+  BufferAllocator::Choice choice = allocator_.Choose(size);
+  const Bytes span = RoundUp(size, kAlignment);
+  const Proposal proposal{
+      .operation = Operation::kAcquire,
+      .size = size,
+      .sequence = allocator_.sequence(),
+      .layout =
+          Hash(allocator_.layout()).Add(choice.range ? choice.range->offset : kMaxSize).value()};
   const auto find_room = [&] {
-    if (!range) range = TakeDynamic(span, timeout);
+    // A request that can never be met must not take the step off its plan.
+    if (choice.departs && !slabs_.frozen() && slabs_.IsWithinLimit(span)) allocator_.LendPlanSlab();
+    while (!allocator_.FindRoom(choice)) Grow(span, timeout);
   };
   try {
-    if (check_ || departs || plan_.IsOutOfTurn(node)) {
+    if (check_ || choice.departs || choice.out_of_turn) {
       agreement_.RunCollective(proposal, find_room);
     } else {
       find_room();
     }
   } catch (...) {
-    Slab* slab = range ? &slabs_.at(range->slab) : nullptr;
-    if (slab != nullptr && slab->role == Role::kReserved) reserved_.Give(*range);
-    if (slab != nullptr && slab->role == Role::kDynamic) {
-      dynamic_.Give(*range);
-      if (slab->live == 0) Retire(*slab);
-      slabs_.Sweep();
-    }
+    allocator_.Cancel(choice);
+    if (choice.range) provisioner_.Sweep();
     throw;
   }
-  if (departs) {
-    following_ = false;
-    ++counts_.departures;
-  }
-  return Issue(slabs_.at(range->slab), range->offset, size, node);
+  return allocator_.Commit(choice);
 }
 
-Allocation Placement::Issue(Slab& slab, Bytes offset, Bytes size, Plan::NodeId node) {
-  if (node != Plan::kNone) plan_.Enter(node);
-  ++slab.live;
-  layout_.Add(size).Add(slab.role == Role::kDynamic ? kMaxSize : offset);
-  ++counts_.acquires;
-  counts_.planned_acquires += slab.role == Role::kPlan ? 1 : 0;
-  ++counts_.live_buffers;
-  counts_.live_bytes += size;
-  counts_.peak_live_bytes = std::max(counts_.peak_live_bytes, counts_.live_bytes);
-  return {&slab, offset, size, recorder_.Acquire(RoundUp(size, kAlignment)), node};
-}
-
-void Placement::Release(const Allocation& allocation) {
-  Slab& slab = *allocation.slab;
-  --slab.live;
-  --counts_.live_buffers;
-  counts_.live_bytes -= allocation.size;
-  recorder_.Release(allocation.serial, RoundUp(allocation.size, kAlignment));
-  switch (slab.role) {
-    case Role::kPlan:
-      return plan_.Leave(allocation.node);
-    case Role::kReserved:
-      return reserved_.Give(allocation.range());
-    case Role::kDynamic:
-      return dynamic_.Give(allocation.range());
-    case Role::kRetired:
-      sweep_due_ |= slab.spent() && !slab.registered;
-  }
-}
-
-Range Placement::TakeDynamic(Bytes size, Seconds timeout) {
-  if (const std::optional<Range> range = dynamic_.Take(size)) return *range;
+void Placement::Grow(Bytes size, Seconds timeout) {
   const Deadline deadline(timeout);
   slabs_.AwaitDaemon(timeout);
   // A rank that waited alone could hold up its own group's peers, and they another group's.
   timeout = agreement_.connected() ? Seconds::zero() : deadline.left();
-  const DynamicArena::Growth best = dynamic_.Grow(size);
-  const DynamicArena::Growth least = dynamic_.GrowLeast(size);
+  const DynamicArena& arena = allocator_.dynamic();
+  const DynamicArena::Growth best = arena.Grow(size);
+  const bool is_least = best == arena.GrowLeast(size);
   try {
-    Grow(best, best == least ? timeout : Seconds::zero());
+    provisioner_.Grow(best, is_least ? timeout : Seconds::zero());
   } catch (const Failure& failure) {
-    if (failure.code() != Code::kOutOfMemory || best == least) throw;
-    Grow(dynamic_.GrowLeast(size), timeout);
+    if (failure.code() != Code::kOutOfMemory || is_least) throw;
+    provisioner_.Grow(arena.GrowLeast(size), timeout);
   }
-  return dynamic_.Take(size).value();
 }
 
-void Placement::Grow(const DynamicArena::Growth& growth, Seconds timeout) {
+void Placement::Reserve(Bytes size, Seconds timeout) {
+  provisioner_.CatchUp();
+  const Bytes whole = RoundUp(size, slabs_.pool().granularity);
+  const std::vector<SlabId> trade = allocator_.dynamic().Empty();
   const Deadline deadline(timeout);
-  const auto top_up = slabs_.TopUp(growth.size, growth.trade, timeout);
-  if (slabs_.CanLease()) Retire(growth.trade);
-  Slab& slab = slabs_.Lease(growth.size, /*for_nccl=*/false, deadline.left());
-  slab.role = Role::kDynamic;
-  dynamic_.Add(slab.id, slab.size);
-}
-
-// Bound slabs wait for SyncRanks().
-void Placement::HandleRevocations() {
-  if (const unsigned revocations = slabs_.revocations(); revocations != revocations_handled_) {
-    revocations_handled_ = revocations;
-    for (Slab* slab : slabs_.Where([&](auto& s) { return !IsBound(s) && slabs_.IsRevoked(s); })) {
-      Retire(*slab);
-    }
-    sweep_due_ = true;
+  const bool waits_together = timeout > Seconds::zero() && agreement_.connected();
+  std::shared_ptr<void> top_up;
+  agreement_.RunCollective(
+      {.operation = Operation::kReserve, .size = size, .layout = allocator_.sequence()}, [&] {
+        if (!waits_together) top_up = provisioner_.TopUp(whole, trade, timeout);
+      });
+  if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) allocator_.Retire(trade);
+  std::optional<Admission> admission;
+  if (waits_together) {
+    provisioner_.ReturnSpent();
+    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole, timeout);
   }
-  if (std::exchange(sweep_due_, false)) slabs_.Sweep();
+  SlabUse slab = provisioner_.Establish(whole, waits_together ? Seconds::zero() : deadline.left());
+  admission.reset();
+  slab.role = Role::kReserved;
+  allocator_.Add(slab);
+  provisioner_.ReturnSpent();
+  provisioner_.RegisterLateCommunicators();
 }
 
-// Nobody else depends on this slab's layout, so a step off the plan need not sit beside it.
-void Placement::LendPlanSlab() {
-  following_ = false;
-  plan_slab_->role = Role::kDynamic;
-  dynamic_.Adopt(plan_slab_->id, plan_slab_->size, plan_.LeaveAll(plan_slab_->id));
+void Placement::MarkStep() {
+  provisioner_.CatchUp();
+  const Proposal proposal = StepSoFar(Operation::kStep);
+  const auto [kept_to_plan, wants_plan] = allocator_.EndStep();
+  // Every term is the same on ranks that have made the same calls.
+  const bool must_meet = check_ || !kept_to_plan || wants_plan ||
+                         (allocator_.counts().steps - steps_at_rebind_) % kSyncSteps == 0 ||
+                         provisioner_.HasCollectiveWork();
+  const bool revoked = (must_meet || !agreement_.binding()) && SyncRanks(proposal);
+  if (wants_plan && !revoked) Replan();
+  provisioner_.ReturnSpent();
+  provisioner_.RegisterLateCommunicators();
 }
 
-void Placement::Retire(Slab& slab) {
-  if (slab.role == Role::kDynamic) dynamic_.Remove(slab.id);
-  if (slab.role == Role::kReserved) {
-    reserved_.Remove(slab.id);
-    --reserved_slabs_;
+void Placement::Trim() {
+  provisioner_.CatchUp();
+  SyncRanks(StepSoFar(Operation::kTrim));
+  allocator_.DropPlan();
+  allocator_.learner() = {};
+  acquires_at_trim_ = allocator_.counts().acquires;
+  allocator_.Retire(allocator_.Where([](const SlabUse& slab) { return slab.live == 0; }));
+  allocator_.BeginStep();
+  provisioner_.ReturnSpent();
+}
+
+// A rank that gave up on the others alone has made calls that they have not.
+void Placement::Rebind(Exchange exchange, std::uint64_t daemon_id) {
+  if (agreement_.Reopen(std::move(exchange), daemon_id)) {
+    allocator_.learner() = {};
+    allocator_.BeginStep();
   }
-  if (&slab == plan_slab_) {
-    plan_slab_ = nullptr;
-    following_ = false;
+  steps_at_rebind_ = allocator_.counts().steps;
+  registrar_.Clear();
+}
+
+Proposal Placement::StepSoFar(Operation operation) const {
+  return {.operation = operation,
+          .sequence = allocator_.sequence(),
+          .layout = allocator_.layout().value()};
+}
+
+// Compares the ranks' states. If a bound slab is revoked on any of them, all retire their bound
+// slabs and start to learn again; returns whether they did.
+bool Placement::SyncRanks(Proposal proposal) {
+  const auto is_bound = [this](const SlabUse& slab) { return provisioner_.IsBound(slab); };
+  Learner& learner = allocator_.learner();
+  Hash state;
+  if (agreement_.binding())
+    state.Add(proposal.layout).Add(learner.hash()).Add(registrar_.communicators());
+  bool revoked = false;
+  for (const auto& [id, slab] : allocator_.slabs()) {
+    if (!is_bound(slab)) continue;
+    state.Add(slab.size).Add(slab.live);
+    revoked |= slab.laid_out() && slabs_.IsRevoked(*slab.slab);
   }
-  slab.role = Role::kRetired;
-}
-
-void Placement::Retire(const std::vector<SlabId>& slabs) {
-  for (const SlabId id : slabs) Retire(slabs_.at(id));
-}
-
-bool Placement::IsBound(const Slab& slab) const {
-  return slab.registered || (slab.laid_out() && agreement_.binding());
-}
-
-commpool_stats Placement::Stats() const {
-  commpool_stats stats = counts_;
-  stats.live_buffers += counts_.pinned_buffers;
-  stats.reserved_bytes = slabs_.reserved_bytes();
-  stats.peak_reserved_bytes = slabs_.peak_reserved_bytes();
-  stats.planned_bytes = plan_.extent();
-  stats.slabs = slabs_.all().size();
-  for (const auto& [id, slab] : slabs_.all()) {
-    const bool took = std::ranges::any_of(
-        slab.registrations, [](const auto& entry) { return entry->mode() != Mode::kNone; });
-    stats.registered_bytes += took ? slab.size : 0;
-    stats.deposited_slabs += slab.origin == Origin::kClient ? 1 : 0;
+  proposal.layout = state.value();
+  try {
+    if (!agreement_.Any(proposal, [&] { return revoked; })) return false;
+  } catch (...) {
+    learner = {};  // What the ranks have learned may differ, and would at every later boundary.
+    throw;
   }
-  stats.local_ranks = agreement_.local_ranks();
-  stats.communicators = registrar_.communicators();
-  stats.daemon_calls = slabs_.daemon_calls();
-  stats.registrations = registrar_.registrations();
-  stats.exchanges = agreement_.exchanges();
-  stats.suspended_bytes = SuspendedBytes();
-  return stats;
+  allocator_.Retire(allocator_.Where(is_bound));
+  allocator_.DropPlan();
+  learner = {};
+  return true;
+}
+
+void Placement::Replan() {
+  // Without a daemon, on any rank, the slabs in hand are worth more than a plan.
+  const bool no_daemon = !slabs_.CanLease();
+  if (no_daemon && !agreement_.binding()) return;
+  Learner& learner = allocator_.learner();
+  Plan plan = learner.MakePlan();
+  const Bytes size = RoundUp(plan.extent(), slabs_.pool().granularity);
+  const SlabUse* vacant = allocator_.VacantPlanSlab();
+  // A slab that fits the new plan to within 1% saves a lease and a registration.
+  const bool fits = vacant != nullptr && size <= vacant->size && vacant->size - size <= size / 128;
+  std::vector<SlabId> trade = allocator_.dynamic().Empty();
+  if (vacant != nullptr) trade.push_back(vacant->id);
+  std::optional<SlabUse> slab;
+  try {
+    std::shared_ptr<void> top_up;
+    const auto make_sure_of_room = [&] {
+      if (!fits) top_up = provisioner_.TopUp(size, trade, Seconds::zero());
+      return no_daemon;
+    };
+    const Proposal proposal{.operation = Operation::kPlan, .size = size, .layout = plan.hash()};
+    if (agreement_.Any(proposal, make_sure_of_room)) return learner.Invalidate();
+    if (!fits) allocator_.DropPlan();
+    if (size == 0) return;
+    allocator_.Retire(allocator_.dynamic().Empty());
+    if (!fits) slab = provisioner_.Establish(size, Seconds::zero());
+  } catch (const Failure& failure) {
+    learner.Invalidate();
+    // With nothing to register and nobody to agree with, a plan only saves memory and time.
+    const bool optional = !agreement_.binding() && registrar_.communicators() == 0;
+    if (optional && failure.code() == Code::kOutOfMemory) return;
+    throw;
+  }
+  allocator_.Follow(std::move(plan), slab);
 }
 
 }  // namespace commpool::client

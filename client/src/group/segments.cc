@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <utility>
 
+#include "common/mutex.h"
+
 namespace commpool::client {
 
 struct SegmentFunctions {
@@ -27,14 +29,12 @@ struct SegmentFunctions {
   static void* AllocateFrom(std::size_t slot, std::size_t size, int device, void* stream) noexcept {
     SegmentFunctions& all = Get();
     try {
-      std::unique_lock lock(all.mutex);
+      const MutexLock lock(all.mutex);
       const std::shared_ptr<Segments> owner = all.slots[slot];
-      lock.unlock();
       if (!owner) throw Failure(Code::kFailedPrecondition, "its group is closed");
-      Slab& slab = owner->Allocate(size, device, stream);
-      lock.lock();
-      all.live[slab.data] = {owner, &slab};
-      return slab.data;
+      Slab& slab = *all.mutex.Unlocked([&] { return &owner->Allocate(size, device, stream); });
+      all.live[slab.data()] = {owner, &slab};
+      return slab.data();
     } catch (const std::exception& error) {
       Report("allocate", error);
       return nullptr;
@@ -44,15 +44,17 @@ struct SegmentFunctions {
   static void Free(void* data, std::size_t /*size*/, int /*device*/, void* stream) noexcept {
     if (data == nullptr || Exiting()) return;
     SegmentFunctions& all = Get();
-    std::unique_lock lock(all.mutex);
-    auto entry = all.live.extract(data);
-    lock.unlock();
+    decltype(all.live)::node_type entry;
+    {
+      const MutexLock lock(all.mutex);
+      entry = all.live.extract(data);
+    }
     try {
       if (!entry) throw Failure(Code::kInvalidArgument, data, " is not one");
       entry.mapped().owner->Free(*entry.mapped().slab, stream);
     } catch (const std::exception& error) {
       Report("free", error);
-      lock.lock();
+      const MutexLock lock(all.mutex);
       all.live.insert(std::move(entry));  // Work may still be running on it.
     }
   }
@@ -64,10 +66,10 @@ struct SegmentFunctions {
     }...};
   }
 
-  std::mutex mutex;
-  std::array<std::shared_ptr<Segments>, Segments::kMaxOpen> slots;
-  std::size_t last_slot = 0;
-  std::map<void*, Segment> live;
+  Mutex mutex;
+  std::array<std::shared_ptr<Segments>, Segments::kMaxOpen> slots COMMPOOL_GUARDED_BY(mutex);
+  std::size_t last_slot COMMPOOL_GUARDED_BY(mutex) = 0;
+  std::map<void*, Segment> live COMMPOOL_GUARDED_BY(mutex);
 };
 
 Segments::Segments(const Slabs::Source& source, Mode mode)
@@ -80,7 +82,7 @@ Segments::Segments(const Slabs::Source& source, Mode mode)
 
 commpool_allocator Segments::Open() {
   SegmentFunctions& all = SegmentFunctions::Get();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   std::size_t slot = std::ranges::find(all.slots, shared_from_this()) - all.slots.begin();
   // In turn, so that the function of a closed group goes on failing for as long as it can.
   for (std::size_t tried = 0; slot == kMaxOpen; ++tried) {
@@ -98,7 +100,7 @@ commpool_allocator Segments::Open() {
 
 void Segments::Close() {
   SegmentFunctions& all = SegmentFunctions::Get();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   std::ranges::replace(all.slots, shared_from_this(), nullptr);
 }
 
@@ -113,31 +115,31 @@ Slab& Segments::Allocate(Bytes size, int device, void* stream) {
     throw Failure(Code::kUnsupported,
                   "the stream is capturing a CUDA graph: run the work once before capturing it");
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const RelaxedCapture relaxed;
   Slab& slab = slabs_.Lease(RoundUp(size, slabs_.pool().granularity), /*for_nccl=*/true, {});
   try {
     // The caller registers it without a word, so the daemon must treat it as registered from now.
     slabs_.AnnounceRegistration(slab, mode_, {{"MemPool"}});
   } catch (...) {
+    slabs_.Return(slab.id());
     slabs_.Sweep();
     throw;
   }
-  slab.live = 1;
   bytes_ = slabs_.reserved_bytes();
   return slab;
 }
 
 void Segments::Free(Slab& slab, void* stream) {
   if (!fork_guard_.IsHere()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const RelaxedCapture relaxed;
   // The caller counts on a free to wait for the segment's stream, as cudaFree does.
-  streams_.End({slab.data, slab.size}, stream);
+  streams_.End({slab.data(), slab.size()}, stream);
   slabs_.Finish(slab);
   // Whether it was deregistered is not known here.
-  slab.mapping->RetireAddresses();
-  slab.live = 0;
+  slab.Quarantine();
+  slabs_.Return(slab.id());
   slabs_.Sweep();
   bytes_ = slabs_.reserved_bytes();
 }

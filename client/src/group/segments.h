@@ -1,9 +1,8 @@
 // Whole slabs for an allocator that cuts them up itself, as torch.cuda.MemPool does.
 #pragma once
 
-#include <mutex>
-
 #include "client/src/memory/slabs.h"
+#include "common/mutex.h"
 #include "commpool/commpool.h"
 
 namespace commpool::client {
@@ -36,9 +35,9 @@ class Segments : public std::enable_shared_from_this<Segments> {
   const ForkGuard fork_guard_;
   const Mode mode_;
   const CudaDevice gpu_;
-  std::mutex mutex_;
+  Mutex mutex_;
   StreamOrder streams_;
-  Slabs slabs_;
+  Slabs slabs_ COMMPOOL_GUARDED_BY(mutex_);
   std::atomic<Bytes> bytes_{0};
 };
 

@@ -1,9 +1,8 @@
 // One GPU as a trainer sees it.
 #pragma once
 
-#include <memory>
+#include <cstddef>
 
-#include "client/src/memory/mapping.h"
 #include "common/cuda_memory.h"
 
 namespace commpool::client {
@@ -37,12 +36,8 @@ class CudaDevice {
   const Gpu& gpu() const { return gpu_; }
   int ordinal() const { return ordinal_; }
 
-  // Maps the whole allocation, for this GPU and the peers that can reach it.
-  std::unique_ptr<Mapping> Map(const GpuAllocation& allocation, Bytes size,
-                               Access access = Access::kWrite) const;
-
-  // Whether the memory behind `mapping` passes the re-export probe.
-  bool CanExport(const Mapping& mapping) const;
+  // Whether the memory at this address passes the re-export probe.
+  bool CanExport(std::byte* mapped) const;
 
  private:
   int ordinal_;

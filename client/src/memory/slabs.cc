@@ -4,6 +4,7 @@
 
 #include "client/src/base/full_device.h"
 #include "client/src/base/hash.h"
+#include "common/check.h"
 
 namespace commpool::client {
 namespace {
@@ -14,8 +15,8 @@ struct AbandonedSlab {
   LeaseId lease;
   std::unique_ptr<Mapping> mapping;
 
-  AbandonedSlab(std::shared_ptr<Session> session, Slab& slab)
-      : session(std::move(session)), lease(slab.lease), mapping(std::move(slab.mapping)) {}
+  AbandonedSlab(std::shared_ptr<Session> session, LeaseId lease, std::unique_ptr<Mapping> mapping)
+      : session(std::move(session)), lease(lease), mapping(std::move(mapping)) {}
   ~AbandonedSlab() {
     mapping.reset();
     session->Release({{{lease, /*unclean=*/true}}});
@@ -32,20 +33,26 @@ auto Slabs::Retrying(auto attempt) const {
   });
 }
 
+void Slabs::Return(SlabId id) {
+  COMMPOOL_CHECK(slabs_.contains(id) && !returned_.contains(id));
+  returned_.insert(id);
+}
+
 Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
+  COMMPOOL_CHECK(size % source_.pool.granularity == 0, size);
   if (frozen_) {
     throw Failure(
         Code::kUnsupported, "cannot lease ", FormatBytes(size),
         " more while the stream is capturing a CUDA graph. A graph keeps its memory until it is "
         "unpinned. Before each capture, run the step and mark it, or reserve room.");
   }
-  std::vector<SlabReturn> trade = UnmapSpent();
+  std::vector<SlabReturn> trade = UnmapReturned();
   if (top_up_) trade.push_back({*std::exchange(top_up_, std::nullopt), /*unclean=*/false});
-  if (trade.size() > kMaxReturnsInCall) Return(std::exchange(trade, {}));
-  Slab slab{.id = SlabId{last_id_ + 1}, .size = size};
+  if (trade.size() > kMaxReturnsInCall) Release(std::exchange(trade, {}));
+  Slab slab(SlabId{last_id_ + 1}, size);
   if (source_.session) {
     Obtain(slab, for_nccl && source_.gpu != nullptr, trade, timeout);
-    slab.data = slab.mapping->data();
+    slab.data_ = slab.mapping_->data();
   } else {
     ++daemon_calls_;
   }
@@ -54,10 +61,10 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
-std::shared_ptr<void> Slabs::TopUp(Bytes size, std::span<const SlabId> trade, Seconds timeout) {
+std::shared_ptr<void> Slabs::TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout) {
+  trade.insert(returned_.begin(), returned_.end());
   Bytes traded = 0;
-  for (const Slab* slab : Where([](const Slab& s) { return s.spent(); })) traded += slab->size;
-  for (const SlabId id : trade) traded += at(id).size;
+  for (const SlabId id : trade) traded += at(id).size();
   if (traded == 0 || traded >= size || room_ || !CanLease()) return nullptr;
   ++daemon_calls_;
   if (!source_.session) return nullptr;
@@ -70,7 +77,7 @@ std::shared_ptr<void> Slabs::TopUp(Bytes size, std::span<const SlabId> trade, Se
     if (failure.code() != Code::kFailedPrecondition) throw;
   }
   return {nullptr, [this](void*) {
-            if (top_up_) Return({{{*std::exchange(top_up_, std::nullopt), /*unclean=*/false}}});
+            if (top_up_) Release({{{*std::exchange(top_up_, std::nullopt), /*unclean=*/false}}});
           }};
 }
 
@@ -95,107 +102,105 @@ void Slabs::ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout) {
 }
 
 void Slabs::ReleaseRoom() noexcept {
-  if (room_) Return({{{*std::exchange(room_, std::nullopt), /*unclean=*/false}}});
+  if (room_) Release({{{*std::exchange(room_, std::nullopt), /*unclean=*/false}}});
 }
 
 void Slabs::Sweep() {
-  if (!frozen_) Return(UnmapSpent());
+  if (!frozen_) Release(UnmapReturned());
 }
 
-void Slabs::Finish(Slab& slab) {
+void Slabs::Finish(const Slab& slab) {
   if (source_.streams == nullptr) return;
-  source_.streams->Finish({slab.data, slab.size}, source_.stream_limit);
+  source_.streams->Finish({slab.data_, slab.size_}, source_.stream_limit);
 }
 
 void Slabs::AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names) {
   ++daemon_calls_;
-  source_.session->AnnounceRegistration(slab.lease, mode, names);
-  slab.announced = true;
+  source_.session->AnnounceRegistration(slab.lease_, mode, names);
+  slab.announced_ = true;
 }
 
 bool Slabs::IsRevoked(const Slab& slab) const {
-  return source_.session && source_.session->IsRevoked(slab.lease);
+  return source_.session && source_.session->IsRevoked(slab.lease_);
 }
 
-std::vector<SlabReturn> Slabs::UnmapSpent() {
-  const auto spent = Where([](const Slab& slab) { return slab.spent() && !slab.registered; });
-  for (Slab* slab : spent) {
+std::vector<SlabReturn> Slabs::UnmapReturned() {
+  for (const SlabId id : returned_) {
     try {
-      Finish(*slab);
+      Finish(at(id));
     } catch (const Failure& failure) {
       // After a driver error no work is left running, but none is known to have ended well.
       if (failure.code() != Code::kInternal) throw;
-      slab->unclean = true;
+      at(id).MarkUnclean();
     }
   }
   std::vector<SlabReturn> returns;
-  for (Slab* slab : spent) {
-    if (slab->abandoned.empty()) {
-      returns.push_back({slab->lease, slab->unclean || (slab->discard && !slab->announced)});
+  for (const SlabId id : std::exchange(returned_, {})) {
+    Slab& slab = at(id);
+    if (slab.keepers_.empty()) {
+      returns.push_back({slab.lease_, slab.unclean_ || (slab.discard_ && !slab.announced_)});
     } else {
-      LeaveToNccl(*slab);
+      LeaveToNccl(slab);
     }
-    reserved_bytes_ -= slab->size;
-    slabs_.erase(SlabId{slab->id});
+    reserved_bytes_ -= slab.size_;
+    slabs_.erase(id);
   }
   return returns;
 }
 
 void Slabs::LeaveToNccl(Slab& slab) {
   ++daemon_calls_;
-  const auto left = std::make_shared<AbandonedSlab>(source_.session, slab);
-  for (const auto& registration : slab.abandoned) registration->Keep(left);
-  if (left.use_count() > 1) source_.session->Abandon(slab.lease);
+  const auto left =
+      std::make_shared<AbandonedSlab>(source_.session, slab.lease_, std::move(slab.mapping_));
+  for (const Slab::Keeper& keep : slab.keepers_) keep(left);
+  if (left.use_count() > 1) source_.session->Abandon(slab.lease_);
 }
 
 void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout) {
   const bool deposit = for_nccl && !reexports_.value_or(true);
-  slab.origin = deposit ? Origin::kClient : Origin::kDaemon;
+  slab.origin_ = deposit ? Origin::kClient : Origin::kDaemon;
   // Even a refused request ends its trade and draws on the claim, so a second does neither.
-  Session::SlabOrder order{slab.size, slab.origin, trade, room_};
+  Session::SlabOrder order{slab.size_, slab.origin_, trade, room_};
   Grant grant = Retrying([&] {
     ++daemon_calls_;
     const auto wait = NoteWait(timeout);
     return source_.session->Lease(source_.pool.name, source_.group,
-                                  std::exchange(order, {slab.size, slab.origin}), timeout);
+                                  std::exchange(order, {slab.size_, slab.origin_}), timeout);
   });
-  slab.lease = grant.lease;
-  slab.exportable = for_nccl || reexports_.value_or(false);
+  slab.lease_ = grant.lease;
+  slab.exportable_ = for_nccl || reexports_.value_or(false);
   try {
     Map(slab, std::exchange(grant.fd, nullptr).get());
     if (!for_nccl || reexports_.has_value()) return;
-    reexports_ = Retrying([&] { return source_.gpu->CanExport(*slab.mapping); });
+    reexports_ = Retrying([&] { return source_.gpu->CanExport(slab.mapping_->data()); });
   } catch (...) {
-    slab.mapping.reset();
-    Return({{{slab.lease, true}}});
+    slab.mapping_.reset();
+    Release({{{slab.lease_, true}}});
     throw;
   }
   if (*reexports_) return;
-  slab.mapping.reset();
-  Obtain(slab, for_nccl, {{{slab.lease, false}}}, timeout);
+  slab.mapping_.reset();
+  Obtain(slab, for_nccl, {{{slab.lease_, false}}}, timeout);
 }
 
 void Slabs::Map(Slab& slab, const PrivateFd* fd) {
-  if (slab.origin == Origin::kDaemon && fd == nullptr) throw NoFdToSpare();
-  if (source_.gpu == nullptr) {
-    slab.mapping = MapHostSlab(fd->get(), slab.size, Access::kWrite);
-    slab.mapping->Fill(0, slab.size);
+  if (slab.origin_ == Origin::kDaemon) {
+    if (fd == nullptr) throw NoFdToSpare();
+    slab.mapping_ = std::make_unique<Mapping>(slab.size_, Backing::Source{source_.gpu, fd->get()});
+    slab.mapping_->backing.Fill(0, slab.size_);
     return;
   }
   const CudaDevice::Scope scope(*source_.gpu);
-  if (slab.origin == Origin::kDaemon) {
-    slab.mapping = source_.gpu->Map(GpuAllocation::Import(fd->get()), slab.size);
-    return;
-  }
   const GpuAllocation allocation =
-      Retrying([&] { return GpuAllocation::Create(source_.gpu->gpu(), slab.size); });
-  slab.mapping = source_.gpu->Map(allocation, slab.size);
+      Retrying([&] { return GpuAllocation::Create(source_.gpu->gpu(), slab.size_); });
+  slab.mapping_ = std::make_unique<Mapping>(
+      slab.size_, Backing::Source{.gpu = source_.gpu, .allocation = &allocation});
   const PrivateFd exported([&] { return allocation.Export(); });
   ++daemon_calls_;
-  source_.session->Deposit(slab.lease, exported.get());
+  source_.session->Deposit(slab.lease_, exported.get());
 }
 
-void Slabs::Return(std::span<const SlabReturn> slabs) {
+void Slabs::Release(std::span<const SlabReturn> slabs) {
   if (slabs.empty()) return;
   ++daemon_calls_;
   if (source_.session) source_.session->Release(slabs);

@@ -1,48 +1,58 @@
 // The slabs that a group holds: their leases and their mappings.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "client/src/base/types.h"
-#include "client/src/collective/registrations.h"
+#include "client/src/memory/backing.h"
 #include "client/src/memory/stream_order.h"
 #include "client/src/session/session.h"
 
 namespace commpool::client {
 
-// Who cuts buffers from a slab. A retired slab gives no new ones, and goes back once it is empty.
-enum class Role { kRetired, kDynamic, kPlan, kReserved };
-
 // What a group claims room for: its next slabs, or also memory that its caller allocates.
 enum class Room { kForSlabs, kForCaller };
 
-struct Slab {
-  // Retired, with no buffer left in it.
-  bool spent() const { return role == Role::kRetired && live == 0; }
-  // Its buffers are at the same offsets on ranks that make the same calls.
-  bool laid_out() const { return role == Role::kPlan || role == Role::kReserved; }
+// A lease and its memory. Only Slabs makes one.
+class Slab {
+ public:
+  // Is given what is left of the slab when its group lets go, and keeps it for as long as needed.
+  using Keeper = std::function<void(std::shared_ptr<void>)>;
 
-  SlabId id;
-  Bytes size;
-  Role role = Role::kRetired;
-  std::size_t live = 0;       // Buffers.
-  std::byte* data = nullptr;  // Null in a dry run.
+  SlabId id() const { return id_; }
+  Bytes size() const { return size_; }
+  std::byte* data() const { return data_; }  // Null in a dry run.
+  Origin origin() const { return origin_; }
+  bool exportable() const { return exportable_; }  // Known to be, as NCCL needs.
 
-  LeaseId lease{};
-  Origin origin = Origin::kDaemon;
-  std::unique_ptr<Mapping> mapping;
-  bool exportable = false;  // Known to be, as NCCL needs.
-  bool unclean = false;
-  bool discard = false;    // The daemon is not to keep it warm: a graph had it, or room is wanted.
-  bool announced = false;  // As registered, which also keeps the daemon from reusing it.
+  // The daemon is not to keep it warm: a graph has had it, or its room is wanted.
+  void MarkDiscard() { discard_ = true; }
+  // Work on it, or its deregistration, is not known to have ended well.
+  void MarkUnclean() { unclean_ = true; }
+  // See AddressRange::Quarantine.
+  void Quarantine() { mapping_->range.Quarantine(); }
+  // For a registration that stays with its communicator.
+  void LeaveWith(Keeper keeper) { keepers_.push_back(std::move(keeper)); }
 
-  // True on all ranks or on none, from the agreement to register it until it is deregistered.
-  bool registered = false;
-  // With the group's first so many communicators, and those that it has left to their
-  // communicators.
-  std::vector<std::shared_ptr<Registrations::Entry>> registrations;
-  std::vector<std::shared_ptr<Registrations::Entry>> abandoned;
+ private:
+  friend class Slabs;
+
+  Slab(SlabId id, Bytes size) : id_(id), size_(size) {}
+
+  SlabId id_;
+  Bytes size_;
+  std::byte* data_ = nullptr;
+  LeaseId lease_{};
+  Origin origin_ = Origin::kDaemon;
+  std::unique_ptr<Mapping> mapping_;
+  bool exportable_ = false;
+  bool unclean_ = false;
+  bool discard_ = false;
+  bool announced_ = false;  // As registered, which also keeps the daemon from reusing it.
+  std::vector<Keeper> keepers_;
 };
 
 // Not thread-safe.
@@ -61,19 +71,25 @@ class Slabs {
 
   explicit Slabs(Source source) : source_(std::move(source)) {}
 
-  // Trades the spent, unregistered slabs for a new one, which is retired until it is given a role.
-  // They go back even if this fails: see TopUp(). On a GPU, NCCL can register one that is
-  // `for_nccl`. REQUIRES: `size` is a multiple of the granularity.
+  // Says that nothing uses the slab any more. It goes back in the next Lease() or Sweep().
+  void Return(SlabId id);
+  const std::set<SlabId>& returned() const { return returned_; }
+
+  // Gives back the returned slabs. Throws only if their streams do not finish.
+  void Sweep();
+
+  // Trades the returned slabs for a new one. They go back even if this fails: see TopUp(). On a
+  // GPU, NCCL can register one that is `for_nccl`. REQUIRES: `size` is a multiple of the
+  // granularity.
   Slab& Lease(Bytes size, bool for_nccl, Seconds timeout);
 
-  // Claims what a slab of `size` needs beyond the spent slabs and those in `trade`, so that the
-  // next Lease() cannot be refused. Call it before retiring them: if it throws, nothing is lost.
+  // Claims what a slab of `size` needs beyond the returned slabs and those in `trade`, so that the
+  // next Lease() cannot be refused. Call it before returning them: if it throws, nothing is lost.
   // The claim lasts until that lease, or until the result is destroyed.
   //
   // It waits only if that trade is all that the group holds. If the daemon will not have it wait
   // while it holds them, it claims nothing, and the lease waits.
-  [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, std::span<const SlabId> trade,
-                                            Seconds timeout);
+  [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
 
   // Holds room that the next leases draw on, until the rest is released or taken over.
   void ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout);
@@ -93,15 +109,12 @@ class Slabs {
     if (source_.session && !frozen_) source_.session->AwaitDaemon(timeout);
   }
 
-  // Gives back the spent, unregistered slabs. Throws only if their streams do not finish.
-  void Sweep();
-
   // While frozen, for a graph's capture, Lease() throws and Sweep() does nothing.
   void Freeze(bool frozen) { frozen_ = frozen; }
   bool frozen() const { return frozen_; }
 
   // Blocks until the work on the slab's released buffers is done.
-  void Finish(Slab& slab);
+  void Finish(const Slab& slab);
 
   void AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names);
 
@@ -116,14 +129,6 @@ class Slabs {
   bool CanLease() const { return !frozen_ && (!source_.session || source_.session->reachable()); }
 
   Slab& at(SlabId id) { return slabs_.at(id); }
-  // In the order of leasing.
-  std::vector<Slab*> Where(std::predicate<const Slab&> auto wanted) {
-    std::vector<Slab*> found;
-    for (auto& [id, slab] : slabs_) {
-      if (wanted(slab)) found.push_back(&slab);
-    }
-    return found;
-  }
   const std::map<SlabId, Slab>& all() const { return slabs_; }
 
   const Source& source() const { return source_; }
@@ -133,16 +138,17 @@ class Slabs {
   std::uint64_t daemon_calls() const { return daemon_calls_; }
 
  private:
-  std::vector<SlabReturn> UnmapSpent();
+  std::vector<SlabReturn> UnmapReturned();
   void LeaveToNccl(Slab& slab);
   auto Retrying(auto attempt) const;
   void Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout);
   void Map(Slab& slab, const PrivateFd* fd);
-  void Return(std::span<const SlabReturn> slabs);
+  void Release(std::span<const SlabReturn> slabs);
 
   const Source source_;
   Bytes limit_ = source_.pool.limit;  // As last heard.
   std::map<SlabId, Slab> slabs_;
+  std::set<SlabId> returned_;
   std::uint64_t last_id_ = 0;
   std::optional<LeaseId> room_;
   std::optional<LeaseId> top_up_;

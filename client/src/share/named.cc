@@ -14,13 +14,14 @@ NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, c
     : hold_{std::move(session), grant.lease}, size_(grant.size) {
   if (!grant.fd) throw NoFdToSpare();
   const Access access = grant.read_only ? Access::kRead : Access::kWrite;
+  std::optional<RelaxedCapture> relaxed;
   if (gpu) {
-    const CudaDevice::Scope scope(gpu_.emplace(*gpu));
-    const RelaxedCapture relaxed;
-    mapping_ = gpu_->Map(GpuAllocation::Import(grant.fd->get()), grant.size, access);
-  } else {
-    mapping_ = MapHostSlab(grant.fd->get(), grant.size, access);
+    gpu_.emplace(*gpu);
+    relaxed.emplace();
   }
+  mapping_ = std::make_unique<Mapping>(
+      grant.size,
+      Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr, .fd = grant.fd->get(), .access = access});
   hold_.unclean = false;
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "client/src/base/handle.h"
-#include "client/src/memory/cuda_device.h"
+#include "client/src/memory/backing.h"
 #include "client/src/session/session.h"
 #include "common/mutex.h"
 
@@ -27,7 +27,8 @@ class NamedSlab {
 
   Session& session() const { return *hold_.session; }
   LeaseId lease() const { return hold_.lease; }
-  Mapping& mapping() const { return *mapping_; }
+  std::byte* data() const { return mapping_->data(); }
+  Backing& backing() const { return mapping_->backing; }
   bool on_gpu() const { return gpu_.has_value(); }
 
   // Blocks until the work that is now on `streams` is done.
@@ -62,7 +63,7 @@ class View : public Handle {
   View(std::shared_ptr<NamedSlab> slab, Bytes offset, Bytes size, OnRelease on_release = {})
       : slab_(std::move(slab)), offset_(offset), size_(size), on_release_(std::move(on_release)) {}
 
-  std::byte* data() const { return slab_->mapping().data() + offset_; }
+  std::byte* data() const { return slab_->data() + offset_; }
   Bytes offset() const { return offset_; }
   Bytes size() const { return size_; }
   // Throws in a forked child.

@@ -110,12 +110,12 @@ std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
   // A private mapping loses its pages at each release, along with what was written to them.
   const Bytes pages = RoundUp(size, page_);
   if (read_only_ || offset + pages > filled_.at(bucket)) {
-    slab_->mapping().Fill(offset, pages);
+    slab_->backing().Fill(offset, pages);
     filled_.at(bucket) = offset + pages;
   }
-  Mapping& mapping = slab_->mapping();  // The view keeps it.
-  const auto on_release = [progress = progress_, &mapping, bucket, offset, pages](bool finished) {
-    mapping.Revert(offset, pages);
+  Backing& backing = slab_->backing();  // The view keeps it.
+  const auto on_release = [progress = progress_, &backing, bucket, offset, pages](bool finished) {
+    backing.Revert(offset, pages);
     const MutexLock lock(progress->mutex);
     if (!finished) {
       ::shutdown(progress->pipe.fd(), SHUT_RDWR);  // The bucket can never be said to be free.

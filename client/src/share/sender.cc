@@ -89,7 +89,7 @@ std::unique_ptr<View> Sender::Next(Bytes least) {
   Bytes size = config_.bucket - bucket.used;
   if (!slab_->on_gpu()) size = std::min(size, std::max(least, kHostParcel));
   if (const Bytes end = bucket.used + size; end > bucket.filled) {
-    slab_->mapping().Fill(start + bucket.filled, end - bucket.filled);
+    slab_->backing().Fill(start + bucket.filled, end - bucket.filled);
     bucket.filled = end;
   }
   auto room = std::make_unique<View>(slab_, start + bucket.used, size);

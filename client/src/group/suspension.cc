@@ -1,0 +1,53 @@
+#include "client/src/group/suspension.h"
+
+#include "client/src/collective/admission.h"
+
+namespace commpool::client {
+
+void Suspension::Suspend(const std::function<void()>& check) {
+  if (layout_) return;
+  agreement_.GatherFlags({.operation = Operation::kSuspend}, [&] {
+    provisioner_.CatchUp();
+    check();
+    return false;
+  });
+  // The next user may allocate for itself, where a warm slab is in the way.
+  for (const auto& [id, slab] : slabs_.all()) slabs_.at(id).MarkDiscard();
+  layout_ = allocator_.RetireAll();
+  provisioner_.ReturnSpent();
+}
+
+void Suspension::Resume(Seconds timeout) {
+  if (!layout_) return;
+  const Admission admission(slabs_, agreement_, Room::kForSlabs, bytes(), timeout);
+  Restore();
+}
+
+// One wait for both: two jobs that each held a claim could wait for their slabs for ever.
+LeaseId Suspension::Claim(Bytes size, Seconds timeout) {
+  const Bytes total = RoundUp(size, slabs_.pool().granularity) + bytes();
+  const Admission admission(slabs_, agreement_, Room::kForCaller, total, timeout);
+  if (layout_) Restore();
+  return slabs_.TakeRoom();
+}
+
+void Suspension::Refuse(const char* call) const {
+  if (layout_) {
+    throw Failure(Code::kFailedPrecondition, "cannot ", call, " while group ",
+                  slabs_.source().group.name, " is suspended: resume it first");
+  }
+}
+
+Bytes Suspension::bytes() const {
+  if (!layout_) return 0;
+  Bytes total = 0;
+  for (const auto& shape : layout_->slabs) total += shape.size;
+  return total;
+}
+
+void Suspension::Restore() {
+  allocator_.Restore(*layout_, provisioner_.Establish(*layout_));
+  layout_.reset();
+}
+
+}  // namespace commpool::client

@@ -1,0 +1,98 @@
+#include "client/src/memory/backing.h"
+
+#include <sys/mman.h>
+
+#include <vector>
+
+#include "client/src/base/process.h"
+#include "common/cuda_driver.h"
+
+namespace commpool::client {
+namespace {
+
+// As ncclMemAlloc grants it: NCCL reaches a rank in the same process by plain pointers.
+std::vector<CUmemAccessDesc> AccessFor(CUdevice owner, CUmemAccess_flags flags) {
+  int count = 0;
+  COMMPOOL_CUDA(cuDeviceGetCount, &count);
+  std::vector<CUmemAccessDesc> access;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device = 0;
+    COMMPOOL_CUDA(cuDeviceGet, &device, ordinal);
+    int reaches = 1;
+    if (device != owner) COMMPOOL_CUDA(cuDeviceCanAccessPeer, &reaches, device, owner);
+    if (reaches == 0) continue;
+    CUmemAccessDesc& entry = access.emplace_back();
+    entry.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    entry.location.id = device;
+    entry.flags = flags;
+  }
+  return access;
+}
+
+}  // namespace
+
+Backing::Backing(AddressRange& range, Bytes offset, Bytes size, const Source& source)
+    : range_(range), data_(range.Take(offset, size)), size_(size), access_(source.access) {
+  try {
+    if (source.gpu == nullptr) {
+      MapOnHost(source.fd);
+    } else if (const CudaDevice::Scope scope(*source.gpu); source.allocation != nullptr) {
+      MapOnGpu(*source.gpu, *source.allocation);
+    } else {
+      MapOnGpu(*source.gpu, GpuAllocation::Import(source.fd));
+    }
+  } catch (...) {
+    Unmap();
+    throw;
+  }
+}
+
+// Touching the pages here charges them to this process's cgroup, not the daemon's. A read fault
+// maps many pages at once and, on shared memory, leaves them writable. Before Linux 5.14 this is
+// EINVAL, and the pages come in on first use.
+void Backing::Fill(Bytes offset, Bytes size) {
+  if (range_.on_gpu()) return;
+  if (::madvise(data_ + offset, size, MADV_POPULATE_READ) < 0 && errno != EINVAL) {
+    throw ErrnoFailure(errno == EFAULT ? ENOMEM : errno, "cannot fill a slab of ",
+                       FormatBytes(size_));
+  }
+}
+
+void Backing::Revert(Bytes offset, Bytes size) noexcept {
+  if (!range_.on_gpu() && access_ == Access::kRead) ::madvise(data_ + offset, size, MADV_DONTNEED);
+}
+
+void Backing::MapOnGpu(const CudaDevice& gpu, const GpuAllocation& allocation) {
+  const std::vector<CUmemAccessDesc> access =
+      AccessFor(gpu.gpu().device, access_ == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                            : CU_MEM_ACCESS_FLAGS_PROT_READ);
+  const auto address = reinterpret_cast<CUdeviceptr>(data_);
+  COMMPOOL_CUDA(cuMemMap, address, size_, 0, allocation.handle(), 0);
+  mapped_ = true;
+  COMMPOOL_CUDA(cuMemSetAccess, address, size_, access.data(), access.size());
+}
+
+void Backing::MapOnHost(int fd) {
+  const auto no_fork = HoldOffFork();
+  const int flags = access_ == Access::kWrite ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  mapped_ = true;  // Even a MAP_FIXED that fails may have removed what was there.
+  if (::mmap(data_, size_, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    throw ErrnoFailure(errno, "cannot map a slab of ", FormatBytes(size_));
+  }
+  CheckErrno(::madvise(data_, size_, MADV_DONTFORK), "cannot hide a slab from forked children");
+}
+
+void Backing::Unmap() noexcept {
+  range_.Give(data_);
+  if (!mapped_) return;
+  if (range_.on_gpu()) {
+    Cuda().cuMemUnmap(reinterpret_cast<CUdeviceptr>(data_), size_);
+    return;
+  }
+  // Not munmap, after which another thread could take the hole.
+  const auto no_fork = HoldOffFork();
+  ::mmap(data_, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+  ::madvise(data_, size_, MADV_DONTFORK);
+}
+
+}  // namespace commpool::client
