@@ -4,6 +4,7 @@ pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
+find_package(absl REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
@@ -17,21 +18,23 @@ include(Protos.cmake)
 # Pure: no I/O, clock, gRPC, protobuf or CUDA.
 add_library(commpool_ledger STATIC
   ledger/drains.cc
+  ledger/explain.cc
   ledger/holders.cc
   ledger/holdings.cc
+  ledger/lease_table.cc
   ledger/ledger.cc
-  ledger/ledger_names.cc
-  ledger/ledger_requests.cc
-  ledger/ledger_restart.cc
-  ledger/ledger_rules.cc
+  ledger/name_table.cc
   ledger/policy.cc
   ledger/pool.cc
   ledger/queue.cc
+  ledger/restore.cc
+  ledger/room_requests.cc
+  ledger/session_table.cc
   ledger/tenants.cc
   ledger/warm_slabs.cc
   base/text.cc
   base/units.cc)
-target_link_libraries(commpool_ledger PUBLIC commpool_common PRIVATE utf8cpp)
+target_link_libraries(commpool_ledger PUBLIC commpool_common absl::strings PRIVATE utf8cpp)
 
 # All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC

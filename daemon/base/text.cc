@@ -1,9 +1,9 @@
 #include "daemon/base/text.h"
 
+#include <absl/strings/ascii.h>
 #include <utf8.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdint>
 #include <iomanip>
 #include <optional>
@@ -77,10 +77,7 @@ std::string_view Trimmed(std::string_view text) {
 }
 
 std::string Folded(std::string_view text) {
-  std::string folded;
-  for (const unsigned char letter : Trimmed(text))
-    folded += static_cast<char>(std::tolower(letter));
-  return folded;
+  return absl::AsciiStrToLower(std::string(Trimmed(text)));
 }
 
 }  // namespace commpool::daemon

@@ -1,9 +1,10 @@
 #include "daemon/ctl/completion.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <cctype>
 #include <set>
-#include <sstream>
 
 #include "common/failure.h"
 #include "common/paths.h"
@@ -60,12 +61,9 @@ Words Values(const std::string& dir, const std::string& type) {
       return {};  // The middle of a command line is no place for an error.
     }
   }
-  Words choices;
-  std::istringstream parts(type);
-  for (std::string part; std::getline(parts, part, '|');) {
-    if (std::islower(part.front()) != 0) choices.insert(part);
-  }
-  return choices;
+  return absl::StrSplit(type, '|', [](absl::string_view part) {
+    return !part.empty() && std::islower(part.front()) != 0;
+  });
 }
 
 // Where a command line stands after some of its words.

@@ -1,5 +1,6 @@
 #include "daemon/ctl/selection.h"
 
+#include <absl/strings/str_join.h>
 #include <strings.h>
 
 #include <set>
@@ -15,16 +16,17 @@ std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::stri
   const bool every_gpu = ::strcasecmp(typed.c_str(), "gpu") == 0;
   const bool prefix = every_gpu || ::strncasecmp(typed.c_str(), "gpu-", 4) == 0;
   std::vector<std::string> matches;
-  std::string known;
   for (const v1::Pool& pool : all.pools()) {
     // One more byte takes in the terminator, so that only the whole name matches.
     const std::size_t length = typed.size() + (prefix ? 0 : 1);
     if (::strncasecmp(pool.name().c_str(), typed.c_str(), length) == 0) {
       matches.push_back(pool.name());
     }
-    known += Cat(known.empty() ? "" : ", ", ShortName(pool.name()));
   }
   if (matches.empty()) {
+    const std::string known = absl::StrJoin(
+        all.pools(), ", ",
+        [](std::string* out, const v1::Pool& pool) { *out += ShortName(pool.name()); });
     throw Refusal(Code::kNotFound, "no pool ", Quoted(typed), ": this daemon has ", known);
   }
   if (matches.size() > 1 && !every_gpu) {

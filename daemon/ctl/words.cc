@@ -1,6 +1,9 @@
 #include "daemon/ctl/words.h"
 
-#include <cctype>
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
 #include <iomanip>
 
 #include "common/failure.h"
@@ -12,9 +15,8 @@ std::string Word(const google::protobuf::EnumDescriptor& type, int number) {
   const google::protobuf::EnumValueDescriptor* value = type.FindValueByNumber(number);
   if (value == nullptr) return Cat(number);
   // Every constant has the prefix of the first, which is PREFIX_UNSPECIFIED.
-  std::string word = value->name().substr(type.value(0)->name().rfind('_') + 1);
-  for (char& letter : word) letter = letter == '_' ? '-' : static_cast<char>(std::tolower(letter));
-  return word;
+  const std::string word = value->name().substr(type.value(0)->name().rfind('_') + 1);
+  return absl::StrReplaceAll(absl::AsciiStrToLower(word), {{"_", "-"}});
 }
 
 std::string ShortName(const std::string& pool) { return pool.substr(0, 12); }
@@ -41,9 +43,8 @@ std::vector<std::int32_t> Pids(const v1::Lease& lease) {
 }
 
 std::string Join(const std::vector<std::int32_t>& pids) {
-  std::string text;
-  for (const std::int32_t pid : pids) text += (text.empty() ? "" : ",") + (pid ? Cat(pid) : "?");
-  return text;
+  return absl::StrJoin(
+      pids, ",", [](std::string* out, std::int32_t pid) { *out += pid != 0 ? Cat(pid) : "?"; });
 }
 
 std::string RankOf(std::uint32_t rank, std::uint32_t group_size) {

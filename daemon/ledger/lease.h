@@ -82,6 +82,7 @@ struct Hold : Holder {
 };
 
 struct Lease {
+  bool granted() const { return slab != SlabId{}; }
   bool named() const { return kind >= Kind::kBuffer; }
   // Publishing is itself a hold.
   bool held_by_ttl() const { return published && kind != Kind::kHandoff; }

@@ -1,366 +1,291 @@
-// The life of sessions, and of leases once they are granted.
 #include "daemon/ledger/ledger.h"
+
+#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "common/check.h"
 #include "daemon/base/text.h"
+#include "daemon/ledger/explain.h"
+#include "daemon/ledger/restore.h"
 
 namespace commpool::daemon {
-namespace {
-
-auto FindHold(Lease& lease, SessionId session) {
-  return std::ranges::find(lease.holds, session, &Hold::session);
-}
-
-}  // namespace
 
 Ledger::Ledger(const LedgerOptions& options) {
   for (const PoolSpec& spec : options.pools) {
-    pools_.emplace_back(PoolId{pools_.size()}, spec, effects_);
+    context_.pools.emplace_back(PoolId{context_.pools.size()}, spec, context_.effects);
   }
   Configure(options);
 }
 
 void Ledger::Advance(Time now) {
-  now_ = now;
-  for (Pool& pool : pools_) pool.Advance(now);
-  while (const std::optional<SessionId> id = session_deadlines_.TakeDue(now)) {
-    SetExpired(sessions_.at(*id), true, Cause::kTtlPassed);
-  }
-  while (const std::optional<LeaseId> id = lease_deadlines_.TakeDue(now)) {
-    EndPublication(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
-  }
-  if (now >= places_kept_until_) queue_.DropKeptPlaces();
-  Schedule();
+  COMMPOOL_DCHECK(now >= context_.now);
+  context_.now = now;
+  for (Pool& pool : context_.pools) pool.Advance(now);
+  sessions_.ExpireSilent();
+  leases_.EndExpired();
+  requests_.Schedule();
   // Last, and one at a time, so that no waiter times out on room that has just come free.
-  while (const std::optional<LeaseId> id = request_deadlines_.TakeDue(now)) {
+  while (const std::optional<LeaseId> id = waiters_.TakeDue()) {
     TimeOut(*id);
-    Schedule();
+    requests_.Schedule();
   }
 }
 
 SessionId Ledger::OpenSession(Process process) {
-  if (const auto refusal = tenants_.Refusal(process.tenant, Tenants::kSession)) {
+  if (const auto refusal = context_.tenants.Refusal(process.tenant, Tenants::kSession)) {
     throw Failure(*refusal);
   }
-  return AddSession(std::move(process));
-}
-
-SessionId Ledger::AddSession(Process process) {
-  const SessionId id{++last_session_};
-  tenants_.Add(process.tenant, Tenants::kSession);
-  sessions_.emplace(id, Session{std::move(process)});
-  Heartbeat(id);
-  return id;
-}
-
-void Ledger::Heartbeat(SessionId id, bool told) {
-  Session& session = sessions_.at(id);
-  if (told) session.told_ttl = lease_ttl_;
-  SetExpired(session, false, Cause::kResumed);
-  session_deadlines_.Set(id, now_ + std::max(lease_ttl_, session.told_ttl));
+  return sessions_.Add(std::move(process));
 }
 
 bool Ledger::Disconnect(SessionId id) {
-  Session& session = sessions_.at(id);
-  if (session.leases.empty()) {
+  if (sessions_.at(id).leases.empty()) {
     CloseSession(id, Cause::kDisconnected);
     return false;
   }
-  while (!session.requests.empty()) {
-    Withdraw(*session.requests.begin(),
-             Failure(Code::kFailedPrecondition, "the connection ended before the grant"));
-  }
-  session_deadlines_.Clear(id);
-  SetExpired(session, true, Cause::kDisconnected);
-  Schedule();
+  WithdrawAll(id, "the connection ended before the grant");
+  sessions_.Expire(id, Cause::kDisconnected);
+  requests_.Schedule();
   return true;
 }
 
 void Ledger::CloseSession(SessionId id, Cause cause) {
-  Session& session = sessions_.at(id);
-  while (!session.requests.empty()) {
-    Withdraw(*session.requests.begin(),
-             Failure(Code::kFailedPrecondition, "the session ended before the grant"));
-  }
-  for (Lease* lease : InOrder(session)) {
-    FindHold(*lease, id)->count = 1;
-    DropHold(*lease, id, /*clean=*/false, Slab::kDestroy, cause);
-  }
-  session_deadlines_.Clear(id);
-  tenants_.Remove(session.process.tenant, Tenants::kSession);
-  sessions_.erase(id);
-  Schedule();
+  WithdrawAll(id, "the session ended before the grant");
+  leases_.DropHolds(id, cause);
+  sessions_.Remove(id);
+  requests_.Schedule();
 }
 
-const Lease& Ledger::CheckDeposit(SessionId session, LeaseId id) const {
-  const Lease& lease = HeldBy(session, id);
-  if (lease.has_slab || (lease.origin != Origin::kClient && !lease.named())) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
-                  lease.has_slab ? " already has its slab" : " takes no slab from its holder");
-  }
-  return lease;
+LeaseId Ledger::Request(OpenRequest open) {
+  const LeaseId id = names_.Open(std::move(open));
+  if (waiters().contains(id)) requests_.Reconsider();
+  requests_.Schedule();
+  return id;
+}
+
+void Ledger::Cancel(SessionId session, LeaseId request) {
+  if (!sessions_.at(session).requests.contains(request)) return;
+  Withdraw(request, Failure(Code::kTimeout, "the wait was cancelled"));
+  requests_.Schedule();
 }
 
 SlabId Ledger::Deposit(SessionId session, LeaseId id) {
-  Lease& lease = leases_.at(CheckDeposit(session, id).id);
-  lease.has_slab = true;
-  if (lease.published) {
-    effects_.emplace_back(LeaseChanged{id});
-    WakeOpeners(lease.pool, lease.name);
-    Schedule();
-  }
-  return lease.slab;
-}
-
-void Ledger::Register(SessionId session, LeaseId id, Registration registration,
-                      std::vector<std::string> communicators) {
-  Lease& lease = HeldBy(session, id);
-  if (registration != Registration::kLocal && registration != Registration::kSymmetric) {
-    throw Failure(Code::kInvalidArgument, "a registration must be local or symmetric");
-  }
-  if (lease.kind != Kind::kGroup) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is not a group's slab");
-  }
-  if (lease.registration == Registration::kNone) drains_.Registered(lease);
-  lease.registration = registration;
-  lease.communicators = std::move(communicators);
-  effects_.emplace_back(LeaseChanged{id});
+  const SlabId slab = leases_.Deposit(session, id);
+  requests_.Schedule();
+  return slab;
 }
 
 void Ledger::Abandon(SessionId session, LeaseId id) {
-  Lease& lease = HeldBy(session, id);
-  if (lease.registration == Registration::kNone) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
-                  " is not registered: release it");
-  }
-  if (lease.state == LeaseState::kDraining) return;
-  CountAsInUse(lease, session, -1);
-  sessions_.at(session).revoked.erase(id);
-  PoolOf(lease).Drain(lease);
-  effects_.emplace_back(Event{Cause::kReleased, lease});
+  leases_.Abandon(session, id);
+  requests_.Schedule();
+}
+
+void Ledger::Publish(SessionId session, LeaseId id, bool writable) {
+  leases_.Publish(session, id, writable);
+  requests_.Schedule();
+}
+
+void Ledger::Unlink(SessionId session, PoolId pool, const std::string& name,
+                    std::optional<LeaseId> only) {
+  leases_.Unlink(session, pool, name, only);
+  requests_.Schedule();
 }
 
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
-  CheckReturns(session, slabs);
-  for (const auto [id, unclean] : slabs) {
-    DropHold(HeldBy(session, id), session, !unclean, Slab::kMayKeep, Cause::kReleased);
-  }
-  Schedule();
-}
-
-void Ledger::Renew(LeaseId id, std::optional<Duration> ttl) {
-  Lease& lease = HeldByTtl(id, "Only that process's heartbeats renew it.");
-  lease.ttl = ttl.value_or(lease.ttl);
-  lease_deadlines_.Set(id, now_ + lease.ttl);
-  effects_.emplace_back(LeaseChanged{id});
+  leases_.Release(session, slabs);
+  requests_.Schedule();
 }
 
 void Ledger::Release(LeaseId id) {
-  EndPublication(
-      HeldByTtl(id, "Memory is never taken from a live process: revoke the lease to ask for it."),
-      Cause::kReleased, "an operator has released it");
-  Schedule();
+  leases_.Release(id);
+  requests_.Schedule();
 }
 
 Lease Ledger::Revoke(LeaseId id) {
-  Lease& lease = NotDraining(id);
-  lease.tainted = true;
-  DropName(lease, "an operator has revoked it");
-  if (lease.holds.empty()) {
-    Lease ended = lease;
-    End(lease, Slab::kDestroy, Cause::kRevoked);
-    Schedule();
-    ended.state = LeaseState::kReleased;
-    return ended;
-  }
-  if (std::exchange(lease.state, LeaseState::kRevoked) != LeaseState::kRevoked) {
-    for (const Hold& hold : lease.holds) sessions_.at(hold.session).revoked.insert(id);
-    effects_.emplace_back(Event{Cause::kRevoked, lease});
-  }
-  Schedule();
+  Lease lease = leases_.Revoke(id);
+  requests_.Schedule();
   return lease;
 }
 
+void Ledger::Configure(const LedgerOptions& options) {
+  context_.lease_ttl = options.lease_ttl;
+  if (std::exchange(context_.warm_for, options.warm_for) > options.warm_for) {
+    for (Pool& pool : context_.pools) pool.FreeWarmSlabs();
+  }
+  context_.tenants.limits = options.limits;
+  context_.policy.configured = options.rules;
+  for (std::size_t i = 0; i < context_.pools.size(); ++i)
+    context_.pools[i].SetLimit(options.pools.at(i).limit);
+  ApplyRules();
+}
+
+void Ledger::SetQuota(PoolId pool_id, const std::string& tenant, std::optional<Bytes> quota) {
+  const Rules::QuotaKey key = Rules::KeyOf(context_.pool(pool_id).spec().name, tenant);
+  if (quota) {
+    if (*quota > 0) CheckSize(*quota);
+    context_.policy.live.quotas[key] = *quota;
+  } else if (context_.policy.live.quotas.erase(key) == 0) {
+    if (context_.policy.configured.quotas.contains(key)) {
+      throw Failure(Code::kFailedPrecondition, "the quota of ", tenant, " on ", key.first,
+                    " is from the config file: remove it there, and reload");
+    }
+    throw Failure(Code::kNotFound, "tenant ", tenant, " has no quota on ", key.first);
+  }
+  ApplyRules();
+}
+
+void Ledger::SetShare(const std::string& one, const std::string& other, bool shared) {
+  const Rules::Share share = Rules::ShareOf(one, other);
+  if (shared) {
+    context_.policy.live.shares.insert(share);
+  } else if (context_.policy.configured.shares.contains(share)) {
+    throw Failure(Code::kFailedPrecondition, one, " and ", other,
+                  " share names by the config file: remove that there, and reload");
+  } else if (context_.policy.live.shares.erase(share) == 0) {
+    throw Failure(Code::kNotFound, one, " and ", other, " do not share names");
+  }
+  ApplyRules();
+}
+
+void Ledger::SetState(PoolId pool_id, PoolState state) {
+  Pool& drained = context_.pools.at(Number(pool_id));
+  if (state == PoolState::kOpen) {
+    context_.policy.live.states.erase(drained.spec().name);
+    return ApplyRules();
+  }
+  context_.policy.live.states[drained.spec().name] =
+      std::max(state, context_.policy.StateOf(drained.spec().name));
+  drained.FreeWarmSlabs();
+  ApplyRules();
+  if (state != PoolState::kClosed) return;
+
+  // Those whose slabs are being made would otherwise be granted, and never revoked.
+  requests_.RefuseAdmitted(pool_id);
+  std::vector<LeaseId> ids;
+  for (const auto& [id, lease] : leases()) {
+    if (lease.pool == pool_id && lease.state != LeaseState::kDraining) ids.push_back(id);
+  }
+  for (const LeaseId id : ids) leases_.Revoke(id);
+  requests_.Schedule();
+}
+
+void Ledger::SlabCreated(PoolId pool, SlabId slab) {
+  context_.pools.at(Number(pool)).SlabCreated(slab);
+  requests_.Schedule();
+}
+
+void Ledger::SlabFailed(PoolId pool, SlabId slab, const Failure& why) {
+  requests_.SlabFailed(pool, slab, why);
+  requests_.Schedule();
+}
+
+void Ledger::SlabFreed(PoolId pool, SlabId slab) {
+  context_.pools.at(Number(pool)).SlabFreed(slab);
+  requests_.Schedule();
+}
+
+SavedLease Ledger::Save(const Lease& lease) const {
+  SavedLease saved{lease, context_.pool(lease.pool).spec().name};
+  for (const Hold& hold : lease.holds) {
+    saved.holds.push_back({sessions_.at(hold.session).process, hold.count,
+                           lease.holder && lease.holder->session == hold.session});
+  }
+  return saved;
+}
+
+std::optional<SavedLease> Ledger::SavePlace(LeaseId request) const {
+  const std::optional<Lease> waiter = requests_.PlaceOf(request);
+  return waiter ? std::optional(Save(*waiter)) : std::nullopt;
+}
+
+std::vector<SavedLease> Ledger::SaveLine() const {
+  std::vector<SavedLease> line;
+  for (const LeaseId id : requests_.recorded_places()) {
+    if (std::optional<SavedLease> saved = SavePlace(id)) line.push_back(std::move(*saved));
+  }
+  return line;
+}
+
+std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
+  context_.policy.live = accounts.rules;
+  std::vector<LeaseId> left_out = RestoreTables(accounts, context_, sessions_, leases_, requests_);
+  // The last daemon may have been killed between recording a drain and its revocations.
+  for (std::size_t i = 0; i < context_.pools.size(); ++i) {
+    if (context_.policy.StateOf(context_.pools[i].spec().name) != PoolState::kClosed) continue;
+    SetState(PoolId{i}, PoolState::kClosed);
+  }
+  return left_out;
+}
+
 PoolId Ledger::FindPool(std::string_view name) const {
-  for (std::size_t i = 0; i < pools_.size(); ++i) {
-    if (pools_[i].spec().name == name) return PoolId{i};
+  for (std::size_t i = 0; i < context_.pools.size(); ++i) {
+    if (context_.pools[i].spec().name == name) return PoolId{i};
   }
   CheckLabel("the pool's name", name);
-  std::string known;
-  for (const Pool& pool : pools_) known += Cat(known.empty() ? "" : ", ", pool.spec().name);
+  const std::string known = absl::StrJoin(
+      context_.pools, ", ", [](std::string* out, const Pool& each) { *out += each.spec().name; });
   if (name.empty()) {
     throw Failure(Code::kInvalidArgument, "no pool was named: this daemon has ", known);
   }
   throw Failure(Code::kNotFound, "no pool ", Quoted(name), ": this daemon has ", known);
 }
 
-const Lease& Ledger::FindLease(LeaseId id) const {
-  const auto found = leases_.find(id);
-  if (found == leases_.end()) {
-    throw Failure(Code::kNotFound, "no lease ", Number(id), ": it never existed, or has ended");
-  }
-  return found->second;
+std::size_t Ledger::WaitingForRoom(PoolId pool) const {
+  return std::ranges::count_if(waiters(), [&](const auto& entry) {
+    return entry.second.request.pool == pool && requests_.queue().Contains(entry.first);
+  });
 }
 
-std::optional<Duration> Ledger::TtlRemaining(const Lease& lease) const {
-  std::optional<Time> deadline = lease_deadlines_.Find(lease.id);
-  if (!deadline) {
-    for (const Hold& hold : lease.holds) {
-      deadline = std::max(deadline, session_deadlines_.Find(hold.session));
+Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {
+  return requests_.queue().Contains(waiter.request.id)
+             ? requests_.queue().ObstacleOf(waiter.request)
+             : Obstacle::kName;
+}
+
+std::string Ledger::Explain(const Waiter& waiter) const {
+  if (ObstacleOf(waiter) == Obstacle::kName) return names_.Explain(waiter.request);
+  return daemon::Explain(context_, requests_.queue(), waiter.request);
+}
+
+void Ledger::Withdraw(LeaseId id, const Failure& why) {
+  requests_.Find(id) != nullptr ? requests_.Withdraw(id, why) : names_.Withdraw(id, why);
+}
+
+void Ledger::WithdrawAll(SessionId session, const char* why) {
+  const std::set<LeaseId>& requests = sessions_.at(session).requests;
+  while (!requests.empty()) Withdraw(*requests.begin(), Failure(Code::kFailedPrecondition, why));
+}
+
+void Ledger::TimeOut(LeaseId id) {
+  const auto waiter = waiters().find(id);
+  const Lease& request = waiter != waiters().end() ? waiter->second.request : *requests_.Find(id);
+  const bool for_name = requests_.Find(id) == nullptr;
+  const std::string what =
+      Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(Wanted(request)),
+          " on ", context_.PoolOf(request).spec().name, ": ");
+  if (waiter == waiters().end()) {
+    Withdraw(id, Failure(Code::kTimeout, what, "it has its room, but the daemon has been creating ",
+                         "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
+                         ". The driver may be hung."));
+  } else {
+    Withdraw(id, Failure(Code::kTimeout, what, Explain(waiter->second),
+                         for_name ? "." : ". Wait longer, or raise the limit."));
+  }
+}
+
+void Ledger::ApplyRules() {
+  context_.effects.emplace_back(NewRules{});
+  for (const auto& [id, waiter] : std::map(waiters())) {
+    if (requests_.queue().Contains(id)) {
+      requests_.RefuseIfUnsatisfiable(id);
+    } else if (waiters().contains(id)) {
+      names_.WakeOpeners(waiter.request.pool, waiter.request.name);
     }
   }
-  return deadline ? std::optional(*deadline - now_) : std::nullopt;
-}
-
-std::vector<Lease*> Ledger::InOrder(const Session& session) {
-  std::vector<Lease*> leases;
-  leases.reserve(session.leases.size());
-  for (const auto& [id, lease] : session.leases) leases.push_back(lease);
-  std::ranges::sort(leases, {}, &Lease::id);
-  return leases;
-}
-
-// Another session's lease gets the same answer as one that does not exist.
-Lease& Ledger::HeldBy(SessionId session, LeaseId id) const {
-  const auto& held = sessions_.at(session).leases;
-  const auto found = held.find(id);
-  if (found == held.end()) {
-    throw Failure(Code::kNotFound, "this session has no lease ", Number(id),
-                  ": it never had, or has released it");
-  }
-  return *found->second;
-}
-
-Lease& Ledger::NotDraining(LeaseId id) {
-  const Lease& lease = FindLease(id);
-  if (lease.state == LeaseState::kDraining) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
-                  " is draining. It ends when the ranks of group ", Quoted(lease.group.name),
-                  " destroy their communicators, or die.");
-  }
-  return leases_.at(id);
-}
-
-Lease& Ledger::HeldByTtl(LeaseId id, std::string_view advice) {
-  Lease& lease = NotDraining(id);
-  if (!lease.held_by_ttl()) {
-    throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is held by pid ",
-                  lease.holds.front().pid, ". ", advice);
-  }
-  return lease;
-}
-
-void Ledger::CheckReturns(SessionId session, std::span<const SlabReturn> slabs) const {
-  std::map<LeaseId, std::uint32_t> returns;
-  for (const SlabReturn& slab : slabs) {
-    if (++returns[slab.lease] > FindHold(HeldBy(session, slab.lease), session)->count) {
-      throw Failure(Code::kInvalidArgument, "lease ", Number(slab.lease), " is given back twice");
-    }
-  }
-}
-
-void Ledger::SetExpired(Session& session, bool expired, Cause cause) {
-  if (std::exchange(session.expired, expired) == expired) return;
-  for (Lease* lease : InOrder(session)) UpdateState(*lease, cause);
-}
-
-LeaseState Ledger::StateOf(const Lease& lease) const {
-  if (lease.state == LeaseState::kRevoked || lease.state == LeaseState::kDraining)
-    return lease.state;
-  const auto heard = [this](const Hold& hold) { return !sessions_.at(hold.session).expired; };
-  const bool active = lease.held_by_ttl() || std::ranges::any_of(lease.holds, heard);
-  return active ? LeaseState::kActive : LeaseState::kExpired;
-}
-
-void Ledger::UpdateState(Lease& lease, Cause cause) {
-  const LeaseState state = StateOf(lease);
-  if (std::exchange(lease.state, state) != state) effects_.emplace_back(Event{cause, lease});
-}
-
-void Ledger::AddHold(Lease& lease, SessionId session, std::uint32_t count) {
-  if (const auto hold = FindHold(lease, session); hold != lease.holds.end()) {
-    hold->count += count;
-    return;
-  }
-  lease.holds.push_back({{session, sessions_.at(session).process.pid}, count});
-  Index(lease, session, 1);
-}
-
-// Notes everywhere but in the lease that the session has begun, or ceased, to hold it.
-void Ledger::Index(Lease& lease, SessionId session_id, int sign) {
-  Session& session = sessions_.at(session_id);
-  if (sign > 0) {
-    session.leases.emplace(lease.id, &lease);
-    if (lease.state == LeaseState::kRevoked) session.revoked.insert(lease.id);
-  } else {
-    session.leases.erase(lease.id);
-    session.revoked.erase(lease.id);
-  }
-  if (lease.state != LeaseState::kDraining) CountAsInUse(lease, session_id, sign);
-  if (lease.named() && (!lease.holder || lease.holder->session != session_id)) {
-    sign > 0 ? tenants_.Add(session.process.tenant, Tenants::kOpened)
-             : tenants_.Remove(session.process.tenant, Tenants::kOpened);
-  }
-}
-
-void Ledger::CountAsInUse(const Lease& lease, SessionId session, int sign) {
-  const Holder holder{session, sessions_.at(session).process.pid};
-  sign > 0 ? holders_.Add(lease, holder) : holders_.Remove(lease, holder);
-}
-
-// Ends one hold of a process. The lease ends with the last, unless it has to drain.
-void Ledger::DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {
-  const auto hold = FindHold(lease, session);
-  lease.tainted |= !clean;
-  if (hold->count > 1) {
-    --hold->count;
-    effects_.emplace_back(LeaseChanged{lease.id});
-    return;
-  }
-  Index(lease, session, -1);
-  if (lease.linked && !lease.held_by_ttl() && lease.holder->session == session) {
-    DropName(lease, Cat("its writer (pid ", hold->pid, ") ",
-                        cause == Cause::kHolderDied ? "died" : "let go", " before publishing it"));
-  }
-  // A TTL cannot hold a slab that only this process still had.
-  if (lease.holds.size() > 1 || (lease.held_by_ttl() && lease.has_slab)) {
-    lease.holds.erase(hold);
-    effects_.emplace_back(LeaseChanged{lease.id});
-    UpdateState(lease, cause);
-    return;
-  }
-  if (lease.registration == Registration::kNone) {
-    End(lease, slab, cause);
-    return;
-  }
-  const bool abandoned = lease.state == LeaseState::kDraining;
-  const Drains::Outcome outcome = drains_.DropHold(lease, clean && !abandoned);
-  if (outcome.drains && abandoned) {
-    lease.holds.clear();
-    effects_.emplace_back(LeaseChanged{lease.id});
-  } else if (outcome.drains) {
-    PoolOf(lease).Drain(lease);
-    effects_.emplace_back(Event{cause, lease});
-    lease.holds.clear();
-  } else {
-    End(lease, Slab::kDestroy, cause);
-  }
-  for (const LeaseId id : outcome.drained) End(leases_.at(id), Slab::kDestroy, Cause::kDrained);
-}
-
-// The event shows the holds that the lease still has, which are those of just before.
-void Ledger::End(Lease& lease, Slab slab, Cause cause) {
-  DropName(lease, "it was lost in a restart of the daemon");
-  Pool& pool = PoolOf(lease);
-  const bool keep = slab == Slab::kMayKeep && lease.origin == Origin::kDaemon && lease.has_slab &&
-                    !lease.tainted && warm_for_ > Duration::zero() &&
-                    policy_.StateOf(pool.spec().name) == PoolState::kOpen;
-  pool.Return(lease, keep ? std::optional(now_ + warm_for_) : std::nullopt);
-  tenants_.Remove(lease.tenant, Tenants::UseOf(lease));
-  lease.state = LeaseState::kReleased;
-  effects_.emplace_back(Event{cause, std::move(leases_.extract(lease.id).mapped())});
+  requests_.Reconsider();
+  requests_.Schedule();
 }
 
 }  // namespace commpool::daemon

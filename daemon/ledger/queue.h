@@ -12,14 +12,9 @@
 #include "daemon/ledger/holders.h"
 #include "daemon/ledger/policy.h"
 #include "daemon/ledger/pool.h"
+#include "daemon/ledger/requests.h"
 
 namespace commpool::daemon {
-
-// The ranks of one group that ask this daemon together.
-struct Gang {
-  std::uint32_t size = 1;
-  std::uint64_t ticket = 0;
-};
 
 // One line for all pools, since a gang spans several. A gang joins it when its last rank has
 // asked, and is admitted whole. The rule is first come, first served, with backfill:

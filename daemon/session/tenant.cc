@@ -1,8 +1,10 @@
 #include "daemon/session/tenant.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <optional>
-#include <sstream>
+#include <vector>
 
 #include "common/failure.h"
 #include "daemon/base/files.h"
@@ -43,11 +45,9 @@ std::optional<std::string> Pod(std::string_view part) {
 }  // namespace
 
 std::string TenantOf(uid_t uid, std::string_view cgroups) {
-  std::istringstream lines{std::string(cgroups)};
-  for (std::string line; std::getline(lines, line);) {
-    std::istringstream parts(line);
+  for (const absl::string_view line : absl::StrSplit(std::string(cgroups), '\n')) {
     bool under_slurm = false;
-    for (std::string part; std::getline(parts, part, '/');) {
+    for (const std::string& part : std::vector<std::string>(absl::StrSplit(line, '/'))) {
       std::optional<std::string> job = under_slurm ? SlurmJob(part) : std::nullopt;
       if (!job) job = Pod(part);
       if (job) return ParseTenant(Cat("uid:", uid, "/", *job));

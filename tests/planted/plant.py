@@ -34,9 +34,9 @@ FAULTS = [
     Fault(
         "free on expiry",
         "daemon/ledger/ledger.cc",
-        "SetExpired(sessions_.at(*id), true, Cause::kTtlPassed);",
-        "for (Lease* lease : InOrder(sessions_.at(*id)))"
-        " DropHold(*lease, *id, false, Slab::kDestroy, Cause::kTtlPassed);",
+        "  sessions_.ExpireSilent();\n",
+        "  sessions_.ExpireSilent();\n  for (const auto& [id, session] : sessions())"
+        " if (session.expired) leases_.DropHolds(id, Cause::kTtlPassed);\n",
         "ledger_test",
         "Leases.*",
     ),

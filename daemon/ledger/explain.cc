@@ -1,0 +1,87 @@
+#include "daemon/ledger/explain.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/base/text.h"
+
+namespace commpool::daemon {
+
+Bytes Wanted(const Lease& request) { return std::max(request.size, request.for_slab); }
+
+Failure CannotLease(const Context& context, const Lease& request, const Failure& why) {
+  const bool claims = request.kind == Kind::kClaim && request.for_slab == 0;
+  return Failure(why.code(), claims ? "cannot claim " : "cannot lease ",
+                 FormatBytes(Wanted(request)), " on ", context.PoolOf(request).spec().name, ": ",
+                 why.what());
+}
+
+// A cordoned pool still serves those that hold something in it, so that they can finish.
+std::optional<Failure> Shut(const Context& context, const Queue::Requests& requests) {
+  for (const Lease* request : requests) {
+    const std::string& name = context.pool(request->pool).spec().name;
+    const PoolState state = context.policy.StateOf(name);
+    if (state == PoolState::kOpen || (state == PoolState::kCordoned && request->from_holder)) {
+      continue;
+    }
+    return Failure(Code::kUnavailable, "an operator is draining ", name,
+                   ". `commpoolctl drain --undo` opens it again.");
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Requests& requests) {
+  if (std::optional<Failure> shut = Shut(context, requests)) return shut;
+  for (Queue::Need& need : Queue::Needs(requests)) {
+    if (requests.size() == 1) need.of_pool = need.of_tenant = Wanted(*requests.front());
+    const PoolId id = need.pool;
+    const std::string& tenant = need.tenant;
+    const PoolSpec& spec = context.pool(id).spec();
+    const std::optional<Bytes> quota = context.policy.QuotaOf(spec.name, tenant);
+    if (need.of_pool <= spec.limit && need.of_tenant <= quota.value_or(need.of_tenant)) continue;
+    const std::string that = requests.size() == 1
+                                 ? "that is"
+                                 : Cat("the group's ranks need ", FormatBytes(need.of_pool), " of ",
+                                       spec.name, " together, which is");
+    if (need.of_pool > spec.limit) {
+      return Failure(Code::kOutOfMemory, that, " more than the pool's limit; ",
+                     context.pool(id).DescribeHeld(), ". Ask for less, or raise the limit.");
+    }
+    return Failure(Code::kOutOfMemory, that, " more than the quota of tenant ", Printable(tenant),
+                   ", ", FormatBytes(*quota), ". Ask for less, or raise the quota.");
+  }
+  return std::nullopt;
+}
+
+std::string Explain(const Context& context, const Queue& queue, const Lease& request) {
+  const Pool& in = context.pool(request.pool);
+  switch (queue.ObstacleOf(request)) {
+    case Obstacle::kQuota: {
+      const Bytes quota = context.policy.QuotaOf(in.spec().name, request.tenant).value();
+      const std::string holders = in.holdings().Describe(request.tenant);
+      return Cat("tenant ", Printable(request.tenant), " holds ",
+                 FormatBytes(in.holdings().Of(request.tenant)), " of its quota of ",
+                 FormatBytes(quota), holders.empty() ? "" : ", most by ", holders);
+    }
+    case Obstacle::kTurn:
+      return Cat(in.DescribeHeld(), ", and an earlier request is waiting for the rest");
+    case Obstacle::kPeers:
+      if (const std::uint32_t missing = queue.Missing(request.id)) {
+        return Cat(missing, " more of its group's ranks on this node must ask first");
+      }
+      for (const Lease* peer : queue.GangOf(request.id)) {
+        if (queue.ObstacleOf(*peer) == Obstacle::kPeers) continue;
+        return Cat("rank ", peer->group.rank, " of its group has no room on ",
+                   context.pool(peer->pool).spec().name, ", where ",
+                   Explain(context, queue, *peer));
+      }
+      break;
+    case Obstacle::kName:
+    case Obstacle::kRoom:
+    case Obstacle::kNone:
+      break;
+  }
+  return in.DescribeHeld();
+}
+
+}  // namespace commpool::daemon

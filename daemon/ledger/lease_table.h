@@ -1,0 +1,73 @@
+// The life of a lease, from its grant to its end.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "daemon/ledger/accounts.h"
+#include "daemon/ledger/drains.h"
+#include "daemon/ledger/name_table.h"
+
+namespace commpool::daemon {
+
+// A lease ends with its last hold, unless it has to drain. The methods that Ledger has too are
+// documented there.
+class LeaseTable {
+ public:
+  using Leases = std::map<LeaseId, Lease>;
+
+  enum class Slab { kDestroy, kMayKeep };
+
+  LeaseTable(Context& context, SessionTable& sessions, NameTable& names)
+      : context_(context), sessions_(sessions), names_(names) {}
+
+  const Leases& all() const { return leases_; }
+  const Lease& Find(LeaseId id) const;
+  std::optional<Duration> TtlRemaining(const Lease& lease) const;
+
+  // Takes the request over where it lies, since the other tables point to it.
+  void Grant(Leases::node_type request, SlabId slab);
+  // Ends one hold of a process.
+  void DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
+  // Ends all the session's holds, as unclean.
+  void DropHolds(SessionId session, Cause cause);
+  // Ends the publications whose TTL has passed.
+  void EndExpired();
+
+  const Lease& CheckDeposit(SessionId session, LeaseId id) const;
+  SlabId Deposit(SessionId session, LeaseId id);
+  void Register(SessionId session, LeaseId id, Registration registration,
+                std::vector<std::string> communicators);
+  void Abandon(SessionId session, LeaseId id);
+  void Publish(SessionId session, LeaseId id, bool writable);
+  void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only);
+  void Release(SessionId session, std::span<const SlabReturn> slabs);
+  void Renew(LeaseId id, std::optional<Duration> ttl);
+  void Release(LeaseId id);
+  Lease Revoke(LeaseId id);
+
+  // Charges a lease of an earlier daemon, room or not. `holds` are sessions and their counts.
+  void Restore(Lease lease, const std::vector<std::pair<SessionId, std::uint32_t>>& holds);
+  // Ends the restored leases that nobody holds and whose slab has gone.
+  void EndLost();
+
+ private:
+  Lease& NotDraining(LeaseId id);
+  Lease& HeldByTtl(LeaseId id, std::string_view advice);
+  void DropName(Lease& lease, std::string_view why);
+  void EndPublication(Lease& lease, Cause cause, std::string_view why);
+  void End(Lease& lease, Slab slab, Cause cause);
+
+  Context& context_;
+  SessionTable& sessions_;
+  NameTable& names_;
+  Leases leases_;
+  Deadlines<LeaseId> deadlines_;  // Of leases that their TTL holds.
+  Drains drains_;
+};
+
+}  // namespace commpool::daemon

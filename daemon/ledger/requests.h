@@ -1,0 +1,58 @@
+// What processes and operators ask of the ledger.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/ledger/lease.h"
+
+namespace commpool::daemon {
+
+// The ranks of one group that ask this daemon together.
+struct Gang {
+  std::uint32_t size = 1;
+  std::uint64_t ticket = 0;
+};
+
+struct SlabReturn {
+  LeaseId lease;
+  bool unclean = false;
+};
+
+// A process asks for a lease of any kind but Kind::kManual.
+struct SessionRequest {
+  SessionId session;
+  PoolId pool;
+  Bytes size;
+  GroupLabel group;
+  Origin origin = Origin::kDaemon;
+  Duration timeout{};
+  std::vector<SlabReturn> trade;  // Holds to end first. Their room goes to this request.
+  Kind kind = Kind::kGroup;
+  std::optional<LeaseId> claim;  // One to shrink first. Its room goes to this request.
+  Gang gang;                     // Of a claim.
+  std::string name;              // Of a buffer or a hand-off.
+  Duration ttl{};                // Of a buffer.
+  Bytes for_slab = 0;            // Of a claim that is a top-up: see session.proto.
+};
+
+// An operator asks for a lease that its TTL holds.
+struct OperatorRequest {
+  PoolId pool;
+  Bytes size;
+  std::string tenant;
+  std::string name;
+  Duration ttl;
+};
+
+// A process asks for a hold on a named lease.
+struct OpenRequest {
+  SessionId session;
+  PoolId pool;
+  std::string name;
+  OpenMode mode = OpenMode::kRead;
+  Duration timeout{};
+};
+
+}  // namespace commpool::daemon

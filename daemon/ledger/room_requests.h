@@ -1,0 +1,83 @@
+// The way of a request for room, from its arrival to its answer.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "daemon/ledger/lease_table.h"
+#include "daemon/ledger/queue.h"
+
+namespace commpool::daemon {
+
+// A request is in the queue, or else has been admitted to its pool. Each is answered once.
+class RoomRequests {
+ public:
+  // How long after a restart the waiters have to ask again. The library takes a tenth of a second.
+  static constexpr std::chrono::seconds kPlacesKeptFor{2};
+
+  RoomRequests(Context& context, SessionTable& sessions, WaitList& waiters, NameTable& names,
+               LeaseTable& leases)
+      : context_(context), sessions_(sessions), waiters_(waiters), names_(names), leases_(leases) {}
+
+  // Null once it has been answered, and for a request to open a name.
+  const Lease* Find(LeaseId id) const;
+  const Queue& queue() const { return queue_; }
+
+  // As Ledger::Request.
+  LeaseId Add(SessionRequest request);
+  LeaseId Add(OperatorRequest request);
+
+  // Admits those whose turn it is, and grants those that are ready. Call it after any change.
+  void Schedule();
+  // Call it first when a limit, a quota or a request's readers have changed.
+  void Reconsider() { queue_.Reconsider(); }
+
+  // Refuses a request, whatever its stage. The rest of its gang fall with it.
+  void Withdraw(LeaseId id, const Failure& why);
+  // REQUIRES: the request is in the queue.
+  void RefuseIfUnsatisfiable(LeaseId id);
+  // Refuses those that have been admitted to a pool that is now closed.
+  void RefuseAdmitted(PoolId pool);
+  // As Ledger::SlabFailed.
+  void SlabFailed(PoolId pool, SlabId slab, const Failure& why);
+
+  // The request as the record is to have it. Nullopt unless it has a place in the line.
+  std::optional<Lease> PlaceOf(LeaseId request) const;
+  const std::set<LeaseId>& recorded_places() const { return recorded_places_; }
+  // As Queue::KeepPlace, for kPlacesKeptFor.
+  void KeepPlace(Lease waiter);
+
+ private:
+  // On which a request seeks its room.
+  struct Terms {
+    Gang gang;
+    bool paid = false;  // Its tenant has just given up at least as much of the pool for it.
+    Duration timeout{};
+    std::string_view advice;  // Lacks only what to raise.
+  };
+
+  void Check(const SessionRequest& request) const;
+  Lease& NewRequest(PoolId pool, Bytes size, Kind kind, std::string tenant, std::string name);
+  void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
+  void AdmitOrEnqueue(Lease& request, const Terms& terms);
+  void MakeTopUpsGiveWay(PoolId pool);
+  void Refuse(const Lease& request, Failure why);
+
+  Context& context_;
+  SessionTable& sessions_;
+  WaitList& waiters_;
+  NameTable& names_;
+  LeaseTable& leases_;
+  LeaseTable::Leases requests_;  // The other tables point into this.
+  Queue queue_{context_.pools, context_.policy, sessions_.holders(),
+               [this](const Lease& request) { return names_.ReadersOf(request); }};
+  Time places_kept_until_;
+  std::set<LeaseId> recorded_places_;  // Requests whose place is in the record.
+  std::set<LeaseId> top_ups_;          // Those that wait.
+};
+
+}  // namespace commpool::daemon
