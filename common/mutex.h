@@ -25,7 +25,7 @@ class COMMPOOL_LOCKING(capability("mutex")) Mutex {
   void unlock() COMMPOOL_LOCKING(release_capability()) { mutex_.unlock(); }
 
   // Returns `call()`, which runs without the lock. The lock is taken again also if that throws.
-  decltype(auto) Unlocked(auto call) COMMPOOL_REQUIRES(this) {
+  decltype(auto) Unlocked(const auto& call) COMMPOOL_REQUIRES(this) {
     struct Relock {
       std::mutex& mutex;
       ~Relock() { mutex.lock(); }

@@ -51,7 +51,7 @@ class LeaseTable {
   Lease Revoke(LeaseId id);
 
   // Charges a lease of an earlier daemon, room or not. `holds` are sessions and their counts.
-  void Restore(Lease lease, const std::vector<std::pair<SessionId, std::uint32_t>>& holds);
+  void Restore(Lease saved, const std::vector<std::pair<SessionId, std::uint32_t>>& holds);
   // Ends the restored leases that nobody holds and whose slab has gone.
   void EndLost();
 

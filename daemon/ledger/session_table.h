@@ -64,9 +64,9 @@ class SessionTable {
   // What the session holds, by id.
   std::vector<Lease*> LeasesOf(SessionId id) const;
 
-  void AddHold(Lease& lease, SessionId session, std::uint32_t count = 1);
+  void AddHold(Lease& lease, SessionId id, std::uint32_t count = 1);
   // Forgets the session's last hold. The caller takes it out of `lease.holds`.
-  void ForgetHold(const Lease& lease, SessionId session);
+  void ForgetHold(const Lease& lease, SessionId id);
   // Call it just before a lease that is still held starts to drain.
   void NoteDraining(const Lease& lease, SessionId session);
   void NoteRevoked(const Lease& lease);

@@ -73,7 +73,7 @@ class GpuDevice final : public Device {
   std::filesystem::path Node() const override {
     const MutexLock lock(mutex_);
     try {
-      if (!minor_) minor_ COMMPOOL_GUARDED_BY(mutex_) = MinorNumber(gpu_.uuid);
+      if (!minor_) minor_ = MinorNumber(gpu_.uuid);
     } catch (const Failure& failure) {
       throw Failure(Code::kPermissionDenied, "cannot use ", gpu_.uuid,
                     ": the daemon needs NVML to check who may, and ", failure.what(),
@@ -86,7 +86,7 @@ class GpuDevice final : public Device {
   const Gpu gpu_;
   const std::filesystem::path nodes_;
   mutable Mutex mutex_;
-  mutable std::optional<unsigned> minor_;
+  mutable std::optional<unsigned> minor_ COMMPOOL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -129,7 +129,7 @@ def lease(quick):
     mapped = "Both calls, with mapping and unmapping (`acquire`, `release`, `trim`)"
     return Table.of(
         [
-            Row("Lease a warm 2 MiB slab", seconds, times["lease"], *bare, at_most(3)),
+            Row("Lease a warm 2 MiB slab", seconds, times["lease"], *bare, at_most(2)),
             Row("Release it", seconds, times["release"], *bare, at_most(3)),
             Row(mapped, seconds, times["mapped"], *bare),
             Row("Lease among 10,000 leases", seconds, times["among_10000"], *few, at_most(1.3)),

@@ -6,7 +6,7 @@ commpool_test(packer_test UNIT
   LIBRARIES commpool_plan commpool_packing_problems)
 
 commpool_test(placement_test UNIT
-  SOURCES plan/arena_test.cc plan/plan_test.cc group/placement_test.cc
+  SOURCES plan/arena_test.cc plan/buffer_allocator_test.cc plan/plan_test.cc group/placement_test.cc
   LIBRARIES commpool_plan commpool)
 commpool_test(client_test
   SOURCES collective/agreement_test.cc group/group_test.cc session/handles_test.cc
@@ -15,3 +15,14 @@ commpool_test(client_test
 add_dependencies(client_test commpoold commpoolctl)
 # A program of its own, because it replaces operator new.
 commpool_test(fast_path_test UNIT SOURCES group/fast_path_test.cc LIBRARIES commpool)
+
+# The library exports only its C interface, so this compiles the parts that it tests.
+set(src ${PROJECT_SOURCE_DIR}/client/src)
+commpool_test(memory_test UNIT
+  SOURCES memory/backing_test.cc
+    ${src}/base/process.cc ${src}/memory/address_range.cc ${src}/memory/backing.cc
+    ${src}/memory/cuda_device.cc
+  LIBRARIES commpool_common)
+add_test(NAME memory.sim COMMAND memory_test)
+set_tests_properties(memory.sim PROPERTIES ENVIRONMENT
+  "COMMPOOL_TEST_DEVICE=cuda;LD_LIBRARY_PATH=${COMMPOOL_SIM_DIR}")

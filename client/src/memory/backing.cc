@@ -91,8 +91,10 @@ void Backing::Unmap() noexcept {
   }
   // Not munmap, after which another thread could take the hole.
   const auto no_fork = HoldOffFork();
-  ::mmap(data_, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
-  ::madvise(data_, size_, MADV_DONTFORK);
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+  // If this fails the memory stays until the range goes, or another backing replaces it.
+  if (::mmap(data_, size_, PROT_NONE, kFlags, -1, 0) != MAP_FAILED)
+    ::madvise(data_, size_, MADV_DONTFORK);
 }
 
 }  // namespace commpool::client
