@@ -14,7 +14,7 @@ import commpool.torch
 import scripts_ddp
 import scripts_fsdp
 from ranks import run_ranks
-from training import batches, new_model
+from training import TINY, batches, new_model
 
 TABLES = {"DDP": scripts_ddp.SCRIPTS, "FSDP2": scripts_fsdp.SCRIPTS}
 
@@ -81,6 +81,31 @@ def test_a_frozen_model_settles_without_no_grad(daemon):
     assert last.planned_acquires == 3 * first.acquires
 
 
+def without_a_backward_pass(model, tokens):
+    model(tokens)
+
+
+@torch.no_grad()
+def block_by_block(model, _tokens):
+    x = torch.ones(2, 8, TINY.width)
+    for block in model.blocks:
+        x = block(x)
+
+
+def settling(call):
+    model = new_model(reshard_after_forward=True)
+    pool, tokens = commpool.torch.install(model, check=True), next(batches())
+    model(tokens).backward()
+    *_, before, _, _, _, after = [[call(model, tokens), pool.stats()][1] for _ in range(16)]
+    assert after.daemon_calls == before.daemon_calls
+    assert after.planned_acquires - before.planned_acquires == after.acquires - before.acquires > 0
+
+
+@pytest.mark.parametrize("call", [without_a_backward_pass, block_by_block])
+def test_a_loop_that_no_hook_sees_is_planned_all_the_same(daemon, call):
+    run_ranks(daemon, 2, settling, call)
+
+
 def on_the_fake_backend():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -95,16 +120,59 @@ def test_the_fake_backend_is_refused_by_name_and_the_model_left_as_it_was(daemon
     run_ranks(daemon, 1, on_the_fake_backend, joined=False)
 
 
-@pytest.mark.parametrize("size", [None, 4])
-def test_an_estimate_leaves_no_tensor_without_data_in_a_models_caches(size):
-    @functools.lru_cache(size)
-    def positions(length):
-        return {"of": (torch.arange(length),)}
+def positions():
+    return {"of": (torch.arange(4.0),)}
 
-    class Positional(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) + positions(4)["of"][0]
 
+BY_KEY, IN_ORDER, LAZILY = {}, [], None
+
+
+def in_a_dict(_):
+    return BY_KEY.setdefault(4, positions())
+
+
+def in_a_list(_):
+    IN_ORDER.append(positions())
+    return IN_ORDER[0]
+
+
+def in_a_global(_):
+    global LAZILY
+    LAZILY = LAZILY or positions()
+    return LAZILY
+
+
+def in_the_class(module):
+    if not hasattr(Positional, "kept"):
+        Positional.kept = positions()
+    return module.kept
+
+
+class Positional(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + self.cached(self)["of"][0]
+
+
+def estimated(cached):
     model, x = nn.Sequential(Positional(4, 4)), torch.ones(4)
+    model[0].cached = cached
     commpool.torch.estimate(model, x, world_size=2)
-    assert type(model(x)) is torch.Tensor
+    return model(x)
+
+
+def by_functools(size):
+    cached = functools.lru_cache(size)(positions)
+    return lambda _: cached()
+
+
+@pytest.mark.parametrize(
+    "cached", [by_functools(None), by_functools(4), in_a_dict, in_a_list, in_a_global, in_the_class]
+)
+def test_an_estimate_leaves_no_tensor_without_data_in_a_models_caches(cached):
+    assert type(estimated(cached)) is torch.Tensor
+
+
+def test_a_tensor_without_data_that_cannot_be_found_gives_an_error_and_no_result():
+    hidden = {}
+    with pytest.raises(AssertionError, match="FakeTensor"):
+        estimated(lambda _: hidden.setdefault(4, positions()))

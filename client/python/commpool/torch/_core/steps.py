@@ -1,5 +1,6 @@
 """Where an FSDP2 model's steps end, in training and in a rehearsal alike."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -8,22 +9,44 @@ from torch import nn
 from commpool.torch import _internals
 
 
-def after_each_pass(model: nn.Module, callback: Callable[[], None]) -> list[Callable[[], None]]:
-    """Call ``callback`` after each backward pass, and each forward pass that can have none.
+class Steps:
+    """Calls ``end_step`` after each backward pass, and each forward pass that can have none.
 
-    Returns the functions that undo this.
+    A script can also call the model in ways that no hook sees: one part at a time, or with
+    gradients on and no backward pass. So a step also ends where a unit's gathers start to repeat.
     """
 
-    @_internals.groups.untraced
-    def after_forward(*_: object) -> None:
-        if not (torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())):
-            callback()
+    # Two forward passes for one loss are common, and are one step.
+    _MOST_FORWARD_GATHERS = 2
 
-    return [
-        *(module.register_forward_hook(after_forward).remove for module in _called(model)),
-        _internals.fsdp.after_forward_method(model, after_forward),
-        _internals.fsdp.after_backward(model, callback),
-    ]
+    def __init__(self, model: nn.Module, end_step: Callable[[], None]) -> None:
+        self._end_step = end_step
+        self._forward_gathers: Counter[object] = Counter()
+
+        @_internals.groups.untraced
+        def after_forward(*_: object) -> None:
+            if not (torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())):
+                self._end()
+
+        self.undo: list[Callable[[], None]] = [
+            *(module.register_forward_hook(after_forward).remove for module in _called(model)),
+            _internals.fsdp.after_forward_method(model, after_forward),
+            _internals.fsdp.after_backward(model, self._end),
+        ]
+        """The functions that remove its hooks."""
+
+    def before_buffer(self, unit: object) -> None:
+        """Call it before each buffer is made, with something that stands for its unit."""
+        if _internals.ddp.in_backward():
+            self._forward_gathers.clear()
+            return
+        if self._forward_gathers[unit] == self._MOST_FORWARD_GATHERS:
+            self._end()
+        self._forward_gathers[unit] += 1
+
+    def _end(self) -> None:
+        self._forward_gathers.clear()
+        self._end_step()
 
 
 def _called(model: nn.Module) -> list[nn.Module]:

@@ -17,7 +17,8 @@ from torch.distributed.fsdp import FSDPModule
 import commpool
 from commpool.torch import _internals
 from commpool.torch._core.journal import Journal
-from commpool.torch._core.steps import after_each_pass
+from commpool.torch._core.steps import Steps
+from commpool.torch._estimate.leftovers import leaving_no_fakes
 from commpool.trace import Trace
 
 Shard = Callable[[nn.Module, DeviceMesh], object]
@@ -27,21 +28,27 @@ Step = Callable[[Callable[..., Any]], object]
 class Recorder:
     """Hooks every unit of a sharded model, and notes each buffer's birth and death."""
 
-    def __init__(self, model: nn.Module, *, communicate: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, *, communicate: bool = True, mark_passes: bool = False
+    ) -> None:
         self.journal = Journal(_internals.rehearsal.stream_namer(model))
+        steps = Steps(model, self.journal.mark_step) if mark_passes else None
         for unit in _internals.fsdp.units(model):
             gather, reduce = unit.comms if communicate else (None, None)
             group = _internals.rehearsal.mesh_label(unit)
             unit.comms = (
-                _Comm(self.journal, group, ("ag_out",), gather),
-                _Comm(self.journal, group, ("rs_in", "rs_out"), reduce),
+                _Comm(self.journal, steps, group, ("ag_out",), gather),
+                _Comm(self.journal, steps, group, ("rs_in", "rs_out"), reduce),
             )
 
 
 class _Comm(_internals.fsdp.AllGather, _internals.fsdp.ReduceScatter):
     """An all-gather or a reduce-scatter. FSDP2 asks for the buffers of `kinds` in that order."""
 
-    def __init__(self, journal: Journal, group: str, kinds: Sequence[str], real: Any) -> None:
+    def __init__(
+        self, journal: Journal, steps: Steps | None, group: str, kinds: Sequence[str], real: Any
+    ) -> None:
+        self._steps = steps
         self._journal = journal
         self._group = group
         self._kinds = itertools.cycle(kinds)
@@ -50,8 +57,11 @@ class _Comm(_internals.fsdp.AllGather, _internals.fsdp.ReduceScatter):
     def allocate(
         self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
+        kind = next(self._kinds)
+        if self._steps is not None and kind != "rs_out":
+            self._steps.before_buffer(self)
         tensor = torch.empty(size, dtype=dtype, device=device)
-        self._journal.watch(tensor, next(self._kinds), self._group)
+        self._journal.watch(tensor, kind, self._group)
         return tensor
 
     def __call__(  # type: ignore[override]
@@ -83,7 +93,7 @@ def rehearse(
     with _stage(world_size), contextlib.ExitStack() as afterwards:
         fake = _internals.rehearsal.fake_tensors()
         if inputs is not None:  # Only then does the model's own code run.
-            afterwards.callback(_internals.rehearsal.purge_caches, fake)
+            afterwards.enter_context(leaving_no_fakes(model, fake))
         with fake:
             twins = _internals.rehearsal.make_twin(model, keep_hooks=inputs is not None)
             args, kwargs = _internals.rehearsal.fake_like(_arguments(inputs))
@@ -99,9 +109,7 @@ def rehearse(
             for module in twin.modules():
                 module.forward = functools.partial(_visit_in_order, module)
 
-        journal = Recorder(twin, communicate=False).journal
-        if mark_passes:
-            after_each_pass(twin, journal.mark_step)
+        journal = Recorder(twin, communicate=False, mark_passes=mark_passes).journal
 
         def forward() -> Any:
             try:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed import distributed_c10d
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
@@ -101,15 +101,17 @@ def fake_tensors() -> FakeTensorMode:
     return mode
 
 
-def purge_caches(mode: FakeTensorMode) -> None:
-    """Empty each `functools` cache that holds a tensor of the mode, as a model's helpers may."""
+def is_fake(value: object, mode: FakeTensorMode) -> bool:
+    return isinstance(value, FakeTensor) and value.fake_mode is mode
 
-    def is_fake(tensor: torch.Tensor) -> bool:
-        return getattr(tensor, "fake_mode", None) is mode
 
-    for cache in [each for each in gc.get_objects() if type(each) is functools._lru_cache_wrapper]:
-        if any(map(is_fake, tensors_in(gc.get_referents(cache)))):
-            cache.cache_clear()
+def retire(mode: FakeTensorMode) -> None:
+    """Make arithmetic between its tensors and real ones raise, and not give one more fake."""
+    mode.allow_non_fake_inputs = False
+
+
+def functools_caches() -> list[Any]:
+    return [each for each in gc.get_objects() if type(each) is functools._lru_cache_wrapper]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

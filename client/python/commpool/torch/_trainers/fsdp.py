@@ -18,7 +18,7 @@ from commpool.torch._core.journal import FirstSteps
 from commpool.torch._core.pool import Pool
 from commpool.torch._core.registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
 from commpool.torch._core.served import LeftOut
-from commpool.torch._core.steps import after_each_pass
+from commpool.torch._core.steps import Steps
 from commpool.torch._trainers.in_flight import InFlight
 
 
@@ -37,13 +37,15 @@ def _warn_of_unused_window(why: str) -> None:
 class _AllGather(_internals.fsdp.DefaultAllGather):
     """FSDP2 gathers in place: its input is a slice of the output that it asks for."""
 
-    def __init__(self, pool: Pool, journal: FirstSteps) -> None:
+    def __init__(self, pool: Pool, journal: FirstSteps, steps: Steps) -> None:
         self._pool = pool
+        self._steps = steps
         self._journal = journal
 
     def allocate(
         self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
+        self._steps.before_buffer(self)
         tensor = self._pool.empty(size, dtype=dtype)
         if "ag_out" in self._journal.wanted:
             self._journal.watch(tensor, "ag_out")
@@ -72,8 +74,9 @@ class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
     NCCL would not use the registration anyway.
     """
 
-    def __init__(self, pool: Pool, journal: FirstSteps, ranks: int) -> None:
+    def __init__(self, pool: Pool, journal: FirstSteps, steps: Steps, ranks: int) -> None:
         self._pool = pool
+        self._steps = steps
         self._journal = journal
         self._ranks = ranks
         self._input_length: int | None = None
@@ -87,6 +90,7 @@ class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
         if length * self._ranks == self._input_length:
             self._input_length = None
             return torch.empty(size, dtype=dtype, device=device)
+        self._steps.before_buffer(self)
         tensor = self._pool.empty(size, dtype=dtype)
         if "rs_in" in self._journal.wanted:
             self._journal.watch(tensor, "rs_in")
@@ -182,9 +186,18 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
     stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))
     journal = pool._journal = FirstSteps(lambda: str(stream()))
 
+    def mark_step() -> None:
+        # The requests are all that the ranks are sure to share. A pass that made none ran no
+        # collective, and other ranks may run more such passes or fewer.
+        if pool._has_new_requests():
+            journal.mark_step()
+            pool.mark_step()
+
+    steps = Steps(model, mark_step)
+    pool._undo += steps.undo
     for unit in units:
         ranks = unit.process_group.size()
-        ours = _AllGather(pool, journal), _ReduceScatter(pool, journal, ranks)
+        ours = _AllGather(pool, journal, steps), _ReduceScatter(pool, journal, steps, ranks)
         pool._undo.append(_hook(unit, ours))
         if pool.device.type == "cuda":
             # FSDP2 drops the buffer much later, when its stream has more work that nobody need
@@ -193,13 +206,5 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
         if unit.replicas is not None and unit.replicas.size() > 1:
             pool._served.leave_out(unit.replicas, "all-reduce", "gradients are not in the pool")
 
-    def mark_step() -> None:
-        # The requests are all that the ranks are sure to share. A pass that made none ran no
-        # collective, and other ranks may run more such passes or fewer.
-        if pool._has_new_requests():
-            journal.mark_step()
-            pool.mark_step()
-
-    pool._undo += after_each_pass(model, mark_step)
     pool._undo.append(pool._served.leave_out_as_found(functools.partial(_customised, units)))
     return pool
