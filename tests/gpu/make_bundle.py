@@ -76,7 +76,7 @@ def pack(build: Path, out: Path) -> None:
     shutil.copytree(REPO / "client/examples", out / "examples", ignore=caches)
     named = [REPO / name for name in BENCH_FILES + SCRIPTS]
     for file in [*(REPO / "tests/bench").glob("*.py"), *named]:
-        (out / file.parent.relative_to(REPO)).mkdir(exist_ok=True)
+        (out / file.parent.relative_to(REPO)).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, out / file.relative_to(REPO))
     shutil.copy(REPO / "tests/gpu/run_bundle.py", out / "run")
 

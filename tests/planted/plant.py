@@ -83,7 +83,7 @@ FAULTS = [
     Fault(
         "deregister after an abort",
         "client/python/commpool/torch/_core/communicators.py",
-        "return not self.has_ended() and not _backends.has_failed(self._group, self._device)",
+        "return not self.has_ended() and not backends.has_failed(self._group, self._device)",
         "return True",
         "pytest",
         "test_gpu_teardown.py::test_nothing_is_deregistered_after_an_abort",

@@ -40,7 +40,7 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         "captured": 1,
         "overlap": 6,
         "packing": 2,
-        "planning": 5,
+        "planning": 4,
         "acquire": 2,
         "empty": 1,
         "step": 2,
