@@ -39,8 +39,8 @@ class Workers {
   std::condition_variable_any posted_;
   std::deque<Task> tasks_ COMMPOOL_GUARDED_BY(mutex_);
   std::size_t busy_ COMMPOOL_GUARDED_BY(mutex_) = 0;
-  bool stuck_ COMMPOOL_GUARDED_BY(mutex_) =
-      false;  // Tasks were waiting at the last Relieve(), and none has started since.
+  // Tasks were waiting at the last Relieve(), and none has started since.
+  bool stuck_ COMMPOOL_GUARDED_BY(mutex_) = false;
 
   std::list<Worker> workers_;
 };

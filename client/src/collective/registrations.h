@@ -68,8 +68,8 @@ class Registrations : public std::enable_shared_from_this<Registrations> {
   void* const key_;
   Communicator communicator_;
   mutable Mutex mutex_;
-  std::list<std::shared_ptr<Entry>> entries_
-      COMMPOOL_GUARDED_BY(mutex_);  // Those that NCCL has, or may have.
+  // Those that NCCL has, or may have.
+  std::list<std::shared_ptr<Entry>> entries_ COMMPOOL_GUARDED_BY(mutex_);
 };
 
 }  // namespace commpool::client

@@ -134,13 +134,13 @@ class Group {
 
   Mutex mutex_;
   CondVar idle_;
-  std::thread::id busy_
-      COMMPOOL_GUARDED_BY(mutex_);  // The thread that is working unlocked, if any.
+  // The thread that is working unlocked, if any.
+  std::thread::id busy_ COMMPOOL_GUARDED_BY(mutex_);
   commpool_stats stats_before_busy_ COMMPOOL_GUARDED_BY(mutex_){};
   std::shared_ptr<const std::vector<Plan::Entry>> plan_before_busy_ COMMPOOL_GUARDED_BY(mutex_);
   std::vector<Buffer*> queued_ COMMPOOL_GUARDED_BY(mutex_);  // Released while the group was busy.
-  std::vector<Buffer*> pinned_ COMMPOOL_GUARDED_BY(
-      mutex_);  // Released, but in a graph, or their streams could not be noted.
+  // Released, but in a graph, or their streams could not be noted.
+  std::vector<Buffer*> pinned_ COMMPOOL_GUARDED_BY(mutex_);
   // Of the latest acquire. The capture may have ended since.
   StreamOrder::CaptureId capture_ = StreamOrder::kNoCapture;
   std::optional<StreamOrder> in_capture_;

@@ -112,8 +112,8 @@ class Channel {
   std::uint64_t last_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::uint64_t replies_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::map<std::uint64_t, Pending> calls_ COMMPOOL_GUARDED_BY(mutex_);
-  std::list<Pending*> sleepers_
-      COMMPOOL_GUARDED_BY(mutex_);  // Each is woken by its own reply, or to take over the reading.
+  // Each is woken by its own reply, or to take over the reading.
+  std::list<Pending*> sleepers_ COMMPOOL_GUARDED_BY(mutex_);
 };
 
 }  // namespace commpool::client

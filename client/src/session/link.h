@@ -74,13 +74,13 @@ class Link {
 
   mutable Mutex mutex_;
   CondVar changed_;
-  std::shared_ptr<Channel> channel_
-      COMMPOOL_GUARDED_BY(mutex_);  // The newest, or null. Calls may use it only if `ready_`.
+  // The newest, or null. Calls may use it only if `ready_`.
+  std::shared_ptr<Channel> channel_ COMMPOOL_GUARDED_BY(mutex_);
   bool ready_ COMMPOOL_GUARDED_BY(mutex_) = false;
   std::uint64_t connection_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   int uses_ COMMPOOL_GUARDED_BY(mutex_) = 0;
-  bool asked_ COMMPOOL_GUARDED_BY(mutex_) =
-      false;  // So the daemon may count a hold, even one whose grant never came.
+  // So the daemon may count a hold, even one whose grant never came.
+  bool asked_ COMMPOOL_GUARDED_BY(mutex_) = false;
   bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
   bool owes_goodbye_ COMMPOOL_GUARDED_BY(mutex_) = false;
   std::string trouble_ COMMPOOL_GUARDED_BY(mutex_);  // Why the last try to reconnect failed.
