@@ -49,6 +49,17 @@ TEST_F(Placement, LearnsWithinTheLivePeakAndThenHoldsOneSlab) {
   EXPECT_EQ(group_.plan().size(), 4);
 }
 
+TEST_F(Placement, ASuspensionGivesBackEverySlabAndKeepsThePlan) {
+  workload_.Step(kTraining);
+  group_.Suspend();
+  EXPECT_EQ(group_.stats().reserved_bytes, 0);
+  EXPECT_THROW(group_.Acquire(1), Error);
+  group_.Resume();
+  workload_.Step(kTraining);
+  EXPECT_EQ(group_.stats().reserved_bytes, 8 * kMiB);
+  EXPECT_EQ(group_.stats().planned_acquires, 4);
+}
+
 TEST_F(Placement, AShorterStepKeepsToThePlan) {
   workload_.Step(kTraining);
   workload_.Step({{0, 3 * kMiB}, {0, 0}});

@@ -175,52 +175,15 @@ def test_daemon_stopped_for_three_ttls_expires_no_holder_name_or_waiter(start_da
     assert "expired" not in daemon.log()
 
 
-WAITS = {
-    "acquire": "session.group('dp').acquire(1, timeout=600)",
-    "resume": "parked.resume(timeout=600)",
-    "claim": "session.claim(1, timeout=600)",
-    "create": "session.create('mine', 1, timeout=600)",
-    "open": "session.open('weights', timeout=600)",
-    "send": "session.send('policy', bucket_bytes=1, timeout=600)",
-    "receive": "session.receive('policy', timeout=600)",
-}
-
-
-def interrupt(client):
-    client.process.send_signal(signal.SIGINT)
-    with refused("KeyboardInterrupt"):
-        client.result()
-
-
-@pytest.mark.parametrize("call", WAITS)
-def test_ctrl_c_ends_a_wait_and_leaves_no_waiter(start_daemon, call):
-    daemon = start_daemon("--host-limit", "1M")
-    with Client(daemon) as client, commpool.connect(daemon.dir) as other:
-        client("parked = session.group('parked'); parked.reserve(1); parked.suspend()")
-        with other.claim(MiB):
-            client.begin(WAITS[call])
-            wait_until(daemon.waiters)
-            interrupt(client)
-            wait_until(lambda: daemon.waiters() == [])
-        assert daemon.leases() == []
-        client(f"session.claim({MiB})")
-
-
-def test_ctrl_c_ends_a_senders_wait_for_readers_and_frees_the_name(daemon):
-    with Client(daemon) as client:
-        client.begin(WAITS["send"])
-        wait_until(daemon.leases)
-        interrupt(client)
-        wait_until(lambda: daemon.leases() == [])
-
-
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "stopped"])
 def test_ctrl_c_ends_a_wait_for_a_daemon_that_is_away(start_daemon, how):
     daemon = start_daemon("--host-limit", "1M")
     with Client(daemon) as client, commpool.connect(daemon.dir) as other:
         with other.claim(MiB):
-            client.begin(WAITS["claim"])
+            client.begin("session.claim(1, timeout=600)")
             wait_until(lambda: daemon.pool()["waiter_count"])
             with daemon.away(how):
-                interrupt(client)
+                client.process.send_signal(signal.SIGINT)
+                with refused("KeyboardInterrupt"):
+                    client.result()
         client(f"session.claim({MiB}, timeout=10)")

@@ -170,9 +170,12 @@ def preempt():
 
 
 @pytest.mark.parametrize("name", WAITS)
-def test_what_a_signal_handler_raises_comes_out_as_itself(session, name):
+def test_what_a_signal_handler_raises_comes_out_as_itself(daemon, session, name):
     with signalled_soon(preempt), pytest.raises(Preempted):
         WAITS[name](session)
+    wait_until(lambda: daemon.waiters() == [])
+    if name != "resume":  # Its group was suspended beside a claim.
+        assert_holds_nothing(daemon)
 
 
 @pytest.mark.parametrize("name", WAITS)
