@@ -17,7 +17,7 @@ namespace {
 
 using Words = std::set<std::string>;
 
-constexpr std::chrono::seconds kPatience(2);
+constexpr std::chrono::seconds kCompletionTimeout(2);
 
 // Any user can name a job, and the shell puts a candidate on root's command line as it is.
 bool IsInert(const std::string& word) {
@@ -28,7 +28,7 @@ bool IsInert(const std::string& word) {
 }
 
 Words AskDaemon(const std::string& dir, const std::string& type) {
-  const Control control(dir, kPatience);
+  const Control control(dir, kCompletionTimeout);
   Words words;
   if (type == "POOL") {
     const v1::ListPoolsResponse pools = control.List(v1::ListPoolsRequest());

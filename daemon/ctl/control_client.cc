@@ -33,16 +33,16 @@ std::shared_ptr<grpc::Channel> Connect(const std::filesystem::path& socket) {
 
 class Control::Channel {
  public:
-  Channel(const std::filesystem::path& dir, Duration patience, std::stop_token stop)
+  Channel(const std::filesystem::path& dir, Duration timeout, std::stop_token stop)
       : socket_(ControlSocketPath(dir)),
-        patience_(patience),
+        timeout_(timeout),
         stop_(std::move(stop)),
         stub_(Connect(socket_)) {}
 
   template <typename Request, typename Response>
   Response Call(Method<Request, Response> method, const Request& request) {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + patience_);
+    context.set_deadline(std::chrono::system_clock::now() + timeout_);
     const std::stop_callback cancel(stop_, [&context] { context.TryCancel(); });
     Response response;
     Check((stub_.*method)(&context, request, &response));
@@ -92,7 +92,7 @@ class Control::Channel {
                       " is too old for this command. Restart it after an upgrade.");
       case grpc::DEADLINE_EXCEEDED:
         throw Failure(Code::kTimeout, "the daemon at ", socket_.native(), " did not answer in ",
-                      FormatDuration(patience_), ". It may be stopped or hung.");
+                      FormatDuration(timeout_), ". It may be stopped or hung.");
       case grpc::UNAVAILABLE:
         throw Unreachable();
       default:
@@ -110,13 +110,13 @@ class Control::Channel {
   }
 
   std::filesystem::path socket_;
-  Duration patience_;
+  Duration timeout_;
   std::stop_token stop_;
   Stub stub_;
 };
 
-Control::Control(const std::filesystem::path& dir, Duration patience, std::stop_token stop)
-    : channel_(std::make_unique<Channel>(dir, patience, std::move(stop))) {}
+Control::Control(const std::filesystem::path& dir, Duration timeout, std::stop_token stop)
+    : channel_(std::make_unique<Channel>(dir, timeout, std::move(stop))) {}
 
 Control::~Control() = default;
 

@@ -16,8 +16,8 @@ namespace commpool::daemon::ctl {
 // missing or silent.
 class Control {
  public:
-  // `patience` is the deadline of each call. A request on `stop` ends the call in progress.
-  explicit Control(const std::filesystem::path& dir, Duration patience = std::chrono::seconds(10),
+  // `timeout` is the deadline of each call. A request on `stop` ends the call in progress.
+  explicit Control(const std::filesystem::path& dir, Duration timeout = std::chrono::seconds(10),
                    std::stop_token stop = {});
   ~Control();
 

@@ -16,7 +16,7 @@ namespace commpool::daemon::ctl {
 namespace {
 
 // cuInit can take tens of seconds on a node whose GPUs are cold.
-constexpr int kPatienceMs = 120'000;
+constexpr int kProbeTimeoutMs = 120'000;
 
 // Sends the fd, or a failure's code and message. Then stays, as a daemon would, until the parent
 // goes.
@@ -78,7 +78,7 @@ ReexportProbe::~ReexportProbe() {
 
 bool ReexportProbe::WaitForChild() {
   pollfd readable{.fd = socket_.get(), .events = POLLIN};
-  ::poll(&readable, 1, kPatienceMs);
+  ::poll(&readable, 1, kProbeTimeoutMs);
   std::array<char, 1024> storage{};
   Packet packet;
   if (ReceivePacket(socket_.get(), storage, packet) != Io::kDone) return false;

@@ -14,7 +14,7 @@
 namespace commpool::daemon::ctl {
 namespace {
 
-constexpr std::chrono::seconds kPatience(3);
+constexpr std::chrono::seconds kCallTimeout(3);
 constexpr std::chrono::milliseconds kKeyWait(50);
 constexpr std::size_t kWidthWithoutTerminal = 100;
 
@@ -48,7 +48,7 @@ class Reader {
     while (!stop.stop_requested()) {
       Reading reading;
       try {
-        if (!control) control.emplace(options.dir, kPatience, stop);
+        if (!control) control.emplace(options.dir, kCallTimeout, stop);
         reading = Read(*control, options);
       } catch (const Refusal&) {
         const MutexLock lock(mutex_);
@@ -130,7 +130,7 @@ void Follow(Screen& screen, const Options& options) {
   }
 }
 
-void Print(const ScreenLine& line) {
+void PrintLine(const ScreenLine& line) {
   for (const Span& span : line) std::cout << span.text;
   std::cout << "\n";
 }
@@ -148,8 +148,8 @@ int Top(const Options& options) {
     return kDone;
   }
   const View view = Compose(reading.daemon, reading.snapshot, kWidthWithoutTerminal);
-  Print(view.heading);
-  std::ranges::for_each(view.body, Print);
+  PrintLine(view.heading);
+  std::ranges::for_each(view.body, PrintLine);
   return kDone;
 }
 

@@ -15,7 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Well inside Prometheus's usual timeout, so that a stuck ledger is told from a dead daemon.
-constexpr std::chrono::seconds kPatience(2);
+constexpr std::chrono::seconds kScrapeTimeout(2);
 // After a snapshot the loop is left alone for this many times as long as that took.
 constexpr int kRestFactor = 50;
 
@@ -34,7 +34,7 @@ class Collector final : public prometheus::Collectable {
     if (!answer_.valid() || answer_.wait_for(Duration::zero()) == std::future_status::ready) Ask();
     if (answer_.wait_until(deadline_) != std::future_status::ready) return Families(nullptr);
     const Answer answer = answer_.get();
-    rest_until_ = Clock::now() + std::min<Duration>(kRestFactor * answer.took, kPatience);
+    rest_until_ = Clock::now() + std::min<Duration>(kRestFactor * answer.took, kScrapeTimeout);
     return Families(&answer.snapshot);
   }
 
@@ -48,7 +48,7 @@ class Collector final : public prometheus::Collectable {
     std::this_thread::sleep_until(rest_until_);
     const auto promise = std::make_shared<std::promise<Answer>>();
     answer_ = promise->get_future();
-    deadline_ = Clock::now() + kPatience;
+    deadline_ = Clock::now() + kScrapeTimeout;
     loop_.Post([promise, &engine = engine_, &reloads = reloads_] {
       const Clock::time_point start = Clock::now();
       promise->set_value({TakeSnapshot(engine, reloads), Clock::now() - start});

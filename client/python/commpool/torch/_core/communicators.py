@@ -12,7 +12,7 @@ from commpool.torch._core import backends
 from commpool.torch._core.exchange import StoreExchange
 
 # How many seconds a group that shuts down waits for its other ranks, which may never come.
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 _living: dict[tuple[dist.ProcessGroup, torch.device], "Communicator"] = {}
 
@@ -55,7 +55,7 @@ class Communicator:
 
         def meet(round: int) -> bool:
             try:
-                return None not in exchange(round, b"", _PATIENCE)
+                return None not in exchange(round, b"", _TIMEOUT)
             except RuntimeError:  # The store has gone with the rank that served it.
                 return False
 
@@ -63,11 +63,11 @@ class Communicator:
         # exception, it is more likely dead or stuck in one.
         together = meet(0)
         if not together and sys.exception() is not None:
-            raise commpool.Timeout(f"not every rank came within {_PATIENCE:.0f} s")
+            raise commpool.Timeout(f"not every rank came within {_TIMEOUT:.0f} s")
         torch.cuda.synchronize(self._device)
         together = together and meet(1)
         if self.is_usable():
-            _native.communicator_deregister(self.address, _PATIENCE)
+            _native.communicator_deregister(self.address, _TIMEOUT)
         if together:
             meet(2)
 
