@@ -214,7 +214,7 @@ def test_a_destroy_with_registrations_left_would_be_caught(gpus):
 
 def destroying_in_an_exception(aborted):
     join()
-    communicators._PATIENCE = 0.2
+    communicators._TIMEOUT = 0.2
     used_pool()
     if dist.get_rank() == 1:
         dist.group.WORLD.abort()
@@ -234,7 +234,7 @@ def test_a_rank_that_has_raised_does_not_wait_long_for_a_peer_that_failed(gpus):
 
 def destroying_late():
     join()
-    communicators._PATIENCE = 0.2
+    communicators._TIMEOUT = 0.2
     pool = used_pool()
     time.sleep(1.5 * dist.get_rank())  # As a rank does that saves the model first.
     dist.destroy_process_group()
