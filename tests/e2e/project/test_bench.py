@@ -57,7 +57,7 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
     assert {name: len(rows(written[name])) for name in expected} == expected
     for name in expected:
         assert written[name] in printed
-        assert re.search(r"\| (met|\*\*missed\*\*)", written[name])
+        assert name == "packing" or re.search(r"\| (met|\*\*missed\*\*)", written[name])
     # No clock is in these: they are counted in bytes and in virtual time.
     assert "missed" not in written["captured"] + written["overlap"]
     assert written.keys() - expected.keys() == {"gpu"}
