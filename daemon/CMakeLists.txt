@@ -23,6 +23,7 @@ add_library(commpool_ledger STATIC
   ledger/holdings.cc
   ledger/lease_table.cc
   ledger/ledger.cc
+  ledger/mappings.cc
   ledger/name_table.cc
   ledger/policy.cc
   ledger/pool.cc
@@ -50,6 +51,7 @@ add_library(commpool_engine STATIC
   engine/service_manager.cc
   session/connection.cc
   session/exec_locks.cc
+  session/from_proto.cc
   session/outgoing.cc
   session/peer.cc
   session/session_registry.cc

@@ -174,6 +174,24 @@ void ListGroups(Engine& engine, const v1::ListGroupsRequest& request,
   }
 }
 
+void ListRegions(Engine& engine, const v1::ListRegionsRequest& request,
+                 v1::ListRegionsResponse& response) {
+  const Ledger& ledger = engine.ledger();
+  const auto wanted = FilterOf(ledger, request);
+  Page page(request, response, response.mutable_regions());
+  std::map<std::string, std::pair<const Ledger::Session*, const RegionUse*>> regions;
+  for (const auto& [id, session] : ledger.sessions()) {
+    for (const RegionUse& region : session.regions) {
+      if (!wanted({.pool = region.pool, .tenant = session.process.tenant, .group = region.label}))
+        continue;
+      regions[Key(Number(id)) + Key(region.label.id)] = {&session, &region};
+    }
+  }
+  for (const auto& [key, region] : regions) {
+    if (!page.Offer(key, ToProto(ledger, *region.first, *region.second))) return;
+  }
+}
+
 void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
                 v1::ListQuotasResponse& response) {
   const Ledger& ledger = engine.ledger();

@@ -11,9 +11,9 @@ namespace {
 
 using google::protobuf::util::TimeUtil;
 
-static_assert(Number(Kind::kManual) == v1::LeaseKind_MAX);
+static_assert(Number(Kind::kPromise) == v1::LeaseKind_MAX);
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
-static_assert(Number(Cause::kShrunk) == v1::EventCause_MAX);
+static_assert(Number(Cause::kGrown) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
 static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
 static_assert(Number(PoolState::kClosed) == v1::PoolState_MAX);
@@ -68,6 +68,7 @@ v1::Pool ToProto(const Ledger& ledger, PoolId pool) {
   out.set_description(spec.description);
   out.set_state(static_cast<v1::PoolState>(ledger.policy().StateOf(spec.name)));
   out.set_claimed_bytes(usage.claimed);
+  out.set_parked_bytes(usage.parked);
   return out;
 }
 
@@ -92,11 +93,38 @@ v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter) {
   out.set_group(request.group.name);
   out.set_rank(request.group.rank);
   out.set_name(request.name);
+  out.set_priority(request.priority);
   if (obstacle != Obstacle::kName) out.set_kind(static_cast<v1::LeaseKind>(request.kind));
   out.set_reason(static_cast<v1::WaitReason>(obstacle));
   out.set_explanation(ledger.Explain(waiter));
   *out.mutable_waited() = Milliseconds(ledger.now() - waiter.since);
   *out.mutable_timeout_remaining() = Milliseconds(waiter.until - ledger.now());
+  return out;
+}
+
+v1::Region ToProto(const Ledger& ledger, const Ledger::Session& session, const RegionUse& region) {
+  v1::Region out;
+  out.set_pool(ledger.pool(region.pool).spec().name);
+  out.set_tenant(session.process.tenant);
+  out.set_job(region.label.job);
+  out.set_name(region.label.name);
+  out.set_region_id(region.label.id);
+  out.set_pid(session.process.pid);
+  out.set_suspended(region.suspended);
+  for (const auto& [id, lease] : session.leases) {
+    if (lease->group.id != region.label.id) continue;
+    if (lease->kind == Kind::kRegion) out.set_resident_bytes(out.resident_bytes() + lease->size);
+    if (lease->kind == Kind::kParked) out.set_parked_bytes(out.parked_bytes() + lease->size);
+  }
+  // A report can be a heartbeat old.
+  out.set_size_bytes(region.suspended ? region.size : out.resident_bytes());
+  if (const std::optional<RegionUse::Switch>& last = region.last_switch) {
+    v1::RegionSwitch& to = *out.mutable_last_switch();
+    to.set_resumed(last->resumed);
+    *to.mutable_wait_time() = ToProto(last->wait);
+    *to.mutable_copy_time() = ToProto(last->copy);
+    to.set_copied_bytes(last->copied);
+  }
   return out;
 }
 

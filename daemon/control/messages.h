@@ -13,6 +13,7 @@ google::protobuf::Duration ToProto(Duration duration);
 v1::Pool ToProto(const Ledger& ledger, PoolId pool);
 v1::Lease ToProto(const Ledger& ledger, const Lease& lease);
 v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter);
+v1::Region ToProto(const Ledger& ledger, const Ledger::Session& session, const RegionUse& region);
 v1::Event ToProto(const Ledger& ledger, const Event& event);
 // REQUIRES: there is such a quota, in a pool that exists.
 v1::Quota QuotaToProto(const Ledger& ledger, const Rules::QuotaKey& key);

@@ -136,6 +136,10 @@ v1::ListGroupsResponse Control::List(v1::ListGroupsRequest request) const {
   return channel_->List(&Stub::ListGroups, std::move(request));
 }
 
+v1::ListRegionsResponse Control::List(v1::ListRegionsRequest request) const {
+  return channel_->List(&Stub::ListRegions, std::move(request));
+}
+
 v1::ListQuotasResponse Control::List(v1::ListQuotasRequest request) const {
   return channel_->List(&Stub::ListQuotas, std::move(request));
 }

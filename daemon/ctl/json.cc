@@ -94,6 +94,7 @@ Value ToValue(const Snapshot& snapshot) {
   object["holders"] = Value::array();
   for (const Holding& holding : snapshot.holdings) object["holders"].push_back(ToValue(holding));
   object.update(ToValue(snapshot.waiters));
+  object.update(ToValue(snapshot.regions));
   return object;
 }
 

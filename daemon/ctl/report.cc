@@ -74,6 +74,26 @@ std::string HoldersTable(const Snapshot& snapshot) {
          rest;
 }
 
+std::string RegionsTable(const v1::ListRegionsResponse& regions) {
+  std::vector<Row> rows;
+  for (const v1::Region& region : regions.regions()) {
+    rows.push_back({ShortName(region.pool()), FormatBytes(region.size_bytes()),
+                    FormatBytes(region.parked_bytes()),
+                    region.suspended() ? "suspended" : "resident", WaitTime(region),
+                    CopyTime(region), Join({region.pid()}), region.job(), region.name()});
+  }
+  return JoinLines(Align({{"POOL"},
+                          {"SIZE", kNumber},
+                          {"PARKED", kNumber},
+                          {"STATE"},
+                          {"WAITED", kNumber},
+                          {"COPIED IN", kNumber},
+                          {"PID", kNumber},
+                          {"JOB"},
+                          {"REGION"}},
+                         std::move(rows)));
+}
+
 const char* Source(bool from_config) { return from_config ? "config" : "live"; }
 
 }  // namespace
@@ -81,6 +101,7 @@ const char* Source(bool from_config) { return from_config ? "config" : "live"; }
 std::string Table(const Snapshot& snapshot) {
   std::string text = PoolsTable(snapshot.pools);
   if (!snapshot.holdings.empty()) text += "\nHolders:\n" + HoldersTable(snapshot);
+  if (!snapshot.regions.regions().empty()) text += "\nRegions:\n" + RegionsTable(snapshot.regions);
   if (!snapshot.waiters.waiters().empty()) text += "\nWaiters:\n" + Table(snapshot.waiters);
   return text;
 }

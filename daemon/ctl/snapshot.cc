@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
 
@@ -42,6 +43,17 @@ void AddLiveBytes(const v1::ListGroupsResponse& groups, std::vector<Holding>& ho
   }
 }
 
+v1::ListRegionsResponse SelectRegions(const Control& control, const PoolSelection& pools) {
+  v1::ListRegionsResponse regions;
+  try {
+    regions = control.List(v1::ListRegionsRequest());
+  } catch (const Refusal& refusal) {
+    if (refusal.code() != Code::kUnsupported) throw;  // An older daemon has none.
+  }
+  pools.Narrow(*regions.mutable_regions());
+  return regions;
+}
+
 }  // namespace
 
 std::string Holding::Name() const {
@@ -54,7 +66,8 @@ Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& po
   const PoolSelection selection(control, pools);
   Snapshot snapshot{.pools = selection.pools(),
                     .leases = SelectLeases(control, selection, {}),
-                    .waiters = SelectWaiters(control, selection, {})};
+                    .waiters = SelectWaiters(control, selection, {}),
+                    .regions = SelectRegions(control, selection)};
   snapshot.holdings = AddUp(snapshot.leases);
   AddLiveBytes(control.List(v1::ListGroupsRequest()), snapshot.holdings);
 

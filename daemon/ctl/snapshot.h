@@ -28,6 +28,7 @@ struct Snapshot {
   v1::ListPoolsResponse pools;
   v1::ListLeasesResponse leases;
   v1::ListWaitersResponse waiters;
+  v1::ListRegionsResponse regions;
   std::vector<Holding> holdings;  // By pool, and then the largest first.
 };
 

@@ -162,6 +162,26 @@ void AddHolders(const std::vector<Holding>& holdings, std::size_t width, Lines& 
   }
 }
 
+void AddRegions(const v1::ListRegionsResponse& regions, std::size_t width, Lines& lines) {
+  std::vector<Row> rows;
+  for (const v1::Region& region : regions.regions()) {
+    rows.push_back({region.name(), Join({region.pid()}), ShortName(region.pool()),
+                    Compact(region.size_bytes()), Compact(region.parked_bytes()),
+                    region.suspended() ? "suspended" : "resident", WaitTime(region),
+                    CopyTime(region)});
+  }
+  const std::vector<std::string> table = Begin({{"REGION", kLabel},
+                                                {"PID", kNumber},
+                                                {"POOL"},
+                                                {"SIZE", kNumber},
+                                                {"PARKED", kNumber},
+                                                {"STATE"},
+                                                {"WAIT", kNumber},
+                                                {"COPY", kNumber}},
+                                               std::move(rows), width, lines);
+  for (const std::string& text : table) lines.push_back({{text}});
+}
+
 void AddLeases(const v1::ListLeasesResponse& leases, std::size_t width, Lines& lines) {
   std::vector<Row> rows;
   for (const v1::Lease& lease : leases.leases()) {
@@ -199,6 +219,7 @@ View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t wid
   AddPools(snapshot.pools, width, view.body);
   AddWaiters(snapshot.waiters, width, view.body);
   AddHolders(snapshot.holdings, width, view.body);
+  AddRegions(snapshot.regions, width, view.body);
   AddLeases(snapshot.leases, width, view.body);
   return view;
 }

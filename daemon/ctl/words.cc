@@ -36,6 +36,23 @@ std::string Roughly(const google::protobuf::Duration& duration) {
   return pair(seconds / 3600, 24, 'd', 'h');
 }
 
+namespace {
+
+std::string Precisely(const google::protobuf::Duration& duration) {
+  return Cat(duration.seconds(), ".", std::setfill('0'), std::setw(2),
+             duration.nanos() / 10'000'000, "s");
+}
+
+}  // namespace
+
+std::string WaitTime(const v1::Region& region) {
+  return region.has_last_switch() ? Precisely(region.last_switch().wait_time()) : "";
+}
+
+std::string CopyTime(const v1::Region& region) {
+  return region.has_last_switch() ? Precisely(region.last_switch().copy_time()) : "";
+}
+
 std::vector<std::int32_t> Pids(const v1::Lease& lease) {
   std::vector<std::int32_t> pids;
   for (const v1::Holder& holder : lease.holders()) pids.push_back(holder.pid());

@@ -37,6 +37,10 @@ std::string Count(std::size_t number, const std::string& noun);
 // "4s", "3m05s", "2h10m", "3d04h".
 std::string Roughly(const google::protobuf::Duration& duration);
 
+// "0.25s", "12.40s": for the parts of a switch. Empty if the region has had none.
+std::string WaitTime(const v1::Region& region);
+std::string CopyTime(const v1::Region& region);
+
 std::vector<std::int32_t> Pids(const v1::Lease& lease);
 
 // "4121,4122". A pid that the daemon cannot see is "?".

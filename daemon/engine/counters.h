@@ -41,7 +41,15 @@ struct Counters {
     WaitTimes refused;
   };
 
+  struct Switches {
+    WaitTimes waits;
+    WaitTimes copies;
+    Bytes copied = 0;
+  };
+
   std::vector<OfPool> pools;
+  Switches suspends;
+  Switches resumes;
   Waits for_room;
   Waits for_name;
 };

@@ -46,7 +46,7 @@ void Engine::Restore() {
   std::map<LeaseId, Fd> passed = fd_store_.TakePassed();
   for (auto& [id, saved] : accounts.leases) {
     const SlabId slab{Number(id)};
-    if (saved.lease.kind != Kind::kClaim) slabs_.Expect(slab, saved.inode);
+    if (!saved.lease.is_room()) slabs_.Expect(slab, saved.inode);
     const auto fd = passed.find(id);
     if (fd == passed.end() || !saved.lease.named()) continue;
     try {
@@ -77,6 +77,15 @@ void Engine::StartTicking(Duration lease_ttl) {
     if (unrecorded_) unrecorded_ = record_.Update({}, ledger_, slabs_);
   });
   clock_.SetLongestStep(kTicksInLongestStep * TickFor(lease_ttl));
+}
+
+void Engine::NoteSwitch(SessionId session, const RegionUse& region) {
+  const RegionUse::Switch& last = *region.last_switch;
+  Counters::Switches& switches = last.resumed ? counters_.resumes : counters_.suspends;
+  switches.waits.Add(last.wait);
+  switches.copies.Add(last.copy);
+  switches.copied += last.copied;
+  LogSwitch(region, ledger_.sessions().at(session).process, device(region.pool).info().name);
 }
 
 void Engine::RewriteRecord() {
@@ -139,6 +148,11 @@ void Engine::CarryOut(const LeaseChanged& changed_lease) {
 
 void Engine::CarryOut(const Opened& opened) { Grant(opened.request, opened.lease); }
 
+// Even if it is not recorded: the holder tells a new daemon each claim's size.
+void Engine::CarryOut(const Grown& grown) {
+  Reply(unanswered_.extract(grown.request).mapped(), &grown.lease);
+}
+
 void Engine::CarryOut(const Refusal& refusal) {
   Reply(unanswered_.extract(refusal.lease).mapped(), &refusal.why);
   Log(Level::kDebug, "refused a request: ", refusal.why.what());
@@ -147,7 +161,10 @@ void Engine::CarryOut(const Refusal& refusal) {
 // A hold that the next daemon would not know of is taken back.
 void Engine::Grant(LeaseId request, const Lease& lease) {
   const Asker asker = std::move(unanswered_.extract(request).mapped());
-  if (!unrecorded_) return Reply(asker, &lease);
+  if (!unrecorded_) {
+    if (!asker.opens) ++counters_.pools.at(Number(asker.pool)).grants.at(IndexOf(lease.kind));
+    return Reply(asker, &lease);
+  }
   Reply(asker, &*unrecorded_);
   if (!ledger_.leases().contains(lease.id)) return;
   if (asker.session) {
@@ -160,12 +177,7 @@ void Engine::Grant(LeaseId request, const Lease& lease) {
 
 void Engine::Reply(const Asker& asker, Answer answer) {
   const auto* failure = std::get_if<const Failure*>(&answer);
-  if (failure != nullptr) {
-    CountRefusal(asker.pool, **failure);
-  } else if (!asker.opens) {
-    ++counters_.pools.at(Number(asker.pool))
-          .grants.at(IndexOf(std::get<const Lease*>(answer)->kind));
-  }
+  if (failure != nullptr) CountRefusal(asker.pool, **failure);
   if (asker.waiting_since) {
     Counters::Waits& waits = asker.opens ? counters_.for_name : counters_.for_room;
     (failure != nullptr ? waits.refused : waits.granted).Add(ledger_.now() - *asker.waiting_since);

@@ -24,7 +24,7 @@ namespace commpool::daemon {
 // ledger, but must not change it.
 class Engine {
  public:
-  // The lease that was granted or opened, or why none was. Valid during the callback.
+  // The lease that was granted, opened or made larger, or why none was. Valid during the callback.
   using Answer = std::variant<const Lease*, const Failure*>;
   using OnAnswer = std::function<void(Answer)>;
   using OnEvent = std::function<void(const Event&)>;
@@ -75,6 +75,9 @@ class Engine {
     return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
   }
 
+  // Counts and logs the region's latest switch.
+  void NoteSwitch(SessionId session, const RegionUse& region);
+
   // Writes the record again, after its file has been removed.
   void RewriteRecord();
 
@@ -101,6 +104,7 @@ class Engine {
   void CarryOut(const Event& event);
   void CarryOut(const LeaseChanged& changed_lease);
   void CarryOut(const Opened& opened);
+  void CarryOut(const Grown& grown);
   void CarryOut(const Refusal& refusal);
   void CarryOut(const NewRules& /*rules*/) {}
   void Grant(LeaseId request, const Lease& lease);

@@ -18,7 +18,8 @@ LogEntry Describe(const Event& event, const std::string& pool) {
                                    "its holder died",
                                    "its group's other ranks are gone",
                                    "its slab was lost in the restart",
-                                   "a slab has taken some of its room"};
+                                   "it has less room now",
+                                   "it has more room now"};
   const Lease& lease = event.lease;
   const char* kind = kKindNames.at(IndexOf(lease.kind));
   const char* state = kStateNames.at(IndexOf(lease.state));
@@ -55,9 +56,12 @@ LogEntry Describe(const Event& event, const std::string& pool) {
 }  // namespace
 
 void LogEvent(const Event& event, const std::string& pool) {
-  if (!LogEnabled(Level::kInfo)) return;
-  // Without its holds and communicators, which could make a backlog of lines very large.
   const Lease& lease = event.lease;
+  const bool resized = event.cause == Cause::kShrunk || event.cause == Cause::kGrown;
+  const bool routine = lease.kind == Kind::kRegion ? resized : lease.kind > Kind::kRegion;
+  const Level level = routine ? Level::kDebug : Level::kInfo;
+  if (!LogEnabled(level)) return;
+  // Without its holds and communicators, which could make a backlog of lines very large.
   Event brief{event.cause,
               {.id = lease.id,
                .size = lease.size,
@@ -67,7 +71,15 @@ void LogEvent(const Event& event, const std::string& pool) {
                .holder = lease.holder,
                .group = lease.group,
                .name = lease.name}};
-  LogLater(Level::kInfo, [brief = std::move(brief), pool] { return Describe(brief, pool); });
+  LogLater(level, [brief = std::move(brief), pool] { return Describe(brief, pool); });
+}
+
+void LogSwitch(const RegionUse& region, const Process& process, const std::string& pool) {
+  const RegionUse::Switch& last = *region.last_switch;
+  Log(Level::kInfo, "region ", std::quoted(region.label.name), " (", FormatBytes(region.size),
+      " on ", pool, ", job ", std::quoted(region.label.job), ", pid ", process.pid, ") is ",
+      last.resumed ? "resumed" : "suspended", ": it waited ", FormatDuration(last.wait),
+      ", and copied ", FormatBytes(last.copied), " in ", FormatDuration(last.copy));
 }
 
 }  // namespace commpool::daemon

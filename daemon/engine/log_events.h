@@ -4,16 +4,17 @@
 #include <array>
 #include <string>
 
-#include "daemon/ledger/lease.h"
+#include "daemon/ledger/session_table.h"
 
 namespace commpool::daemon {
 
 // Each is in the order of its enum, whose numbers start at 1.
-inline constexpr std::array kKindNames = {"group", "claim", "buffer", "handoff", "manual"};
+inline constexpr std::array kKindNames = {"group",  "claim",  "buffer", "handoff",
+                                          "manual", "region", "parked", "promise"};
 inline constexpr std::array kStateNames = {"active", "expired", "revoked", "draining", "released"};
 inline constexpr std::array kCauseNames = {"granted", "released", "ttl_passed",  "disconnected",
                                            "resumed", "revoked",  "holder_died", "drained",
-                                           "lost",    "shrunk"};
+                                           "lost",    "shrunk",   "grown"};
 
 template <typename Enum>
 constexpr std::size_t IndexOf(Enum value) {
@@ -22,5 +23,8 @@ constexpr std::size_t IndexOf(Enum value) {
 
 // Only copies the event. Its words are put together on the log's thread.
 void LogEvent(const Event& event, const std::string& pool);
+
+// The one line for a region's latest switch. Its hundreds of events are logged only at debug level.
+void LogSwitch(const RegionUse& region, const Process& process, const std::string& pool);
 
 }  // namespace commpool::daemon

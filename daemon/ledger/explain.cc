@@ -10,10 +10,10 @@ namespace commpool::daemon {
 Bytes Wanted(const Lease& request) { return std::max(request.size, request.for_slab); }
 
 Failure CannotLease(const Context& context, const Lease& request, const Failure& why) {
-  const bool claims = request.kind == Kind::kClaim && request.for_slab == 0;
+  const bool claims = request.is_room() && request.for_slab == 0;
   return Failure(why.code(), claims ? "cannot claim " : "cannot lease ",
-                 FormatBytes(Wanted(request)), " on ", context.PoolOf(request).spec().name, ": ",
-                 why.what());
+                 FormatBytes(Wanted(request)), request.into != LeaseId{} ? " more on " : " on ",
+                 context.PoolOf(request).spec().name, ": ", why.what());
 }
 
 // A cordoned pool still serves those that hold something in it, so that they can finish.
@@ -60,8 +60,8 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
       const Bytes quota = context.policy.QuotaOf(in.spec().name, request.tenant).value();
       const std::string holders = in.holdings().Describe(request.tenant);
       return Cat("tenant ", Printable(request.tenant), " holds ",
-                 FormatBytes(in.holdings().Of(request.tenant)), " of its quota of ",
-                 FormatBytes(quota), holders.empty() ? "" : ", most by ", holders);
+                 FormatBytes(in.ChargedTo(request.tenant)), " of its quota of ", FormatBytes(quota),
+                 holders.empty() ? "" : ", most by ", holders);
     }
     case Obstacle::kTurn:
       return Cat(in.DescribeHeld(), ", and an earlier request is waiting for the rest");

@@ -5,7 +5,9 @@
 namespace commpool::daemon {
 namespace {
 
-bool IsOfARank(const Lease& lease) { return lease.kind == Kind::kGroup || lease.group.id != 0; }
+bool IsOfARank(const Lease& lease) {
+  return lease.kind == Kind::kGroup || (lease.kind == Kind::kClaim && lease.group.id != 0);
+}
 
 auto RankOf(const Lease& lease, const Holder& holder) {
   return std::tuple(holder.session, lease.pool, lease.group.id, lease.group.rank);

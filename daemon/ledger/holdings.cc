@@ -28,13 +28,15 @@ Holdings::Owner Holdings::Owner::Of(const Lease& lease) {
     return Owner{pid, lease.state == LeaseState::kDraining, by, name, lease.tenant};
   };
   if (!lease.group.job.empty()) return owner(By::kJob, lease.group.job);
-  if (!lease.group.name.empty()) return owner(By::kGroup, lease.group.name);
+  const bool of_region = lease.kind == Kind::kRegion || lease.kind == Kind::kParked;
+  if (!lease.group.name.empty())
+    return owner(of_region ? By::kRegion : By::kGroup, lease.group.name);
   if (!lease.name.empty()) return owner(By::kName, lease.name);
-  return owner(lease.kind == Kind::kClaim ? By::kClaim : By::kTenant, lease.tenant);
+  return owner(lease.is_room() ? By::kClaim : By::kTenant, lease.tenant);
 }
 
 std::string Holdings::Owner::Describe(Bytes bytes) const {
-  constexpr std::array kWords = {"job ", "group ", "lease ", "a claim of ", "tenant "};
+  constexpr std::array kWords = {"job ", "group ", "region ", "lease ", "a claim of ", "tenant "};
   std::string text = Cat(kWords.at(static_cast<std::size_t>(by)), Printable(name), " (");
   if (draining) text += "draining after ";
   if (pid != 0 || draining) text += Cat("pid ", pid, ", ");

@@ -32,7 +32,7 @@ class Holdings {
 
  private:
   struct Owner {
-    enum class By { kJob, kGroup, kName, kClaim, kTenant };
+    enum class By { kJob, kGroup, kRegion, kName, kClaim, kTenant };
 
     static Owner Of(const Lease& lease);
     std::string Describe(Bytes bytes) const;

@@ -29,7 +29,7 @@ constexpr std::uint64_t Number(Id id) {
 using Time = std::chrono::time_point<class AwakeClock, Duration>;
 
 // The numbers of these are those of the enums in proto/.
-enum class Kind { kGroup = 1, kClaim, kBuffer, kHandoff, kManual };
+enum class Kind { kGroup = 1, kClaim, kBuffer, kHandoff, kManual, kRegion, kParked, kPromise };
 enum class LeaseState { kActive = 1, kExpired, kRevoked, kDraining, kReleased };
 enum class Origin { kNone, kDaemon, kClient };
 enum class Registration { kNone = 1, kLocal, kSymmetric };
@@ -47,6 +47,7 @@ enum class Cause {
   kDrained,
   kLost,
   kShrunk,
+  kGrown,
 };
 
 struct GroupLabel {
@@ -83,7 +84,11 @@ struct Hold : Holder {
 
 struct Lease {
   bool granted() const { return slab != SlabId{}; }
-  bool named() const { return kind >= Kind::kBuffer; }
+  bool named() const { return kind >= Kind::kBuffer && kind <= Kind::kManual; }
+  // It is only room, and has no slab.
+  bool is_room() const {
+    return kind == Kind::kClaim || kind == Kind::kRegion || kind == Kind::kPromise;
+  }
   // Publishing is itself a hold.
   bool held_by_ttl() const { return published && kind != Kind::kHandoff; }
 
@@ -109,11 +114,19 @@ struct Lease {
   // group's rank adds to its slabs takes their place, and their `extra`.
   LeaseId place{};
   bool extra = false;  // It passed the first in line only because its process held something else.
+  bool leaving = false;  // Its holder is giving all its room up, so that may be promised.
+  PoolId parked_from{};  // Of Kind::kParked.
 
-  // These three are of the request.
+  // These are of the request.
   bool from_holder = false;  // Its process held something in the pool.
   bool grows = false;        // So did its rank of its group.
-  Bytes for_slab = 0;        // Of a top-up: the slab that it and a trade will pay for.
+  bool drawn = false;        // A promise has paid for it.
+  bool gradual = false;      // A promise that may be of room that is leaving.
+  std::int32_t priority = 0;
+  Bytes for_slab = 0;  // Of a top-up: the slab that it and a trade will pay for.
+  Bytes parked = 0;    // Of a promise: what its holder will give back to the host pool.
+  LeaseId into{};      // The claim that it will become a part of, if any.
+  Time until;          // When its timeout ends.
 
   std::string name;
   bool linked = false;     // The name is taken.
@@ -154,13 +167,20 @@ struct Opened {
   Lease lease;
 };
 
+// Answers a request for more room for a claim, which now has it.
+struct Grown {
+  LeaseId request;
+  Lease lease;
+};
+
 // The other answer to a request.
 struct Refusal {
   LeaseId lease;
   Failure why;
 };
 
-using Effect = std::variant<CreateSlab, FreeSlab, Event, LeaseChanged, NewRules, Opened, Refusal>;
+using Effect =
+    std::variant<CreateSlab, FreeSlab, Event, LeaseChanged, NewRules, Opened, Grown, Refusal>;
 using Effects = std::vector<Effect>;
 
 }  // namespace commpool::daemon

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/check.h"
 #include "daemon/base/text.h"
 
 namespace commpool::daemon {
@@ -46,6 +47,30 @@ void LeaseTable::Grant(Leases::node_type request, SlabId slab) {
   lease.state = sessions_.StateOf(lease);
   context_.effects.emplace_back(Event{Cause::kGranted, lease});
   if (lease.published) names_.WakeOpeners(lease.pool, lease.name);
+}
+
+void LeaseTable::Merge(const Lease& request) {
+  Pool& pool = context_.PoolOf(request);
+  sessions_.RemoveRequest(request);
+  context_.tenants.Remove(request.tenant, Tenants::UseOf(request));
+  pool.Return(request, std::nullopt);
+  const auto found = leases_.find(request.into);
+  if (found == leases_.end()) {
+    context_.effects.emplace_back(Refusal{
+        request.id, Failure(Code::kNotFound, "the claim was released before it could grow")});
+    return;
+  }
+  Lease& claim = found->second;
+  pool.Resize(claim, claim.size + request.size, /*leaving=*/false);
+  context_.effects.emplace_back(Event{Cause::kGrown, claim});
+  context_.effects.emplace_back(Grown{request.id, claim});
+}
+
+void LeaseTable::Shrink(Lease& claim, Bytes size, bool leaving) {
+  COMMPOOL_CHECK(size <= claim.size);
+  const bool smaller = size < claim.size;
+  context_.PoolOf(claim).Resize(claim, size, leaving);
+  if (smaller) context_.effects.emplace_back(Event{Cause::kShrunk, claim});
 }
 
 void LeaseTable::DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {

@@ -31,6 +31,10 @@ class LeaseTable {
 
   // Takes the request over where it lies, since the other tables point to it.
   void Grant(Leases::node_type request, SlabId slab);
+  // Adds the room of a request that is ready to the claim that it is for, and answers it.
+  void Merge(const Lease& request);
+  // Makes a lease that is only room smaller, or leaves it as large as it is.
+  void Shrink(Lease& claim, Bytes size, bool leaving);
   // Ends one hold of a process.
   void DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
   // Ends all the session's holds, as unclean.

@@ -31,6 +31,12 @@ void Ledger::Advance(Time now) {
     TimeOut(*id);
     requests_.Schedule();
   }
+  for (const Pool& pool : context_.pools) {
+    while (const Lease* request = pool.FindOverdue()) {
+      TimeOut(request->id);
+      requests_.Schedule();
+    }
+  }
 }
 
 SessionId Ledger::OpenSession(Process process) {
@@ -38,6 +44,25 @@ SessionId Ledger::OpenSession(Process process) {
     throw Failure(*refusal);
   }
   return sessions_.Add(std::move(process));
+}
+
+void Ledger::NoteRegions(SessionId id, std::vector<RegionUse> regions) {
+  if (regions.empty()) ForgetMappings(id);
+  sessions_.NoteRegions(id, std::move(regions));
+  requests_.Schedule();
+}
+
+// But for those of the chunks that it holds.
+void Ledger::ForgetMappings(SessionId session) {
+  for (Pool& pool : context_.pools) {
+    const std::vector<SlabId> mapped = pool.mappings().Of(session);
+    if (mapped.empty()) continue;
+    std::set<SlabId> held;
+    for (const auto& [id, lease] : sessions_.at(session).leases) held.insert(lease->slab);
+    for (const SlabId slab : mapped) {
+      if (!held.contains(slab)) pool.SlabUnmapped(slab, session);
+    }
+  }
 }
 
 bool Ledger::Disconnect(SessionId id) {
@@ -54,6 +79,7 @@ bool Ledger::Disconnect(SessionId id) {
 void Ledger::CloseSession(SessionId id, Cause cause) {
   WithdrawAll(id, "the session ended before the grant");
   leases_.DropHolds(id, cause);
+  ForgetMappings(id);
   sessions_.Remove(id);
   requests_.Schedule();
 }
@@ -95,6 +121,26 @@ void Ledger::Unlink(SessionId session, PoolId pool, const std::string& name,
 
 void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
   leases_.Release(session, slabs);
+  requests_.Schedule();
+}
+
+const Lease& Ledger::FindResizable(SessionId session, LeaseId id) const {
+  const Lease& lease = FindHeld(session, id);
+  if (lease.kind != Kind::kClaim && lease.kind != Kind::kRegion) {
+    throw Failure(Code::kInvalidArgument, "lease ", Number(id), " is not a claim");
+  }
+  return lease;
+}
+
+void Ledger::Shrink(SessionId session, LeaseId id, Bytes size, bool leaving) {
+  leases_.Shrink(sessions_.HeldBy(session, FindResizable(session, id).id), size, leaving);
+  requests_.Schedule();
+}
+
+void Ledger::Unmap(SessionId session, std::span<const SlabId> slabs) {
+  for (Pool& pool : context_.pools) {
+    for (const SlabId slab : slabs) pool.SlabUnmapped(slab, session);
+  }
   requests_.Schedule();
 }
 
@@ -238,6 +284,36 @@ std::size_t Ledger::WaitingForRoom(PoolId pool) const {
   });
 }
 
+bool Ledger::IsWanted(SessionId session, PoolId pool) const {
+  const Holder asker = sessions_.HolderOf(session);
+  const auto wants = [&](const auto& entry) {
+    const Lease& request = entry.second.request;
+    const bool own =
+        asker.pid != 0 ? request.holder->pid == asker.pid : request.holder->session == session;
+    if (own || request.pool != pool || request.size == 0) return false;
+    const Obstacle obstacle = ObstacleOf(entry.second);
+    const bool same_tenant = request.tenant == sessions_.at(session).process.tenant;
+    return obstacle != Obstacle::kName && (obstacle != Obstacle::kQuota || same_tenant);
+  };
+  return sessions_.holders().ProcessHolds(asker, pool) && std::ranges::any_of(waiters(), wants);
+}
+
+Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
+  const std::string& tenant = sessions_.at(session).process.tenant;
+  const Pool& in = context_.pool(pool);
+  Bytes size = 0;
+  Bytes parked = 0;
+  for (const Lease* request : requests_.queue().FirstIn(pool)) {
+    if (request->pool != pool) continue;
+    size += request->size;
+    if (request->gradual && request->tenant == tenant) parked += request->parked;
+  }
+  // A quota makes no allowance for what is leaving.
+  const std::optional<Bytes> quota = context_.policy.QuotaOf(in.spec().name, tenant);
+  const bool in_quota = !quota || in.ChargedTo(tenant) + size <= *quota;
+  return in_quota && in.WillHaveRoom(size - std::min(size, leaving)) ? parked : 0;
+}
+
 Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {
   return requests_.queue().Contains(waiter.request.id)
              ? requests_.queue().ObstacleOf(waiter.request)
@@ -265,7 +341,9 @@ void Ledger::TimeOut(LeaseId id) {
   const std::string what =
       Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(Wanted(request)),
           " on ", context_.PoolOf(request).spec().name, ": ");
-  if (waiter == waiters().end()) {
+  if (const std::optional<std::string> stall = context_.PoolOf(request).DescribeStall(request)) {
+    Withdraw(id, Failure(Code::kTimeout, what, *stall, "."));
+  } else if (waiter == waiters().end()) {
     Withdraw(id, Failure(Code::kTimeout, what, "it has its room, but the daemon has been creating ",
                          "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
                          ". The driver may be hung."));

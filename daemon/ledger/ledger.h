@@ -52,6 +52,8 @@ class Ledger {
   // heartbeats by the last TTL that it was told, so a shorter one applies only once it is `told`.
   void Heartbeat(SessionId id, bool told = true) { sessions_.Heartbeat(id, told); }
   void NoteUses(SessionId id, GroupUses uses) { sessions_.NoteUses(id, std::move(uses)); }
+  // A session with no regions maps only the parked chunks that it holds.
+  void NoteRegions(SessionId id, std::vector<RegionUse> regions);
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
   bool Disconnect(SessionId id);
@@ -59,8 +61,8 @@ class Ledger {
   // requests, and ends its holds as unclean.
   void CloseSession(SessionId id, Cause cause);
 
-  // Requests. Each is answered, at once or later, by one Event with Cause::kGranted, one Opened or
-  // one Refusal, which bears the id returned here.
+  // Requests. Each is answered, at once or later, by one Event with Cause::kGranted, one Opened,
+  // one Grown or one Refusal, which bears the id returned here.
 
   LeaseId Request(SessionRequest request) { return requests_.Add(std::move(request)); }
   LeaseId Request(OperatorRequest request) { return requests_.Add(std::move(request)); }
@@ -86,6 +88,12 @@ class Ledger {
   // With `only`, no other lease is unlinked.
   void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only);
   void Release(SessionId session, std::span<const SlabReturn> slabs);
+  // Throws unless the session holds this lease, and may change its size.
+  const Lease& FindResizable(SessionId session, LeaseId id) const;
+  // Takes room off it. `leaving` is as in session.proto. REQUIRES: `size` is no more than it has.
+  void Shrink(SessionId session, LeaseId id, Bytes size, bool leaving);
+  // The session no longer maps these slabs of parked chunks.
+  void Unmap(SessionId session, std::span<const SlabId> slabs);
 
   // What an operator does to any lease.
 
@@ -139,6 +147,9 @@ class Ledger {
   const std::unordered_map<SessionId, Session>& sessions() const { return sessions_.all(); }
   const std::map<LeaseId, Waiter>& waiters() const { return waiters_.all(); }
   std::size_t WaitingForRoom(PoolId pool) const;
+  // These two are as Demand in session.proto.
+  bool IsWanted(SessionId session, PoolId pool) const;
+  Bytes Returning(SessionId session, PoolId pool, Bytes leaving) const;
   Obstacle ObstacleOf(const Waiter& waiter) const;
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string Explain(const Waiter& waiter) const;
@@ -153,6 +164,7 @@ class Ledger {
   void WithdrawAll(SessionId session, const char* why);
   void TimeOut(LeaseId id);
   void ApplyRules();
+  void ForgetMappings(SessionId session);
 
   // Each uses only those above it.
   Context context_;

@@ -20,7 +20,7 @@ Pool::Pool(PoolId id, PoolSpec spec, Effects& effects)
     : id_(id), spec_(std::move(spec)), effects_(&effects) {}
 
 PoolUsage Pool::usage() const {
-  return {leased_, draining_, claimed_, warm_.bytes() + freeing_bytes_, leases_};
+  return {leased_, draining_, claimed_, warm_.bytes() + freeing_bytes_, leases_, parked_};
 }
 
 std::string Pool::DescribeHeld() const {
@@ -30,22 +30,22 @@ std::string Pool::DescribeHeld() const {
 }
 
 void Pool::Admit(const Lease& request) {
+  std::optional<SlabId> slab;
+  if (request.kind == Kind::kPromise) slab = NewSlabFor(request);
+  if (request.holder && request.origin == Origin::kDaemon) slab = warm_.Take(request);
+  if (slab) {
+    Charge(request);
+    return Finish(request, *slab);
+  }
   holdings_.Add(request);
   ++changes_;
-  if (request.holder && request.origin == Origin::kDaemon) {
-    if (const std::optional<SlabId> slab = warm_.Take(request.tenant, request.size)) {
-      leased_ += request.size;
-      Finish(request, *slab);
-      return;
-    }
-  }
-  promised_ += request.size;
+  AdmittedBytesOf(request) += request.size;
   admitted_.emplace(request.id, &request);
 }
 
 void Pool::Withdraw(const Lease& request) {
   if (admitted_.erase(request.id) != 0) {
-    promised_ -= request.size;
+    AdmittedBytesOf(request) -= request.size;
     holdings_.Remove(request);
     ++changes_;
     return;
@@ -61,19 +61,18 @@ void Pool::Withdraw(const Lease& request) {
 }
 
 void Pool::Restore(const Lease& lease) {
-  holdings_.Add(lease);
-  leased_ += lease.size;
-  if (lease.kind == Kind::kClaim) claimed_ += lease.size;
-  ++leases_;
+  Charge(lease);
+  Count(lease, 1);
 }
 
-void Pool::Shrink(Lease& claim, Bytes size) {
-  COMMPOOL_CHECK(claim.kind == Kind::kClaim && size <= claim.size);
+void Pool::Resize(Lease& claim, Bytes size, bool leaving) {
+  COMMPOOL_CHECK(claim.is_room());
   Uncharge(claim);
-  claim.size -= size;
-  claimed_ -= size;
-  leased_ += claim.size;
-  holdings_.Add(claim);
+  Count(claim, -1);
+  claim.size = size;
+  claim.leaving = leaving;
+  Charge(claim);
+  Count(claim, 1);
 }
 
 void Pool::Drain(Lease& lease) {
@@ -85,12 +84,12 @@ void Pool::Drain(Lease& lease) {
 
 void Pool::Return(const Lease& lease, std::optional<Time> warm_until) {
   Uncharge(lease);
-  --leases_;
+  Count(lease, -1);
   if (lease.state == LeaseState::kDraining) draining_ -= lease.size;
-  if (lease.kind == Kind::kClaim) {
-    claimed_ -= lease.size;
-  } else if (warm_until) {
-    warm_.Keep(lease.tenant, {lease.slab, lease.size}, *warm_until);
+  if (lease.is_room()) return;
+  const bool mapped = mappings_.Has(lease.slab);
+  if (warm_until && (mapped || lease.kind != Kind::kParked)) {
+    warm_.Keep(lease, mapped ? Time::max() : *warm_until);
   } else {
     Free({lease.slab, lease.size});
   }
@@ -130,6 +129,16 @@ void Pool::SlabFreed(SlabId slab) {
   StopWaitingFor(slab);
 }
 
+void Pool::SlabUnmapped(SlabId slab, SessionId session) {
+  if (!mappings_.Remove(slab, session, now_)) return;
+  if (freeing_.contains(slab)) {
+    ++changes_;
+    effects_->emplace_back(FreeSlab{id_, slab});
+  } else if (const std::optional<WarmSlabs::Slab> idle = warm_.Take(slab)) {
+    Free(*idle);
+  }
+}
+
 void Pool::StopWaitingFor(SlabId freeing) {
   for (auto entry = held_back_.begin(); entry != held_back_.end();) {
     entry->second.erase(freeing);
@@ -159,16 +168,16 @@ void Pool::FreeStaleSlabs(Time now) {
 }
 
 std::vector<Pool::Ready> Pool::Schedule() {
-  while (warm_.count() > kMaxWarmSlabs ||
-         (warm_.count() > 0 && leased_ + promised_ + slow_bytes_ + warm_.bytes() > spec_.limit)) {
+  // On a GPU a warm slab is in the way of any process's own cudaMalloc, which the daemon never
+  // hears of. So it goes to a request that is already there, or is freed.
+  const std::size_t most = spec_.is_gpu ? 0 : kMaxWarmSlabs + mappings_.count();
+  while (warm_.count() > most ||
+         (warm_.count() > 0 && held() + slow_bytes_ + warm_.bytes() > spec_.limit)) {
     Free(*warm_.TakeOldest());
   }
-  // Each has been promised its room, so one that goes first takes nothing from another. A limit
-  // that has been lowered since does not take the promise back.
-  const Bytes limit = std::max(spec_.limit, leased_ + promised_);
   for (auto entry = admitted_.begin(); entry != admitted_.end();) {
     const Lease& request = *entry->second;
-    if (leased_ + usage().idle + request.size <= limit) {
+    if (FitsBeside(usage().idle, request)) {
       entry = admitted_.erase(entry);
       Start(request);
     } else {
@@ -178,15 +187,43 @@ std::vector<Pool::Ready> Pool::Schedule() {
   return std::exchange(ready_, {});
 }
 
+bool Pool::FitsBeside(Bytes idle, const Lease& request) const {
+  if (request.drawn) return leased_ + admitted_bytes_ + idle + request.size <= spec_.limit;
+  // Each of the others has its room, so one that goes first takes nothing from another. A limit
+  // that has been lowered since does not take that room back.
+  return leased_ + idle + request.size <= std::max(spec_.limit, leased_ + admitted_bytes_);
+}
+
+std::optional<std::string> Pool::DescribeStall(const Lease& request) const {
+  if (!admitted_.contains(request.id)) return std::nullopt;
+  if (!FitsBeside(0, request)) {
+    return Cat("the room that was promised to it has not been given up: ", FormatBytes(leased_),
+               " of ", FormatBytes(spec_.limit), " are still leased, and the most is held by ",
+               holdings_.Describe(""));
+  }
+  const Mappings::Stalled stalled = mappings_.FindStalled(now_, "");
+  if (FitsBeside(stalled.bytes, request)) return std::nullopt;
+  return Cat("pid ", stalled.pid, " has not let go of idle slabs that it has mapped, ",
+             FormatBytes(stalled.bytes), " in all. See whether it is stopped");
+}
+
+const Lease* Pool::FindOverdue() const {
+  for (const auto& [id, request] : admitted_) {
+    if (request->until <= now_ && DescribeStall(*request)) return request;
+  }
+  return nullptr;
+}
+
 void Pool::Start(const Lease& request) {
-  promised_ -= request.size;
+  AdmittedBytesOf(request) -= request.size;
   leased_ += request.size;
   const SlabId slab = NewSlabFor(request);
   creating_.emplace(slab, Creation{&request});
   // If a GPU is full, only the client will hear so: too late for idle slabs to give way. A group's
   // claim only holds the place of the slabs that it asks for next.
-  const bool client_allocates =
-      request.origin == Origin::kClient || (request.kind == Kind::kClaim && request.group.id == 0);
+  const bool client_allocates = request.origin == Origin::kClient ||
+                                request.kind == Kind::kRegion ||
+                                (request.kind == Kind::kClaim && request.group.id == 0);
   if (client_allocates && spec_.is_gpu) {
     AttemptWhenIdleSlabsAreGone(slab);
   } else {
@@ -215,13 +252,14 @@ void Pool::AttemptWhenIdleSlabsAreGone(SlabId slab) {
 }
 
 void Pool::Finish(const Lease& request, SlabId slab) {
-  ++leases_;
-  if (request.kind == Kind::kClaim) claimed_ += request.size;
+  Count(request, 1);
+  if (request.kind == Kind::kParked) mappings_.Add(slab, request);
   ready_.push_back({request.id, slab});
 }
 
 void Pool::Free(WarmSlabs::Slab slab) {
   NoteFreeing(slab.id, slab.size);
+  if (mappings_.Has(slab.id)) return mappings_.MarkUnwanted(slab.id, now_);
   effects_->emplace_back(FreeSlab{id_, slab.id});
 }
 
@@ -230,11 +268,26 @@ void Pool::NoteFreeing(SlabId slab, Bytes size) {
   freeing_bytes_ += size;
 }
 
+void Pool::Charge(const Lease& lease) {
+  (lease.kind == Kind::kPromise ? promised_ : leased_) += lease.size;
+  holdings_.Add(lease);
+  ++changes_;
+}
+
 void Pool::Uncharge(const Lease& lease) {
-  COMMPOOL_CHECK(lease.size <= leased_, "lease ", Number(lease.id), " was never charged");
-  leased_ -= lease.size;
+  Bytes& total = lease.kind == Kind::kPromise ? promised_ : leased_;
+  COMMPOOL_CHECK(lease.size <= total, "lease ", Number(lease.id), " was never charged");
+  total -= lease.size;
   holdings_.Remove(lease);
   ++changes_;
+}
+
+// Adds a lease that is ready to the totals by kind, or with -1 takes it off them.
+void Pool::Count(const Lease& lease, int sign) {
+  leases_ += sign;
+  if (lease.kind == Kind::kClaim) claimed_ += sign * lease.size;
+  if (lease.kind == Kind::kParked) parked_ += sign * lease.size;
+  if (lease.leaving) leaving_ += sign * lease.size;
 }
 
 }  // namespace commpool::daemon

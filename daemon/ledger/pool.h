@@ -10,6 +10,7 @@
 
 #include "daemon/ledger/holdings.h"
 #include "daemon/ledger/lease.h"
+#include "daemon/ledger/mappings.h"
 #include "daemon/ledger/warm_slabs.h"
 
 namespace commpool::daemon {
@@ -28,6 +29,7 @@ struct PoolUsage {
   Bytes claimed;   // Part of `leased`.
   Bytes idle;      // Warm, or being freed.
   std::size_t leases;
+  Bytes parked;  // Part of `leased`.
 };
 
 // Keeps leased plus idle bytes within the limit at every instant. A slab is charged from before its
@@ -37,10 +39,14 @@ struct PoolUsage {
 //   creating   it is charged, and its slab is being made.
 //   ready      it has a slab. Schedule() returns it.
 //
+// A promise is not charged, and is ready at once. Its room is kept from everyone else, although it
+// may still be in leases that are leaving. A request that draws on it stays admitted until they
+// have given up enough.
+//
 // The pool keeps a pointer to a request until it is ready, has failed or is withdrawn.
 class Pool {
  public:
-  // Each warm slab costs the daemon an fd, however small it is.
+  // Each warm slab costs the daemon an fd, however small it is. Parked chunks' are not small.
   static constexpr std::size_t kMaxWarmSlabs = 1024;
   // After this, nothing waits for a free that it could do without.
   static constexpr std::chrono::seconds kSlowFree{1};
@@ -59,21 +65,29 @@ class Pool {
 
   // Whether `size` fits beside the leases, once idle slabs have given way.
   bool HasRoom(Bytes size) const { return held() + size <= spec_.limit; }
-  // What leases and admitted requests have.
-  Bytes held() const { return leased_ + promised_; }
+  // The same, once the leases that are leaving have gone too.
+  bool WillHaveRoom(Bytes size) const { return held() - leaving_ + size <= spec_.limit; }
+  // What leases, promises and admitted requests have.
+  Bytes held() const { return leased_ + admitted_bytes_ + promised_; }
+  // What counts against the tenant's quota: also the slabs that it is too slow to unmap.
+  Bytes ChargedTo(const std::string& tenant) const {
+    return holdings_.Of(tenant) + mappings_.FindStalled(now_, tenant).bytes;
+  }
+  bool HasWarm(const Lease& request) const { return warm_.Has(request); }
+  const Mappings& mappings() const { return mappings_; }
 
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string DescribeHeld() const;
 
-  // REQUIRES: HasRoom(request.size), or as much has just been given back.
+  // REQUIRES: there is or will be room, or as much has just been given back.
   void Admit(const Lease& request);
   // Forgets a request that is not yet ready, whatever its stage.
   void Withdraw(const Lease& request);
 
   // Charges a lease of an earlier daemon, room or not.
   void Restore(const Lease& lease);
-  // Takes `size` off a claim that was ready.
-  void Shrink(Lease& claim, Bytes size);
+  // Changes a lease that was ready and is only room. REQUIRES: any growth has just been returned.
+  void Resize(Lease& claim, Bytes size, bool leaving);
   // Makes `lease`, which was ready, LeaseState::kDraining.
   void Drain(Lease& lease);
   // Ends a lease that was ready. Its slab is kept until `warm_until`, or else freed.
@@ -83,6 +97,8 @@ class Pool {
   // Returns the request that has failed with the slab, unless it was withdrawn or will try again.
   std::optional<LeaseId> SlabFailed(SlabId slab, bool out_of_memory);
   void SlabFreed(SlabId slab);
+  // The session has let go of the slab's mapping, if it had one.
+  void SlabUnmapped(SlabId slab, SessionId session);
 
   void Advance(Time now);
   void FreeWarmSlabs() { FreeStaleSlabs(Time::max()); }
@@ -94,6 +110,11 @@ class Pool {
 
   // Moves every request on as far as it can go. Call it after any of the changes above.
   std::vector<Ready> Schedule();
+
+  // Why an admitted request is waiting for another process, and not only for the daemon, if it is.
+  std::optional<std::string> DescribeStall(const Lease& request) const;
+  // An admitted request that is, and whose timeout has ended.
+  const Lease* FindOverdue() const;
 
  private:
   struct Creation {
@@ -108,6 +129,11 @@ class Pool {
     bool slow = false;
   };
 
+  // Which of `admitted_bytes_` and `promised_` an admitted request is in.
+  Bytes& AdmittedBytesOf(const Lease& request) {
+    return request.drawn ? promised_ : admitted_bytes_;
+  }
+  bool FitsBeside(Bytes idle, const Lease& request) const;
   void Start(const Lease& request);
   void Attempt(SlabId slab);
   void AttemptWhenIdleSlabsAreGone(SlabId slab);
@@ -117,6 +143,8 @@ class Pool {
   void FreeStaleSlabs(Time now);
   void StopWaitingFor(SlabId freeing);
   void Uncharge(const Lease& lease);
+  void Charge(const Lease& lease);
+  void Count(const Lease& lease, int sign);
 
   PoolId id_;
   PoolSpec spec_;
@@ -125,15 +153,19 @@ class Pool {
   Bytes leased_ = 0;
   Bytes draining_ = 0;
   Bytes claimed_ = 0;
-  Bytes promised_ = 0;  // To the admitted.
+  Bytes parked_ = 0;
+  Bytes leaving_ = 0;
+  Bytes promised_ = 0;        // In promises, and in the admitted requests that have drawn on them.
+  Bytes admitted_bytes_ = 0;  // In the other admitted requests.
   Bytes freeing_bytes_ = 0;
   Bytes slow_bytes_ = 0;  // Part of freeing_bytes_.
   Time now_;
   std::uint64_t changes_ = 0;
   std::size_t leases_ = 0;
   std::uint64_t frees_ = 0;  // How many have ended.
-  Holdings holdings_;        // Of leased_ and promised_.
+  Holdings holdings_;        // Of held().
   WarmSlabs warm_;
+  Mappings mappings_;
 
   std::map<LeaseId, const Lease*> admitted_;  // Ids rise, so in the order of arrival.
   std::map<SlabId, Creation> creating_;

@@ -9,7 +9,7 @@ namespace {
 // What a request that is sent again has in common with the first.
 auto IdentityOf(const Lease& request) {
   return std::tie(request.holder->pid, request.tenant, request.pool, request.kind, request.size,
-                  request.name, request.group.id, request.group.rank);
+                  request.name, request.group.id, request.group.rank, request.priority);
 }
 
 Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
@@ -23,10 +23,11 @@ std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
     by_tenant[{request->pool, request->tenant}] += request->size;
     by_pool[request->pool] += request->size;
   }
+  const bool gradual = std::ranges::all_of(requests, &Lease::gradual);
   std::vector<Need> needs;
   needs.reserve(by_tenant.size());
   for (const auto& [lane, size] : by_tenant) {
-    needs.push_back({lane.first, lane.second, by_pool[lane.first], size});
+    needs.push_back({lane.first, lane.second, by_pool[lane.first], size, gradual});
   }
   return needs;
 }
@@ -35,8 +36,9 @@ Obstacle Queue::Fit(const Need& need) const {
   if (need.of_tenant == 0) return Obstacle::kNone;
   const Pool& pool = pools_[Number(need.pool)];
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
-  if (quota && pool.holdings().Of(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
-  return pool.HasRoom(need.of_pool) ? Obstacle::kNone : Obstacle::kRoom;
+  if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
+  const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool) : pool.HasRoom(need.of_pool);
+  return fits ? Obstacle::kNone : Obstacle::kRoom;
 }
 
 void Queue::Add(Lease& request, Gang gang) {
@@ -49,33 +51,34 @@ void Queue::Add(Lease& request, Gang gang) {
 }
 
 void Queue::Join(Entry entry) {
-  entry.place = FindKeptPlace(entry.members);
-  if (const auto kept = line_.extract(entry.place)) {
+  entry.priority = std::ranges::max(entry.members, {}, &Lease::priority)->priority;
+  for (Lease* member : entry.members) member->priority = entry.priority;
+  const Lease* before = FindKeptPlace(entry.members);
+  entry.place = before != nullptr ? before->place : entry.members.back()->id;
+  const Position position = entry.position();
+  if (const auto kept = line_.extract(position)) {
     for (const Lease* waiter : kept.mapped().members) {
       kept_.erase(changed_.emplace_back(waiter->id));
     }
-    stale_ = true;
-  } else {
-    entry.place = entry.members.back()->id;
   }
+  stale_ |= before != nullptr || position < walked_to_;
   entry.needs = Needs(entry.members);
-  const LeaseId place = entry.place;
-  Entry& placed = line_.emplace(place, std::move(entry)).first->second;
+  Entry& placed = line_.emplace(position, std::move(entry)).first->second;
   for (Lease* member : placed.members) {
-    if (!member->grows) member->place = place;
+    if (!member->grows) member->place = placed.place;
     entry_of_[member->id] = &placed;
     changed_.push_back(member->id);
   }
 }
 
-// The earliest, or 0 if there is none.
-LeaseId Queue::FindKeptPlace(const Requests& members) const {
+// The earliest, or null if there is none.
+const Lease* Queue::FindKeptPlace(const Requests& members) const {
   const Lease& request = *members.front();
-  if (!request.holder) return {};
-  LeaseId found{};
+  if (!request.holder) return nullptr;
+  const Lease* found = nullptr;
   for (const auto& [id, waiter] : kept_) {
-    const bool earlier = found == LeaseId{} || waiter.place < found;
-    if (earlier && IdentityOf(waiter) == IdentityOf(request)) found = waiter.place;
+    const bool earlier = found == nullptr || waiter.place < found->place;
+    if (earlier && IdentityOf(waiter) == IdentityOf(request)) found = &waiter;
   }
   return found;
 }
@@ -91,7 +94,7 @@ Queue::Requests Queue::Remove(LeaseId request) {
     return removed;
   }
   stale_ = true;
-  Requests removed = std::move(line_.extract(entry.place).mapped().members);
+  Requests removed = std::move(line_.extract(entry.position()).mapped().members);
   for (const Lease* member : removed) entry_of_.erase(member->id);
   return removed;
 }
@@ -99,16 +102,15 @@ Queue::Requests Queue::Remove(LeaseId request) {
 void Queue::KeepPlace(Lease waiter) {
   const LeaseId id = waiter.id;
   Lease& kept = kept_[id] = std::move(waiter);
-  Entry& entry = line_[kept.place];
-  entry.place = kept.place;
-  entry.kept = true;
+  const Entry empty{.place = kept.place, .priority = kept.priority, .kept = true};
+  Entry& entry = line_.try_emplace(empty.position(), empty).first->second;
   entry.members.push_back(&kept);
   entry.needs = Needs(entry.members);
 }
 
 void Queue::DropKeptPlaces() {
   for (const auto& [id, waiter] : std::exchange(kept_, {})) {
-    line_.erase(waiter.place);
+    line_.erase(Entry{.place = waiter.place, .priority = waiter.priority}.position());
     changed_.push_back(id);
     stale_ = true;
   }
@@ -120,16 +122,18 @@ Queue::Requests Queue::Admit() {
   do {
     const std::uint64_t changes = Changes();
     if (std::exchange(stale_, false) || changes_seen_ != changes) {
-      walked_to_ = {};
+      walked_to_ = kBeforeAll;
       firsts_.clear();
     }
     changes_seen_ = changes;
     for (auto next = line_.upper_bound(walked_to_); next != line_.end();) {
       Entry& entry = (next++)->second;
-      walked_to_ = entry.place;
+      walked_to_ = entry.position();
       const Pass pass = Judge(entry);
       if (pass == Pass::kNo) continue;
+      const LeaseId place = PlaceAsHolder(entry);
       for (Lease* member : Remove(entry.members.front()->id)) {
+        if (!member->grows) member->place = place;
         member->extra |= pass == Pass::kAsExtra;
         pools_[Number(member->pool)].Admit(*member);
         admitted.push_back(member);
@@ -141,9 +145,32 @@ Queue::Requests Queue::Admit() {
   return admitted;
 }
 
+// Backfill tells by their places whether a holder came before a waiter. So one that goes ahead by
+// its priority is made to have come before those behind it, and one that passes a higher priority
+// to have come after that.
+LeaseId Queue::PlaceAsHolder(const Entry& entry) const {
+  std::uint64_t place = Number(entry.place);
+  const Position lower{entry.position().first + 1, LeaseId{}};
+  for (auto behind = line_.lower_bound(lower); behind != line_.end(); ++behind) {
+    place = std::min(place, std::max<std::uint64_t>(Number(behind->second.place), 2) - 1);
+  }
+  for (const auto& [lane, first] : firsts_) {
+    if (first.entry->priority > entry.priority)
+      place = std::max(place, Number(first.entry->place) + 1);
+  }
+  return LeaseId{place};
+}
+
+Queue::Requests Queue::FirstIn(PoolId pool) const {
+  for (const auto& [position, entry] : line_) {
+    if (std::ranges::count(entry.needs, pool, &Need::pool) > 0) return entry.members;
+  }
+  return {};
+}
+
 bool Queue::IsAheadOfAll(const Lease& request) const {
   if (!request.grows) return line_.empty();
-  return std::none_of(line_.begin(), line_.lower_bound(request.place), [&](const auto& entry) {
+  return std::none_of(line_.begin(), line_.lower_bound({0, request.place}), [&](const auto& entry) {
     return std::ranges::count(entry.second.needs, request.pool, &Need::pool) > 0;
   });
 }

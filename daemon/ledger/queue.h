@@ -24,7 +24,8 @@ namespace commpool::daemon {
 // - Either lasts only while the first in line would have to wait anyway. So nobody starves.
 //
 // One that its tenant's quota stops is first in line for that tenant alone, under the same rule.
-// The queue keeps a pointer to each request in it.
+// A higher priority goes earlier in the line, and changes nothing else. The queue keeps a pointer
+// to each request in it.
 class Queue {
  public:
   using Requests = std::vector<Lease*>;
@@ -42,6 +43,7 @@ class Queue {
     std::string tenant;
     Bytes of_pool = 0;
     Bytes of_tenant = 0;
+    bool gradual = false;  // Room that is leaving will do.
     Obstacle obstacle = Obstacle::kNone;
   };
   static std::vector<Need> Needs(const Requests& requests);
@@ -70,6 +72,8 @@ class Queue {
   bool empty() const { return line_.empty(); }
   // Whether the request is sure to come before all who wait in its pool.
   bool IsAheadOfAll(const Lease& request) const;
+  // Those of the first gang in line that has a request in the pool. Empty if there is none.
+  Requests FirstIn(PoolId pool) const;
   bool Contains(LeaseId request) const { return entry_of_.contains(request); }
   // These four require that it does. The obstacle is as of the last Admit().
   Obstacle ObstacleOf(const Lease& request) const;
@@ -81,12 +85,18 @@ class Queue {
   using GangKey = std::pair<std::uint64_t, std::uint64_t>;  // The group's id, and the ticket.
   // A pool and a tenant, or an empty one for all of them.
   using Lane = std::pair<PoolId, std::string>;
+  using Position = std::pair<std::int64_t, LeaseId>;  // The priority, negated, and the place.
+
+  static constexpr Position kBeforeAll{INT64_MIN, LeaseId{}};
 
   struct Entry {
+    Position position() const { return {-std::int64_t{priority}, place}; }
+
     GangKey key;
     std::uint32_t size;
     Requests members;
     LeaseId place{};  // 0 until it is whole.
+    std::int32_t priority = 0;
     bool kept = false;
     std::vector<Need> needs;
   };
@@ -107,7 +117,8 @@ class Queue {
   enum class Pass { kYes, kAsExtra, kNo };
 
   void Join(Entry entry);
-  LeaseId FindKeptPlace(const Requests& members) const;
+  const Lease* FindKeptPlace(const Requests& members) const;
+  LeaseId PlaceAsHolder(const Entry& entry) const;
   Pass Judge(Entry& entry);
   Pass MayPass(const Entry& entry, const Need& need, const Lane& lane, First& first) const;
   First::Room RoomAround(const Entry& first, const Lane& lane) const;
@@ -119,14 +130,14 @@ class Queue {
   const Holders& holders_;
   const Readers readers_;
   std::map<GangKey, Entry> gathering_;
-  std::map<LeaseId, Entry> line_;  // By place.
+  std::map<Position, Entry> line_;
   std::unordered_map<LeaseId, Entry*> entry_of_;
   std::map<LeaseId, Lease> kept_;
   std::vector<LeaseId> changed_;
 
   // What the walk along the line has found so far. It starts again only after a change, so that
   // joining a long line costs no more than joining a short one.
-  LeaseId walked_to_{};
+  Position walked_to_ = kBeforeAll;
   std::map<Lane, First> firsts_;
   std::uint64_t changes_seen_ = 0;
   bool stale_ = false;

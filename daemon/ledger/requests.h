@@ -30,11 +30,16 @@ struct SessionRequest {
   Duration timeout{};
   std::vector<SlabReturn> trade;  // Holds to end first. Their room goes to this request.
   Kind kind = Kind::kGroup;
-  std::optional<LeaseId> claim;  // One to shrink first. Its room goes to this request.
-  Gang gang;                     // Of a claim.
-  std::string name;              // Of a buffer or a hand-off.
-  Duration ttl{};                // Of a buffer.
-  Bytes for_slab = 0;            // Of a claim that is a top-up: see session.proto.
+  std::optional<LeaseId> claim;           // One to shrink first. Its room goes to this request.
+  Gang gang;                              // Of a claim.
+  std::string name;                       // Of a buffer or a hand-off.
+  Duration ttl{};                         // Of a buffer.
+  Bytes for_slab = 0;                     // Of a claim that is a top-up: see session.proto.
+  std::optional<SessionId> claim_holder;  // Of `claim`, if that is not `session`.
+  std::optional<LeaseId> into;            // A claim of `session` to add the room to.
+  std::int32_t priority = 0;
+  Bytes parked = 0;      // Of a promise.
+  PoolId parked_from{};  // Of a parked chunk.
 };
 
 // An operator asks for a lease that its TTL holds.

@@ -11,7 +11,7 @@ namespace {
 // The record is checked against torn writes, but anyone who can write it can write anything.
 bool MakesSense(const SavedLease& saved) {
   const Lease& lease = saved.lease;
-  const bool is_claim = lease.kind == Kind::kClaim;
+  const bool is_claim = lease.is_room();
   const bool written = std::ranges::any_of(saved.holds, &SavedHold::first);
   if (lease.size > kMaxSize || (lease.size == 0 && !is_claim) ||
       is_claim != (lease.origin == Origin::kNone) || lease.state == LeaseState::kReleased ||

@@ -21,9 +21,15 @@ LeaseId RoomRequests::Add(SessionRequest request) {
   const LeaseId id = lease.id;
   lease.holder = Holder{request.session, session.process.pid};
   lease.group = std::move(request.group);
-  lease.origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin;
+  lease.origin = lease.is_room() ? Origin::kNone : request.origin;
   lease.ttl = request.kind == Kind::kBuffer ? request.ttl : context_.lease_ttl;
   lease.for_slab = request.for_slab;
+  lease.priority = request.priority;
+  lease.parked = request.parked;
+  lease.parked_from = request.parked_from;
+  lease.into = request.into.value_or(LeaseId{});
+  lease.until = context_.now + request.timeout;
+  lease.gradual = lease.kind == Kind::kPromise && request.timeout > Duration::zero();
   lease.from_holder = sessions_.holders().ProcessHolds(*lease.holder, lease.pool);
   if (const std::optional<Holders::RankTurn> turn = sessions_.holders().TurnOfRank(lease)) {
     lease.grows = true;
@@ -38,15 +44,7 @@ LeaseId RoomRequests::Add(SessionRequest request) {
   const Holdings& holdings = context_.PoolOf(lease).holdings();
   const Bytes before = holdings.Of(lease.tenant);
   if (request.claim) {
-    Lease& claim = sessions_.HeldBy(request.session, *request.claim);
-    if (!lease.grows && claim.size >= lease.size) {
-      lease.place = claim.place;
-      lease.extra = claim.extra;
-    }
-    if (const Bytes taken = std::min(claim.size, lease.size)) {
-      context_.PoolOf(claim).Shrink(claim, taken);
-      context_.effects.emplace_back(Event{Cause::kShrunk, claim});
-    }
+    Draw(lease, sessions_.HeldBy(request.claim_holder.value_or(request.session), *request.claim));
   }
   EndTraded(lease, request.trade);
   terms.paid = holdings.Of(lease.tenant) + lease.size <= before;
@@ -94,11 +92,29 @@ void RoomRequests::Check(const SessionRequest& request) const {
   names_.CheckIsFree(request.pool, sessions_.at(request.session).process.tenant, request.name);
   sessions_.CheckReturns(request.session, request.trade);
   if (!request.claim) return;
-  const Lease& claim = sessions_.HeldBy(request.session, *request.claim);
-  if (claim.kind != Kind::kClaim || claim.pool != request.pool) {
+  const Lease& claim =
+      sessions_.HeldBy(request.claim_holder.value_or(request.session), *request.claim);
+  const bool takes_promise = request.kind == Kind::kClaim || request.kind == Kind::kRegion;
+  if ((claim.kind != Kind::kClaim && (claim.kind != Kind::kPromise || !takes_promise)) ||
+      claim.pool != request.pool) {
     throw Failure(Code::kInvalidArgument, "lease ", Number(claim.id), " is not a claim on ",
                   context_.pool(request.pool).spec().name);
   }
+  if (claim.kind == Kind::kPromise && request.gang.size > 1) {
+    throw Failure(Code::kInvalidArgument,
+                  "a party cannot draw on a promise: each rank has its own");
+  }
+}
+
+void RoomRequests::Draw(Lease& request, Lease& claim) {
+  if (claim.size >= request.size) {
+    request.drawn = claim.kind == Kind::kPromise;
+    if (!request.grows) {
+      request.place = claim.place;
+      request.extra = claim.extra;
+    }
+  }
+  leases_.Shrink(claim, claim.size - std::min(claim.size, request.size), claim.leaving);
 }
 
 Lease& RoomRequests::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string tenant,
@@ -155,7 +171,7 @@ void RoomRequests::AdmitOrEnqueue(Lease& request, const Terms& terms) {
   Schedule();
 
   if (!requests_.contains(id)) return;
-  if (!queue_.Contains(id)) return waiters_.AwaitSlab(id);
+  if (!queue_.Contains(id)) return waiters_.AwaitSlab(request);
   refusal = context_.tenants.Refusal(request.tenant, Tenants::kWaiter);
   if (timeout <= Duration::zero()) {
     const Obstacle obstacle = queue_.ObstacleOf(request);
@@ -198,13 +214,19 @@ void RoomRequests::Schedule() {
   for (bool granted = true; std::exchange(granted, false);) {
     for (const Lease* request : queue_.Admit()) {
       top_ups_.erase(request->id);
-      waiters_.AwaitSlab(request->id);
+      waiters_.AwaitSlab(*request);
     }
     for (Pool& pool : context_.pools) {
       for (const Pool::Ready ready : pool.Schedule()) {
         waiters_.Remove(ready.lease);
-        recorded_places_.erase(ready.lease);
-        leases_.Grant(requests_.extract(ready.lease), ready.slab);
+        const bool recorded = recorded_places_.erase(ready.lease) != 0;
+        LeaseTable::Leases::node_type request = requests_.extract(ready.lease);
+        if (request.mapped().into == LeaseId{}) {
+          leases_.Grant(std::move(request), ready.slab);
+        } else {
+          leases_.Merge(request.mapped());
+          if (recorded) context_.effects.emplace_back(LeaseChanged{ready.lease});
+        }
         granted = !queue_.empty();
       }
     }

@@ -20,6 +20,22 @@ struct GroupUse {
 };
 using GroupUses = std::map<std::pair<std::uint64_t, std::uint32_t>, GroupUse>;
 
+// And of one of its regions.
+struct RegionUse {
+  struct Switch {
+    bool resumed;
+    Duration wait;
+    Duration copy;
+    Bytes copied;
+  };
+
+  GroupLabel label;
+  PoolId pool;
+  Bytes size;
+  bool suspended;
+  std::optional<Switch> last_switch;
+};
+
 // A session lists exactly what it holds, and a lease is active for as long as one of its holders is
 // heard from. Every SessionId must be that of a session that is open.
 class SessionTable {
@@ -31,6 +47,7 @@ class SessionTable {
     std::unordered_map<LeaseId, Lease*> leases;  // Hashed, since every release looks here.
     std::set<LeaseId> revoked;
     GroupUses uses;
+    std::vector<RegionUse> regions;
     Duration told_ttl{};
   };
 
@@ -47,6 +64,9 @@ class SessionTable {
   // As Ledger::Heartbeat.
   void Heartbeat(SessionId id, bool told);
   void NoteUses(SessionId id, GroupUses uses) { sessions_.at(id).uses = std::move(uses); }
+  void NoteRegions(SessionId id, std::vector<RegionUse> regions) {
+    sessions_.at(id).regions = std::move(regions);
+  }
   // Fences its leases until its next heartbeat.
   void Expire(SessionId id, Cause cause);
   // Does so for each that has been silent for its TTL.

@@ -7,7 +7,7 @@
 namespace commpool::daemon {
 
 Tenants::Use Tenants::UseOf(const Lease& lease) {
-  if (lease.kind == Kind::kClaim) return {.leases = 1};
+  if (lease.is_room()) return {.leases = 1};
   // A named slab has a second fd: its door, or the service manager's copy.
   return {.leases = 1, .fds = lease.named() ? 2 : 1};
 }

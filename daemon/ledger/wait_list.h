@@ -34,9 +34,9 @@ class WaitList {
   }
 
   // The request has its room. It is no waiter now, but still has a deadline.
-  void AwaitSlab(LeaseId request) {
-    Remove(request);
-    deadlines_.Set(request, context_.now + kSlabWorkLimit);
+  void AwaitSlab(const Lease& request) {
+    Remove(request.id);
+    deadlines_.Set(request.id, (request.drawn ? request.until : context_.now) + kSlabWorkLimit);
   }
 
   // Does nothing to a request that is not here.

@@ -2,18 +2,28 @@
 
 namespace commpool::daemon {
 
-void WarmSlabs::Keep(const std::string& tenant, Slab slab, Time until) {
-  by_id_[slab.id] = shelf_.emplace(tenant, slab.size, slab.id).first;
-  deadlines_.Set(slab.id, until);
-  bytes_ += slab.size;
+void WarmSlabs::Keep(const Lease& lease, Time until) {
+  by_id_[lease.slab] =
+      shelf_.emplace(lease.tenant, lease.parked_from, lease.size, lease.slab).first;
+  deadlines_.Set(lease.slab, until);
+  bytes_ += lease.size;
 }
 
-std::optional<SlabId> WarmSlabs::Take(const std::string& tenant, Bytes size) {
-  const auto found = shelf_.lower_bound({tenant, size, SlabId{}});
-  if (found == shelf_.end()) return std::nullopt;
-  const auto& [its_tenant, its_size, id] = *found;
-  if (its_tenant != tenant || its_size != size) return std::nullopt;
-  return Remove(id).id;
+WarmSlabs::Shelf::const_iterator WarmSlabs::Find(const Lease& request) const {
+  const auto found = shelf_.lower_bound({request.tenant, request.parked_from, request.size, {}});
+  if (found == shelf_.end()) return found;
+  const auto& [tenant, from, size, id] = *found;
+  const bool same = tenant == request.tenant && from == request.parked_from && size == request.size;
+  return same ? found : shelf_.end();
+}
+
+std::optional<SlabId> WarmSlabs::Take(const Lease& request) {
+  const auto found = Find(request);
+  return found == shelf_.end() ? std::nullopt : std::optional(Remove(std::get<SlabId>(*found)).id);
+}
+
+std::optional<WarmSlabs::Slab> WarmSlabs::Take(SlabId id) {
+  return by_id_.contains(id) ? std::optional(Remove(id)) : std::nullopt;
 }
 
 std::optional<WarmSlabs::Slab> WarmSlabs::TakeStale(Time now) {

@@ -21,10 +21,15 @@ class WarmSlabs {
     Bytes size;
   };
 
-  void Keep(const std::string& tenant, Slab slab, Time until);
+  // Keeps the slab of a lease that has ended.
+  void Keep(const Lease& lease, Time until);
 
-  // A slab of exactly this tenant and size.
-  std::optional<SlabId> Take(const std::string& tenant, Bytes size);
+  // Whether there is a slab of exactly this request's tenant and size. A parked chunk's must also
+  // have been one from the same GPU, whose processes are those that have it mapped.
+  bool Has(const Lease& request) const { return Find(request) != shelf_.end(); }
+  std::optional<SlabId> Take(const Lease& request);
+  // That very slab, if it is here.
+  std::optional<Slab> Take(SlabId id);
 
   // The slab that has been kept longest, if its time is up at `now`.
   std::optional<Slab> TakeStale(Time now);
@@ -36,8 +41,10 @@ class WarmSlabs {
   std::size_t count() const { return by_id_.size(); }
 
  private:
-  using Shelf = std::set<std::tuple<std::string, Bytes, SlabId>>;
+  // By tenant, by the GPU of a parked chunk, and by size.
+  using Shelf = std::set<std::tuple<std::string, PoolId, Bytes, SlabId>>;
 
+  Shelf::const_iterator Find(const Lease& request) const;
   Slab Remove(SlabId id);
 
   Shelf shelf_;

@@ -68,6 +68,12 @@ void AddHoldings(Page& page, const MetricsSnapshot::OfPool& pool) {
   bytes("idle", pool.usage.idle);
   page.Gauge("commpool_pool_claimed_bytes", "The part of the leased bytes that is in claims.",
              {{"pool", name}}, pool.usage.claimed);
+  page.Gauge("commpool_pool_parked_bytes", "The part that holds the contents of suspended regions.",
+             {{"pool", name}}, pool.usage.parked);
+  for (const auto& [state, count] :
+       {std::pair("resident", pool.resident_regions), {"suspended", pool.suspended_regions}}) {
+    page.Gauge("commpool_regions", "Regions.", {{"pool", name}, {"state", state}}, count);
+  }
 
   constexpr std::array kPoolStates = {"open", "cordoned", "closed"};
   for (std::size_t i = 0; i < kPoolStates.size(); ++i) {
@@ -110,6 +116,16 @@ void AddWaits(Page& page, const char* what, const Counters::Waits& waits) {
   constexpr const char* kHelp = "From asking to the answer, for requests that had to wait.";
   page.Histogram(kName, kHelp, {{"for", what}, {"outcome", "granted"}}, waits.granted);
   page.Histogram(kName, kHelp, {{"for", what}, {"outcome", "refused"}}, waits.refused);
+}
+
+void AddSwitches(Page& page, const char* direction, const Counters::Switches& switches) {
+  const Labels labels = {{"direction", direction}};
+  page.Histogram("commpool_switch_wait_seconds",
+                 "How long a region waited before its first chunk moved.", labels, switches.waits);
+  page.Histogram("commpool_switch_copy_seconds", "How long its chunks then took to move.", labels,
+                 switches.copies);
+  page.Counter("commpool_switch_bytes_total",
+               "What regions have copied between a GPU and the host.", labels, switches.copied);
 }
 
 void AddDaemon(Page& page, const MetricsSnapshot& snapshot) {
@@ -171,6 +187,8 @@ std::vector<prometheus::MetricFamily> Families(const MetricsSnapshot* snapshot) 
   }
   AddWaits(page, "room", snapshot->counters.for_room);
   AddWaits(page, "name", snapshot->counters.for_name);
+  AddSwitches(page, "suspend", snapshot->counters.suspends);
+  AddSwitches(page, "resume", snapshot->counters.resumes);
   AddDaemon(page, *snapshot);
   return page.Take();
 }

@@ -16,7 +16,7 @@ MetricsSnapshot TakeSnapshot(const Engine& engine, const ReloadHealth& reloads) 
   }
   for (const auto& [id, lease] : ledger.leases()) {
     MetricsSnapshot::OfPool& pool = snapshot.pools.at(Number(lease.pool));
-    pool.bytes.at(IndexOf(lease.state)) += lease.size;
+    if (lease.kind != Kind::kPromise) pool.bytes.at(IndexOf(lease.state)) += lease.size;
     ++pool.leases.at(IndexOf(lease.kind)).at(IndexOf(lease.state));
   }
   for (const auto& [id, waiter] : ledger.waiters()) {
@@ -25,6 +25,12 @@ MetricsSnapshot TakeSnapshot(const Engine& engine, const ReloadHealth& reloads) 
     ++pool.waiters.at(reason);
     pool.oldest_wait.at(reason) =
         std::max(pool.oldest_wait.at(reason), ledger.now() - waiter.since);
+  }
+  for (const auto& [id, session] : ledger.sessions()) {
+    for (const RegionUse& region : session.regions) {
+      MetricsSnapshot::OfPool& pool = snapshot.pools.at(Number(region.pool));
+      ++(region.suspended ? pool.suspended_regions : pool.resident_regions);
+    }
   }
   return snapshot;
 }

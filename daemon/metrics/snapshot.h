@@ -25,6 +25,8 @@ struct MetricsSnapshot {
     std::array<std::array<std::uint64_t, kStates>, kKindNames.size()> leases{};
     std::array<std::uint64_t, kReasonNames.size()> waiters{};
     std::array<Duration, kReasonNames.size()> oldest_wait{};
+    std::uint64_t resident_regions = 0;
+    std::uint64_t suspended_regions = 0;
   };
 
   std::vector<OfPool> pools;

@@ -23,6 +23,7 @@ void Encode(LeaseId id, const Ledger& ledger, const InodeOf& inode_of, std::stri
 bool OnlyExpiry(const Event& event) {
   const LeaseState state = event.lease.state;
   return event.cause != Cause::kGranted && event.cause != Cause::kShrunk &&
+         event.cause != Cause::kGrown &&
          (state == LeaseState::kActive || state == LeaseState::kExpired);
 }
 

@@ -60,6 +60,8 @@ SavedLease FromProto(const record::Lease& in) {
   lease.size = in.size();
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kManual);
+  if (in.region_kind() != 0) lease.kind = EnumOf(in.region_kind(), Kind::kRegion, Kind::kPromise);
+  lease.priority = in.priority();
   lease.state = EnumOf(in.state(), LeaseState::kActive, LeaseState::kDraining);
   if (in.abandoned()) lease.state = LeaseState::kDraining;
   lease.tenant = Label(in.tenant());
@@ -93,6 +95,11 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   to.set_size(lease.size);
   to.set_length(lease.length);
   to.set_kind(Number(lease.kind));
+  if (lease.kind >= Kind::kRegion) {
+    to.set_region_kind(Number(lease.kind));
+    to.set_kind(Number(lease.is_room() ? Kind::kClaim : Kind::kGroup));
+  }
+  to.set_priority(lease.priority);
   to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
   to.set_state(Number(to.abandoned() ? LeaseState::kActive : lease.state));
   to.set_tenant(lease.tenant);

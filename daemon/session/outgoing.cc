@@ -17,6 +17,12 @@ int Outgoing::FindFd(Engine& engine, Fd& copy) const {
   return copy ? copy.get() : slab;
 }
 
+Outgoing PlainReply(std::uint64_t id) {
+  Outgoing message;
+  message.reply.set_id(id);
+  return message;
+}
+
 v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
   v1::SessionReply reply;
   reply.set_id(id);
@@ -37,6 +43,7 @@ Outgoing GrantReply(std::uint64_t id, const Lease& lease, bool reader) {
   grant.set_size_bytes(lease.size);
   grant.set_length_bytes(lease.length);
   grant.set_read_only(reader);
+  if (lease.kind == Kind::kParked) grant.set_slab_id(Number(lease.slab));
   return message;
 }
 

@@ -20,6 +20,8 @@ struct Outgoing {
   LeaseId lease{};
 };
 
+// Success, with nothing to say.
+Outgoing PlainReply(std::uint64_t id);
 v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure);
 
 // Answers a request for `lease`. A `reader` may not write to its slab.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/base/text.h"
+#include "daemon/session/from_proto.h"
 
 namespace commpool::daemon {
 namespace {
@@ -17,54 +18,11 @@ constexpr std::size_t kBytesBesideAName = 32;
 constexpr int kMaxRevokedInNews = 6000;
 constexpr std::size_t kMaxHoldsInPage = 2000;
 constexpr int kMaxGroupUses = 256;
-
-std::vector<SlabReturn> FromProto(const google::protobuf::RepeatedPtrField<v1::SlabReturn>& slabs) {
-  std::vector<SlabReturn> returns;
-  returns.reserve(slabs.size());
-  for (const v1::SlabReturn& slab : slabs) {
-    returns.push_back({LeaseId{slab.lease_id()}, slab.unclean()});
-  }
-  return returns;
-}
-
-GroupLabel FromProto(const v1::GroupLabel& group) {
-  CheckLabel("the group's name", group.name());
-  CheckLabel("the job's name", group.job());
-  const std::uint32_t size = std::max(group.size(), 1U);
-  if (group.rank() >= size) {
-    throw Failure(Code::kInvalidArgument, "a group of ", size, " has no rank ", group.rank());
-  }
-  return {group.id(), group.name(), group.job(), group.rank(), size};
-}
-
-Origin FromProto(v1::SlabOrigin origin) {
-  if (!v1::SlabOrigin_IsValid(origin)) {
-    throw Failure(Code::kInvalidArgument, "unknown slab origin ", static_cast<int>(origin));
-  }
-  return origin == v1::SLAB_ORIGIN_CLIENT ? Origin::kClient : Origin::kDaemon;
-}
-
-OpenMode FromProto(v1::OpenMode mode) {
-  if (!v1::OpenMode_IsValid(mode)) {
-    throw Failure(Code::kInvalidArgument, "unknown open mode ", static_cast<int>(mode));
-  }
-  return mode == v1::OPEN_MODE_UNSPECIFIED ? OpenMode::kRead : static_cast<OpenMode>(mode);
-}
-
-Duration DurationOf(std::uint64_t milliseconds) {
-  constexpr std::uint64_t kLongest = kMaxDuration / std::chrono::milliseconds(1);
-  return std::chrono::milliseconds(std::min(milliseconds, kLongest));
-}
-
-std::optional<LeaseId> OptionalId(std::uint64_t id) {
-  return id == 0 ? std::nullopt : std::optional(LeaseId{id});
-}
-
-std::string CheckedName(const std::string& name) {
-  if (name.empty()) throw Failure(Code::kInvalidArgument, "a buffer needs a name");
-  CheckLabel("the buffer's name", name);
-  return name;
-}
+constexpr int kMaxRegionUses = 64;
+// The rest follow as these are unmapped.
+constexpr int kMaxUnwantedInNews = 512;
+// Their slabs stay idle in any number, and each has one of the daemon's fds.
+constexpr Bytes kLeastChunk = 2 << 20;
 
 }  // namespace
 
@@ -139,6 +97,16 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
     case v1::SessionRequest::kClaimRoom:
       ClaimRoom(request.id(), request.claim_room());
       return false;
+    case v1::SessionRequest::kResizeClaim:
+      return ResizeClaim(request.id(), request.resize_claim());
+    case v1::SessionRequest::kParkChunk:
+      return ParkChunk(request.id(), request.park_chunk());
+    case v1::SessionRequest::kUnmapSlabs:
+      UnmapSlabs(request.unmap_slabs());
+      return true;
+    case v1::SessionRequest::kGetDemand:
+      GetDemand(request.get_demand(), *reply.mutable_demand());
+      return true;
     case v1::SessionRequest::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
       return false;
@@ -199,6 +167,7 @@ void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
   welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
+  welcome.set_has_regions(true);
   welcome.set_daemon_id(engine_.daemon_id());
   welcome.set_session_token(engine_.ledger().sessions().at(*session_).process.token);
 }
@@ -215,6 +184,27 @@ void SessionCalls::Heartbeat(const v1::Heartbeat& heartbeat, v1::News& news) {
     news.add_revoked_lease_ids(Number(lease));
   }
   news.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
+  NoteRegions(heartbeat, news);
+}
+
+void SessionCalls::NoteRegions(const v1::Heartbeat& heartbeat, v1::News& news) {
+  std::vector<RegionUse> regions;
+  for (int i = 0; i < std::min(heartbeat.regions_size(), kMaxRegionUses); ++i) {
+    const v1::RegionUse& use = heartbeat.regions(i);
+    try {
+      regions.push_back(FromProto(use, engine_.ledger().FindPool(use.pool())));
+    } catch (const Failure&) {
+      continue;  // Its requests get the error. The session still needs its news.
+    }
+    if (use.switch_is_new() && use.has_last_switch()) engine_.NoteSwitch(*session_, regions.back());
+  }
+  engine_.Apply([&](Ledger& ledger) { ledger.NoteRegions(*session_, std::move(regions)); });
+  for (const Pool& pool : engine_.ledger().pools()) {
+    for (const SlabId slab : pool.mappings().UnwantedOf(*session_)) {
+      if (news.unwanted_slab_ids_size() == kMaxUnwantedInNews) return;
+      news.add_unwanted_slab_ids(Number(slab));
+    }
+  }
 }
 
 void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolAccess& access) {
@@ -231,12 +221,15 @@ void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolA
 
 template <typename Request>
 void SessionCalls::Ask(std::uint64_t id, Request request, bool to_read) {
+  bool grows = false;
+  if constexpr (requires { request.into; }) grows = request.into.has_value();
   const std::optional<LeaseId> unanswered =
-      engine_.Request(std::move(request), [this, id, to_read](Engine::Answer answer) {
+      engine_.Request(std::move(request), [this, id, to_read, grows](Engine::Answer answer) {
         waiting_.erase(id);
         if (const auto* failure = std::get_if<const Failure*>(&answer)) {
           return send_({ErrorReply(id, **failure)});
         }
+        if (grows) return send_(PlainReply(id));
         const Lease& lease = *std::get<const Lease*>(answer);
         send_(GrantReply(id, lease, to_read && !lease.writable));
       });
@@ -259,16 +252,83 @@ void SessionCalls::LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease) {
 void SessionCalls::ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim) {
   GroupLabel group = FromProto(claim.group());
   if (group.id == 0 && group.name.empty()) group = {.job = group.job};
+  SessionRequest request{.session = *session_,
+                         .pool = UsablePool(claim.pool()),
+                         .size = claim.size_bytes(),
+                         .group = std::move(group),
+                         .timeout = DurationOf(claim.timeout_ms()),
+                         .kind = FromProto(claim.use()),
+                         .gang = {claim.party_size(), claim.party_ticket()},
+                         .for_slab = claim.slab_bytes(),
+                         .priority = claim.priority(),
+                         .parked = std::min(claim.parked_bytes(), kMaxSize)};
+  SetSource(engine_.ledger(), claim.source(), request);
+  Ask(id, std::move(request), /*to_read=*/false);
+}
+
+bool SessionCalls::ResizeClaim(std::uint64_t id, const v1::ResizeClaim& resize) {
+  const Lease& claim = engine_.ledger().FindResizable(*session_, LeaseId{resize.lease_id()});
+  const PoolSpec& pool = engine_.ledger().pool(claim.pool).spec();
+  CheckSize(resize.size_bytes());
+  const Bytes size = RoundUp(resize.size_bytes(), pool.granularity);
+  if (size <= claim.size) {
+    engine_.Apply(
+        [&](Ledger& ledger) { ledger.Shrink(*session_, claim.id, size, resize.leaving()); });
+    return true;
+  }
+  if (resize.leaving()) throw Failure(Code::kInvalidArgument, "a claim cannot grow as it leaves");
+  if (size > pool.limit) {
+    throw Failure(Code::kOutOfMemory, "cannot grow to ", FormatBytes(size), " on ", pool.name,
+                  ": that is more than the pool's limit of ", FormatBytes(pool.limit),
+                  ". Ask for less, or raise the limit.");
+  }
+  SessionRequest request{.session = *session_,
+                         .pool = claim.pool,
+                         .size = size - claim.size,
+                         .group = claim.group,
+                         .timeout = DurationOf(resize.timeout_ms()),
+                         .kind = claim.kind,
+                         .into = claim.id};
+  SetSource(engine_.ledger(), resize.source(), request);
+  Ask(id, std::move(request), /*to_read=*/false);
+  return false;
+}
+
+bool SessionCalls::ParkChunk(std::uint64_t id, const v1::ParkChunk& park) {
+  const Ledger& ledger = engine_.ledger();
+  const PoolId gpu = UsablePool(park.gpu());
+  if (!ledger.pool(gpu).spec().is_gpu || park.size_bytes() < kLeastChunk) {
+    throw Failure(Code::kInvalidArgument, "only a GPU's chunk of at least ",
+                  FormatBytes(kLeastChunk), " can be parked");
+  }
+  const PoolId host = ledger.FindPool("host");
+  const Lease wanted{.size = park.size_bytes(),
+                     .tenant = ledger.sessions().at(*session_).process.tenant,
+                     .parked_from = gpu};
+  if (park.only_idle() && !ledger.pool(host).HasWarm(wanted)) return true;
   Ask(id,
       SessionRequest{.session = *session_,
-                     .pool = UsablePool(claim.pool()),
-                     .size = claim.size_bytes(),
-                     .group = std::move(group),
-                     .timeout = DurationOf(claim.timeout_ms()),
-                     .kind = Kind::kClaim,
-                     .gang = {claim.party_size(), claim.party_ticket()},
-                     .for_slab = claim.slab_bytes()},
+                     .pool = host,
+                     .size = park.size_bytes(),
+                     .group = FromProto(park.label()),
+                     .timeout = DurationOf(park.timeout_ms()),
+                     .kind = Kind::kParked,
+                     .claim = OptionalId(park.claim_id()),
+                     .parked_from = gpu},
       /*to_read=*/false);
+  return false;
+}
+
+void SessionCalls::UnmapSlabs(const v1::UnmapSlabs& unmap) {
+  std::vector<SlabId> slabs;
+  for (const std::uint64_t slab : unmap.slab_ids()) slabs.push_back(SlabId{slab});
+  engine_.Apply([&](Ledger& ledger) { ledger.Unmap(*session_, slabs); });
+}
+
+void SessionCalls::GetDemand(const v1::GetDemand& get, v1::Demand& demand) const {
+  const PoolId pool = UsablePool(get.pool());
+  demand.set_wanted(engine_.ledger().IsWanted(*session_, pool));
+  demand.set_returning_bytes(engine_.ledger().Returning(*session_, pool, get.leaving_bytes()));
 }
 
 void SessionCalls::CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create) {
@@ -323,9 +383,7 @@ void SessionCalls::DepositSlab(std::uint64_t id, const v1::DepositSlab& deposit,
       engine_.Apply([&](Ledger& ledger) {
         engine_.slabs().Adopt(ledger.Deposit(*session_, lease), std::move(slab));
       });
-      Outgoing answer;
-      answer.reply.set_id(id);
-      send_(std::move(answer));
+      send_(PlainReply(id));
     } catch (const Failure& failure) {
       send_({ErrorReply(id, failure)});
     }

@@ -47,6 +47,11 @@ class SessionCalls {
   void OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolAccess& access);
   void LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease);
   void ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim);
+  bool ResizeClaim(std::uint64_t id, const v1::ResizeClaim& resize);
+  bool ParkChunk(std::uint64_t id, const v1::ParkChunk& park);
+  void UnmapSlabs(const v1::UnmapSlabs& unmap);
+  void GetDemand(const v1::GetDemand& get, v1::Demand& demand) const;
+  void NoteRegions(const v1::Heartbeat& heartbeat, v1::News& news);
   void CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create);
   void OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open);
   void PublishBuffer(const v1::PublishBuffer& publish, Fd& door);

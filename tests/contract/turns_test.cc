@@ -238,17 +238,6 @@ INSTANTIATE_TEST_SUITE_P(, Turns, ::testing::ValuesIn(EachRegistration::Modes())
 
 using Claims = Contract;
 
-TEST_F(Claims, OfAGroupFreeAGpusIdleSlabsAsOthersDo) {
-  if (!OnGpu()) GTEST_SKIP() << "the host has room beside its pool";
-  StartDaemon({"--gpu-limit", "80MiB"});
-  Group group = trainer().Open(Registration::kNone);
-  trainer().Acquire(group, 60 * kMiB).Release();
-  group.Trim();
-  EXPECT_THAT(daemon().Ctl({"status", "--json"}), HasSubstr("62914560"));
-  const Claim claim = group.Claim(2 * kMiB);
-  EXPECT_THAT(daemon().Ctl({"status", "--json"}), ::testing::Not(HasSubstr("62914560")));
-}
-
 TEST_F(Claims, HoldRoomWithoutASlabAndPushIdleSlabsOut) {
   StartDaemon({"--host-limit", "80MiB", "--gpu-limit", "80MiB"});
   const std::string& device = trainer().device().name();

@@ -18,7 +18,7 @@ void CheckLease(const Ledger& ledger, const Lease& lease) {
           "nothing holds lease ", id, ", or it drains though it was never registered");
   Require(!revoked || !(lease.linked || lease.published), "revoked lease ", id, " can be opened");
   Require(!lease.held_by_ttl() || ledger.TtlRemaining(lease), "lease ", id, " will never end");
-  Require(lease.kind != Kind::kClaim || !lease.has_slab, "claim ", id, " has a slab");
+  Require(!lease.is_room() || !lease.has_slab, "claim ", id, " has a slab");
   for (const Hold& hold : lease.holds) {
     const Ledger::Session& session = ledger.sessions().at(hold.session);
     Require(hold.count > 0 && session.leases.at(lease.id) == &lease &&
@@ -31,7 +31,8 @@ void CheckPool(const Ledger& ledger, PoolId pool) {
   PoolUsage sum{};
   for (const auto& [id, lease] : ledger.leases()) {
     if (lease.pool != pool) continue;
-    sum.leased += lease.size;
+    if (lease.kind != Kind::kPromise) sum.leased += lease.size;
+    if (lease.kind == Kind::kParked) sum.parked += lease.size;
     if (lease.state == LeaseState::kDraining) sum.draining += lease.size;
     if (lease.kind == Kind::kClaim) sum.claimed += lease.size;
     ++sum.leases;
@@ -39,7 +40,7 @@ void CheckPool(const Ledger& ledger, PoolId pool) {
   const PoolUsage usage = ledger.pool(pool).usage();
   // Slabs that are being created are charged too.
   Require(usage.leased >= sum.leased && usage.draining == sum.draining &&
-              usage.claimed == sum.claimed && usage.leases == sum.leases,
+              usage.claimed == sum.claimed && usage.parked == sum.parked && usage.leases == sum.leases,
           "the accounts of pool ", Number(pool), " are not the sums of its leases");
 }
 

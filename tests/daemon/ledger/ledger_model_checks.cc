@@ -206,7 +206,8 @@ void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) {
     if (slab.pool != pool) continue;
     Require(slab.stage != Slab::Stage::kNew, "slab ", Number(id), " is neither leased nor freed");
     const bool warm = slab.stage == Slab::Stage::kWarm;
-    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool})), "slab ", Number(id),
+    const bool on_gpu = options_.pools[Number(pool)].is_gpu;
+    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool}) && !on_gpu), "slab ", Number(id),
             " is kept too long");
     const bool wanted =
         slab.stage == Slab::Stage::kLeased ||

@@ -43,7 +43,7 @@ TEST_F(Tables, ASessionListsExactlyWhatItHolds) {
 TEST_F(Tables, AnOpenRequestHasOneDeadline) {
   const Lease request = Named(sessions_.Add({1, "uid:1"}));
   waiters_.Add(request, std::chrono::seconds(1));
-  waiters_.AwaitSlab(request.id);
+  waiters_.AwaitSlab(request);
   EXPECT_TRUE(waiters_.all().empty());
   context_.now += std::chrono::seconds(2);
   EXPECT_EQ(waiters_.TakeDue(), std::nullopt);
