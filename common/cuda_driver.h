@@ -26,6 +26,7 @@ struct CudaDriver {
   COMMPOOL_BIND(cuDevicePrimaryCtxRelease);
   COMMPOOL_BIND(cuCtxPushCurrent);
   COMMPOOL_BIND(cuCtxPopCurrent);
+  COMMPOOL_BIND(cuCtxSynchronize);
 
   COMMPOOL_BIND(cuMemGetAllocationGranularity);
   COMMPOOL_BIND(cuMemCreate);
@@ -42,6 +43,8 @@ struct CudaDriver {
 
   COMMPOOL_BIND(cuMemAlloc);
   COMMPOOL_BIND(cuMemFree);
+  COMMPOOL_BIND(cuMemHostRegister);
+  COMMPOOL_BIND(cuMemHostUnregister);
   COMMPOOL_BIND(cuMemsetD8Async);
   COMMPOOL_BIND(cuMemcpyHtoDAsync);
   COMMPOOL_BIND(cuMemcpyDtoHAsync);
@@ -57,6 +60,7 @@ struct CudaDriver {
   COMMPOOL_BIND(cuEventDestroy);
   COMMPOOL_BIND(cuEventRecord);
   COMMPOOL_BIND(cuEventQuery);
+  COMMPOOL_BIND(cuEventSynchronize);
 };
 
 // Loads libcuda.so.1 and calls cuInit, once. That creates no context. Throws kNotFound where there

@@ -19,6 +19,7 @@ commpool_sim_library(commpool_sim_cuda cuda 1
   driver/devices.cc
   driver/gpus.cc
   driver/graphs.cc
+  driver/host_link.cc
   driver/memory.cc
   driver/poison.cc
   driver/runtime_entry.cc

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/host_link.h"
 #include "tests/sim/driver/kernel.h"
 #include "tests/sim/driver/streams.h"
 
@@ -32,23 +33,37 @@ std::byte* ViewOf(const Operand& operand, std::optional<int> gpu) {
   return Access(gpu.value_or(0), range, needed).data();
 }
 
-Marker Defer(CUstream stream, std::optional<int> gpu, std::vector<Operand> operands, Kernel body) {
+// A copy between a card and the host.
+struct Crossing {
+  Direction direction;
+  std::size_t size;
+  bool pinned;
+};
+
+Marker Defer(CUstream stream, std::optional<int> gpu, std::vector<Operand> operands, Kernel body,
+             std::optional<Crossing> crossing = std::nullopt) {
   const auto kernel = std::make_shared<const Kernel>(std::move(body));
-  return Submit(StreamOf(stream), [gpu, kernel, operands = std::move(operands)] {
+  const int card = StreamOf(stream).gpu;
+  return Submit(StreamOf(stream), [gpu, card, kernel, crossing, operands = std::move(operands)] {
     Work work;
     std::vector<std::byte*> views;
     for (const Operand& operand : operands) {
       views.push_back(ViewOf(operand, gpu));
       if (operand.size > 0) work.touches.push_back(RangeOf(operand));
     }
-    work.run = [kernel, views = std::move(views)] {
+    std::chrono::steady_clock::time_point end;
+    if (crossing) {
+      end = BookCopy(card, crossing->direction, crossing->size, crossing->pinned);
+      if (!crossing->pinned) Counter("staged_bytes") += static_cast<std::int64_t>(crossing->size);
+    }
+    work.run = [kernel, end, views = std::move(views), begun = false]() mutable {
       try {
-        (*kernel)(views);
+        if (!std::exchange(begun, true)) (*kernel)(views);
       } catch (const std::exception& error) {
         const std::string_view what = error.what();
         NoteViolation(Cat("a kernel failed: ", what.substr(0, what.find('\n'))));
       }
-      return true;
+      return std::chrono::steady_clock::now() >= end;
     };
     return work;
   });
@@ -56,24 +71,33 @@ Marker Defer(CUstream stream, std::optional<int> gpu, std::vector<Operand> opera
 
 Marker Copy(const void* to, const void* from, std::size_t size, CUstream stream,
             std::optional<int> gpu) {
-  return Defer(stream, gpu, {{to, size, true}, {from, size}},
-               [size](Views views) { std::memmove(views[0], views[1], size); });
+  std::optional<Crossing> crossing;
+  if (IsPinned(to) != IsPinned(from)) {
+    crossing = {IsPinned(to) ? Direction::kToHost : Direction::kToGpu, size, /*pinned=*/true};
+  }
+  return Defer(
+      stream, gpu, {{to, size, true}, {from, size}},
+      [size](Views views) { std::memmove(views[0], views[1], size); }, crossing);
 }
 
 // A source that is not pinned is staged before the call returns.
 Marker CopyIn(const void* to, const void* from, std::size_t size, CUstream stream) {
   if (IsPinned(from)) return Copy(to, from, size, stream, CurrentGpu());
   const auto* bytes = static_cast<const std::byte*>(from);
-  return Defer(stream, CurrentGpu(), {{to, size, true}},
-               [staged = std::vector(bytes, bytes + size)](Views views) {
-                 std::ranges::copy(staged, views[0]);
-               });
+  return Defer(
+      stream, CurrentGpu(), {{to, size, true}},
+      [staged = std::vector(bytes, bytes + size)](Views views) {
+        std::ranges::copy(staged, views[0]);
+      },
+      Crossing{Direction::kToGpu, size, /*pinned=*/false});
 }
 
 Marker CopyOut(void* to, const void* from, std::size_t size, CUstream stream) {
   if (IsPinned(to)) return Copy(to, from, size, stream, CurrentGpu());
-  return Defer(stream, CurrentGpu(), {{from, size}},
-               [to, size](Views views) { std::memcpy(to, views[0], size); });
+  return Defer(
+      stream, CurrentGpu(), {{from, size}},
+      [to, size](Views views) { std::memcpy(to, views[0], size); },
+      Crossing{Direction::kToHost, size, /*pinned=*/false});
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "common/bytes.h"
 #include "tests/sim/driver/capture.h"
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/host_link.h"
 #include "tests/sim/driver/poison.h"
 #include "tests/sim/driver/scheduler.h"
 
@@ -123,9 +124,9 @@ void Unmap(const Mapping& mapping) {
   --Counter("mappings");
 }
 
-int GpuOf(const CUmemLocation& location) {
+int GpuAt(const CUmemLocation& location) {
   Require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, kInvalid, "the location is not a device");
-  return sim::GpuOf(location.id);
+  return GpuOf(location.id);
 }
 
 void RequireGranular(std::size_t size) {
@@ -192,7 +193,7 @@ extern "C" {
 CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* prop,
                                        CUmemAllocationGranularity_flags /*option*/) {
   return EnterCuda(__func__, [&] {
-    GpuOf(prop->location);
+    GpuAt(prop->location);
     *granularity = kGranularity;
   });
 }
@@ -207,7 +208,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     if ((types & CU_MEM_HANDLE_TYPE_FABRIC) != 0 && !HasImexChannel()) {
       throw Refusal{CUDA_ERROR_NOT_PERMITTED};
     }
-    *handle = AddHandle(Allocation::Create(GpuOf(prop->location), size, types));
+    *handle = AddHandle(Allocation::Create(GpuAt(prop->location), size, types));
   });
 }
 
@@ -314,7 +315,7 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* des
     RequireNoCapture();
     for (Mapping* mapping : WholeMappings({ptr, size})) {
       for (const CUmemAccessDesc& access : std::span(desc, count)) {
-        mapping->access.at(GpuOf(access.location)) = access.flags;
+        mapping->access.at(GpuAt(access.location)) = access.flags;
       }
     }
   });
@@ -364,6 +365,8 @@ CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int /*Flags*/) {
       throw Refusal{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
     }
     TheMemory().pinned.emplace(range.address, range);
+    Counter("pinned_bytes") += static_cast<std::int64_t>(bytesize);
+    PayForPinning(bytesize);
   });
 }
 

@@ -31,7 +31,7 @@ struct Marker {
 };
 
 struct Work {
-  // Returns false if it waits for a peer, and is then tried again. Must not block.
+  // Returns false if it waits for a peer or the host link, and is then tried again. Must not block.
   std::function<bool()> run = [] { return true; };
   std::vector<Range> touches;
   std::vector<Marker> after;

@@ -1,4 +1,6 @@
 // Registering memory with a simulated communicator, and the order in which that must be undone.
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "tests/sim/driver/capture.h"
@@ -64,7 +66,15 @@ void* RegisterLocally(Communicator& communicator, Range range, bool as_window) {
   if (const Mapping* mapping = FindMapping(range); mapping != nullptr && mapping->legacy) {
     return Add(communicator, {range, Registered::kNo, as_window});
   }
-  Registrable(communicator, range);
+  // From 2.29.2 on, the range may span allocations that touch.
+  for (Range rest = range;;) {
+    const Mapping* first = NcclVersion() >= 22902 ? FindMapping({rest.address, 1}) : nullptr;
+    const CUdeviceptr end =
+        first != nullptr ? std::min(first->range.end(), rest.end()) : rest.end();
+    Registrable(communicator, {rest.address, end - rest.address});
+    if (end == rest.end()) break;
+    rest = {end, rest.end() - end};
+  }
   return Add(communicator, {range, Registered::kLocal, as_window});
 }
 
@@ -93,16 +103,22 @@ bool MatchWindows(Communicator& communicator) {
 
 void CheckDeregistration(Communicator& communicator, const Registration& registration) {
   InDriver(RequireNoCapture);
-  Require(FindMapping(registration.range) != nullptr, ncclInvalidUsage,
-          "the memory was unmapped first");
+  Require(FindMapping({registration.range.address, 1}) != nullptr &&
+              FindMapping({registration.range.end() - 1, 1}) != nullptr,
+          ncclInvalidUsage, "the memory was unmapped first");
   Require(!HasQueuedWork(registration.range), ncclInvalidUsage,
           "queued work still uses the memory");
   Require(!PeerHasFailed(communicator), ncclRemoteError,
           "a peer is gone, and the real call would wait for it");
-  for (const Mesh::Peer& peer : communicator.mesh->Receive()) {
-    Require(peer.collectives_done >= registration.last_collective, ncclInvalidUsage,
-            "a peer has not finished a collective on the memory");
-  }
+  // On a GPU a peer that is running the collective ends it within microseconds of this rank. Here
+  // it needs its process to be scheduled, and one that is not waiting for it never ends it.
+  const auto peers_are_done = [&] {
+    return std::ranges::all_of(communicator.mesh->Receive(), [&](const Mesh::Peer& peer) {
+      return peer.collectives_done >= registration.last_collective;
+    });
+  };
+  for (int naps = 0; naps < 1000 && !peers_are_done(); ++naps) ::usleep(1000);
+  Require(peers_are_done(), ncclInvalidUsage, "a peer has not finished a collective on the memory");
 }
 
 void Deregister(ncclComm_t handle, void* key, bool as_window) {
