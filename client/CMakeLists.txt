@@ -40,7 +40,7 @@ add_library(commpool_session OBJECT ${sources} ${generated}/commpool/v1/session.
 target_include_directories(commpool_session SYSTEM PUBLIC ${generated})
 target_link_libraries(commpool_session PUBLIC commpool_common ${PROTOBUF_C_ARCHIVE})
 
-sources_of(sources memory collective group share capi)
+sources_of(sources memory collective region group share turn capi)
 add_library(commpool SHARED ${sources})
 add_library(commpool::commpool ALIAS commpool)
 target_include_directories(commpool PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

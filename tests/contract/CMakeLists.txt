@@ -7,6 +7,7 @@ add_executable(contract_test
   fixture.cc
   graphs_test.cc
   ranks_test.cc
+  regions_test.cc
   registration_test.cc
   segments_test.cc
   sharing_test.cc

@@ -11,7 +11,15 @@ from pathlib import Path
 
 # From the bottom. A folder may use itself, and those of earlier rows.
 LAYERS = {
-    "client/src": ["base", "plan session", "memory", "collective", "group share", "capi"],
+    "client/src": [
+        "base",
+        "plan session",
+        "memory",
+        "collective region",
+        "group share",
+        "turn",
+        "capi",
+    ],
     "daemon": [
         "base",
         "ledger",
@@ -25,7 +33,7 @@ LAYERS = {
     "client/python/commpool/torch": [
         "_internals",
         "_core",
-        "_trainers _estimate _handoff",
+        "_trainers _estimate _handoff _turns",
         "__init__.py",
     ],
 }

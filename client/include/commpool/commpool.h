@@ -4,7 +4,7 @@
  * - A call that can fail returns a commpool_status. On failure it writes to no output, and
  *   commpool_last_error() says what failed.
  * - Handles are opaque. Each is freed by exactly one call, named beside it, which takes NULL.
- *   They may be freed in any order.
+ *   They may be freed in any order, except that a turn is not called once one of its groups is.
  * - Every call is thread-safe, except that a handle must not be used once it is being freed, and
  *   that a sender or a receiver is for one thread at a time.
  * - Giving something back does not depend on the daemon. One that has not answered within 0.2 s
@@ -71,9 +71,10 @@ typedef int (*commpool_interrupt_handler)(void);
 void commpool_set_interrupt_handler(commpool_interrupt_handler handler);
 
 /* Is called when the pool has room for a slab and the GPU's driver has none, after which the slab
- * is tried for once more. It should give the driver back what the application has cached. It runs
- * inside the call that needs the slab, but never during a capture of the group's streams. It may
- * release buffers, and must make no other call on that group. */
+ * is tried for once more. It is also called before regions resume, or wait to grow. It should give
+ * the driver back what the application has cached. It runs inside the call that needs the slab, but
+ * never during a capture of the group's streams. It may release buffers, and must make no other
+ * call on that group. */
 typedef void (*commpool_full_device_handler)(void);
 
 /* NULL, the default, makes the first refusal final. */
@@ -374,11 +375,162 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
 commpool_status commpool_group_claim(commpool_group* group, uint64_t size, double timeout,
                                      commpool_claim** claim);
 
+/* Gives the claim a new size. Growing waits up to `timeout` for the difference, and after a failure
+ * the claim is as it was. Shrinking never waits: free the memory first. For one thread at a time.
+ */
+commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, double timeout);
+
+/* Makes commpool_claim_resize fail, also on another thread. The room stays until the release. */
+void commpool_claim_close(commpool_claim* claim);
+
 /* As commpool_buffer_revoked. */
 commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* revoked);
 
 /* Frees the handle and gives the room back. Free the memory that it stood for first. */
 void commpool_claim_release(commpool_claim* claim);
+
+/* ---- Regions ---- */
+
+/* Addresses on one device whose memory can go away and come back. It is made of chunks of one size,
+ * which it leases as its buffers need them and gives back as they empty.
+ *
+ * Whichever call fails, and whichever other process dies, no byte that it was told to keep is lost,
+ * and the call can be made again. Calls on a region take turns: one waits up to its `timeout` for
+ * another thread's, or 10 s if it has none. A daemon that is too old gives COMMPOOL_UNSUPPORTED.
+ *
+ * NCCL knows a registration by its address, and would go on using the old memory. So deregister a
+ * region's memory before a suspend, and capture collectives on it with NCCL_GRAPH_REGISTER=0. */
+typedef struct commpool_region commpool_region;
+
+typedef struct commpool_region_options {
+  size_t struct_size;
+  const char* name;   /* For operators. Required. */
+  const char* device; /* "cpu" or "cuda:N". NULL means "cpu". */
+  const char* job;    /* For operators. NULL means none. */
+  /* Nonzero: a suspend copies nothing, and the region comes back as zeros. */
+  int32_t discard;
+  /* Nonzero: a buffer does not change after its first suspend. Its host copy is then made once, and
+   * stays leased while the region is resident. A later write to it is lost. */
+  int32_t frozen;
+} commpool_region_options;
+
+/* Opens a region that holds no memory yet. */
+commpool_status commpool_region_open(commpool_session* session,
+                                     const commpool_region_options* options,
+                                     commpool_region** region);
+
+/* Hands out `size` bytes, aligned to 512, with undefined contents, for use on any stream. Waits up
+ * to `timeout` if it needs more chunks. Fails while the region is suspended, or `stream` is
+ * capturing.
+ *
+ * Before released memory is used again or goes back, the host waits for all this process's work on
+ * the GPU, as cudaFree does. A release on a stream that is capturing leaves that to a later call.
+ */
+commpool_status commpool_region_allocate(commpool_region* region, uint64_t size, void* stream,
+                                         double timeout, commpool_buffer** buffer);
+
+/* The same for an allocator that cuts up its own segments. It counts among the 64 of
+ * commpool_group_allocator. GPU regions only. */
+commpool_status commpool_region_allocator(commpool_region* region, commpool_allocator* allocator);
+
+typedef enum commpool_keep {
+  COMMPOOL_KEEP_AS_OPENED = 0,
+  COMMPOOL_KEEP_YES = 1,
+  COMMPOOL_KEEP_NO = 2
+} commpool_keep;
+
+/* Waits for this process's work on the GPU, then gives each chunk back, after copying it to the
+ * host pool if it is kept. A process that is waiting to resume gets each chunk's room at once.
+ * Nothing may touch the buffers until the resume. `keep` is a commpool_keep. The bytes that a host
+ * region keeps stay where they are, and stay leased. Suspending twice does nothing.
+ *
+ * It first waits up to `timeout` for room on the host, and changes nothing if there is none. After
+ * a later failure it takes its chunks again if it can. If not it is suspended, with some resident.
+ */
+commpool_status commpool_region_suspend(commpool_region* region, int32_t keep, double timeout);
+
+/* Waits up to `timeout` until room for all its chunks is sure to come, and fills each as its room
+ * does, at the same addresses. It fails if the timeout has passed and no room has come for a
+ * second. It is then still suspended, and has parked its chunks again unless the host has no room
+ * for them. Does nothing to a region that is not suspended. */
+commpool_status commpool_region_resume(commpool_region* region, double timeout);
+
+/* While `covered` is nonzero, the addresses of a suspended region all show one chunk of rubbish,
+ * which is not leased. It is for code that must find them mapped for a moment, such as torch when
+ * it registers every segment with a new communicator. */
+commpool_status commpool_region_cover(commpool_region* region, int32_t covered);
+
+typedef struct commpool_region_stats {
+  size_t struct_size;
+  void* base; /* Its buffers all lie within `address_bytes` of this. */
+  uint64_t address_bytes;
+  uint64_t chunk_bytes;
+  uint64_t size_bytes;     /* In all its chunks: what it leases while it is not suspended. */
+  uint64_t resident_bytes; /* In those that are on its device now. */
+  uint64_t parked_bytes;   /* In copies in the host pool. */
+  uint64_t live_bytes;     /* In buffers and segments, at the sizes asked for. */
+  uint64_t segment_bytes;  /* Of `live_bytes`, those that its allocator has handed out. */
+  /* Of its latest suspend or resume: the wait for room, the time from then on, and the bytes. */
+  double wait_seconds;
+  double copy_seconds;
+  uint64_t copied_bytes;
+  int32_t suspended;
+  int32_t revoked; /* An operator has asked for its room back. */
+} commpool_region_stats;
+
+/* Never waits for a call in progress on another thread: it reports the state before that call. */
+commpool_status commpool_region_get_stats(commpool_region* region, commpool_region_stats* stats);
+
+/* Ends its waits, and makes later calls fail. Resident buffers stay valid, and their chunks go back
+ * with them. If it is suspended, its host copies go, and its buffers can only be released. */
+void commpool_region_close(commpool_region* region);
+
+/* Closes the region, and frees the handle. */
+void commpool_region_destroy(commpool_region* region);
+
+/* ---- Turns ---- */
+
+/* All that a job needs in order to run: regions, groups, and room for what it allocates besides.
+ * Its parts begin as they were given, and can still be suspended and resumed one at a time. With a
+ * group among them, taking and releasing are collective over the first group's ranks. A second call
+ * while one of those is in progress fails. */
+typedef struct commpool_turn commpool_turn;
+
+typedef struct commpool_turn_options {
+  size_t struct_size;
+  commpool_region* const* regions; /* They may be of other sessions of this process. */
+  size_t region_count;
+  commpool_group* const* groups;
+  size_t group_count;
+  uint64_t extra;     /* Bytes to claim while the turn is held. Its regions may grow into them. */
+  const char* device; /* Where `extra` is. */
+  const char* job;    /* For operators. NULL means that of the first group or region. */
+  int32_t priority;   /* A higher one goes earlier in the line, and takes nothing from a holder. */
+} commpool_turn_options;
+
+commpool_status commpool_turn_open(commpool_session* session, const commpool_turn_options* options,
+                                   commpool_turn** turn);
+
+/* Resumes the parts that are suspended and claims `extra`, in one wait for each device. It fails as
+ * commpool_region_resume does, on every rank or on none. */
+commpool_status commpool_turn_take(commpool_turn* turn, double timeout);
+
+/* Suspends every part and gives up `extra`: free what that stood for first. If any rank has no room
+ * on the host within `timeout`, nothing changes on any. Releasing twice does nothing. */
+commpool_status commpool_turn_release(commpool_turn* turn, double timeout);
+
+/* The same without meeting the other ranks, as after an error. Groups of several ranks stay. */
+commpool_status commpool_turn_release_alone(commpool_turn* turn, double timeout);
+
+/* Whether another process is waiting for room in a pool of the turn that this process holds some
+ * of. It is not collective, so ranks can differ. It is 0 while the daemon does not answer. */
+commpool_status commpool_turn_wanted(commpool_turn* turn, int32_t* wanted);
+
+/* As commpool_session_close. Any thread may call it. */
+void commpool_turn_close(commpool_turn* turn);
+
+/* Frees the handle, and gives up `extra`. The parts stay as they are. */
+void commpool_turn_destroy(commpool_turn* turn);
 
 /* ---- Named buffers ---- */
 

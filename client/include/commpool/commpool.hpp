@@ -30,6 +30,7 @@ using Seconds = std::chrono::duration<double>;
 using Stats = commpool_stats;
 using RegistrationInfo = commpool_registration_info;
 using PlanEntry = commpool_plan_entry;
+using RegionStats = commpool_region_stats;
 
 class Error : public std::runtime_error {
  public:
@@ -97,6 +98,7 @@ class Buffer {
  private:
   friend class Group;
   friend class Receiver;
+  friend class Region;
   friend class Sender;
   friend class Session;
 
@@ -149,6 +151,13 @@ class Claim {
     detail::Check(commpool_claim_revoked(handle_.get(), &revoked));
     return revoked != 0;
   }
+
+  void Resize(std::uint64_t size, Seconds timeout = {}) {
+    detail::Check(commpool_claim_resize(handle_.get(), size, timeout.count()));
+  }
+
+  // Ends a Resize() on another thread, and makes later ones fail.
+  void Close() noexcept { commpool_claim_close(handle_.get()); }
 
   // Leaves the Claim empty. Releasing an empty one does nothing.
   void Release() noexcept { handle_.reset(); }
@@ -292,6 +301,98 @@ class Group {
   std::unique_ptr<commpool_group, detail::Deleter<commpool_group_destroy>> handle_;
 };
 
+// See commpool_region_options.
+struct RegionOptions {
+  std::string name{};
+  std::string device = "cpu";
+  std::string job{};
+  bool keep = true;
+  bool frozen = false;
+};
+
+// Addresses whose memory can go away and come back. The destructor closes it.
+class Region {
+ public:
+  [[nodiscard]] Buffer Allocate(std::uint64_t size, void* stream = nullptr, Seconds timeout = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_region_allocate(handle_.get(), size, stream, timeout.count(), &buffer));
+    return {buffer, stream};
+  }
+
+  commpool_allocator Allocator() {
+    commpool_allocator allocator{};
+    detail::Check(commpool_region_allocator(handle_.get(), &allocator));
+    return allocator;
+  }
+
+  // `keep` overrides the option, this once.
+  void Suspend(std::optional<bool> keep = std::nullopt, Seconds timeout = {}) {
+    commpool_keep choice = COMMPOOL_KEEP_AS_OPENED;
+    if (keep) choice = *keep ? COMMPOOL_KEEP_YES : COMMPOOL_KEEP_NO;
+    detail::Check(commpool_region_suspend(handle_.get(), choice, timeout.count()));
+  }
+
+  void Resume(Seconds timeout = {}) {
+    detail::Check(commpool_region_resume(handle_.get(), timeout.count()));
+  }
+  void Cover(bool covered) { detail::Check(commpool_region_cover(handle_.get(), covered)); }
+  void Close() noexcept { commpool_region_close(handle_.get()); }
+
+  RegionStats stats() const {
+    RegionStats stats{};
+    stats.struct_size = sizeof stats;
+    detail::Check(commpool_region_get_stats(handle_.get(), &stats));
+    return stats;
+  }
+
+ private:
+  friend class Session;
+
+  explicit Region(commpool_region* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_region, detail::Deleter<commpool_region_destroy>> handle_;
+};
+
+// See commpool_turn_options. The groups must outlive the turn's last call.
+struct TurnOptions {
+  std::vector<Region*> regions{};
+  std::vector<Group*> groups{};
+  std::uint64_t extra = 0;
+  std::string device = "cpu";
+  std::string job{};
+  int priority = 0;
+};
+
+// All that a job needs in order to run. The destructor gives up only the extra room.
+class Turn {
+ public:
+  void Take(Seconds timeout = {}) {
+    detail::Check(commpool_turn_take(handle_.get(), timeout.count()));
+  }
+  void Release(Seconds timeout = {}) {
+    detail::Check(commpool_turn_release(handle_.get(), timeout.count()));
+  }
+  void ReleaseAlone(Seconds timeout = {}) {
+    detail::Check(commpool_turn_release_alone(handle_.get(), timeout.count()));
+  }
+
+  bool wanted() const {
+    std::int32_t wanted = 0;
+    detail::Check(commpool_turn_wanted(handle_.get(), &wanted));
+    return wanted != 0;
+  }
+
+  // Ends a wait on another thread, and makes later calls fail.
+  void Close() noexcept { commpool_turn_close(handle_.get()); }
+
+ private:
+  friend class Session;
+
+  explicit Turn(commpool_turn* handle) : handle_(handle) {}
+
+  std::unique_ptr<commpool_turn, detail::Deleter<commpool_turn_destroy>> handle_;
+};
+
 // One side of a hand-off. Destroying it before Finish() is an error for the readers.
 class Sender {
  public:
@@ -397,6 +498,41 @@ class Session {
     detail::Check(commpool_session_claim(handle_.get(), device.c_str(), size, job.c_str(),
                                          timeout.count(), &claim));
     return commpool::Claim(claim);
+  }
+
+  Region OpenRegion(const RegionOptions& options) {
+    const commpool_region_options raw{.struct_size = sizeof raw,
+                                      .name = options.name.c_str(),
+                                      .device = options.device.c_str(),
+                                      .job = options.job.c_str(),
+                                      .discard = !options.keep,
+                                      .frozen = options.frozen};
+    commpool_region* region = nullptr;
+    detail::Check(commpool_region_open(handle_.get(), &raw, &region));
+    return Region(region);
+  }
+
+  Turn OpenTurn(const TurnOptions& options) {
+    std::vector<commpool_region*> regions;
+    std::vector<commpool_group*> groups;
+    regions.reserve(options.regions.size());
+    groups.reserve(options.groups.size());
+    for (Region* part : options.regions)
+      regions.push_back(part != nullptr ? part->handle_.get() : nullptr);
+    for (Group* part : options.groups)
+      groups.push_back(part != nullptr ? part->handle_.get() : nullptr);
+    const commpool_turn_options raw{.struct_size = sizeof raw,
+                                    .regions = regions.data(),
+                                    .region_count = regions.size(),
+                                    .groups = groups.data(),
+                                    .group_count = groups.size(),
+                                    .extra = options.extra,
+                                    .device = options.device.c_str(),
+                                    .job = options.job.c_str(),
+                                    .priority = options.priority};
+    commpool_turn* turn = nullptr;
+    detail::Check(commpool_turn_open(handle_.get(), &raw, &turn));
+    return Turn(turn);
   }
 
   // These three buffers belong to the default stream: record any other that they are used on.

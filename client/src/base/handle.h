@@ -1,14 +1,38 @@
 // What a commpool_buffer points to.
 #pragma once
 
+#include <cstddef>
+
+#include "common/bytes.h"
+
 namespace commpool::client {
 
 class Group;
 
-// A Buffer of `group`, or a View if that is null. It has no virtual functions, because a group's
-// buffers are on the path of every step.
+// A Buffer of `group`, or an UngroupedBuffer if that is null. It has no virtual functions, because
+// a group's buffers are on the path of every step.
 struct Handle {
   Group* group = nullptr;
+};
+
+// A part of a named slab or of a region. The methods are documented in commpool.h.
+class UngroupedBuffer : public Handle {
+ public:
+  UngroupedBuffer(Bytes offset, Bytes size) : offset_(offset), size_(size) {}
+  UngroupedBuffer(const UngroupedBuffer&) = delete;
+  virtual ~UngroupedBuffer() = default;
+
+  Bytes offset() const { return offset_; }
+  Bytes size() const { return size_; }
+  virtual std::byte* data() const = 0;
+  virtual bool IsRevoked() const = 0;
+  virtual void RecordStream(void* stream) = 0;
+  // Deletes it.
+  virtual void Release(void* stream) noexcept = 0;
+
+ private:
+  const Bytes offset_;
+  const Bytes size_;
 };
 
 }  // namespace commpool::client

@@ -10,7 +10,8 @@ namespace commpool::client {
 // See commpool_set_interrupt_handler.
 inline std::atomic<int (*)()> interrupt_handler{nullptr};
 
-// While it lives, this thread's waits end once `closed` is true, which any thread may make it.
+// While it lives, this thread's waits end once `closed` is true, which any thread may make it. They
+// nest, as when a turn waits for its regions and its group.
 class Closable {
  public:
   // `what` is for the error: "the session". Both must outlive this.
@@ -20,9 +21,17 @@ class Closable {
   ~Closable() { innermost = outer_; }
 
   static void Check() {
-    if (innermost != nullptr && innermost->closed_) {
-      throw Failure(Code::kFailedPrecondition, innermost->what_, " is closed");
+    for (const Closable* each = innermost; each != nullptr; each = each->outer_) {
+      if (each->closed_) throw Failure(Code::kFailedPrecondition, each->what_, " is closed");
     }
+  }
+
+  // Returns `call()`, whose own calls have nothing to do with the ones in progress.
+  static int Apart(int (*call)()) {
+    const Closable* const inner = std::exchange(innermost, nullptr);
+    const int result = call();
+    innermost = inner;
+    return result;
   }
 
  private:
@@ -36,7 +45,7 @@ class Closable {
 // Throws if this thread's wait is to end. The handler may make any call, so hold no lock.
 inline void CheckInterrupt() {
   const auto handler = interrupt_handler.load();
-  if (handler != nullptr && handler() != 0) {
+  if (handler != nullptr && Closable::Apart(handler) != 0) {
     throw Failure(Code::kTimeout, "the wait was interrupted");
   }
   Closable::Check();

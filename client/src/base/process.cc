@@ -2,7 +2,9 @@
 
 #include <pthread.h>
 
+#include <csignal>
 #include <cstdlib>
+#include <memory>
 #include <vector>
 
 namespace commpool::client {
@@ -51,6 +53,19 @@ void WatchForExit() {
 bool Exiting() { return exiting.load(std::memory_order_relaxed); }
 
 std::unique_lock<std::mutex> HoldOffFork() { return std::unique_lock(ForkHandlers::Get().mutex); }
+
+std::thread StartQuietThread(const char* name, std::function<void()> run) {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
+      &before, [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); });
+  return std::thread([name, run = std::move(run)] {
+    ::pthread_setname_np(::pthread_self(), name);
+    run();
+  });
+}
 
 void PrivateFd::Track(Fd fd) {
   if (fd) ForkHandlers::Get().private_fds.push_back(fd.get());

@@ -4,7 +4,9 @@
 #include <array>
 #include <atomic>
 #include <concepts>
+#include <functional>
 #include <mutex>
+#include <thread>
 
 #include "common/posix.h"
 
@@ -41,6 +43,9 @@ bool Exiting();
 
 // No thread can fork while this is held.
 std::unique_lock<std::mutex> HoldOffFork();
+
+// Starts a thread with every signal blocked, so that they go to the application's threads.
+std::thread StartQuietThread(const char* name, std::function<void()> run);
 
 // An fd that a forked child does not keep. Close-on-exec is not enough: a child that never execs
 // would pin a dead parent's slab, or keep its session open.

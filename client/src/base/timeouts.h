@@ -37,13 +37,12 @@ class Deadline {
  public:
   explicit Deadline(Seconds timeout) : timeout_(timeout) {}
 
-  bool over() const { return Passed() >= timeout_; }
+  Seconds passed() const { return std::chrono::steady_clock::now() - start_; }
+  bool over() const { return passed() >= timeout_; }
   // 0 only if the timeout was, since to the daemon 0 means that the caller does not wait.
-  Seconds left() const { return std::min(timeout_, std::max(timeout_ - Passed(), Seconds(0.001))); }
+  Seconds left() const { return std::min(timeout_, std::max(timeout_ - passed(), Seconds(0.001))); }
 
  private:
-  Seconds Passed() const { return std::chrono::steady_clock::now() - start_; }
-
   Seconds timeout_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };

@@ -6,7 +6,6 @@
 #include "client/src/base/full_device.h"
 #include "client/src/collective/advice.h"
 #include "client/src/group/group.h"
-#include "client/src/share/named.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
 
@@ -18,11 +17,11 @@ constexpr double kMaxTimeout = 365.0 * 24 * 3600;
 // Not a std::string, whose destructor would have run before a call from an exit handler.
 thread_local char last_error[2048];
 
-// Calls `of_group` or `of_view`, whichever the handle is. REQUIRES: it is not null.
-auto Visit(const commpool_buffer* buffer, auto of_group, auto of_view) {
+// Calls `of_group` or `of_other`, whichever the handle is. REQUIRES: it is not null.
+auto Visit(const commpool_buffer* buffer, auto of_group, auto of_other) {
   auto* handle = reinterpret_cast<Handle*>(const_cast<commpool_buffer*>(buffer));
   return handle->group != nullptr ? of_group(*static_cast<Buffer*>(handle))
-                                  : of_view(*static_cast<View*>(handle));
+                                  : of_other(*static_cast<UngroupedBuffer*>(handle));
 }
 
 }  // namespace
@@ -102,19 +101,21 @@ void* commpool_buffer_data(const commpool_buffer* buffer) {
 uint64_t commpool_buffer_size(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
   return Visit(
-      buffer, [](Buffer& b) { return b.allocation.size; }, [](View& v) { return v.size(); });
+      buffer, [](Buffer& b) { return b.allocation.size; },
+      [](UngroupedBuffer& u) { return u.size(); });
 }
 
 uint64_t commpool_buffer_slab(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
-  return static_cast<uint64_t>(
-      Visit(buffer, [](Buffer& b) { return b.slab().id(); }, [](View&) { return SlabId{}; }));
+  return static_cast<uint64_t>(Visit(
+      buffer, [](Buffer& b) { return b.slab().id(); }, [](UngroupedBuffer&) { return SlabId{}; }));
 }
 
 uint64_t commpool_buffer_offset(const commpool_buffer* buffer) {
   if (buffer == nullptr) return 0;
   return Visit(
-      buffer, [](Buffer& b) { return b.allocation.offset; }, [](View& v) { return v.offset(); });
+      buffer, [](Buffer& b) { return b.allocation.offset; },
+      [](UngroupedBuffer& u) { return u.offset(); });
 }
 
 commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* revoked) {
@@ -122,7 +123,7 @@ commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* 
     int32_t& out = Require(revoked, "revoked");
     out = Visit(
         &Require(buffer, "buffer"), [](Buffer& b) { return b.group->IsRevoked(b); },
-        [](View& v) { return v.slab().session().IsRevoked(v.slab().lease()); });
+        [](UngroupedBuffer& u) { return u.IsRevoked(); });
   });
 }
 
@@ -130,7 +131,7 @@ commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* str
   return Guard([&] {
     Visit(
         &Require(buffer, "buffer"), [&](Buffer& b) { b.group->RecordStream(b, stream); },
-        [&](View& v) { v.RecordStream(stream); });
+        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
   });
 }
 
@@ -138,7 +139,7 @@ commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* st
   return Guard([&] {
     Visit(
         &Require(buffer, "buffer"), [&](Buffer& b) { b.group->HandToStream(b, stream); },
-        [&](View& v) { v.RecordStream(stream); });
+        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
   });
 }
 
@@ -146,14 +147,15 @@ commpool_status commpool_buffer_end_use(commpool_buffer* buffer, void* stream) {
   return Guard([&] {
     Visit(
         &Require(buffer, "buffer"), [&](Buffer& b) { b.group->EndUse(b, stream); },
-        [&](View& v) { v.RecordStream(stream); });
+        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
   });
 }
 
 void commpool_buffer_release(commpool_buffer* buffer, void* stream) {
   if (buffer == nullptr) return;
   Visit(
-      buffer, [&](Buffer& b) { b.group->Release(b, stream); }, [&](View& v) { v.Release(stream); });
+      buffer, [&](Buffer& b) { b.group->Release(b, stream); },
+      [&](UngroupedBuffer& u) { u.Release(stream); });
 }
 
 }  // extern "C"

@@ -13,16 +13,24 @@
 #include "client/src/session/session.h"
 #include "commpool/commpool.h"
 
+namespace commpool::client {
+class Parking;
+}  // namespace commpool::client
+
 struct commpool_session {
   commpool::client::ForkGuard fork_guard;
   std::shared_ptr<commpool::client::Session> session;
   std::atomic<bool> closed{false};
+  commpool::Mutex mutex;
+  std::weak_ptr<commpool::client::Parking> parking COMMPOOL_GUARDED_BY(mutex);  // Its regions'.
 };
 
 struct commpool_claim {
   commpool::client::ForkGuard fork_guard;
   std::shared_ptr<commpool::client::Session> session;
-  commpool::client::LeaseId lease;
+  commpool::client::LeaseId lease{};
+  std::atomic<bool> closed{false};
+  std::atomic<bool> resizing{false};
 };
 
 namespace commpool::client {

@@ -21,10 +21,13 @@ Seconds HandoffTimeout(double seconds) {
 
 View& ViewOf(commpool_buffer* buffer) {
   Handle& handle = Require(reinterpret_cast<Handle*>(buffer), "buffer");
-  if (handle.group != nullptr) {
-    throw Failure(Code::kInvalidArgument, "a group's buffer cannot be shared: create a named one");
+  auto* view = handle.group == nullptr ? dynamic_cast<View*>(static_cast<UngroupedBuffer*>(&handle))
+                                       : nullptr;
+  if (view == nullptr) {
+    throw Failure(Code::kInvalidArgument,
+                  "a group's buffer cannot be shared, nor a region's: create a named one");
   }
-  return static_cast<View&>(handle);
+  return *view;
 }
 
 // Opens the device's pool, and shows the whole of what `obtain` gets from it.
@@ -69,7 +72,8 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
     CheckSize(size);
     const GroupLabel label{.job = Label(job, "the job's name")};
     const Deadline deadline(Timeout(timeout));
-    auto held = std::make_unique<commpool_claim>(commpool_claim{.session = own});
+    auto held = std::make_unique<commpool_claim>();
+    held->session = own;
     const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), deadline.left());
     held->lease = held->session->Claim(pool.name, size, label, {}, deadline.left());
     out = held.release();
@@ -82,6 +86,25 @@ commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* rev
     Require(claim, "claim").fork_guard.Check();
     out = claim->session->IsRevoked(claim->lease) ? 1 : 0;
   });
+}
+
+commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, double timeout) {
+  return GuardOpen(claim, "claim", "the claim", [&](commpool_claim& own) {
+    CheckSize(size);
+    const Seconds limit = Timeout(timeout);
+    own.session->RequireRegions("resizing a claim");
+    if (own.resizing.exchange(true)) {
+      throw Failure(Code::kFailedPrecondition, "another thread is resizing the claim");
+    }
+    const std::shared_ptr<void> done(nullptr, [&own](void*) { own.resizing = false; });
+    if (size <= own.session->SizeOf(own.lease))
+      return own.session->Shrink(own.lease, size, /*leaving=*/false);
+    own.session->Grow(own.lease, size, {}, limit);
+  });
+}
+
+void commpool_claim_close(commpool_claim* claim) {
+  if (claim != nullptr) claim->closed = true;
 }
 
 void commpool_claim_release(commpool_claim* claim) {

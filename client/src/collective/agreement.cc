@@ -51,6 +51,10 @@ struct Agreement::Vote {
         return "resuming";
       case Operation::kClaim:
         return "claiming room";
+      case Operation::kTakeTurn:
+        return "taking its turn";
+      case Operation::kReleaseTurn:
+        return "releasing its turn";
     }
     return "in a call that this release does not know";
   }

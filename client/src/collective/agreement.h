@@ -26,6 +26,8 @@ enum class Operation : std::uint32_t {
   kSuspend = 12,
   kResume = 13,
   kClaim = 14,
+  kTakeTurn = 15,
+  kReleaseTurn = 16,
 };
 
 // What must be equal on every rank.

@@ -298,11 +298,22 @@ std::string Group::DescribeLive() const {
              " of it. Destroy that first.");
 }
 
-void Group::Resume(Seconds timeout) {
+bool Group::Resume(Seconds timeout, std::optional<RoomSource> promise) {
   const MutexLock lock(OwnMutex());
   AwaitOpen(&timeout);
   RefuseInCapture("resume");
-  WhileBusy([&] { suspension_.Resume(timeout); });
+  const bool suspended = suspension_.suspended();
+  WhileBusy([&] { suspension_.Resume(timeout, promise); });
+  return suspended;
+}
+
+void Group::Meet(Seconds timeout, const std::function<void(Agreement&)>& work) {
+  const MutexLock lock(OwnMutex());
+  AwaitOpen(&timeout);
+  WhileBusy([&] {
+    const auto wait = slabs_.NoteWait(timeout);
+    work(*agreement_);
+  });
 }
 
 LeaseId Group::Claim(Bytes size, Seconds timeout) {

@@ -69,9 +69,14 @@ class Group {
   void Trim();
   void Unpin(void* stream);
   void Suspend();
-  void Resume(Seconds timeout);
+  // Returns whether it was suspended. `promise` is as for Admission.
+  bool Resume(Seconds timeout, std::optional<RoomSource> promise = std::nullopt);
+  // Lets a turn's ranks meet as the group's do. `work` may wait up to `timeout` for room.
+  void Meet(Seconds timeout, const std::function<void(Agreement&)>& work);
   LeaseId Claim(Bytes size, Seconds timeout);
   const std::shared_ptr<Session>& session() const { return slabs_.source().session; }
+  const PoolInfo& pool() const { return slabs_.pool(); }
+  const GroupLabel& label() const { return slabs_.source().group; }
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
     fork_guard_.Check();

@@ -17,9 +17,9 @@ void Suspension::Suspend(const std::function<void()>& check) {
   provisioner_.ReturnSpent();
 }
 
-void Suspension::Resume(Seconds timeout) {
+void Suspension::Resume(Seconds timeout, std::optional<RoomSource> promise) {
   if (!layout_) return;
-  const Admission admission(slabs_, agreement_, Room::kForSlabs, bytes(), timeout);
+  const Admission admission(slabs_, agreement_, Room::kForSlabs, bytes(), timeout, promise);
   Restore();
 }
 

@@ -16,12 +16,14 @@ class Suspension {
 
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
-  void Resume(Seconds timeout);
+  // `promise` is as for Admission.
+  void Resume(Seconds timeout, std::optional<RoomSource> promise);
   // The claim is the caller's to release.
   LeaseId Claim(Bytes size, Seconds timeout);
 
   // Throws kFailedPrecondition, naming `call`, while the group is suspended.
   void Refuse(const char* call) const;
+  bool suspended() const { return layout_.has_value(); }
   // What a resume will wait for.
   Bytes bytes() const;
   // A group that is suspended stays so, but will take nothing again.

@@ -30,7 +30,7 @@ struct SegmentFunctions {
     try {
       const MutexLock lock(all.mutex);
       const std::shared_ptr<SegmentSource> owner = all.slots[slot];
-      if (!owner) throw Failure(Code::kFailedPrecondition, "its group is closed");
+      if (!owner) throw Failure(Code::kFailedPrecondition, "its group or region is closed");
       void* segment = all.mutex.Unlocked([&] { return owner->Allocate(size, device, stream); });
       all.live[segment] = owner;
       return segment;
@@ -82,7 +82,7 @@ commpool_allocator SegmentSource::Open() {
   for (std::size_t tried = 0; slot == kMaxOpen; ++tried) {
     if (tried == kMaxOpen) {
       throw Failure(Code::kUnsupported, "a process can have at most ", kMaxOpen,
-                    " open groups with an allocator: close one");
+                    " open groups and regions with an allocator: close one");
     }
     all.last_slot = (all.last_slot + 1) % kMaxOpen;
     if (!all.slots[all.last_slot]) slot = all.last_slot;

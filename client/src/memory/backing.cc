@@ -35,7 +35,7 @@ Backing::Backing(AddressRange& range, Bytes offset, Bytes size, const Source& so
     : range_(range), data_(range.Take(offset, size)), size_(size), access_(source.access) {
   try {
     if (source.gpu == nullptr) {
-      MapOnHost(source.fd);
+      MapOnHost(source);
     } else if (const CudaDevice::Scope scope(*source.gpu); source.allocation != nullptr) {
       MapOnGpu(*source.gpu, *source.allocation);
     } else {
@@ -72,13 +72,15 @@ void Backing::MapOnGpu(const CudaDevice& gpu, const GpuAllocation& allocation) {
   COMMPOOL_CUDA(cuMemSetAccess, address, size_, access.data(), access.size());
 }
 
-void Backing::MapOnHost(int fd) {
+void Backing::MapOnHost(const Source& source) {
   const auto no_fork = HoldOffFork();
-  const int flags = access_ == Access::kWrite ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  int flags = access_ == Access::kWrite ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  if (source.anonymous) flags = MAP_PRIVATE | MAP_ANONYMOUS;
   mapped_ = true;  // Even a MAP_FIXED that fails may have removed what was there.
-  if (::mmap(data_, size_, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+  if (::mmap(data_, size_, PROT_READ | PROT_WRITE, flags | MAP_FIXED, source.fd, 0) == MAP_FAILED) {
     throw ErrnoFailure(errno, "cannot map a slab of ", FormatBytes(size_));
   }
+  if (source.anonymous) return;
   CheckErrno(::madvise(data_, size_, MADV_DONTFORK), "cannot hide a slab from forked children");
 }
 

@@ -19,6 +19,8 @@ class Backing {
     // A host reader's writes go to copies of its own: torch ignores DLPack's read-only flag, and
     // would crash on a mapping that cannot be written.
     Access access = Access::kWrite;
+    // In place of an fd: ordinary host memory, full of zeros, of which a forked child gets a copy.
+    bool anonymous = false;
   };
 
   // `size` is the whole allocation's. On a GPU, the peers that can reach it get access too.
@@ -35,7 +37,7 @@ class Backing {
 
  private:
   void MapOnGpu(const CudaDevice& gpu, const GpuAllocation& allocation);
-  void MapOnHost(int fd);
+  void MapOnHost(const Source& source);
   void Unmap() noexcept;
 
   AddressRange& range_;

@@ -89,7 +89,8 @@ bool Slabs::IsWithinLimit(Bytes size) {
   return size <= limit_;
 }
 
-void Slabs::ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout) {
+void Slabs::ClaimRoom(Room use, Bytes size, ClaimTerms terms, Seconds timeout) {
+  Gang& gang = terms.gang;
   if (size == 0 && gang.size == 1) return;
   ++daemon_calls_;
   if (!source_.session) return;
@@ -98,7 +99,7 @@ void Slabs::ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout) {
     // Without the group's id it is a claim like any other, so the ticket alone names the gang.
     gang.ticket = Hash().Add(std::exchange(label.id, 0)).Add(gang.ticket).value();
   }
-  room_ = source_.session->Claim(source_.pool.name, size, label, {gang}, timeout);
+  room_ = source_.session->Claim(source_.pool.name, size, label, terms, timeout);
 }
 
 void Slabs::ReleaseRoom() noexcept {

@@ -92,7 +92,7 @@ class Slabs {
   [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
 
   // Holds room that the next leases draw on, until the rest is released or taken over.
-  void ClaimRoom(Room use, Bytes size, Gang gang, Seconds timeout);
+  void ClaimRoom(Room use, Bytes size, ClaimTerms terms, Seconds timeout);
   void ReleaseRoom() noexcept;
   LeaseId TakeRoom() { return std::exchange(room_, std::nullopt).value(); }
 

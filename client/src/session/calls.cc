@@ -25,7 +25,7 @@ PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
 }
 
 LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
-                  ClaimTerms terms, Wait wait) {
+                  ClaimTerms terms, Wait wait, Commpool__V1__RoomSource* source) {
   Commpool__V1__GroupLabel label = Borrow(group);
   Commpool__V1__ClaimRoom claim = COMMPOOL__V1__CLAIM_ROOM__INIT;
   claim.pool = Borrow(pool);
@@ -35,9 +35,22 @@ LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const G
   claim.party_size = terms.gang.size;
   claim.party_ticket = terms.gang.ticket;
   claim.slab_bytes = terms.for_slab;
+  claim.use = static_cast<Commpool__V1__ClaimUse>(terms.use);
+  claim.priority = terms.priority;
+  claim.parked_bytes = terms.parked;
+  claim.source = source;
   COMMPOOL_REQUEST(CLAIM_ROOM, claim_room, claim);
   const Reply reply = channel.Call(request, wait);
   return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
+}
+
+void SetClaimSize(Channel& channel, LeaseId lease, Bytes size, bool leaving) {
+  Commpool__V1__ResizeClaim resize = COMMPOOL__V1__RESIZE_CLAIM__INIT;
+  resize.lease_id = static_cast<std::uint64_t>(lease);
+  resize.size_bytes = size;
+  resize.leaving = leaving ? 1 : 0;
+  COMMPOOL_REQUEST(RESIZE_CLAIM, resize_claim, resize);
+  channel.Tell(request);
 }
 
 void Deposit(Channel& channel, LeaseId lease, int fd) {

@@ -56,6 +56,26 @@ std::optional<LeaseId> Holds::Find(LeaseId hold) const {
   return found.lost ? std::nullopt : std::optional(found.lease);
 }
 
+Holds::Hold Holds::at(LeaseId hold) const {
+  const MutexLock lock(mutex_);
+  return holds_.at(hold);
+}
+
+void Holds::Resize(LeaseId hold, Bytes size, bool leaving) {
+  const MutexLock lock(mutex_);
+  Hold& claim = holds_.at(hold);
+  claim.size = size;
+  claim.leaving = leaving;
+  claim.resized = true;
+  ++removals_;
+}
+
+void Holds::NoteDrawn(LeaseId hold, Bytes size) {
+  const MutexLock lock(mutex_);
+  Bytes& left = holds_.at(hold).size;
+  left -= std::min(left, size);
+}
+
 std::uint64_t Holds::removals() const {
   const MutexLock lock(mutex_);
   return removals_;
@@ -64,6 +84,7 @@ std::uint64_t Holds::removals() const {
 void Holds::Reconcile(Channel& channel) {
   std::map<LeaseId, Counted> theirs = ListHolds(channel);
   std::vector<Hold> wanted;
+  std::vector<Hold> resized;
   {
     const MutexLock lock(mutex_);
     for (auto& [number, hold] : holds_) {
@@ -75,6 +96,7 @@ void Holds::Reconcile(Channel& channel) {
       }
       --counted->second.count;
       if (hold.fd && std::exchange(counted->second.wants_fd, false)) wanted.push_back(hold);
+      if (hold.resized && hold.size > 0) resized.push_back(hold);
     }
   }
   // First, since a published buffer whose last holder lets go without this is lost.
@@ -90,6 +112,8 @@ void Holds::Reconcile(Channel& channel) {
     extra.insert(extra.end(), counted.count, {lease, /*unclean=*/true});
   }
   calls::Release(channel, extra);
+  for (const Hold& hold : resized)
+    calls::SetClaimSize(channel, hold.lease, hold.size, hold.leaving);
 }
 
 void Holds::ClaimLost(Channel& channel) {
@@ -103,7 +127,7 @@ void Holds::ClaimLost(Channel& channel) {
   for (const auto& [number, hold] : uncounted) {
     LeaseId claim{};
     try {
-      claim = calls::ClaimRoom(channel, hold.pool, hold.size, hold.group, {}, {});
+      claim = calls::ClaimRoom(channel, hold.pool, hold.size, hold.group, {.use = hold.use}, {});
     } catch (const Failure&) {
       if (channel.IsShut()) throw;
       continue;  // There may be room at the next heartbeat.
@@ -126,7 +150,9 @@ void Holds::SetRevoked(std::vector<std::uint64_t> leases) {
 
 bool Holds::IsRevoked(LeaseId hold) const {
   const MutexLock lock(mutex_);
-  return std::ranges::binary_search(revoked_, static_cast<std::uint64_t>(holds_.at(hold).lease));
+  const auto found = holds_.find(hold);
+  return found != holds_.end() &&
+         std::ranges::binary_search(revoked_, static_cast<std::uint64_t>(found->second.lease));
 }
 
 }  // namespace commpool::client

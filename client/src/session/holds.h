@@ -25,6 +25,9 @@ class Holds {
     GroupLabel group;
     std::shared_ptr<const PrivateFd> fd;  // Of a named slab, to hand back.
     bool lost = false;                    // The daemon forgot it. At best a claim stands for it.
+    ClaimUse use = ClaimUse::kPlain;      // Of a claim.
+    bool resized = false;                 // The daemon may have missed its latest size.
+    bool leaving = false;
   };
 
   LeaseId Add(Hold hold);
@@ -34,12 +37,19 @@ class Holds {
   // The daemon's id. Nullopt if the daemon has lost the lease.
   std::optional<LeaseId> Find(LeaseId hold) const;
 
-  // Rises at each Remove().
+  // As it stands, whether or not the daemon has lost it.
+  Hold at(LeaseId hold) const;
+  // These two are for claims.
+  void Resize(LeaseId hold, Bytes size, bool leaving);
+  // A request has taken this much of its room, as the daemon knows.
+  void NoteDrawn(LeaseId hold, Bytes size);
+
+  // Rises at each Remove() and Resize().
   std::uint64_t removals() const;
 
   // Makes a daemon's count of this session equal to ours: it gives back what it has let go of
-  // meanwhile, or never heard was granted, and hands back the fds that are wanted.
-  // REQUIRES: nothing is added meanwhile.
+  // meanwhile, or never heard was granted, hands back the fds that are wanted, and tells it the
+  // claims' sizes. REQUIRES: nothing is added meanwhile.
   void Reconcile(Channel& channel);
   // Claims room for what the daemon has lost, as far as there is any.
   void ClaimLost(Channel& channel);

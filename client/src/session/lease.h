@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "client/src/base/timeouts.h"
 #include "common/bytes.h"
 
 namespace commpool::client {
@@ -32,10 +34,31 @@ struct Gang {
   std::uint64_t ticket = 0;
 };
 
-// What a claim is for, beyond its size.
+// The numbers are those of session.proto.
+enum class ClaimUse { kPlain, kRegion, kPromise };
+
+class Session;
+
+// A claim or a promise that a request draws on. It may be another session's.
+struct RoomSource {
+  Session* session = nullptr;  // Null for none.
+  LeaseId hold{};
+};
+
+// What a claim is for, beyond its size. See ClaimRoom in session.proto.
 struct ClaimTerms {
   Gang gang;
-  Bytes for_slab = 0;  // Of a top-up: see session.proto.
+  Bytes for_slab = 0;
+  ClaimUse use = ClaimUse::kPlain;
+  std::int32_t priority = 0;
+  Bytes parked = 0;
+  RoomSource source;
+};
+
+// As in session.proto.
+struct Demand {
+  bool wanted = false;
+  Bytes returning = 0;
 };
 
 struct PoolInfo {
@@ -54,6 +77,22 @@ struct GroupUse {
   int rank;
   Bytes live;
   Bytes peak_live;
+};
+
+struct Switch {
+  bool resumed = false;
+  Seconds wait{};
+  Seconds copy{};
+  Bytes copied = 0;
+};
+
+struct RegionUse {
+  GroupLabel label;
+  std::string pool;
+  Bytes size = 0;
+  bool suspended = false;
+  std::optional<Switch> last_switch;
+  bool switch_is_new = false;
 };
 
 }  // namespace commpool::client

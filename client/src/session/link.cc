@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/src/session/calls.h"
+#include "client/src/session/heartbeat.h"
 #include "client/src/session/messages.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
@@ -15,8 +16,6 @@ constexpr Seconds kShortestPause{0.005};
 constexpr Seconds kLongestPause{0.1};
 // A call that this many connections have ended under is more likely their cause than their victim.
 constexpr int kMaxAttempts = 16;
-// As many as the daemon reads.
-constexpr std::size_t kMaxReports = 256;
 
 Seconds FromMilliseconds(std::uint64_t count) { return Seconds(static_cast<double>(count) / 1000); }
 
@@ -46,7 +45,7 @@ void Link::Run() {
       continue;
     }
     try {
-      Beat(*channel);
+      Beat(*channel, /*brief=*/false);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next may get through.
     }
   }
@@ -124,6 +123,12 @@ std::uint64_t Link::Forget(std::span<const SlabReturn> holds, std::vector<SlabRe
   return connection_;
 }
 
+std::uint64_t Link::Resize(LeaseId hold, Bytes size, bool leaving) {
+  const MutexLock lock(mutex_);
+  holds_.Resize(hold, size, leaving);
+  return connection_;
+}
+
 void Link::Remember(const std::string& pool) {
   const MutexLock lock(mutex_);
   pools_.insert(pool);
@@ -141,6 +146,16 @@ std::shared_ptr<void> Link::Report(Reporter reporter) {
 bool Link::connected() const {
   const MutexLock lock(mutex_);
   return ready_ && !channel_->IsShut();
+}
+
+bool Link::has_regions() const {
+  const MutexLock lock(mutex_);
+  return has_regions_;
+}
+
+std::uint64_t Link::token() const {
+  const MutexLock lock(mutex_);
+  return token_;
 }
 
 std::uint64_t Link::connection() const {
@@ -175,34 +190,37 @@ void Link::Greet(Channel& channel) {
   const MutexLock lock(mutex_);
   token_ = welcome.session_token;
   daemon_id_ = welcome.daemon_id;
+  has_regions_ = welcome.has_regions != 0;
   lease_ttl_ = FromMilliseconds(welcome.lease_ttl_ms);
 }
 
-void Link::Beat(Channel& channel) {
-  Repeated<Commpool__V1__GroupUse> uses;
+void Link::BeatNow() noexcept {
+  CallNow(connection(), [&](Channel& channel) { Beat(channel, /*brief=*/true); });
+}
+
+void Link::Beat(Channel& channel, bool brief) {
+  HeartbeatMessage heartbeat;
   {
     const MutexLock lock(reporters_mutex_);
-    std::size_t count = 0;
     for (const Reporter& reporter : reporters_) {
-      if (++count > kMaxReports) break;
-      const GroupUse use = reporter();
-      Commpool__V1__GroupUse message = COMMPOOL__V1__GROUP_USE__INIT;
-      message.group_id = use.group_id;
-      message.rank = use.rank;
-      message.live_bytes = use.live;
-      message.peak_live_bytes = use.peak_live;
-      uses.Add(message);
+      std::visit([&](auto use) { heartbeat.Add(std::move(use)); }, reporter());
     }
   }
-  Commpool__V1__Heartbeat heartbeat = COMMPOOL__V1__HEARTBEAT__INIT;
-  uses.LendTo(heartbeat.groups, heartbeat.n_groups);
-  COMMPOOL_REQUEST(HEARTBEAT, heartbeat, heartbeat);
-  const Reply reply = channel.Call(request, {});
-  const auto& news = COMMPOOL_RESULT(NEWS, news, reply);
+  COMMPOOL_REQUEST(HEARTBEAT, heartbeat, heartbeat.Finish());
+  const std::optional<Reply> reply = brief ? channel.Tell(request) : channel.Call(request, {});
+  if (!reply) return;
+  const auto& news = COMMPOOL_RESULT(NEWS, news, *reply);
   holds_.SetRevoked({news.revoked_lease_ids, news.revoked_lease_ids + news.n_revoked_lease_ids});
-  holds_.ClaimLost(channel);
+  if (!brief) holds_.ClaimLost(channel);
   const MutexLock lock(mutex_);
   lease_ttl_ = FromMilliseconds(news.lease_ttl_ms);
+  unwanted_ = {connection_,
+               {news.unwanted_slab_ids, news.unwanted_slab_ids + news.n_unwanted_slab_ids}};
+}
+
+Link::Unwanted Link::TakeUnwanted() {
+  const MutexLock lock(mutex_);
+  return std::exchange(unwanted_, {});
 }
 
 // Returns false once there is no more need of a connection.

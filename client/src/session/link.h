@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <variant>
 
 #include "client/src/session/channel.h"
 #include "client/src/session/exec_lock.h"
@@ -25,7 +26,13 @@ class Link {
     bool again;                // An earlier try may have taken effect.
   };
 
-  using Reporter = std::function<GroupUse()>;
+  using Reporter = std::function<std::variant<GroupUse, RegionUse>()>;
+
+  // What a daemon wants unmapped, and the number of the connection on which it said so.
+  struct Unwanted {
+    std::uint64_t connection = 0;
+    std::vector<std::uint64_t> slabs;
+  };
 
   // Throws kUnavailable if no daemon is there now.
   explicit Link(std::filesystem::path socket);
@@ -47,6 +54,9 @@ class Link {
   // the caller, or in the next reconciliation.
   std::uint64_t Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send);
 
+  // The same for a claim's new size.
+  std::uint64_t Resize(LeaseId hold, Bytes size, bool leaving);
+
   Holds& holds() { return holds_; }
   // Has each new connection open the pool too.
   void Remember(const std::string& pool);
@@ -54,13 +64,20 @@ class Link {
   // Each heartbeat calls `reporter`, until the result is destroyed.
   [[nodiscard]] std::shared_ptr<void> Report(Reporter reporter);
 
+  // Sends a heartbeat now, if the daemon is there, and does not wait long for the answer.
+  void BeatNow() noexcept;
+  // As of the latest heartbeat. A second call finds none.
+  Unwanted TakeUnwanted();
+
   bool connected() const;
+  bool has_regions() const;
+  std::uint64_t token() const;
   std::uint64_t connection() const;
   std::uint64_t daemon_id() const;
 
  private:
   void Greet(Channel& channel);
-  void Beat(Channel& channel);
+  void Beat(Channel& channel, bool brief);
   bool Reconnect();
   bool IsNeedless() const COMMPOOL_REQUIRES(mutex_);
   void Reconcile(Channel& channel) COMMPOOL_REQUIRES(mutex_);
@@ -87,6 +104,8 @@ class Link {
   std::set<std::string> pools_ COMMPOOL_GUARDED_BY(mutex_);
   std::uint64_t token_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::uint64_t daemon_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
+  bool has_regions_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  Unwanted unwanted_ COMMPOOL_GUARDED_BY(mutex_);
   Seconds lease_ttl_ COMMPOOL_GUARDED_BY(mutex_){};
 
   Mutex reporters_mutex_;

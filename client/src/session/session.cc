@@ -1,9 +1,6 @@
 #include "client/src/session/session.h"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
 
 #include "client/src/session/calls.h"
 #include "client/src/session/messages.h"
@@ -25,19 +22,8 @@ bool EndsNoTrade(Code code) {
 }  // namespace
 
 Session::Session(const std::filesystem::path& dir)
-    : link_(std::make_shared<Link>(ClientSocketPath(dir))) {
-  // The thread starts with every signal blocked, so that they go to the application's threads.
-  sigset_t all;
-  sigset_t before;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  thread_ = std::thread([link = link_] {
-    ::pthread_setname_np(::pthread_self(), "commpool-beat");
-    link->Run();
-  });
-}
+    : link_(std::make_shared<Link>(ClientSocketPath(dir))),
+      thread_(StartQuietThread("commpool-beat", [link = link_] { link->Run(); })) {}
 
 Session::~Session() { link_->Close() ? thread_.join() : thread_.detach(); }
 
@@ -79,6 +65,7 @@ Grant Session::Lease(const std::string& pool, const GroupLabel& group, const Sla
       throw;
     }
   });
+  if (order.claim) NoteDrawn({this, *order.claim}, order.size);
   return grant;
 }
 
@@ -114,10 +101,121 @@ LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& gr
                        ClaimTerms terms, Seconds timeout) {
   LeaseId hold{};
   link_->Call(timeout, [&](const Attempt& attempt) {
-    const LeaseId id = calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait);
-    hold = link_->holds().Add({id, pool, size, group});
+    if (terms.use != ClaimUse::kPlain) RequireRegions("regions and turns");
+    Commpool__V1__RoomSource source = Identify(terms.source);
+    const LeaseId id =
+        calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait, &source);
+    hold = link_->holds().Add(
+        {.lease = id, .pool = pool, .size = size, .group = group, .use = terms.use});
   });
+  NoteDrawn(terms.source, size);
   return hold;
+}
+
+Commpool__V1__RoomSource Session::Identify(RoomSource source) {
+  Commpool__V1__RoomSource message = COMMPOOL__V1__ROOM_SOURCE__INIT;
+  if (source.session == nullptr) return message;
+  Link& link = *source.session->link_;
+  message.lease_id = static_cast<std::uint64_t>(link.holds().Find(source.hold).value_or(LeaseId{}));
+  message.session_token = link.token();
+  return message;
+}
+
+void Session::NoteDrawn(RoomSource source, Bytes size) {
+  if (source.session != nullptr) source.session->link_->holds().NoteDrawn(source.hold, size);
+}
+
+void Session::Grow(LeaseId claim, Bytes size, RoomSource source, Seconds timeout) {
+  const Bytes before = SizeOf(claim);
+  try {
+    link_->Call(timeout, [&](const Attempt& attempt) {
+      RequireRegions("resizing a claim");
+      // If this connection ends, the next must put the daemon back to the size that is known here.
+      link_->Resize(claim, before, /*leaving=*/false);
+      const Holds::Hold hold = link_->holds().at(claim);
+      if (hold.lease == LeaseId{}) {
+        throw Failure(
+            Code::kOutOfMemory, "cannot grow on ", hold.pool,
+            ": the daemon restarted without its record, and has had no room since for the ",
+            FormatBytes(before), " that are held already");
+      }
+      Commpool__V1__RoomSource from = Identify(source);
+      Commpool__V1__ResizeClaim resize = COMMPOOL__V1__RESIZE_CLAIM__INIT;
+      resize.lease_id = static_cast<std::uint64_t>(hold.lease);
+      resize.size_bytes = size;
+      resize.timeout_ms = Milliseconds(attempt.wait.timeout);
+      resize.source = &from;
+      COMMPOOL_REQUEST(RESIZE_CLAIM, resize_claim, resize);
+      attempt.channel.Call(request, attempt.wait);
+      link_->Resize(claim, size, /*leaving=*/false);
+    });
+  } catch (...) {
+    if (before > 0) Shrink(claim, before, /*leaving=*/false);  // The room may have come too late.
+    throw;
+  }
+  NoteDrawn(source, size - before);
+}
+
+void Session::Shrink(LeaseId claim, Bytes size, bool leaving) noexcept {
+  link_->CallNow(link_->Resize(claim, size, leaving), [&](Channel& channel) {
+    const LeaseId id = link_->holds().at(claim).lease;
+    if (id != LeaseId{}) calls::SetClaimSize(channel, id, size, leaving);
+  });
+}
+
+void Session::RequireRegions(const char* what) const {
+  if (link_->has_regions()) return;
+  throw Failure(Code::kUnsupported, "this commpoold is too old for ", what,
+                ". Upgrade it to the release of libcommpool, and restart it.");
+}
+
+std::optional<Grant> Session::Park(const ParkOrder& order, Seconds timeout) {
+  const RoomSource source = order.claim ? RoomSource{this, *order.claim} : RoomSource{};
+  std::optional<Grant> grant;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    RequireRegions("regions and turns");
+    Commpool__V1__GroupLabel label = Borrow(order.label);
+    Commpool__V1__ParkChunk park = COMMPOOL__V1__PARK_CHUNK__INIT;
+    park.gpu = Borrow(order.gpu);
+    park.size_bytes = order.size;
+    park.label = &label;
+    park.timeout_ms = Milliseconds(attempt.wait.timeout);
+    park.claim_id = Identify(source).lease_id;
+    park.only_idle = order.only_idle ? 1 : 0;
+    COMMPOOL_REQUEST(PARK_CHUNK, park_chunk, park);
+    Reply reply = attempt.channel.Call(request, attempt.wait);
+    if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return;
+    const std::uint64_t slab = COMMPOOL_RESULT(GRANT, grant, reply).slab_id;
+    grant = Accept(std::move(reply), "host", order.label, /*named=*/false);
+    grant->slab = slab;
+    grant->connection = attempt.connection;
+  });
+  if (grant) NoteDrawn(source, order.size);
+  return grant;
+}
+
+void Session::SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept {
+  link_->CallNow(connection, [&](Channel& channel) {
+    Commpool__V1__UnmapSlabs unmap = COMMPOOL__V1__UNMAP_SLABS__INIT;
+    unmap.n_slab_ids = 1;
+    unmap.slab_ids = &slab;
+    COMMPOOL_REQUEST(UNMAP_SLABS, unmap_slabs, unmap);
+    channel.Tell(request);
+  });
+}
+
+Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
+  Demand demand;
+  link_->CallNow(link_->connection(), [&](Channel& channel) {
+    Commpool__V1__GetDemand get = COMMPOOL__V1__GET_DEMAND__INIT;
+    get.pool = Borrow(pool);
+    get.leaving_bytes = leaving;
+    COMMPOOL_REQUEST(GET_DEMAND, get_demand, get);
+    const std::optional<Reply> reply = channel.Tell(request);
+    if (!reply || reply->message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_DEMAND) return;
+    demand = {reply->message->demand->wanted != 0, reply->message->demand->returning_bytes};
+  });
+  return demand;
 }
 
 Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,

@@ -18,6 +18,9 @@ struct Grant {
   Bytes size = 0;
   Bytes length = 0;  // As its creator asked.
   bool read_only = false;
+  // Of a parked chunk. The first names its slab on the connection of that number.
+  std::uint64_t slab = 0;
+  std::uint64_t connection = 0;
 };
 
 // A session with the daemon, and the thread that keeps it alive, through restarts too. A call that
@@ -29,6 +32,15 @@ class Session {
     Origin origin = Origin::kDaemon;
     std::span<const SlabReturn> trade;  // These end first, even if the new lease is refused.
     std::optional<LeaseId> claim;       // This shrinks first.
+  };
+
+  // See ParkChunk in session.proto.
+  struct ParkOrder {
+    std::string gpu;
+    Bytes size;
+    GroupLabel label;
+    std::optional<LeaseId> claim;
+    bool only_idle = false;
   };
 
   explicit Session(const std::filesystem::path& dir);
@@ -45,6 +57,21 @@ class Session {
 
   LeaseId Claim(const std::string& pool, Bytes size, const GroupLabel& group, ClaimTerms terms,
                 Seconds timeout);
+
+  Bytes SizeOf(LeaseId claim) const { return link_->holds().at(claim).size; }
+  // If it throws, the claim is as it was. REQUIRES: no other thread is resizing the claim.
+  void Grow(LeaseId claim, Bytes size, RoomSource source, Seconds timeout);
+  // As Release(). REQUIRES: the same, and `size` is from 1 to what the claim has.
+  void Shrink(LeaseId claim, Bytes size, bool leaving) noexcept;
+
+  // Throws kUnsupported, naming `what`, if the daemon is older than regions.
+  void RequireRegions(const char* what) const;
+  // Nullopt only for an order of an idle slab.
+  std::optional<Grant> Park(const ParkOrder& order, Seconds timeout);
+  Link::Unwanted TakeUnwanted() { return link_->TakeUnwanted(); }
+  void SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept;
+  // A daemon that does not answer at once is taken to have no waiters.
+  Demand GetDemand(const std::string& pool, Bytes leaving) noexcept;
 
   // With no `ttl`, the slab is for a hand-off, which is published with its `door`.
   Grant Create(const std::string& pool, const std::string& name, Bytes size,
@@ -77,8 +104,13 @@ class Session {
   [[nodiscard]] std::shared_ptr<void> Report(Link::Reporter reporter) {
     return link_->Report(std::move(reporter));
   }
+  void ReportNow() noexcept { link_->BeatNow(); }
 
  private:
+  // Its lease is 0 if there is none, or the daemon has lost it.
+  static Commpool__V1__RoomSource Identify(RoomSource source);
+  // A request that fails may have drawn on it too, after which it is only fit to be released.
+  static void NoteDrawn(RoomSource source, Bytes size);
   Grant Accept(Reply reply, const std::string& pool, const GroupLabel& group, bool named);
 
   const std::shared_ptr<Link> link_;

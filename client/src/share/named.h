@@ -52,7 +52,7 @@ class NamedSlab {
 };
 
 // A range of a named slab, as a commpool_buffer. Thread-safe.
-class View : public Handle {
+class View final : public UngroupedBuffer {
  public:
   // The longest wait for a view's streams.
   static constexpr Seconds kStreamLimit{300};
@@ -61,26 +61,23 @@ class View : public Handle {
   using OnRelease = std::function<void(bool)>;
 
   View(std::shared_ptr<NamedSlab> slab, Bytes offset, Bytes size, OnRelease on_release = {})
-      : slab_(std::move(slab)), offset_(offset), size_(size), on_release_(std::move(on_release)) {}
+      : UngroupedBuffer(offset, size), slab_(std::move(slab)), on_release_(std::move(on_release)) {}
 
-  std::byte* data() const { return slab_->data() + offset_; }
-  Bytes offset() const { return offset_; }
-  Bytes size() const { return size_; }
+  std::byte* data() const override { return slab_->data() + offset(); }
+  bool IsRevoked() const override { return slab().session().IsRevoked(slab_->lease()); }
   // Throws in a forked child.
   NamedSlab& slab() const;
 
-  void RecordStream(void* stream);
+  void RecordStream(void* stream) override;
   // Blocks until the work that is now on `stream` and on the recorded ones is done.
   void Finish(void* stream, Seconds limit = kStreamLimit);
 
   // Finishes, and deletes the view. One whose streams may still be running stays for ever.
-  void Release(void* stream) noexcept;
+  void Release(void* stream) noexcept override;
 
  private:
   const ForkGuard fork_guard_;
   std::shared_ptr<NamedSlab> slab_;
-  const Bytes offset_;
-  const Bytes size_;
   const OnRelease on_release_;
   Mutex mutex_;
   std::vector<void*> streams_ COMMPOOL_GUARDED_BY(mutex_);

@@ -1,0 +1,277 @@
+#include "client/src/region/region.h"
+
+#include <bit>
+
+#include "client/src/base/full_device.h"
+#include "common/cuda_driver.h"
+#include "common/random.h"
+
+namespace commpool::client {
+namespace {
+
+// How long a call with no timeout waits for another thread's.
+constexpr Seconds kAccessLimit{10};
+
+constexpr SlabId kWholeRange{1};
+
+// A full pool is 256 to 512 chunks: enough for two copies to overlap nearly throughout, and few
+// enough for the daemon's calls not to count. It depends only on the limits, so that processes
+// which share a GPU can use each other's host slabs.
+Bytes ChunkBytes(const PoolInfo& pool, const PoolInfo& host) {
+  const Bytes share = std::min(pool.limit / 256, host.limit / 16);
+  return RoundUp(std::bit_floor(std::clamp<Bytes>(share, 2 << 20, 256 << 20)), pool.granularity);
+}
+
+Chunks::Source SourceFor(const std::shared_ptr<Session>& session, const RegionConfig& config) {
+  session->AwaitDaemon({});
+  session->RequireRegions("regions and turns");
+  const auto gpu = config.gpu ? std::make_shared<const CudaDevice>(*config.gpu) : nullptr;
+  const PoolInfo host = session->OpenPool("host");
+  const PoolInfo pool = gpu ? session->OpenPool(gpu->gpu().uuid) : host;
+  std::size_t device_bytes = std::clamp<Bytes>(host.limit, Bytes{16} << 30, Bytes{1} << 40);
+  if (gpu) COMMPOOL_CUDA(cuDeviceTotalMem, &device_bytes, gpu->gpu().device);
+  GroupLabel label = config.label;
+  label.id = RandomId();
+  const Bytes chunk = ChunkBytes(pool, host);
+  // Addresses cost little, and buffers that come and go leave holes among them.
+  return {session, gpu, pool.name, label, chunk, RoundUp(4 * device_bytes, chunk), config.frozen};
+}
+
+}  // namespace
+
+class Region::Buffer final : public UngroupedBuffer {
+ public:
+  Buffer(Region& region, Bytes offset, Bytes size)
+      : UngroupedBuffer(offset, size), region_(region.shared_from_this(), &region) {}
+
+  std::byte* data() const override { return region_->chunks_.data() + offset(); }
+  bool IsRevoked() const override { return region_->Stats().revoked != 0; }
+  // Every stream is waited for anyway.
+  void RecordStream(void* /*stream*/) override { region_->fork_guard_.Check(); }
+
+  void Release(void* stream) noexcept override {
+    if (!region_->fork_guard_.IsHere() || Exiting()) return;
+    region_->Give(offset(), size(), stream);
+    delete this;
+  }
+
+ private:
+  const std::shared_ptr<Region> region_;
+};
+
+Region::Access::Access(Region& region, Seconds timeout, bool even_if_closed) : region_(region) {
+  region.fork_guard_.Check();
+  const Deadline deadline(timeout > Seconds::zero() ? timeout : kAccessLimit);
+  const MutexLock lock(region.mutex_);
+  for (; region.user_ != std::thread::id(); region.mutex_.Unlocked(CheckInterrupt)) {
+    if (region.user_ == std::this_thread::get_id()) {
+      throw Failure(Code::kFailedPrecondition, "region ", config().label.name,
+                    " was called from inside one of its own calls");
+    }
+    if (deadline.over()) {
+      throw Failure(Code::kTimeout, "timed out waiting for another thread's call on region ",
+                    config().label.name);
+    }
+    region.idle_.WaitFor(region.mutex_, RunningTimeout::kSlice);
+  }
+  if (region.closed_ && !even_if_closed)
+    throw Failure(Code::kFailedPrecondition, "region ", config().label.name, " is closed");
+  region.user_ = std::this_thread::get_id();
+}
+
+Region::Access::~Access() { region_.EndAccess(); }
+
+Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<Parking> parking,
+               RegionConfig config)
+    : config_(std::move(config)),
+      parking_(std::move(parking)),
+      chunks_(SourceFor(session, config_)),
+      stats_{.base = chunks_.data(),
+             .address_bytes = source().address_bytes,
+             .chunk_bytes = source().chunk_bytes},
+      use_{source().label, source().pool} {
+  arena_.Add(kWholeRange, source().address_bytes);
+  reporting_ = session->Report([this] {
+    const MutexLock lock(mutex_);
+    RegionUse use = use_;
+    use_.switch_is_new = false;
+    return use;
+  });
+  session->ReportNow();
+}
+
+UngroupedBuffer* Region::NewBuffer(Bytes size, void* stream, Seconds timeout) {
+  try {
+    return new Buffer(*this, Take(size, stream, {}), size);
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kOutOfMemory) throw;
+    // The room is often in the application's own cache.
+    if (const auto handler = full_device_handler.load(); handler != nullptr && source().gpu)
+      handler();
+  }
+  return new Buffer(*this, Take(size, stream, timeout), size);
+}
+
+commpool_allocator Region::Allocator() {
+  const Access access(*this, {});
+  if (!source().gpu)
+    throw Failure(Code::kUnsupported, "only a region on a GPU has a segment allocator");
+  return Open();
+}
+
+void* Region::Allocate(Bytes size, int device, void* stream) {
+  if (device != config_.gpu) {
+    throw Failure(Code::kInvalidArgument, "it is wanted on cuda:", device, ", but region ",
+                  config_.label.name, " is on cuda:", config_.gpu.value_or(0));
+  }
+  std::byte* segment = chunks_.data() + Take(size, stream, {});
+  const MutexLock lock(mutex_);
+  segments_[segment] = size;
+  stats_.segment_bytes += size;
+  return segment;
+}
+
+void Region::Free(void* segment, void* stream) {
+  if (!fork_guard_.IsHere()) return;
+  Bytes size = 0;
+  {
+    const MutexLock lock(mutex_);
+    size = segments_.extract(segment).mapped();
+    stats_.segment_bytes -= size;
+  }
+  Give(static_cast<std::byte*>(segment) - chunks_.data(), size, stream);
+}
+
+Bytes Region::Take(Bytes size, void* stream, Seconds timeout) {
+  fork_guard_.Check();
+  CheckSize(size);
+  const std::string& name = config_.label.name;
+  if (IsCapturing(stream)) {
+    throw Failure(Code::kUnsupported, "cannot allocate in region ", name,
+                  " while the stream is capturing a CUDA graph: allocate first, then capture");
+  }
+  const Access access(*this, timeout);
+  if (state_.suspended) {
+    throw Failure(Code::kFailedPrecondition, "cannot allocate while region ", name,
+                  " is suspended: resume it first");
+  }
+  Reclaim(/*for_reuse=*/true);
+  const std::optional<Range> range = arena_.Take(RoundUp(size, kAlignment));
+  if (!range) {
+    throw Failure(Code::kOutOfMemory, "cannot allocate ", FormatBytes(size), " in region ", name,
+                  ": it has ", FormatBytes(chunks_.Count().all),
+                  ", and its device could not hold both");
+  }
+  const MutexLock lock(mutex_);
+  try {
+    mutex_.Unlocked([&, spare = spare_.lock()] {
+      chunks_.Use(range->offset, range->size, spare ? spare->AsSource() : RoomSource{}, timeout);
+    });
+  } catch (...) {
+    arena_.Give(*range);
+    throw;
+  }
+  stats_.live_bytes += size;
+  return range->offset;
+}
+
+// Giving a chunk back waits for the GPU, which a capture forbids. A later call does it then.
+void Region::Give(Bytes offset, Bytes size, void* stream) noexcept {
+  bool later = true;
+  try {
+    later = IsCapturing(stream);
+  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): so it may be.
+  }
+  {
+    const MutexLock lock(mutex_);
+    stats_.live_bytes -= size;
+    released_.push_back({kWholeRange, offset, RoundUp(size, kAlignment)});
+    if (later || user_ != std::thread::id()) return;
+    user_ = std::this_thread::get_id();
+  }
+  EndAccess();
+}
+
+bool Region::IsCapturing(void* stream) const {
+  if (!source().gpu) return false;
+  const CudaDevice::Scope scope(*source().gpu);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  COMMPOOL_CUDA(cuStreamIsCapturing, static_cast<CUstream>(stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+// Waits for the GPU only if a chunk can go back, or released addresses are to be used again.
+void Region::Reclaim(bool for_reuse) {
+  {
+    const MutexLock lock(mutex_);
+    for (const Range& range : std::exchange(released_, {})) {
+      chunks_.Unuse(range.offset, range.size);
+      in_flight_.push_back(range);
+    }
+  }
+  if (in_flight_.empty() || !(for_reuse || chunks_.HasUnused())) return;
+  chunks_.Synchronize();
+  for (const Range& range : std::exchange(in_flight_, {})) arena_.Give(range);
+  chunks_.DropUnused();
+}
+
+void Region::EndAccess() noexcept {
+  bool has_news = false;
+  for (bool again = true; again;) {
+    try {
+      Reclaim(/*for_reuse=*/false);
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
+    }
+    if (closed_ && parking_) {
+      chunks_.DropCopies();
+      parking_.reset();
+      reporting_.reset();
+      has_news = true;
+    }
+    const Chunks::Totals totals = chunks_.Count();
+    const MutexLock lock(mutex_);
+    stats_.size_bytes = use_.size = totals.all;
+    stats_.resident_bytes = totals.resident;
+    stats_.parked_bytes = totals.parked;
+    stats_.suspended = state_.suspended ? 1 : 0;
+    lease_ = chunks_.claim().hold();
+    has_news |= std::exchange(use_.suspended, state_.suspended) != state_.suspended;
+    if (const std::optional<Switch> last = std::exchange(state_.new_switch, std::nullopt)) {
+      use_.last_switch = last;
+      has_news = use_.switch_is_new = true;
+      stats_.wait_seconds = last->wait.count();
+      stats_.copy_seconds = last->copy.count();
+      stats_.copied_bytes = last->copied;
+    }
+    again = !released_.empty() || (closed_ && parking_);
+    if (!again) user_ = {};
+  }
+  idle_.NotifyOne();
+  if (has_news) source().session->ReportNow();
+}
+
+void Region::SetSpareRoom(std::weak_ptr<const Claim> spare) {
+  const MutexLock lock(mutex_);
+  spare_ = std::move(spare);
+}
+
+void Region::Shut() noexcept {
+  if (!fork_guard_.IsHere() || Exiting()) return;
+  Close();
+  {
+    const MutexLock lock(mutex_);
+    if (closed_.exchange(true) || user_ != std::thread::id()) return;
+    user_ = std::this_thread::get_id();
+  }
+  EndAccess();
+}
+
+commpool_region_stats Region::Stats() {
+  fork_guard_.Check();
+  const MutexLock lock(mutex_);
+  commpool_region_stats stats = stats_;
+  stats.revoked = lease_ && source().session->IsRevoked(*lease_) ? 1 : 0;
+  return stats;
+}
+
+}  // namespace commpool::client

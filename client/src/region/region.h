@@ -1,0 +1,102 @@
+// A region as its callers see it: thread-safe, with a handle for each buffer.
+#pragma once
+
+#include <thread>
+
+#include "client/src/base/handle.h"
+#include "client/src/memory/allocator_functions.h"
+#include "client/src/plan/arena.h"
+#include "client/src/region/chunks.h"
+
+namespace commpool::client {
+
+struct RegionConfig {
+  GroupLabel label;
+  std::optional<int> gpu;  // Its ordinal. None for the host.
+  bool keep = true;
+  bool frozen = false;
+};
+
+// The methods are documented in commpool.h. A turn suspends and resumes it.
+//
+// The lock is never held while waiting. A call that needs the chunks takes an Access, and other
+// calls wait for that, but a release or a close is left to its holder and returns. It lives as long
+// as its handle, any of its buffers, or any turn that it is a part of.
+class Region final : public SegmentSource {
+ public:
+  struct State {
+    bool suspended = false;
+    bool kept = true;                  // Whether this suspension keeps the bytes.
+    std::optional<Switch> new_switch;  // For the daemon, once the Access ends.
+  };
+
+  // The region, to one thread alone. Its waits end when the region is closed.
+  class Access {
+   public:
+    // Waits up to `timeout` for another thread's. Unless `even_if_closed`, throws if it is.
+    Access(Region& region, Seconds timeout, bool even_if_closed = false);
+    Access(const Access&) = delete;
+    ~Access();
+
+    const RegionConfig& config() const { return region_.config_; }
+    Chunks& chunks() const { return region_.chunks_; }
+    State& state() const { return region_.state_; }
+    Parking& parking() const { return *region_.parking_; }
+
+   private:
+    Region& region_;
+    const Closable closable_{region_.closed_, "the region"};
+  };
+
+  Region(const std::shared_ptr<Session>& session, std::shared_ptr<Parking> parking,
+         RegionConfig config);
+
+  const Chunks::Source& source() const { return chunks_.source(); }
+
+  UngroupedBuffer* NewBuffer(Bytes size, void* stream, Seconds timeout);
+  commpool_allocator Allocator();
+  void* Allocate(Bytes size, int device, void* stream) override;
+  void Free(void* segment, void* stream) override;
+
+  // Room to grow into if the pool has none, for as long as the claim lives.
+  void SetSpareRoom(std::weak_ptr<const Claim> spare);
+  void Cover(bool covered) { Access(*this, {}, /*even_if_closed=*/true).chunks().Cover(covered); }
+  void Shut() noexcept;
+  commpool_region_stats Stats();
+
+ private:
+  class Buffer;
+
+  Bytes Take(Bytes size, void* stream, Seconds timeout);
+  void Give(Bytes offset, Bytes size, void* stream) noexcept;
+  bool IsCapturing(void* stream) const;
+  // These require the Access.
+  void Reclaim(bool for_reuse);
+  void EndAccess() noexcept;
+
+  const ForkGuard fork_guard_;
+  const RegionConfig config_;
+  std::atomic<bool> closed_{false};
+
+  // These belong to the thread that has the Access.
+  std::shared_ptr<Parking> parking_;
+  Chunks chunks_;
+  State state_;
+  Arena arena_;
+  std::vector<Range> in_flight_;  // Released, but work may still be running on them.
+
+  Mutex mutex_;
+  CondVar idle_;
+  std::thread::id user_ COMMPOOL_GUARDED_BY(mutex_);
+  std::vector<Range> released_ COMMPOOL_GUARDED_BY(mutex_);
+  std::map<void*, Bytes> segments_ COMMPOOL_GUARDED_BY(mutex_);
+  std::weak_ptr<const Claim> spare_ COMMPOOL_GUARDED_BY(mutex_);
+  // As of the end of the latest Access.
+  commpool_region_stats stats_ COMMPOOL_GUARDED_BY(mutex_){};
+  std::optional<LeaseId> lease_ COMMPOOL_GUARDED_BY(mutex_);
+  RegionUse use_ COMMPOOL_GUARDED_BY(mutex_);
+
+  std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.
+};
+
+}  // namespace commpool::client

@@ -1,0 +1,242 @@
+#include "client/src/turn/turn.h"
+
+#include "client/src/base/full_device.h"
+#include "client/src/base/hash.h"
+#include "client/src/collective/admission.h"
+#include "client/src/turn/departure.h"
+
+namespace commpool::client {
+namespace {
+
+// Runs `work`, which may wait up to `timeout`, and throws on every rank if it throws on any.
+void RunTogether(Group* leader, Operation operation, Seconds timeout,
+                 const std::function<void()>& work) {
+  if (leader == nullptr) return work();
+  leader->Meet(timeout, [&](Agreement& agreement) {
+    const auto vote = [&] {
+      work();
+      return false;
+    };
+    agreement.GatherFlags({.operation = operation}, vote, timeout);
+  });
+}
+
+// The parked chunks come first, since the process that is leaving waits for their host slabs.
+std::vector<Switch> MoveIn(std::span<const Region::Access* const> regions,
+                           const std::map<std::string, Claim>& promises, const Deadline& deadline) {
+  std::vector<Switch> switches(regions.size(), {.resumed = true, .wait = deadline.passed()});
+  for (const bool parked : {true, false}) {
+    for (std::size_t i = 0; i < regions.size(); ++i) {
+      Chunks& chunks = regions[i]->chunks();
+      const RoomSource promise = promises.at(chunks.source().pool).AsSource();
+      const Seconds start = deadline.passed();
+      if (parked) {
+        switches[i].copied = chunks.Unpark(promise, deadline);
+      } else {
+        chunks.FillWithZeros(promise, deadline);
+      }
+      switches[i].copy += deadline.passed() - start;
+    }
+  }
+  return switches;
+}
+
+// After a failed take. A region that finds no room on the host keeps the chunks that it has.
+void GoBack(std::span<const Region::Access* const> regions) noexcept {
+  for (const Region::Access* region : regions) {
+    try {
+      Chunks& chunks = region->chunks();
+      chunks.Synchronize();
+      if (region->config().gpu || !region->state().kept) chunks.Vacate(region->state().kept);
+      chunks.SetLeaving(false);
+      if (!chunks.source().session->reachable()) continue;
+      Departure departure({&region, 1}, std::nullopt, {});
+      departure.Prepare({});
+      departure.Run();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has its error.
+    }
+  }
+}
+
+// For the end of an error's message. Empty if each region is all in or all out.
+std::string DescribeHalfway(std::span<const Region::Access* const> regions) {
+  std::string text;
+  for (const Region::Access* region : regions) {
+    const Chunks::Totals totals = region->chunks().Count();
+    if (!region->state().suspended || !region->config().gpu || totals.resident == 0) continue;
+    text += Cat(" Region ", region->config().label.name, " is suspended, with ",
+                FormatBytes(totals.resident), " of its ", FormatBytes(totals.all),
+                " still on the GPU. Nothing is lost: suspend or resume it again.");
+  }
+  return text;
+}
+
+}  // namespace
+
+// The turn and its regions, to one thread alone.
+class Turn::Call {
+ public:
+  Call(Turn& turn, Seconds timeout) : turn_(turn) {
+    if (turn.in_call_.exchange(true)) {
+      throw Failure(Code::kFailedPrecondition, "another call on this turn is in progress");
+    }
+    try {
+      for (const auto& region : turn.config_.regions) accesses_.emplace_back(*region, timeout);
+    } catch (...) {
+      End();
+      throw;
+    }
+  }
+  Call(const Call&) = delete;
+  ~Call() { End(); }
+
+  // All of them, or only those that are suspended or that are not.
+  Regions regions(std::optional<bool> suspended = std::nullopt) const {
+    Regions found;
+    for (const Region::Access& access : accesses_) {
+      if (suspended.value_or(access.state().suspended) == access.state().suspended)
+        found.push_back(&access);
+    }
+    return found;
+  }
+
+ private:
+  void End() {
+    while (!accesses_.empty()) accesses_.pop_back();  // They nest.
+    turn_.in_call_ = false;
+  }
+
+  Turn& turn_;
+  std::list<Region::Access> accesses_;
+};
+
+Turn::Turn(std::shared_ptr<Session> session, TurnConfig config)
+    : session_(std::move(session)), config_(std::move(config)) {
+  for (const auto& region : config_.regions) pools_.insert(region->source().pool);
+  for (const Group* group : config_.groups) pools_.insert(group->pool().name);
+  if (config_.extra > 0) pools_.insert(config_.extra_pool.name);
+}
+
+void Turn::Take(Seconds timeout) {
+  const Deadline deadline(timeout);
+  const Call call(*this, timeout);
+  const Regions regions = call.regions(/*suspended=*/true);
+  Group* const leader = config_.groups.empty() ? nullptr : config_.groups.front();
+  std::map<std::string, Bytes> beside;
+  for (Group* group : config_.groups) beside[group->pool().name] += group->Stats().suspended_bytes;
+  const Bytes extra =
+      extra_ || config_.extra == 0 ? 0 : RoundUp(config_.extra, config_.extra_pool.granularity);
+  beside[config_.extra_pool.name] += extra;
+  // The application's cache may be where the chunks are to go.
+  if (const auto handler = full_device_handler.load(); handler != nullptr && !regions.empty())
+    handler();
+
+  Promises promises = GetPromises(regions, leader, std::move(beside), deadline);
+  std::shared_ptr<Claim> claim;
+  std::vector<Switch> switches;
+  std::vector<Group*> resumed;
+  try {
+    RunTogether(leader, Operation::kTakeTurn, timeout, [&] {
+      switches = MoveIn(regions, promises, deadline);
+      if (extra == 0) return;
+      const std::string& pool = config_.extra_pool.name;
+      claim =
+          std::make_shared<Claim>(session_, pool, GroupLabel{.job = config_.job}, ClaimUse::kPlain);
+      claim->Grow(extra, {.source = promises.at(pool).AsSource()}, StallLimit(deadline));
+    });
+    for (Group* group : config_.groups) {
+      if (group->Resume(StallLimit(deadline), promises.at(group->pool().name).AsSource()))
+        resumed.push_back(group);
+    }
+  } catch (const Failure& failure) {
+    promises.clear();
+    claim.reset();
+    GoBack(regions);
+    for (Group* group : resumed) group->Suspend();
+    throw Failure(failure.code(), failure.what(), DescribeHalfway(regions));
+  }
+  for (std::size_t i = 0; i < regions.size(); ++i)
+    regions[i]->state() = {.new_switch = switches[i]};
+  if (!claim) return;
+  extra_ = std::move(claim);
+  for (const auto& region : config_.regions) {
+    if (region->source().pool == extra_->pool()) region->SetSpareRoom(extra_);
+  }
+}
+
+// One pool at a time, in the order of their names, so that two turns cannot wait for each other.
+Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
+                                 std::map<std::string, Bytes> sizes, const Deadline& deadline) {
+  std::map<std::string, Bytes> parked;
+  for (const Region::Access* region : regions) {
+    const Chunks::Source& source = region->chunks().source();
+    const Chunks::Totals totals = region->chunks().Count();
+    sizes[source.pool] += totals.all - totals.resident;
+    if (!source.frozen) parked[source.pool] += totals.only_parked;
+  }
+  GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
+  if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
+  if (!config_.job.empty()) label.job = config_.job;
+  const std::uint64_t group_id = std::exchange(label.id, 0);
+
+  Promises promises;
+  for (const std::string& pool : pools_) {
+    Claim& promise =
+        promises.try_emplace(pool, session_, pool, label, ClaimUse::kPromise).first->second;
+    const auto claim = [&](Gang gang, Seconds timeout) {
+      gang.ticket = Hash().Add(group_id).Add(gang.ticket).value();
+      promise.Grow(sizes[pool],
+                   {.gang = gang, .priority = config_.priority, .parked = parked[pool]}, timeout);
+    };
+    if (leader == nullptr) {
+      claim({}, deadline.left());
+      continue;
+    }
+    leader->Meet(deadline.left(), [&](Agreement& agreement) {
+      const RoomCalls calls{claim, [&] { promise.Shrink(0); }, [] { return false; }};
+      AdmitTogether(agreement, Operation::kTakeTurn, calls, deadline.left());
+    });
+  }
+  return promises;
+}
+
+void Turn::Release(Ranks ranks, std::optional<bool> keep, Seconds timeout) {
+  const Call call(*this, timeout);
+  const Regions were_resident = call.regions(/*suspended=*/false);
+  std::vector<Group*> groups = config_.groups;
+  if (ranks == Ranks::kAlone)
+    std::erase_if(groups, [](Group* group) { return group->label().size > 1; });
+  std::map<std::string, Bytes> beside;
+  for (Group* group : groups) beside[group->pool().name] += group->Stats().reserved_bytes;
+  if (extra_) beside[extra_->pool()] += extra_->size();
+
+  Departure departure(call.regions(), keep, timeout);
+  RunTogether(groups.empty() ? nullptr : groups.front(), Operation::kReleaseTurn, timeout,
+              [&] { departure.Prepare(std::move(beside)); });
+  for (Group* group : groups) group->Suspend();
+  extra_.reset();
+  try {
+    departure.Run();
+  } catch (const Failure& failure) {
+    TakeBack(were_resident);
+    throw Failure(failure.code(), failure.what(), DescribeHalfway(call.regions()));
+  }
+}
+
+// After a failed release, if nobody has been given the room meanwhile.
+void Turn::TakeBack(const Regions& regions) noexcept {
+  if (!session_->reachable()) return;
+  try {
+    const Deadline at_once({});
+    MoveIn(regions, GetPromises(regions, nullptr, {}, at_once), at_once);
+    for (const Region::Access* region : regions) region->state() = {};
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has its error.
+  }
+}
+
+bool Turn::IsWanted() const {
+  return std::ranges::any_of(
+      pools_, [&](const std::string& pool) { return session_->GetDemand(pool, 0).wanted; });
+}
+
+}  // namespace commpool::client
