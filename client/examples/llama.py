@@ -19,11 +19,11 @@ class Shape:
     key_heads: int = 2
 
 
-def rotate(x: torch.Tensor) -> torch.Tensor:
+def rotate(x: torch.Tensor, start: int) -> torch.Tensor:
     """Apply rotary position embeddings to [batch, head, position, feature]."""
     positions, half = x.shape[-2], x.shape[-1] // 2
     speeds = 500_000.0 ** -(torch.arange(half, device=x.device) / half)
-    angles = torch.outer(torch.arange(positions, device=x.device), speeds)
+    angles = torch.outer(torch.arange(start, start + positions, device=x.device), speeds)
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, low * sin + high * cos], dim=-1)
@@ -43,14 +43,20 @@ class Block(nn.Module):
         self.up = nn.Linear(shape.width, shape.hidden, bias=False)
         self.down = nn.Linear(shape.hidden, shape.width, bias=False)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cache: torch.Tensor | None = None) -> torch.Tensor:
+        """``cache`` has the keys and values so far, and a last position for those of ``x``."""
         normed = self.attention_norm(x)
         query, key, value = (
             project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
+        start = 0 if cache is None else cache.shape[-2] - 1
+        query, key = rotate(query, start), rotate(key, start)
+        if cache is not None:
+            cache[..., start:, :] = torch.stack([key, value])
+            key, value = cache
         attended = F.scaled_dot_product_attention(
-            rotate(query), rotate(key), value, is_causal=True, enable_gqa=True
+            query, key, value, is_causal=cache is None, enable_gqa=True
         )
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         normed = self.feed_norm(x)
@@ -66,10 +72,11 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(shape.width)
         self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+    def logits(self, tokens: torch.Tensor, cache: torch.Tensor | None = None) -> torch.Tensor:
+        """With a ``cache`` for each block, ``tokens`` is only the latest of each sequence."""
         x = self.embedding(tokens)
-        for block in self.blocks:
-            x = block(x)
+        for i, block in enumerate(self.blocks):
+            x = block(x) if cache is None else block(x, cache[i])
         logits: torch.Tensor = self.head(self.norm(x))
         return logits
 

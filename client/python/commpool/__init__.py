@@ -28,8 +28,10 @@ from commpool._errors import (
 from commpool._group import Exchange, Group, dry_run
 from commpool._handoff import Receiver, Sender
 from commpool._native import Buffer
+from commpool._region import Region, RegionStats
 from commpool._session import Registration, Session, connect
 from commpool._stats import PlanEntry, Stats
+from commpool._turn import Turn
 
 __all__ = [
     "AlreadyExists",
@@ -46,11 +48,14 @@ __all__ = [
     "PlanEntry",
     "RankMismatch",
     "Receiver",
+    "Region",
+    "RegionStats",
     "Registration",
     "Sender",
     "Session",
     "Stats",
     "Timeout",
+    "Turn",
     "Unavailable",
     "Unsupported",
     "connect",

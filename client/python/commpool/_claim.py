@@ -3,24 +3,40 @@
 from typing import Self
 
 from commpool import _native
+from commpool._errors import FailedPrecondition
+from commpool._sizes import Size, to_bytes
 
 
 class Claim:
     """Made by ``Session.claim`` or ``Group.claim``. Held until it is released, even if dropped."""
 
-    def __init__(self, handle: object) -> None:
+    def __init__(self, handle: object, size: Size, device: str) -> None:
         self._handle = handle
-        _CLAIMS.add(self)
+        HELD[self] = device, to_bytes(size)
 
     @property
     def revoked(self) -> bool:
         """Whether an operator has asked for the room back."""
         return self._handle is not None and _native.claim_revoked(self._handle)
 
+    def resize(self, size: Size, timeout: float | None = None) -> None:
+        """Hold ``size`` bytes from now on.
+
+        Growing waits up to ``timeout`` seconds for the difference, and if it raises the claim is as
+        it was. Shrinking never waits: free the memory first.
+        """
+        if (handle := self._handle) is None:
+            raise FailedPrecondition("the claim has been released")
+        _native.resize_claim(handle, size, timeout or 0.0)
+        if held := HELD.get(self):
+            HELD[self] = held[0], to_bytes(size)
+
     def release(self) -> None:
         """Give the room back, once the memory it stood for is free. Twice does nothing."""
-        self._handle = None
-        _CLAIMS.discard(self)
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            _native.close_claim(handle)
+        HELD.pop(self, None)
 
     def __enter__(self) -> Self:
         return self
@@ -29,5 +45,6 @@ class Claim:
         self.release()
 
 
-# The memory that a claim stands for does not go when a variable does, so neither may the claim.
-_CLAIMS: set[Claim] = set()
+# The claims and turns that hold room, with its device and size. The memory that such room stands
+# for does not go when a variable does, so neither may the room.
+HELD: dict[object, tuple[str, int]] = {}

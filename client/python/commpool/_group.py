@@ -8,6 +8,7 @@ from typing import Self
 from commpool import _native
 from commpool._claim import Claim
 from commpool._native import Buffer
+from commpool._sizes import Size
 from commpool._stats import PlanEntry, Stats
 
 Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
@@ -22,12 +23,15 @@ class Group:
     at the same point, and raises on all of them or on none.
     """
 
-    def __init__(self, handle: _native.Group, on_claim: Callable[[Claim], object]) -> None:
+    def __init__(
+        self, handle: _native.Group, device: str, on_claim: Callable[[Claim], object]
+    ) -> None:
         self._handle = handle
+        self._device = device
         self._on_claim = on_claim
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
 
-    def acquire(self, size: int, *, timeout: float | None = None, stream: int = 0) -> Buffer:
+    def acquire(self, size: Size, *, timeout: float | None = None, stream: int = 0) -> Buffer:
         """Return ``size`` bytes, aligned to 512, with undefined contents.
 
         If the pool is full and the group holds nothing, wait up to ``timeout`` seconds for room.
@@ -39,7 +43,7 @@ class Group:
         buffers[key] = weakref.ref(buffer, lambda _: buffers.pop(key, None))
         return buffer
 
-    def reserve(self, size: int, *, timeout: float | None = None) -> None:
+    def reserve(self, size: Size, *, timeout: float | None = None) -> None:
         """Lease and register one more slab to cut buffers from, in place of a plan. Collective."""
         self._handle.reserve(size, timeout or 0.0)
 
@@ -72,13 +76,13 @@ class Group:
         """
         self._handle.resume(timeout or 0.0)
 
-    def claim(self, size: int, timeout: float | None = None) -> Claim:
+    def claim(self, size: Size, timeout: float | None = None) -> Claim:
         """Like ``Session.claim``, but every rank gets its room or none does. Collective.
 
         A suspended group waits for its slabs' room too, and resumes. The claim lasts until it is
         released or the session is closed.
         """
-        claim = Claim(_native.group_claim(self._handle, size, timeout or 0.0))
+        claim = Claim(_native.group_claim(self._handle, size, timeout or 0.0), size, self._device)
         self._on_claim(claim)
         return claim
 
@@ -132,4 +136,4 @@ def dry_run(granularity: int = 2 << 20) -> Group:
 
     ``granularity`` is the pool's: 2 MiB on a GPU, the page size on the host.
     """
-    return Group(_native.open_dry_run(granularity), lambda _: None)
+    return Group(_native.open_dry_run(granularity), "cpu", lambda _: None)

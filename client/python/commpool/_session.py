@@ -13,6 +13,9 @@ from commpool._errors import FailedPrecondition, InvalidArgument, Unavailable
 from commpool._group import Exchange, Group
 from commpool._handoff import Receiver, Sender
 from commpool._native import Buffer
+from commpool._region import Region
+from commpool._sizes import Size, to_bytes
+from commpool._turn import Turn
 
 Registration = Literal["none", "local", "symmetric"]
 
@@ -21,12 +24,16 @@ _REGISTRATIONS = {None: 0, "none": 1, "local": 2, "symmetric": 3}
 
 
 _T = TypeVar("_T")
-_Hold = TypeVar("_Hold", Buffer, Claim)
+_Hold = TypeVar("_Hold", Buffer, Claim, Region, Turn)
 
 
 def _alive(objects: weakref.WeakValueDictionary[int, _T]) -> list[_T]:
     """Unlike iterating, this is safe while another thread adds to them."""
     return [each for reference in objects.valuerefs() if (each := reference()) is not None]
+
+
+def _end(hold: Buffer | Claim | Region | Turn) -> None:
+    hold.close() if isinstance(hold, Region | Turn) else hold.release()
 
 
 class Session:
@@ -41,7 +48,7 @@ class Session:
     def __init__(self, handle: object) -> None:
         self._handle = handle
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
-        self._holds: weakref.WeakValueDictionary[int, Buffer | Claim] = (
+        self._holds: weakref.WeakValueDictionary[int, Buffer | Claim | Region | Turn] = (
             weakref.WeakValueDictionary()
         )
 
@@ -95,7 +102,7 @@ class Session:
             exchange_communicator,
             timeout,
         )
-        group = self._groups[id(handle)] = Group(handle, self._keep)
+        group = self._groups[id(handle)] = Group(handle, str(device), self._keep)
         if self._handle is None:
             group.abandon()
             raise FailedPrecondition("the session is closed")
@@ -103,7 +110,7 @@ class Session:
 
     def claim(
         self,
-        size: int,
+        size: Size,
         device: object = "cpu",
         timeout: float | None = None,
         *,
@@ -116,12 +123,60 @@ class Session:
         $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        return self._keep(Claim(self._call(_native.claim, str(device), size, job, timeout or 0.0)))
+        handle = self._call(_native.claim, str(device), size, job, timeout or 0.0)
+        return self._keep(Claim(handle, size, str(device)))
+
+    def region(
+        self,
+        name: str,
+        device: object = "cpu",
+        *,
+        keep: bool = True,
+        frozen: bool = False,
+        job: str | None = None,
+    ) -> Region:
+        """Open a region that holds no memory yet.
+
+        Args:
+            name: What operators see it as.
+            device: Whose pool its chunks come from.
+            keep: Whether its bytes survive a suspend. If not, it comes back as zeros.
+            frozen: A buffer does not change after its first suspend, so it is copied out only once.
+            job: The job that operators see it under. By default $COMMPOOL_JOB.
+        """
+        job = job or os.environ.get("COMMPOOL_JOB", "")
+        handle = self._call(_native.open_region, name, str(device), job, not keep, frozen)
+        return self._keep(Region(handle, str(device)))
+
+    def turn(
+        self,
+        *parts: Region | Group,
+        extra: Size = 0,
+        device: object = None,
+        priority: int = 0,
+        job: str | None = None,
+    ) -> Turn:
+        """Make a turn of regions and groups, which may be of other sessions of this process.
+
+        Args:
+            extra: Room to claim while the turn is held, for what the caller allocates itself.
+            device: Where that room is. By default on the first part's GPU, or else on the host.
+            priority: A higher one goes earlier in the line, and takes nothing from a holder.
+            job: The job that operators see it under. By default $COMMPOOL_JOB.
+        """
+        for part in parts:
+            if not isinstance(part, Region | Group):
+                raise InvalidArgument(f"a turn is made of regions and groups, not of {type(part)}")
+        where = str(device or next((p._device for p in parts if p._device != "cpu"), "cpu"))
+        job = job or os.environ.get("COMMPOOL_JOB", "")
+        handles = tuple(part._handle for part in parts)
+        handle = self._call(_native.open_turn, handles, extra, where, job, priority)
+        return self._keep(Turn(handle, parts, where, to_bytes(extra)))
 
     def create(
         self,
         name: str,
-        size: int,
+        size: Size,
         device: object = "cpu",
         *,
         ttl: float = 60.0,
@@ -155,7 +210,7 @@ class Session:
         device: object = "cpu",
         *,
         readers: int = 1,
-        bucket_bytes: int | None = None,
+        bucket_bytes: Size | None = None,
         timeout: float = 60.0,
     ) -> Sender:
         """Begin a hand-off of raw bytes, once ``readers`` have come to ``receive`` it.
@@ -163,7 +218,7 @@ class Session:
         A bucket is by default 256 MiB, or an eighth of the pool if that is less. ``timeout`` bounds
         each wait. For tensors there is ``commpool.torch.send``.
         """
-        if bucket_bytes == 0:
+        if bucket_bytes is not None and to_bytes(bucket_bytes) == 0:
             raise InvalidArgument("a bucket needs at least 1 byte")
         arguments = (str(device), name, readers, bucket_bytes or 0, timeout)
         return Sender(*self._call(_native.open_sender, *arguments), str(device))
@@ -179,7 +234,7 @@ class Session:
         """Have ``close`` release it, also if that has begun on another thread."""
         self._holds[id(hold)] = hold
         if self._handle is None:
-            hold.release()
+            _end(hold)
             raise FailedPrecondition("the session is closed")
         return hold
 
@@ -194,7 +249,7 @@ class Session:
             raise InvalidArgument(f"cannot {function.__name__}: {error}") from None
 
     def close(self) -> None:
-        """Close its groups, release its claims and named buffers, and disconnect.
+        """Close its groups, regions and turns, release its claims and named buffers, and disconnect.
 
         Calls that are waiting on other threads raise ``FailedPrecondition``.
         A view that is still alive stays valid, and keeps the connection until it dies.
@@ -210,7 +265,7 @@ class Session:
             _native.close_session(handle)
         endings = contextlib.ExitStack()
         for hold in _alive(self._holds):
-            endings.callback(hold.release)
+            endings.callback(_end, hold)
         for group in _alive(self._groups):
             endings.push(group)
         self._groups.clear()

@@ -45,7 +45,7 @@ struct Export {
 };
 
 template <typename Form>
-PyObject* NewCapsule(std::shared_ptr<void>&& owner, Tensor tensor,
+PyObject* NewDlpackCapsule(std::shared_ptr<void>&& owner, Tensor tensor,
                      std::span<const std::int64_t> shape) {
   auto* exported = new Export<Form>{.owner = std::move(owner), .shape{shape.begin(), shape.end()}};
   Form& form = exported->form;
@@ -68,8 +68,8 @@ PyObject* NewCapsule(std::shared_ptr<void>&& owner, Tensor tensor,
 PyObject* ExportDlpack(std::shared_ptr<void> owner, void* data, Device device, DataType type,
                        std::span<const std::int64_t> shape, bool versioned) {
   const Tensor tensor{data, device, static_cast<std::int32_t>(shape.size()), type};
-  return versioned ? NewCapsule<ManagedVersioned>(std::move(owner), tensor, shape)
-                   : NewCapsule<Managed>(std::move(owner), tensor, shape);
+  return versioned ? NewDlpackCapsule<ManagedVersioned>(std::move(owner), tensor, shape)
+                   : NewDlpackCapsule<Managed>(std::move(owner), tensor, shape);
 }
 
 bool ReadDlpackType(PyObject* capsule, DataType& type) {

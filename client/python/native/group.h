@@ -19,6 +19,7 @@ struct Group {
 
 // In tensors.cc: what commpool.torch makes its tensors with.
 PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count);
+PyObject* ExportRegionTensor(PyObject* module, PyObject* args);
 PyObject* ExportAlias(PyObject* module, PyObject* args);
 PyObject* RecordTensorStream(PyObject* self, PyObject* args);
 PyObject* EndTensorUse(PyObject* self, PyObject* args);

@@ -160,7 +160,11 @@ int ToSession(PyObject* capsule, void* session) {
 }
 
 int ToSize(PyObject* object, void* size) {
-  const Ref number(PyNumber_Index(object));
+  const bool is_text = PyUnicode_Check(object);
+  const Ref sizes(is_text ? PyImport_ImportModule("commpool._sizes") : nullptr);
+  if (is_text && !sizes) return 0;
+  const Ref number(is_text ? PyObject_CallMethod(sizes.get(), "to_bytes", "O", object)
+                           : PyNumber_Index(object));
   if (!number) return 0;
   *static_cast<std::uint64_t*>(size) = PyLong_AsUnsignedLongLong(number.get());
   if (PyErr_Occurred() == nullptr) return 1;
@@ -189,7 +193,7 @@ PyMODINIT_FUNC PyInit__native() {
   namespace python = commpool::python;
   python::Ref module(PyModule_Create(&python::definition));
   if (!module || !python::AddBufferType(module.get()) || !python::AddGroupType(module.get()) ||
-      !python::AddSharingFunctions(module.get()) ||
+      !python::AddSharingFunctions(module.get()) || !python::AddTurnFunctions(module.get()) ||
       PyModule_AddStringConstant(module.get(), "version", commpool_version()) < 0) {
     return nullptr;
   }

@@ -33,7 +33,8 @@ bool Call(auto call) {
   return status == COMMPOOL_OK;
 }
 
-// Converters for PyArg_Parse's "O&": a size to a uint64_t, and an address to a void*.
+// Converters for PyArg_Parse's "O&": a size, which may be text, to a uint64_t, and an address to a
+// void*.
 int ToSize(PyObject* object, void* size);
 int ToPointer(PyObject* object, void* pointer);
 
@@ -89,6 +90,8 @@ PyObject* OpenDryRun(PyObject* module, PyObject* granularity);
 
 // Adds the functions for claims, named buffers and hand-offs.
 bool AddSharingFunctions(PyObject* module);
+// And those for regions and turns.
+bool AddTurnFunctions(PyObject* module);
 
 // A converter from what `connect` returns to its commpool_session*.
 int ToSession(PyObject* capsule, void* session);

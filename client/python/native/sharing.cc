@@ -1,32 +1,9 @@
 // Claims, named buffers and hand-offs. Their classes are in Python, over the capsules made here.
-#include <typeinfo>
-
+#include "client/python/native/capsules.h"
 #include "client/python/native/group.h"
 
 namespace commpool::python {
 namespace {
-
-template <typename Handle>
-const char* CapsuleName() {
-  return typeid(Handle*).name();
-}
-
-template <typename Handle, void (*destroy)(Handle*)>
-PyObject* NewCapsule(Handle* handle) {
-  PyObject* capsule = PyCapsule_New(handle, CapsuleName<Handle>(), [](PyObject* self) {
-    auto* owned = static_cast<Handle*>(PyCapsule_GetPointer(self, CapsuleName<Handle>()));
-    // At exit the memory that a claim stands for is still there. The daemon sees the death.
-    if (!Finalizing()) Unlocked([&] { destroy(owned); });
-  });
-  if (capsule == nullptr) destroy(handle);
-  return capsule;
-}
-
-template <typename Handle>
-int To(PyObject* capsule, void* handle) {
-  *static_cast<void**>(handle) = PyCapsule_GetPointer(capsule, CapsuleName<Handle>());
-  return *static_cast<void**>(handle) != nullptr ? 1 : 0;
-}
 
 PyObject* Claim(PyObject* /*module*/, PyObject* args) {
   commpool_session* session = nullptr;
@@ -59,6 +36,15 @@ PyObject* ClaimRevoked(PyObject* /*module*/, PyObject* capsule) {
   const bool done = To<commpool_claim>(capsule, static_cast<void*>(&claim)) != 0 &&
                     Call([&] { return commpool_claim_revoked(claim, &revoked); });
   return done ? PyBool_FromLong(revoked) : nullptr;
+}
+
+PyObject* ResizeClaim(PyObject* /*module*/, PyObject* args) {
+  commpool_claim* claim = nullptr;
+  std::uint64_t size = 0;
+  double timeout = 0;
+  return NoneIf(
+      PyArg_ParseTuple(args, "O&O&d", To<commpool_claim>, &claim, ToSize, &size, &timeout) != 0 &&
+      Call([&] { return commpool_claim_resize(claim, size, timeout); }));
 }
 
 PyObject* Create(PyObject* /*module*/, PyObject* args) {
@@ -164,14 +150,6 @@ PyObject* SenderFinish(PyObject* /*module*/, PyObject* capsule) {
                 Call([&] { return commpool_sender_finish(sender); }));
 }
 
-template <typename Handle, void (*close)(Handle*)>
-PyObject* Close(PyObject* /*module*/, PyObject* capsule) {
-  Handle* handle = nullptr;
-  if (To<Handle>(capsule, static_cast<void*>(&handle)) == 0) return nullptr;
-  close(handle);
-  Py_RETURN_NONE;
-}
-
 PyObject* OpenReceiver(PyObject* /*module*/, PyObject* args) {
   Lookup lookup;
   commpool_receiver* receiver = nullptr;
@@ -201,6 +179,8 @@ PyMethodDef sharing_functions[] = {
     {"claim", Claim, METH_VARARGS, nullptr},
     {"group_claim", GroupClaim, METH_VARARGS, nullptr},
     {"claim_revoked", ClaimRevoked, METH_O, nullptr},
+    {"resize_claim", ResizeClaim, METH_VARARGS, nullptr},
+    {"close_claim", Close<commpool_claim, commpool_claim_close>, METH_O, nullptr},
     {"create", Create, METH_VARARGS, nullptr},
     {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
     {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},

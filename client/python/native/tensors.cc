@@ -4,6 +4,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "client/python/native/capsules.h"
 #include "client/python/native/group.h"
 
 namespace commpool::python {
@@ -89,12 +90,9 @@ PyObject* OnGpuTensor(PyObject* args, commpool_status (*function)(commpool_buffe
   Py_RETURN_TRUE;
 }
 
-}  // namespace
-
-// Arguments: the shape, the packed type, the stream getter, and the timeout.
-PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 4) return PyErr_Format(PyExc_TypeError, "export_tensor takes 4 arguments");
-  const Group& group = Group::Of(self);
+// Arguments: the shape, the packed type, the stream getter, and the timeout. `acquire` and
+// `release_on_host` are the library's calls.
+PyObject* NewTensor(PyObject* const* args, Device device, auto acquire, auto release_on_host) {
   Shape shape;
   if (!ParseShape(args[0], shape)) return nullptr;
   const std::span lengths(shape.lengths.data(), shape.count);
@@ -109,11 +107,11 @@ PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) 
     }
   }
 
-  const bool gpu = group.device.type == Device::kCuda;
+  const bool gpu = device.type == Device::kCuda;
   void* stream = nullptr;
   commpool_buffer* buffer = nullptr;
   if ((gpu && !CurrentStream(args[2], stream)) ||
-      !Call([&] { return commpool_group_acquire(group.handle, size, stream, timeout, &buffer); })) {
+      !Call([&] { return acquire(size, stream, timeout, &buffer); })) {
     return nullptr;
   }
   void* data = commpool_buffer_data(buffer);
@@ -122,9 +120,37 @@ PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) 
     owner.reset(buffer, GpuRelease{Py_NewRef(args[2])});
     GpuTensors()[data] = buffer;
   } else {
-    owner.reset(buffer, [](commpool_buffer* done) { commpool_buffer_release(done, nullptr); });
+    owner.reset(buffer, release_on_host);
   }
-  return ExportDlpack(std::move(owner), data, group.device, type, lengths, /*versioned=*/false);
+  return ExportDlpack(std::move(owner), data, device, type, lengths, /*versioned=*/false);
+}
+
+}  // namespace
+
+PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 4) return PyErr_Format(PyExc_TypeError, "export_tensor takes 4 arguments");
+  const Group& group = Group::Of(self);
+  return NewTensor(
+      args, group.device,
+      [&](auto... rest) { return commpool_group_acquire(group.handle, rest...); },
+      [](commpool_buffer* done) { commpool_buffer_release(done, nullptr); });
+}
+
+// The same, after the region and its device. A release may give a chunk back to the daemon.
+PyObject* ExportRegionTensor(PyObject* /*module*/, PyObject* args) {
+  commpool_region* region = nullptr;
+  const char* device = nullptr;
+  std::array<PyObject*, 4> rest{};
+  if (PyArg_ParseTuple(args, "O&sO!OOO", To<commpool_region>, &region, &device, &PyTuple_Type,
+                       rest.data(), &rest[1], &rest[2], &rest[3]) == 0) {
+    return nullptr;
+  }
+  return NewTensor(
+      rest.data(), DeviceOf(device),
+      [&](auto... others) { return commpool_region_allocate(region, others...); },
+      [](commpool_buffer* done) {
+        UnlockedAnywhere([&] { commpool_buffer_release(done, nullptr); });
+      });
 }
 
 PyObject* ExportAlias(PyObject* /*module*/, PyObject* args) {

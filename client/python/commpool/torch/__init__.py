@@ -8,5 +8,17 @@ from commpool.torch._core.pool import Pool
 from commpool.torch._estimate.estimate import Estimate, estimate
 from commpool.torch._handoff.handoff import receive, send
 from commpool.torch._trainers.install import install
+from commpool.torch._turns.region import Region
+from commpool.torch._turns.turn import Turn
 
-__all__ = ["Estimate", "Pool", "all_gather_in_place", "estimate", "install", "receive", "send"]
+__all__ = [
+    "Estimate",
+    "Pool",
+    "Region",
+    "Turn",
+    "all_gather_in_place",
+    "estimate",
+    "install",
+    "receive",
+    "send",
+]

@@ -19,20 +19,20 @@ def label(group: dist.ProcessGroup) -> str:
     return f"{described[:60]}[{group.size()}]"
 
 
-def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+def backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     """Inside the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
-    backend = _internals.groups.backend_of(group, device)
-    return getattr(backend, "wrapped_pg", backend)
+    outer = _internals.groups.backend_of(group, device)
+    return getattr(outer, "wrapped_pg", outer)
 
 
 def shows_communicator(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether the group's backend is NCCL's, and lets others see its communicator."""
-    return _internals.groups.communicator_getter(_backend(group, device)) is not None
+    return _internals.groups.communicator_getter(backend(group, device)) is not None
 
 
 def communicator(group: dist.ProcessGroup, device: torch.device) -> int:
     """The ncclComm_t, or 0 if there is none: before the first collective, or after an abort."""
-    getter = _internals.groups.communicator_getter(_backend(group, device))
+    getter = _internals.groups.communicator_getter(backend(group, device))
     if getter is None or _internals.groups.is_destroyed(group):
         return 0
     try:
@@ -44,22 +44,22 @@ def communicator(group: dist.ProcessGroup, device: torch.device) -> int:
 
 def has_failed(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether a collective of an NCCL group has timed out or failed."""
-    return bool(_backend(group, device).get_error().name != "SUCCESS")
+    return bool(backend(group, device).get_error().name != "SUCCESS")
 
 
 def watch_aborts(group: dist.ProcessGroup, device: torch.device) -> Callable[[], bool]:
     """Return a function that says whether the backend has told of an abort since. Not all tell."""
-    backend, aborted = _backend(group, device), threading.Event()
-    if getattr(backend, "supports_abort_hooks", False):
-        backend.unregister_abort_hook(_ABORT_HOOK)
-        backend.register_abort_hook(_ABORT_HOOK, aborted.set)
+    watched, aborted = backend(group, device), threading.Event()
+    if getattr(watched, "supports_abort_hooks", False):
+        watched.unregister_abort_hook(_ABORT_HOOK)
+        watched.register_abort_hook(_ABORT_HOOK, aborted.set)
     return aborted.is_set
 
 
 def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
     """How many seconds the group's collectives wait, or else its store."""
     try:
-        limit = _internals.groups.timeout_of(_backend(group, device))
+        limit = _internals.groups.timeout_of(backend(group, device))
     except (RuntimeError, AttributeError):  # It has no backend for the device, or a foreign one.
         limit = group.get_group_store().timeout  # type: ignore[attr-defined]
     return limit.total_seconds()

@@ -1,12 +1,11 @@
 """Tensors in leased memory."""
 
-import contextlib
 import dataclasses
 import functools
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -19,19 +18,10 @@ from commpool.torch._core import backends, report
 from commpool.torch._core.backends import label
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.dlpack import dlpack_type
+from commpool.torch._core.full import as_torch_would, empty_cache
 from commpool.torch._core.journal import Journal
 from commpool.torch._core.served import Served
 from commpool.torch._internals.groups import from_dlpack
-
-
-class CudaOutOfMemory(commpool.OutOfMemory, torch.OutOfMemoryError):
-    """What a pool on a GPU raises, so that code which catches torch's own error catches it too."""
-
-
-def _empty_cache() -> None:
-    """As torch does before it gives up on an allocation of its own."""
-    if not torch.cuda.is_current_stream_capturing():
-        torch.cuda.empty_cache()
 
 
 class Pool:
@@ -75,6 +65,7 @@ class Pool:
             )
         self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
+        self._dir = dir
         self._session = commpool.connect(dir)
         on_gpu = self.device.type == "cuda"
         self._registers = on_gpu and registration != "none"
@@ -101,7 +92,7 @@ class Pool:
             _internals.groups.current_stream_getter(self.device) if on_gpu else None
         )
         if on_gpu:
-            _native.set_full_device_handler(_empty_cache)
+            _native.set_full_device_handler(empty_cache)
         self._acquires_seen = 0
         self._undo: list[Callable[[], None]] = []
         self._process_group = process_group if exchange else None  # The one whose store it uses.
@@ -128,21 +119,11 @@ class Pool:
                 shape, dlpack_type(dtype), self._current_stream, timeout
             )
         except commpool.OutOfMemory:
-            with self._as_torch_would():
+            with as_torch_would(self.device):
                 raise
         if capsule is None:
             return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
         return from_dlpack(capsule)
-
-    @contextlib.contextmanager
-    def _as_torch_would(self) -> Iterator[None]:
-        """Searches for a batch size go by the error's class, or by its first words."""
-        try:
-            yield
-        except commpool.OutOfMemory as error:
-            if self.device.type != "cuda":
-                raise
-            raise CudaOutOfMemory(f"CUDA out of memory. {error}") from None
 
     def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream | torch.Stream) -> None:
         """Keep the tensor's memory from reuse until ``stream`` has done the work it has by then.
@@ -171,10 +152,10 @@ class Pool:
         if self._current_stream:
             self._handle.end_tensor_use(tensor.data_ptr(), self._current_stream())
 
-    def reserve(self, size: int, *, timeout: float | None = None) -> None:
+    def reserve(self, size: int | str, *, timeout: float | None = None) -> None:
         """Lease and register ``size`` bytes now to cut tensors from, unplanned. Collective."""
         self._add_communicators(create=True)
-        with self._as_torch_would():
+        with as_torch_would(self.device):
             self._group.reserve(size, timeout=timeout)
 
     def mark_step(self) -> None:
@@ -186,7 +167,7 @@ class Pool:
         if self._current_stream and torch.cuda.is_current_stream_capturing():
             return
         self._add_communicators(create=False)
-        with self._as_torch_would():
+        with as_torch_would(self.device):
             self._group.mark_step()
 
     def _has_new_requests(self) -> bool:
@@ -205,6 +186,10 @@ class Pool:
         The plan is kept. Raises ``FailedPrecondition``, which names it, if a tensor is still alive.
         Suspend first, and destroy the process group after.
         """
+        self._prepare_to_suspend()
+        self._group.suspend()
+
+    def _prepare_to_suspend(self) -> None:
         if not self._served.is_intact():
             self._rebind(None)
         if self._end_step:
@@ -212,7 +197,6 @@ class Pool:
         if self._registers:
             torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
         self._await_dead_tensors()
-        self._group.suspend()
 
     def _await_dead_tensors(self) -> None:
         """A dropped tensor may be in a cycle, or still with a backend's thread."""
@@ -237,12 +221,12 @@ class Pool:
         A model cannot move: make it again, and pass this pool to ``install``.
         """
         self._prepare_to_resume(process_group)
-        with self._as_torch_would():
+        with as_torch_would(self.device):
             self._group.resume(timeout)
 
     def claim(
         self,
-        size: int,
+        size: int | str,
         timeout: float | None = None,
         *,
         process_group: dist.ProcessGroup | None = None,
@@ -253,7 +237,7 @@ class Pool:
         pool resumes in the same wait, as by ``resume``.
         """
         self._prepare_to_resume(process_group)
-        with self._as_torch_would():
+        with as_torch_would(self.device):
             return self._group.claim(size, timeout)
 
     def _prepare_to_resume(self, process_group: dist.ProcessGroup | None) -> None:

@@ -19,7 +19,7 @@ def send(
     *,
     device: torch.device | str | None = "cpu",
     readers: int = 1,
-    bucket_bytes: int | None = None,
+    bucket_bytes: int | str | None = None,
     timeout: float = 60.0,
     dir: str | os.PathLike[str] | None = None,
 ) -> None:

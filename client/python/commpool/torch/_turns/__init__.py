@@ -1,0 +1,1 @@
+"""Regions of tensors, and turns on a GPU."""
