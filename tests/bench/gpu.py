@@ -2,7 +2,10 @@
 
 import argparse
 import functools
+import os
+from unittest import mock
 
+import switch
 import torch
 import torch.distributed as dist
 from allocator import MemPool, mem_pool_bytes, new_streams, replay
@@ -81,13 +84,18 @@ def gpu(quick=False, daemon_flags=()):
         return None
     trace = TRACES / "llama3_8b_default.csv"
     work = functools.partial(compare, trace=trace, rounds=2 if quick else 150)
-    with Daemon("--warm-for", "0", *daemon_flags) as daemon:
+    with Daemon(*daemon_flags) as daemon:
         table = on_ranks(daemon, work, gpu=True)
         idle = idle_row(daemon)
     # The source and the peer's target are both on the card, so a small one gets less than 8 GiB.
     total = GiB // 64 if quick else min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
     with Daemon(*daemon_flags) as daemon:
         rows = [idle, device_row(daemon, torch.device("cuda:0"), total, 2 if quick else 21)]
+        with mock.patch.dict(os.environ, daemon.settings):
+            rows.append(switch.step_row("cuda:0", 2 if quick else 300))
+    # Four times as much is on the card at once, and six times on the host.
+    total = 16 << 20 if quick else min(4 * GiB, torch.cuda.mem_get_info()[0] // 5 // GiB * GiB)
+    rows += switch.switch_rows(switch.measure(daemon_flags, total, 1 if quick else 3))
     lines = [*table.lines, *(row.cells() for row in rows)]
     missed = table.missed + sum(row.missed for row in rows)
     return Table(table.header, lines, missed, torch.cuda.get_device_name())

@@ -21,16 +21,17 @@ import torch
 import torch.distributed as dist
 import torch_cuda_features
 import torch_features
+import torch_regions
 import torch_sharing
 
 import commpool
 from train_fsdp2 import RANKS, join
 
 EXIT_SECONDS = 2  # After which a rank is killed: it may be stuck in a collective.
-CUDA_CHECKS = [*torch_cuda_features.CHECKS, *torch_sharing.CUDA_CHECKS]
+CUDA_CHECKS = [*torch_cuda_features.CHECKS, *torch_sharing.CUDA_CHECKS, *torch_regions.CUDA_CHECKS]
 CHECKS = {
     check.__name__.replace("_", "-"): check
-    for check in [*torch_features.CHECKS, *torch_sharing.CHECKS, *CUDA_CHECKS]
+    for check in [*torch_features.CHECKS, *torch_sharing.CHECKS, *torch_regions.CHECKS, *CUDA_CHECKS]
 }
 
 

@@ -194,7 +194,7 @@ def test_the_daemon_dies_after_its_kth_message_and_the_client_never_knows(rig):
     start = rig.warm_up()
 
     def attempt(k):
-        rig.daemon_faults.arm(k, kill=True)
+        rig.daemon_faults.arm(k, signal.SIGKILL)
         rig.tell("run", **rig.what)
         wait_until(lambda: rig.daemon.process.poll() is not None or rig.has_answered(), timeout=30)
         if hit := rig.daemon_faults.disarm():

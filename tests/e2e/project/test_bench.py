@@ -48,6 +48,7 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         "warm": 3,
         "grant": 1,
         "handoff": 5,
+        "switch": 7,
         "reliability": 7,
     }
     output = tmp_path / "page.md"
@@ -78,10 +79,13 @@ def test_the_idle_row_sees_a_slab_that_a_simulated_daemon_keeps(start_daemon):
     source = """
         import commpool, idle, layout, os
         machine = {"COMMPOOL_SIM_MACHINE": os.environ["COMMPOOL_SIM_MACHINE"]}
-        for warm_for in "0", "1m":
-            with layout.Daemon("--warm-for", warm_for, sim=True, env=machine) as daemon:
+        for published in False, True:
+            with layout.Daemon(sim=True, env=machine) as daemon:
                 with commpool.connect(daemon.dir) as session:
-                    session.group("dp", device="cuda:0").acquire(4 << 20).release()
+                    buffer = session.create("kept", 4 << 20, "cuda:0")
+                    if published:
+                        buffer.publish()
+                        daemon.leases = list  # So that the row takes it for idle.
                 print(idle.idle_row(daemon).value)
     """
     assert script(source, env=start_daemon(sim=True).env).split() == ["0", str(4 << 20)]

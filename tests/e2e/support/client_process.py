@@ -36,6 +36,9 @@ class Client:
     def begin(self, code):
         print(json.dumps(code), file=self.process.stdin, flush=True)
 
+    def has_answered(self):
+        return bool(select.select([self.process.stdout], [], [], 0)[0])
+
     def result(self):
         """The value of an expression, as JSON has it. An exception comes as a CallError whose code
         is the name of its class."""

@@ -11,6 +11,7 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from signal import SIGKILL
 
 import commpool
 
@@ -28,13 +29,16 @@ class Faults:
             file.truncate(self._CONTROL.size)
             self._memory = mmap.mmap(file.fileno(), self._CONTROL.size)
 
-    def arm(self, k, kill=False, only=""):
-        self._memory[8:] = self._CONTROL.pack(0, kill, only.encode(), b"")[8:]
+    def arm(self, k, signal=0, only=""):
+        self._memory[8:] = self._CONTROL.pack(0, signal, only.encode(), b"")[8:]
         self._memory[:8] = struct.pack("q", k)
 
     def disarm(self):
         """Returns the name of the call that was hit, if one was."""
         self._memory[:8] = bytes(8)
+        return self.was_hit()
+
+    def was_hit(self):
         return self._CONTROL.unpack(self._memory)[-1].rstrip(b"\0").decode()
 
 
@@ -93,10 +97,10 @@ def hand_off(session, device, _communicator):
     assert notes.result() == [b"a", b"b", b"c"]
 
 
-def run(session, scenario, device, faults, k=0, kill=False, only=""):
+def run(session, scenario, device, faults, k=0, signal=0, only=""):
     error = None
     with communicator(device) as handle:
-        faults.arm(k, kill, only)
+        faults.arm(k, signal, only)
         try:
             globals()[scenario](session, device, handle)
         except commpool.Error as failure:
@@ -122,7 +126,7 @@ def run_in_child(faults, **options):
     if (pid := os.fork()) == 0:
         error = True
         try:
-            error = run(commpool.connect(), faults=faults, kill=True, **options)["error"]
+            error = run(commpool.connect(), faults=faults, signal=SIGKILL, **options)["error"]
         finally:
             os._exit(bool(error))
     return {"status": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), "hit": faults.disarm()}

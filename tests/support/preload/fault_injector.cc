@@ -1,5 +1,5 @@
 // Preloaded into a daemon or a client, it makes the k-th system, driver or NCCL call of commpool's
-// own code fail, or kills the process after its k-th message. $COMMPOOL_FAULTS names a file of one
+// own code fail, or kills or stops the process after its k-th message. $COMMPOOL_FAULTS names a file of one
 // Control, through which a test sets k from outside.
 //
 // Calls that only free something are left alone: nothing could roll their failure back.
@@ -22,7 +22,7 @@ namespace {
 
 struct Control {
   std::atomic<std::int64_t> countdown;  // The call that takes it from 1 to 0 is hit.
-  std::int64_t kill;
+  std::int64_t signal;  // If not 0, what the process gets after a message.
   std::array<char, 48> only;  // If not empty, calls of any other name do not count.
   std::array<char, 48> hit;   // The name of the call that was hit.
 };
@@ -38,8 +38,8 @@ Control* control = nullptr;
   ::close(fd);
 }
 
-bool Armed(bool kill) {
-  return control != nullptr && control->countdown > 0 && (control->kill != 0) == kill;
+bool Armed(bool to_signal) {
+  return control != nullptr && control->countdown > 0 && (control->signal != 0) == to_signal;
 }
 
 bool Hit(std::string_view name) {
@@ -72,7 +72,7 @@ long Intercept(const char* name, void* real, const void* caller, const Arguments
   using Function = long (*)(long, long, long, long, long, long);
   const long result = reinterpret_cast<Function>(real)(a[0], a[1], a[2], a[3], a[4], a[5]);
   if (Armed(true) && call.ends_with("msg") && result > 0 && IsOurs(caller) && Hit(call)) {
-    ::kill(::getpid(), SIGKILL);
+    ::kill(::getpid(), static_cast<int>(control->signal));
   }
   return result;
 }
