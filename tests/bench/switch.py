@@ -54,11 +54,18 @@ class Side:
         """Of the slower direction, from pinned memory and with nothing else going on."""
         gpu = self._tensors[0]
         host = torch.empty(gpu.shape, dtype=gpu.dtype, pin_memory=True).copy_(gpu)
-        return max(seconds_of(functools.partial(to.copy_, source)) for to, source in [(host, gpu), (gpu, host)])
+        return max(
+            seconds_of(functools.partial(to.copy_, source))
+            for to, source in [(host, gpu), (gpu, host)]
+        )
 
     def host_slabs(self):
         """A page can be faulted in, pinned or copied only through a mapping."""
-        return set(re.findall(r"(?m)^(\S+) .* (\d+) +/memfd:commpool-slab", Path("/proc/self/maps").read_text()))
+        return set(
+            re.findall(
+                r"(?m)^(\S+) .* (\d+) +/memfd:commpool-slab", Path("/proc/self/maps").read_text()
+            )
+        )
 
     def chunk_bytes(self):
         return self.region.stats().chunk_bytes
@@ -75,7 +82,9 @@ def _serve(pipe, settings, *arguments):
 class Remote:
     def __init__(self, stack, daemon, *arguments):
         self._pipe, theirs = multiprocessing.Pipe()
-        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, daemon.settings, *arguments))
+        process = multiprocessing.get_context("spawn").Process(
+            target=_serve, args=(theirs, daemon.settings, *arguments)
+        )
         process.start()
         theirs.close()
         stack.callback(process.join)
@@ -120,7 +129,9 @@ class Pair:
 
     def peers(self):
         return self._there_and_back(
-            lambda leaver, arriver: seconds_of(lambda: (leaver("pause_peer"), arriver("resume_peer")))
+            lambda leaver, arriver: seconds_of(
+                lambda: (leaver("pause_peer"), arriver("resume_peer"))
+            )
         )
 
     def one_after_the_other(self):
@@ -162,8 +173,15 @@ def switch_rows(found):
     return [
         Row(what, seconds, found["ours"], "the slower copy alone", found["copy"], at_most(1.15)),
         Row("The same", seconds, found["ours"], found["peer"], found["peer_seconds"], faster(1)),
-        Row("Host memory newly mapped in those switches", size, found["new_slabs"] * found["chunk"], target=none),
-        Row("The host's peak", size, found["host_bytes"], "one side and 4 chunks", bound, at_most(1)),
+        Row(
+            "Host memory newly mapped in those switches",
+            size,
+            found["new_slabs"] * found["chunk"],
+            target=none,
+        ),
+        Row(
+            "The host's peak", size, found["host_bytes"], "one side and 4 chunks", bound, at_most(1)
+        ),
     ]
 
 
@@ -219,10 +237,15 @@ def switch(quick):
     flags = ["--device-nodes", str(harness.SIM / "dev")]
     rounds = 1 if quick else 5
     total, link = (16 * MiB, 24 * GiB) if quick else (256 * MiB, SIMULATED_LINK)
-    found = on_simulated_gpus.call("switch:measure", flags, total, rounds, COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=link)
+    found = on_simulated_gpus.call(
+        "switch:measure", flags, total, rounds, COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=link
+    )
     totals = [16 * MiB, 32 * MiB] if quick else [16 * GiB, 64 * GiB]
     few, many = on_simulated_gpus.call(
-        "switch:own_seconds", flags, totals, 3 * rounds,
+        "switch:own_seconds",
+        flags,
+        totals,
+        3 * rounds,
         COMMPOOL_SIM_FAIL="cuMemcpyDtoHAsync:0:0,cuMemcpyHtoDAsync:0:0",
         COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=1e18,
         COMMPOOL_SIM_GPU_BYTES=2048 * GiB,
@@ -234,7 +257,14 @@ def switch(quick):
         [
             *switch_rows(found),
             Row(own, seconds, many, target=quickly),
-            Row("The same", seconds, many, f"{times} times a switch of {size(totals[0])}", times * few, at_most(1.2)),
+            Row(
+                "The same",
+                seconds,
+                many,
+                f"{times} times a switch of {size(totals[0])}",
+                times * few,
+                at_most(1.2),
+            ),
             host_step_row(2 if quick else 600),
         ],
         on_simulated_gpus.DEVICE,

@@ -9,7 +9,8 @@ class Regions : public Contract {
   void SetUp() override { StartDaemon({"--host-limit", "256MiB", "--gpu-limit", "80MiB"}); }
 
   static Region Open(Trainer& trainer, const char* name, bool keep = true) {
-    return trainer.session().OpenRegion({.name = name, .device = trainer.device().name(), .keep = keep});
+    return trainer.session().OpenRegion(
+        {.name = name, .device = trainer.device().name(), .keep = keep});
   }
 };
 
@@ -20,7 +21,8 @@ TEST_F(Regions, KeptBytesComeBackAtTheSameAddressesAndTheRestAsZeros) {
   const Buffer small = kept.Allocate(100);
   const Buffer large = kept.Allocate(9 * kMiB);
   const Buffer cache = dropped.Allocate(5 * kMiB);
-  Turn turn = trainer().session().OpenTurn({.regions = {&kept, &dropped}, .extra = 4 * kMiB, .device = device.name()});
+  Turn turn = trainer().session().OpenTurn(
+      {.regions = {&kept, &dropped}, .extra = 4 * kMiB, .device = device.name()});
   for (std::uint8_t round = 1; round < 4; ++round) {
     device.Fill(small, round);
     device.Fill(large, 10 + round);
@@ -66,7 +68,8 @@ TEST_F(Regions, BuffersOutliveTheHandleAndTheirChunksGoWithThem) {
 TEST_F(Regions, TwoProcessesTakeTurnsWithAPoolThatFitsOne) {
   InTwoRanks([&](Trainer& trainer) {
     const Device device(0);
-    Region region = trainer.session().OpenRegion({.name = "side", .device = device.name(), .keep = OnGpu()});
+    Region region =
+        trainer.session().OpenRegion({.name = "side", .device = device.name(), .keep = OnGpu()});
     const Buffer buffer = region.Allocate((OnGpu() ? 60 : 160) * kMiB, nullptr, kLong);
     Turn turn = trainer.session().OpenTurn({.regions = {&region}});
     device.Fill(buffer, 1 + trainer.index());

@@ -61,16 +61,27 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
       slab.set_unclean(OneIn(3));
     }
   };
+  const auto source = [&](v1::RoomSource& from) {
+    from.set_lease_id(lease());
+    from.set_session_token(OneIn(8) ? 1 : token);
+  };
   using Call = v1::SessionRequest;
   Call request;
   request.set_id(id);
-  switch (Below(Call::kCancel) + 1) {
+  switch (Below(Call::kGetDemand) + 1) {
     case Call::kHello:
       request.mutable_hello()->set_protocol_version(OneOf({1, 2, 0}));
       request.mutable_hello()->set_session_token(token);
       break;
     case Call::kHeartbeat:
       request.mutable_heartbeat()->add_groups()->set_group_id(Below(3));
+      if (OneIn(2)) {
+        v1::RegionUse& region = *request.mutable_heartbeat()->add_regions();
+        Group(*region.mutable_label());
+        region.set_pool(Pool());
+        region.set_switch_is_new(OneIn(2));
+        if (OneIn(2)) region.mutable_last_switch()->set_wait_us(Size());
+      }
       break;
     case Call::kOpenPool:
       request.mutable_open_pool()->set_pool(Pool());
@@ -111,6 +122,10 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
       claim.set_timeout_ms(Timeout());
       claim.set_party_size(OneOf({2U, 0U, 2U, 3U, 1U, UINT32_MAX}));
       claim.set_party_ticket(OneIn(4));
+      claim.set_use(static_cast<v1::ClaimUse>(OneOf({0, 1, 2, 1, 2, 3})));
+      claim.set_priority(OneOf({0, 0, 1, INT32_MIN, INT32_MAX}));
+      if (OneIn(3)) source(*claim.mutable_source());
+      if (OneIn(3)) claim.set_parked_bytes(Size());
       break;
     }
     case Call::kCreateBuffer: {
@@ -148,6 +163,32 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
       break;
     case Call::kCancel:
       request.mutable_cancel()->set_request_id(id - Below(4));
+      break;
+    case Call::kResizeClaim: {
+      v1::ResizeClaim& resize = *request.mutable_resize_claim();
+      resize.set_lease_id(lease());
+      resize.set_size_bytes(Size());
+      resize.set_timeout_ms(Timeout());
+      resize.set_leaving(OneIn(3));
+      if (OneIn(3)) source(*resize.mutable_source());
+      break;
+    }
+    case Call::kParkChunk: {
+      v1::ParkChunk& park = *request.mutable_park_chunk();
+      park.set_gpu(OneIn(8) ? Pool() : "GPU-0");
+      park.set_size_bytes(Size());
+      Group(*park.mutable_label());
+      park.set_timeout_ms(Timeout());
+      park.set_only_idle(OneIn(3));
+      if (OneIn(4)) park.set_claim_id(lease());
+      break;
+    }
+    case Call::kUnmapSlabs:
+      request.mutable_unmap_slabs()->add_slab_ids(Below(16));
+      break;
+    case Call::kGetDemand:
+      request.mutable_get_demand()->set_pool(Pool());
+      request.mutable_get_demand()->set_leaving_bytes(Size());
       break;
     default:
       break;

@@ -31,7 +31,12 @@ EXIT_SECONDS = 2  # After which a rank is killed: it may be stuck in a collectiv
 CUDA_CHECKS = [*torch_cuda_features.CHECKS, *torch_sharing.CUDA_CHECKS, *torch_regions.CUDA_CHECKS]
 CHECKS = {
     check.__name__.replace("_", "-"): check
-    for check in [*torch_features.CHECKS, *torch_sharing.CHECKS, *torch_regions.CHECKS, *CUDA_CHECKS]
+    for check in [
+        *torch_features.CHECKS,
+        *torch_sharing.CHECKS,
+        *torch_regions.CHECKS,
+        *CUDA_CHECKS,
+    ]
 }
 
 

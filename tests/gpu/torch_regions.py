@@ -76,7 +76,9 @@ def collectives_on_a_region(device: torch.device) -> None:
     """On a group from before the block, one from after it, and one made while it is suspended."""
     region, groups = Region("reduced", device), [dist.group.WORLD]
     with region:
-        tensors = [torch.ones(size, device=device) for size in (8, 3 * region.stats().chunk_bytes // 8)]
+        tensors = [
+            torch.ones(size, device=device) for size in (8, 3 * region.stats().chunk_bytes // 8)
+        ]
         dist.all_reduce(tensors[0].div_(dist.get_world_size()))
     tensors.append(region.empty(MiB).fill_(1))
     groups.append(dist.new_group())
@@ -96,4 +98,8 @@ def collectives_on_a_region(device: torch.device) -> None:
 
 
 CHECKS = [train_between_turns]
-CUDA_CHECKS = [graph_replays_after_a_resume, suspend_waits_for_slow_streams, collectives_on_a_region]
+CUDA_CHECKS = [
+    graph_replays_after_a_resume,
+    suspend_waits_for_slow_streams,
+    collectives_on_a_region,
+]

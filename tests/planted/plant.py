@@ -42,9 +42,9 @@ FAULTS = [
     ),
     Fault(
         "reuse across tenants",
-        "daemon/ledger/pool.cc",
-        "warm_.Take(request.tenant, request.size)",
-        'warm_.Take("uid:1", request.size)',
+        "daemon/ledger/warm_slabs.cc",
+        "tenant == request.tenant && ",
+        "",
         "ledger_test",
         "Warm.*",
     ),
@@ -63,6 +63,14 @@ FAULTS = [
         "",
         "contract_test",
         "Ranks.ThatLearnUnequal*",
+    ),
+    Fault(
+        "suspend a region without waiting for the GPU",
+        "client/src/region/chunks.cc",
+        '  CheckCuda(Cuda().cuCtxSynchronize(), "cuCtxSynchronize");\n',
+        "",
+        "contract_test",
+        "Regions.*",
     ),
     Fault(
         "drop a stream wait in the FSDP2 hook",

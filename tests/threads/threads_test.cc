@@ -170,6 +170,28 @@ TEST_F(Threads, TakeTurnsWithClaimsAndGroupsInAFullPool) {
   });
 }
 
+TEST_F(Threads, TakeTurnsWithRegionsWhileOthersAskAboutThem) {
+  constexpr std::uint64_t kShare = DaemonThread::kLimit / 4;
+  InParallel(3, [&](int thread) {
+    const Device device(0);
+    Session own = Session::Connect(daemon_.dir());
+    Session& session = thread == 0 ? own : session_;
+    Region region = session.OpenRegion({.name = "state", .device = device_});
+    const Buffer buffer = region.Allocate(kSmall, nullptr, kLong);
+    device.Fill(buffer, thread);
+    Turn turn = session.OpenTurn({.regions = {&region}, .extra = 2 * kShare, .device = device_});
+    const std::jthread asker = Meanwhile([&] {
+      EXPECT_LE(region.stats().resident_bytes, kShare);
+      turn.wanted();
+    });
+    for (int i = 0; i < 10; ++i) {
+      turn.Release(kLong);
+      turn.Take(kLong);
+      EXPECT_TRUE(device.Holds(buffer, thread));
+    }
+  });
+}
+
 TEST_F(Threads, OpenBuffersAsOthersPublishAndUnlinkThem) {
   Session other = Session::Connect(daemon_.dir());
   for (int round = 0; round < 25; ++round) {

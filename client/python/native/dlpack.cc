@@ -46,7 +46,7 @@ struct Export {
 
 template <typename Form>
 PyObject* NewDlpackCapsule(std::shared_ptr<void>&& owner, Tensor tensor,
-                     std::span<const std::int64_t> shape) {
+                           std::span<const std::int64_t> shape) {
   auto* exported = new Export<Form>{.owner = std::move(owner), .shape{shape.begin(), shape.end()}};
   Form& form = exported->form;
   form.tensor = tensor;

@@ -172,7 +172,8 @@ Bytes Chunks::MoveIn(bool parked, RoomSource promise, const Deadline& deadline) 
 std::shared_ptr<Backing> Chunks::Make(Bytes offset, const Deadline& deadline) {
   const CudaDevice* gpu = source_.gpu.get();
   if (gpu == nullptr)
-    return std::make_shared<Backing>(range_, offset, source_.chunk_bytes, Backing::Source{.anonymous = true});
+    return std::make_shared<Backing>(range_, offset, source_.chunk_bytes,
+                                     Backing::Source{.anonymous = true});
   for (;; std::this_thread::sleep_for(RunningTimeout::kSlice / 5)) {
     try {
       const GpuAllocation allocation = GpuAllocation::Create(gpu->gpu(), source_.chunk_bytes);

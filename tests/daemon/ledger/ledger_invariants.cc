@@ -40,7 +40,8 @@ void CheckPool(const Ledger& ledger, PoolId pool) {
   const PoolUsage usage = ledger.pool(pool).usage();
   // Slabs that are being created are charged too.
   Require(usage.leased >= sum.leased && usage.draining == sum.draining &&
-              usage.claimed == sum.claimed && usage.parked == sum.parked && usage.leases == sum.leases,
+              usage.claimed == sum.claimed && usage.parked == sum.parked &&
+              usage.leases == sum.leases,
           "the accounts of pool ", Number(pool), " are not the sums of its leases");
 }
 

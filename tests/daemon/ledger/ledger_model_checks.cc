@@ -207,8 +207,8 @@ void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) {
     Require(slab.stage != Slab::Stage::kNew, "slab ", Number(id), " is neither leased nor freed");
     const bool warm = slab.stage == Slab::Stage::kWarm;
     const bool on_gpu = options_.pools[Number(pool)].is_gpu;
-    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool}) && !on_gpu), "slab ", Number(id),
-            " is kept too long");
+    Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool}) && !on_gpu), "slab ",
+            Number(id), " is kept too long");
     const bool wanted =
         slab.stage == Slab::Stage::kLeased ||
         (slab.stage == Slab::Stage::kCreating && entries_.contains(LeaseId{Number(id)}));

@@ -13,10 +13,16 @@ using ::testing::IsEmpty;
 class Switches : public LedgerTest {
  protected:
   static SessionRequest Room(SessionId session, Kind kind, Bytes mebibytes, Duration timeout = {}) {
-    return {.session = session, .pool = kGpu0, .size = mebibytes * kMiB, .timeout = timeout, .kind = kind};
+    return {.session = session,
+            .pool = kGpu0,
+            .size = mebibytes * kMiB,
+            .timeout = timeout,
+            .kind = kind};
   }
 
-  LeaseId Region(SessionId session, Bytes mebibytes) { return Ask(Room(session, Kind::kRegion, mebibytes)); }
+  LeaseId Region(SessionId session, Bytes mebibytes) {
+    return Ask(Room(session, Kind::kRegion, mebibytes));
+  }
 
   LeaseId Promise(SessionId session, Bytes mebibytes, std::int32_t priority = 0) {
     SessionRequest request = Room(session, Kind::kPromise, mebibytes, 5s);
@@ -25,7 +31,8 @@ class Switches : public LedgerTest {
     return Ask(request);
   }
 
-  LeaseId Draw(SessionId session, LeaseId promise, Bytes mebibytes, std::optional<LeaseId> into = std::nullopt) {
+  LeaseId Draw(SessionId session, LeaseId promise, Bytes mebibytes,
+               std::optional<LeaseId> into = std::nullopt) {
     SessionRequest request = Room(session, Kind::kRegion, mebibytes, 2s);
     request.claim = promise;
     request.into = into;
@@ -38,12 +45,17 @@ class Switches : public LedgerTest {
   }
 
   LeaseId Park(SessionId session, PoolId from = kGpu0) {
-    return Ask(SessionRequest{.session = session, .pool = kHost, .size = 40 * kMiB, .kind = Kind::kParked,
+    return Ask(SessionRequest{.session = session,
+                              .pool = kHost,
+                              .size = 40 * kMiB,
+                              .kind = Kind::kParked,
                               .parked_from = from});
   }
 
   Bytes MiBOf(LeaseId id) const { return ledger_.FindLease(id).size / kMiB; }
-  std::vector<SlabId> UnwantedOf(SessionId session) const { return ledger_.pool(kHost).mappings().UnwantedOf(session); }
+  std::vector<SlabId> UnwantedOf(SessionId session) const {
+    return ledger_.pool(kHost).mappings().UnwantedOf(session);
+  }
 
   const SessionId carol_ = ledger_.OpenSession({301, "uid:3", 0, 4});
 };
@@ -200,7 +212,9 @@ TEST_F(Switches, JobsInAnyOrderNeverOverfillThePoolOrWaitForEachOther) {
   };
   std::array<Job, 4> jobs{{{alice_}, {also_alice_}, {bob_}, {carol_}}};
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
-  const auto is_answered = [&](const Job& job) { return ledger_.sessions().at(job.session).requests.empty(); };
+  const auto is_answered = [&](const Job& job) {
+    return ledger_.sessions().at(job.session).requests.empty();
+  };
   for (int step = 0; step < 20'000; ++step) {
     ASSERT_TRUE(std::ranges::any_of(jobs, is_answered)) << "every job waits, at step " << step;
     Job& job = jobs.at(random() % jobs.size());

@@ -109,6 +109,18 @@ TEST(RecordFormat, WritesAllThatItReads) {
   EXPECT_EQ(again.accounts.rules, contents.accounts.rules);
 }
 
+TEST(RecordFormat, KeepsTheKindsOfARegionAndAPriority) {
+  for (const Kind kind : {Kind::kRegion, Kind::kParked, Kind::kPromise}) {
+    RecordContents contents = DecodeRecord(Sample());
+    Lease& lease = contents.accounts.leases.at(LeaseId{3}).lease;
+    lease.kind = kind;
+    lease.priority = -3;
+    const RecordContents again = DecodeRecord(Encoded(contents));
+    EXPECT_EQ(Leases(again), Leases(contents));
+    EXPECT_EQ(again.accounts.leases.at(LeaseId{3}).lease.priority, -3);
+  }
+}
+
 TEST(RecordFormat, CutAtAnyByteLosesOnlyTheEntryThatWasCut) {
   const std::string sample = Sample();
   const std::vector<std::size_t> at = Boundaries(sample);

@@ -1,4 +1,4 @@
-"""The examples and the names in docs/sharing.md."""
+"""The examples and the names in the pages on sharing a GPU."""
 
 import re
 
@@ -23,10 +23,18 @@ def test_an_example_runs_as_it_stands(daemon, title):
     wait_until(lambda: not daemon.leases())
 
 
-def test_the_c_and_cpp_names_are_in_the_headers():
+def test_the_examples_of_regions_run_in_order_on_a_gpu(gpus):
+    examples = re.findall(r"```python\n(.*?)```", (REPO / "docs/regions.md").read_text(), re.S)
+    assert len(examples) == 3
+    with forking(gpus) as fork:
+        fork(execute, "".join(examples)).result()
+
+
+@pytest.mark.parametrize("page", ["sharing.md", "regions.md"])
+def test_the_c_and_cpp_names_are_in_the_headers(page):
     headers = REPO / "client/include/commpool"
     c, cpp = (headers / "commpool.h").read_text(), (headers / "commpool.hpp").read_text()
-    rows = re.findall(r"^\| `.*` \| (`.*`) \| (`\w+::.*`) \|$", PAGE, re.M)
+    rows = re.findall(r"^\| `.*` \| (`.*`) \| (`\w+::.*`) \|$", (REPO / "docs" / page).read_text(), re.M)
     assert rows
     for in_c, in_cpp in rows:
         for name in re.findall(r"`(\w+)`", in_c):

@@ -1,6 +1,7 @@
 """The example in which a trainer and a generator share a pool."""
 
 import itertools
+import os
 import re
 import sys
 
@@ -19,14 +20,19 @@ def daemon(start_daemon):
     return start_daemon("--host-limit", str(LIMIT), env={"CUDA_VISIBLE_DEVICES": ""})
 
 
-def test_twenty_rounds_match_under_a_limit_that_fits_only_one_side(daemon):
-    assert take_turns.GENERATOR_BYTES + take_turns.TRAINER_BYTES > LIMIT
-    done = run(sys.executable, REPO / "client/examples/take_turns.py", env=daemon.env)
-    assert done.returncode == 0, done.stderr
-    rewards = [float(x) for x in re.findall(r"reward (\S+), and the losses match", done.stdout)]
-    assert len(rewards) == 20
-    assert rewards[-1] > rewards[0] + 0.2
-    wait_until(lambda: not daemon.leases())
+def rounds_on_gpus_of(size):
+    command = [sys.executable, REPO / "tests/sim/simulate.py", "--gpu-limit", size, "--"]
+    example = [sys.executable, REPO / "client/examples/take_turns.py"]
+    done = run(*command, *example, env=os.environ | {"COMMPOOL_SIM_GPU_BYTES": str(size)})
+    assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
+    return re.findall(r"reward (\S+), loss (\S+)", done.stdout)
+
+
+def test_twenty_rounds_on_a_gpu_that_fits_one_side_equal_those_with_room_for_both():
+    rounds = rounds_on_gpus_of(LIMIT)
+    assert len(rounds) == 20
+    assert float(rounds[-1][0]) > float(rounds[0][0]) + 0.2
+    assert rounds == rounds_on_gpus_of(16 * LIMIT)
 
 
 def on_call(number, owner, name, act):

@@ -28,7 +28,9 @@ oldest = pytest.mark.oldest
 @pytest.fixture
 def on_gpu(start_gpus):
     """Runs a function in a process of its own."""
-    return lambda function, *a, **env: run_ranks(start_gpus(*LIMITS, **env), 1, function, *a, joined=False)
+    return lambda function, *a, **env: run_ranks(
+        start_gpus(*LIMITS, **env), 1, function, *a, joined=False
+    )
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -47,7 +49,9 @@ def status(command="status"):
 def leased():
     """On the host, and on this rank's device."""
     pools = status()["pools"]
-    return [pools[at]["leased_bytes"] for at in (0, 0 if device().index is None else device().index + 1)]
+    return [
+        pools[at]["leased_bytes"] for at in (0, 0 if device().index is None else device().index + 1)
+    ]
 
 
 def is_in(region, tensor):
@@ -109,8 +113,14 @@ def refuses_calls():
     tokens = torch.arange(4, device=device())
     for _ in range(2):
         region.suspend()
-    for call in (lambda: model(tokens), lambda: model[0](tokens), lambda: compiled(tokens), sgd.step,
-                 lambda: region.empty(1), lambda: region.adopt(model)):
+    for call in (
+        lambda: model(tokens),
+        lambda: model[0](tokens),
+        lambda: compiled(tokens),
+        sgd.step,
+        lambda: region.empty(1),
+        lambda: region.adopt(model),
+    ):
         with pytest.raises(commpool.FailedPrecondition, match=r"region state.* is suspended"):
             call()
     for _ in range(2):

@@ -1,6 +1,6 @@
 // Preloaded into a daemon or a client, it makes the k-th system, driver or NCCL call of commpool's
-// own code fail, or kills or stops the process after its k-th message. $COMMPOOL_FAULTS names a file of one
-// Control, through which a test sets k from outside.
+// own code fail, or kills or stops the process after its k-th message. $COMMPOOL_FAULTS names a
+// file of one Control, through which a test sets k from outside.
 //
 // Calls that only free something are left alone: nothing could roll their failure back.
 #include <dlfcn.h>
@@ -22,9 +22,9 @@ namespace {
 
 struct Control {
   std::atomic<std::int64_t> countdown;  // The call that takes it from 1 to 0 is hit.
-  std::int64_t signal;  // If not 0, what the process gets after a message.
-  std::array<char, 48> only;  // If not empty, calls of any other name do not count.
-  std::array<char, 48> hit;   // The name of the call that was hit.
+  std::int64_t signal;                  // If not 0, what the process gets after a message.
+  std::array<char, 48> only;            // If not empty, calls of any other name do not count.
+  std::array<char, 48> hit;             // The name of the call that was hit.
 };
 
 Control* control = nullptr;
