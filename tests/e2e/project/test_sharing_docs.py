@@ -34,7 +34,9 @@ def test_the_examples_of_regions_run_in_order_on_a_gpu(gpus):
 def test_the_c_and_cpp_names_are_in_the_headers(page):
     headers = REPO / "client/include/commpool"
     c, cpp = (headers / "commpool.h").read_text(), (headers / "commpool.hpp").read_text()
-    rows = re.findall(r"^\| `.*` \| (`.*`) \| (`\w+::.*`) \|$", (REPO / "docs" / page).read_text(), re.M)
+    rows = re.findall(
+        r"^\| `.*` \| (`.*`) \| (`\w+::.*`) \|$", (REPO / "docs" / page).read_text(), re.M
+    )
     assert rows
     for in_c, in_cpp in rows:
         for name in re.findall(r"`(\w+)`", in_c):
