@@ -70,6 +70,9 @@ class Side:
     def chunk_bytes(self):
         return self.region.stats().chunk_bytes
 
+    def touched_bytes(self):
+        return 1024 * int(re.search(r"RssShmem:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
 
 def _serve(pipe, settings, *arguments):
     os.environ.update(settings)
@@ -186,7 +189,13 @@ def switch_rows(found):
 
 
 def own_seconds(flags, totals, rounds):
-    """REQUIRES: a simulated GPU whose copies do nothing."""
+    """REQUIRES: a simulated GPU whose copies and fills do nothing."""
+    with contextlib.ExitStack() as stack:
+        trial = Pair(stack, flags, 64 * MiB)
+        touched = trial.first("touched_bytes")
+        trial.ours()
+        if max(touched, trial.first("touched_bytes")) > 16 * MiB:
+            raise RuntimeError("a switch touches its memory, and `totals` may be more than there is")
     times = []
     for total in totals:
         with contextlib.ExitStack() as stack:
@@ -246,7 +255,7 @@ def switch(quick):
         flags,
         totals,
         3 * rounds,
-        COMMPOOL_SIM_FAIL="cuMemcpyDtoHAsync:0:0,cuMemcpyHtoDAsync:0:0",
+        COMMPOOL_SIM_FAIL="cuMemcpyDtoHAsync:0:0,cuMemcpyHtoDAsync:0:0,cuMemsetD8Async:0:0",
         COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=1e18,
         COMMPOOL_SIM_GPU_BYTES=2048 * GiB,
     )
