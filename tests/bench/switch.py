@@ -195,7 +195,9 @@ def own_seconds(flags, totals, rounds):
         touched = trial.first("touched_bytes")
         trial.ours()
         if max(touched, trial.first("touched_bytes")) > 16 * MiB:
-            raise RuntimeError("a switch touches its memory, and `totals` may be more than there is")
+            raise RuntimeError(
+                "a switch touches its memory, and `totals` may be more than there is"
+            )
     times = []
     for total in totals:
         with contextlib.ExitStack() as stack:
