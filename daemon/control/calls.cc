@@ -94,11 +94,13 @@ void RevokeLease(Engine& engine, const v1::RevokeLeaseRequest& request, v1::Leas
 OperatorRequest FromProto(const Ledger& ledger, const v1::AcquireLeaseRequest& request,
                           const std::string& default_tenant) {
   CheckLabel("name", request.name());
+  CheckLabel("namespace", request.namespace_());
   return {.pool = ledger.FindPool(request.pool()),
           .size = request.size_bytes(),
           .tenant = request.tenant().empty() ? default_tenant : ParseTenant(request.tenant()),
           .name = request.name(),
-          .ttl = request.has_ttl() ? TtlFromProto(request.ttl()) : ledger.lease_ttl()};
+          .ttl = request.has_ttl() ? TtlFromProto(request.ttl()) : ledger.lease_ttl(),
+          .space = request.namespace_()};
 }
 
 void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& response) {

@@ -11,7 +11,7 @@ namespace {
 
 using google::protobuf::util::TimeUtil;
 
-static_assert(Number(Kind::kPromise) == v1::LeaseKind_MAX);
+static_assert(Number(Kind::kVersion) == v1::LeaseKind_MAX);
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
 static_assert(Number(Cause::kGrown) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
@@ -44,6 +44,19 @@ v1::Lease Describe(const Ledger& ledger, const Lease& lease) {
   *out.mutable_ttl() = ToProto(lease.ttl);
   out.set_kind(static_cast<v1::LeaseKind>(lease.kind));
   out.set_published(lease.published);
+  out.set_namespace_(lease.space);
+  if (lease.version) {
+    v1::LeaseVersion& version = *out.mutable_version();
+    version.set_number(lease.version->number);
+    *version.mutable_create_time() = TimeUtil::MillisecondsToTimestamp(
+        static_cast<std::int64_t>(lease.version->created_unix_ms));
+    version.set_draft(lease.draft);
+    for (const Hold& hold : lease.holds) {
+      if (!lease.draft && (!lease.IsWriters(hold) || hold.count > 1)) {
+        version.add_reader_pids(hold.pid);
+      }
+    }
+  }
   return out;
 }
 
@@ -93,6 +106,7 @@ v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter) {
   out.set_group(request.group.name);
   out.set_rank(request.group.rank);
   out.set_name(request.name);
+  out.set_namespace_(request.space);
   out.set_priority(request.priority);
   if (obstacle != Obstacle::kName) out.set_kind(static_cast<v1::LeaseKind>(request.kind));
   out.set_reason(static_cast<v1::WaitReason>(obstacle));

@@ -95,6 +95,8 @@ Value ToValue(const Snapshot& snapshot) {
   for (const Holding& holding : snapshot.holdings) object["holders"].push_back(ToValue(holding));
   object.update(ToValue(snapshot.waiters));
   object.update(ToValue(snapshot.regions));
+  object["versions"] = Value::array();
+  for (const v1::Lease& lease : snapshot.versions) object["versions"].push_back(ToValue(lease));
   return object;
 }
 

@@ -232,7 +232,7 @@ class CommandLine {
     OneOf(leases.add_option("--state", options_.state, "Only those in this state"),
           "active|expired|revoked|draining");
     OneOf(leases.add_option("--kind", options_.kind, "Only those of this kind"),
-          "group|claim|buffer|handoff|manual|region|parked|promise");
+          "group|claim|buffer|handoff|manual|region|parked|promise|version");
 
     AddJobFilters(
         Add(app_, "waiters", "Show each request that is waiting, and why", ShowWaiters,

@@ -94,6 +94,25 @@ std::string RegionsTable(const v1::ListRegionsResponse& regions) {
                          std::move(rows)));
 }
 
+std::string VersionsTable(const std::vector<v1::Lease>& versions) {
+  std::vector<Row> rows;
+  rows.reserve(versions.size());
+  for (const v1::Lease& lease : versions) {
+    rows.push_back({ShortName(lease.pool()), Cat(lease.version().number()),
+                    FormatBytes(lease.size_bytes()), AgeOf(lease), StateOf(lease), lease.job(),
+                    NameOf(lease), ReadersOf(lease)});
+  }
+  return JoinLines(Align({{"POOL"},
+                          {"VERSION", kNumber},
+                          {"SIZE", kNumber},
+                          {"AGE", kNumber},
+                          {"STATE"},
+                          {"JOB"},
+                          {"NAME"},
+                          {"READERS"}},
+                         std::move(rows)));
+}
+
 const char* Source(bool from_config) { return from_config ? "config" : "live"; }
 
 }  // namespace
@@ -102,6 +121,7 @@ std::string Table(const Snapshot& snapshot) {
   std::string text = PoolsTable(snapshot.pools);
   if (!snapshot.holdings.empty()) text += "\nHolders:\n" + HoldersTable(snapshot);
   if (!snapshot.regions.regions().empty()) text += "\nRegions:\n" + RegionsTable(snapshot.regions);
+  if (!snapshot.versions.empty()) text += "\nVersions:\n" + VersionsTable(snapshot.versions);
   if (!snapshot.waiters.waiters().empty()) text += "\nWaiters:\n" + Table(snapshot.waiters);
   return text;
 }
@@ -112,7 +132,7 @@ std::string Table(const v1::ListLeasesResponse& leases) {
   for (const v1::Lease& lease : leases.leases()) {
     rows.push_back({Cat(lease.id()), ShortName(lease.pool()), FormatBytes(lease.size_bytes()),
                     Word(lease.state()), Word(lease.kind()), Join(Pids(lease)), lease.tenant(),
-                    lease.job(), lease.group().empty() ? lease.name() : lease.group(),
+                    lease.job(), lease.group().empty() ? NameOf(lease) : lease.group(),
                     RankOf(lease.rank(), lease.group_size()), Word(lease.origin()),
                     Word(lease.registration())});
   }
@@ -140,7 +160,7 @@ std::string Table(const v1::ListWaitersResponse& waiters) {
         {ShortName(waiter.pool()), waiter.size_bytes() > 0 ? FormatBytes(waiter.size_bytes()) : "",
          Word(waiter.reason()), Roughly(waiter.waited()), Roughly(waiter.timeout_remaining()),
          Join({waiter.pid()}), waiter.tenant(), waiter.job(),
-         in_group ? waiter.group() : waiter.name(), in_group ? Cat(waiter.rank()) : ""});
+         in_group ? waiter.group() : NameOf(waiter), in_group ? Cat(waiter.rank()) : ""});
   }
   const std::vector<std::string> lines = Align({{"POOL"},
                                                 {"WANTS", kNumber},
@@ -203,7 +223,8 @@ std::string Line(const v1::Event& event) {
   add("job", label(lease.job()));
   add("group", label(lease.group()));
   add("rank", RankOf(lease.rank(), lease.group_size()));
-  add("name", label(lease.name()));
+  add("name", label(NameOf(lease)));
+  if (lease.has_version()) add("version", Cat(lease.version().number()));
   return line + "\n";
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/ctl/snapshot.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <tuple>
 
@@ -58,7 +59,7 @@ v1::ListRegionsResponse SelectRegions(const Control& control, const PoolSelectio
 
 std::string Holding::Name() const {
   if (!first.group().empty()) return first.group();
-  if (lease_count == 1) return first.name();
+  if (lease_count == 1) return NameOf(first);
   return Count(lease_count, first.kind() == v1::LEASE_KIND_CLAIM ? "claim" : "buffer");
 }
 
@@ -68,6 +69,8 @@ Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& po
                     .leases = SelectLeases(control, selection, {}),
                     .waiters = SelectWaiters(control, selection, {}),
                     .regions = SelectRegions(control, selection)};
+  std::ranges::copy_if(snapshot.leases.leases(), std::back_inserter(snapshot.versions),
+                       &v1::Lease::has_version);
   snapshot.holdings = AddUp(snapshot.leases);
   AddLiveBytes(control.List(v1::ListGroupsRequest()), snapshot.holdings);
 

@@ -29,6 +29,7 @@ struct Snapshot {
   v1::ListLeasesResponse leases;
   v1::ListWaitersResponse waiters;
   v1::ListRegionsResponse regions;
+  std::vector<v1::Lease> versions;  // Those of the leases that are versions.
   std::vector<Holding> holdings;  // By pool, and then the largest first.
 };
 

@@ -182,13 +182,33 @@ void AddRegions(const v1::ListRegionsResponse& regions, std::size_t width, Lines
   for (const std::string& text : table) lines.push_back({{text}});
 }
 
+void AddVersions(const std::vector<v1::Lease>& versions, std::size_t width, Lines& lines) {
+  std::vector<Row> rows;
+  rows.reserve(versions.size());
+  for (const v1::Lease& lease : versions) {
+    rows.push_back({NameOf(lease), Cat(lease.version().number()), ShortName(lease.pool()),
+                    Compact(lease.size_bytes()), AgeOf(lease), StateOf(lease),
+                    Cat(lease.version().reader_pids_size()), lease.job()});
+  }
+  const std::vector<std::string> table = Begin({{"PUBLISHED", kLabel},
+                                                {"VERSION", kNumber},
+                                                {"POOL"},
+                                                {"SIZE", kNumber},
+                                                {"AGE", kNumber},
+                                                {"STATE"},
+                                                {"READERS", kNumber},
+                                                {"JOB", kLabel}},
+                                               std::move(rows), width, lines);
+  for (const std::string& text : table) lines.push_back({{text}});
+}
+
 void AddLeases(const v1::ListLeasesResponse& leases, std::size_t width, Lines& lines) {
   std::vector<Row> rows;
   for (const v1::Lease& lease : leases.leases()) {
     rows.push_back({Cat(lease.id()), ShortName(lease.pool()), Compact(lease.size_bytes()),
                     Word(lease.state()), Word(lease.kind()), Word(lease.origin()),
                     Word(lease.registration()), FirstPid(lease),
-                    lease.group().empty() ? lease.name() : lease.group()});
+                    lease.group().empty() ? NameOf(lease) : lease.group()});
   }
   const std::vector<std::string> table = Begin({{"LEASE"},
                                                 {"POOL"},
@@ -220,6 +240,7 @@ View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t wid
   AddWaiters(snapshot.waiters, width, view.body);
   AddHolders(snapshot.holdings, width, view.body);
   AddRegions(snapshot.regions, width, view.body);
+  AddVersions(snapshot.versions, width, view.body);
   AddLeases(snapshot.leases, width, view.body);
   return view;
 }

@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include <ctime>
 #include <iomanip>
 
 #include "common/failure.h"
@@ -51,6 +52,23 @@ std::string WaitTime(const v1::Region& region) {
 
 std::string CopyTime(const v1::Region& region) {
   return region.has_last_switch() ? Precisely(region.last_switch().copy_time()) : "";
+}
+
+std::string AgeOf(const v1::Lease& version) {
+  google::protobuf::Duration age;
+  age.set_seconds(
+      std::max<std::int64_t>(0, std::time(nullptr) - version.version().create_time().seconds()));
+  return Roughly(age);
+}
+
+std::string StateOf(const v1::Lease& version) {
+  if (version.version().draft()) return "draft";
+  return version.published() ? "latest" : "older";
+}
+
+std::string ReadersOf(const v1::Lease& version) {
+  const auto& pids = version.version().reader_pids();
+  return Join({pids.begin(), pids.end()});
 }
 
 std::vector<std::int32_t> Pids(const v1::Lease& lease) {

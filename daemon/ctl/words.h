@@ -41,6 +41,16 @@ std::string Roughly(const google::protobuf::Duration& duration);
 std::string WaitTime(const v1::Region& region);
 std::string CopyTime(const v1::Region& region);
 
+// "policy", or "run-42/policy" in a namespace. Of a lease or a waiter.
+std::string NameOf(const auto& named) {
+  return named.namespace_().empty() ? named.name() : named.namespace_() + "/" + named.name();
+}
+
+// These are of a version. Its state is "latest", "older" or "draft".
+std::string AgeOf(const v1::Lease& version);
+std::string StateOf(const v1::Lease& version);
+std::string ReadersOf(const v1::Lease& version);
+
 std::vector<std::int32_t> Pids(const v1::Lease& lease);
 
 // "4121,4122". A pid that the daemon cannot see is "?".

@@ -36,6 +36,8 @@ LogEntry Describe(const Event& event, const std::string& pool) {
   label("job", lease.group.job);
   label("group", lease.group.name);
   label("name", lease.name);
+  label("namespace", lease.space);
+  if (lease.version) line << ", version " << lease.version->number;
   if (!pid.empty()) line << ", pid " << pid;
   line << ") is " << state << ": " << kBecause.at(IndexOf(event.cause));
 
@@ -58,7 +60,8 @@ LogEntry Describe(const Event& event, const std::string& pool) {
 void LogEvent(const Event& event, const std::string& pool) {
   const Lease& lease = event.lease;
   const bool resized = event.cause == Cause::kShrunk || event.cause == Cause::kGrown;
-  const bool routine = lease.kind == Kind::kRegion ? resized : lease.kind > Kind::kRegion;
+  const bool routine = lease.kind == Kind::kParked || lease.kind == Kind::kPromise ||
+                       (lease.kind == Kind::kRegion && resized);
   const Level level = routine ? Level::kDebug : Level::kInfo;
   if (!LogEnabled(level)) return;
   // Without its holds and communicators, which could make a backlog of lines very large.
@@ -70,7 +73,9 @@ void LogEvent(const Event& event, const std::string& pool) {
                .tenant = lease.tenant,
                .holder = lease.holder,
                .group = lease.group,
-               .name = lease.name}};
+               .name = lease.name,
+               .space = lease.space,
+               .version = lease.version}};
   LogLater(level, [brief = std::move(brief), pool] { return Describe(brief, pool); });
 }
 

@@ -6,6 +6,50 @@
 #include "daemon/base/text.h"
 
 namespace commpool::daemon {
+namespace {
+
+constexpr std::size_t kMostNamed = 4;
+
+// ". Version 6 of "policy" (2.0 GiB) is held by pid 4121. Version 7 (2.0 GiB) is the latest".
+std::string DescribeVersions(const Context& context, const Lease& request) {
+  if (!request.version) return "";
+  std::vector<const Lease*> versions =
+      context.PoolOf(request).holdings().VersionsOf(request.full_name());
+  versions.resize(std::min(versions.size(), kMostNamed));
+  std::string text;
+  for (const Lease* lease : versions) {
+    text += Cat(". Version ", lease->version.value().number, " of ", Quoted(lease->name), " (",
+                FormatBytes(lease->size), ") is ");
+    if (lease->published) {
+      text += "the latest, and stays until the next is whole";
+      continue;
+    }
+    text += lease->draft ? "being written by pid " : "still kept by pid ";
+    for (std::size_t i = 0; i < std::min(lease->holds.size(), kMostNamed); ++i) {
+      text += Cat(i == 0 ? "" : ", ", lease->holds[i].pid);
+    }
+  }
+  return text;
+}
+
+// The latest version goes only once the next is published.
+std::optional<Failure> NoRoomForTwo(const Context& context, const Lease& request) {
+  if (!request.version) return std::nullopt;
+  const Pool& pool = context.PoolOf(request);
+  const Bytes limit = pool.spec().limit;
+  const Bytes quota = context.policy.QuotaOf(pool.spec().name, request.tenant).value_or(limit);
+  for (const Lease* lease : pool.holdings().VersionsOf(request.full_name())) {
+    if (!lease->published || lease->size + request.size <= std::min(limit, quota)) continue;
+    const char* bound = quota < limit ? "quota" : "limit";
+    return Failure(Code::kOutOfMemory, "two versions do not fit the ", bound, " of ",
+                   FormatBytes(std::min(limit, quota)), "; ", pool.DescribeHeld(),
+                   DescribeVersions(context, request), ". Raise the ", bound,
+                   ", unpublish it first, or use send and receive.");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Bytes Wanted(const Lease& request) { return std::max(request.size, request.for_slab); }
 
@@ -50,7 +94,7 @@ std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Reques
     return Failure(Code::kOutOfMemory, that, " more than the quota of tenant ", Printable(tenant),
                    ", ", FormatBytes(*quota), ". Ask for less, or raise the quota.");
   }
-  return std::nullopt;
+  return NoRoomForTwo(context, *requests.front());
 }
 
 std::string Explain(const Context& context, const Queue& queue, const Lease& request) {
@@ -61,7 +105,7 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
       const std::string holders = in.holdings().Describe(request.tenant);
       return Cat("tenant ", Printable(request.tenant), " holds ",
                  FormatBytes(in.ChargedTo(request.tenant)), " of its quota of ", FormatBytes(quota),
-                 holders.empty() ? "" : ", most by ", holders);
+                 holders.empty() ? "" : ", most by ", holders, DescribeVersions(context, request));
     }
     case Obstacle::kTurn:
       return Cat(in.DescribeHeld(), ", and an earlier request is waiting for the rest");
@@ -81,7 +125,7 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
     case Obstacle::kNone:
       break;
   }
-  return in.DescribeHeld();
+  return in.DescribeHeld() + DescribeVersions(context, request);
 }
 
 }  // namespace commpool::daemon

@@ -68,6 +68,14 @@ Holdings::Later Holdings::After(LeaseId place, const std::string& tenant) const 
   return later;
 }
 
+std::vector<const Lease*> Holdings::VersionsOf(const Name& name) const {
+  std::vector<const Lease*> versions;
+  for (const auto& [place, lease] : by_place_) {
+    if (lease->version && lease->granted() && lease->full_name() == name) versions.push_back(lease);
+  }
+  return versions;
+}
+
 Bytes Holdings::Of(const std::string& tenant) const {
   const auto found = by_tenant_.find(tenant);
   return found == by_tenant_.end() ? 0 : found->second;

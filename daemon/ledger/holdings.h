@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "daemon/ledger/lease.h"
 
@@ -25,6 +26,9 @@ class Holdings {
   };
   // What is held by those who came after `place`. Only what `tenant` holds, unless that is empty.
   Later After(LeaseId place, const std::string& tenant) const;
+
+  // The granted versions of a name, drafts too, oldest first. It walks every lease.
+  std::vector<const Lease*> VersionsOf(const Name& name) const;
 
   // The largest few: "job rollout (pid 4121, 6.0 GiB), then group dp (pid 4130, 1.1 GiB)". Only
   // those of `tenant`, unless that is empty.

@@ -29,11 +29,21 @@ constexpr std::uint64_t Number(Id id) {
 using Time = std::chrono::time_point<class AwakeClock, Duration>;
 
 // The numbers of these are those of the enums in proto/.
-enum class Kind { kGroup = 1, kClaim, kBuffer, kHandoff, kManual, kRegion, kParked, kPromise };
+enum class Kind {
+  kGroup = 1,
+  kClaim,
+  kBuffer,
+  kHandoff,
+  kManual,
+  kRegion,
+  kParked,
+  kPromise,
+  kVersion,
+};
 enum class LeaseState { kActive = 1, kExpired, kRevoked, kDraining, kReleased };
 enum class Origin { kNone, kDaemon, kClient };
 enum class Registration { kNone = 1, kLocal, kSymmetric };
-enum class OpenMode { kRead = 1, kAttach, kReceive };
+enum class OpenMode { kRead = 1, kAttach, kReceive, kFetch };
 enum class PoolState { kOpen = 1, kCordoned, kClosed };
 enum class Obstacle { kNone, kRoom, kQuota, kTurn, kPeers, kName };
 enum class Cause {
@@ -82,9 +92,29 @@ struct Hold : Holder {
   std::uint32_t count = 1;  // A session may open one named buffer many times.
 };
 
+// What a process calls a named lease.
+struct Name {
+  PoolId pool;
+  std::string tenant;
+  std::string text;
+  std::string space;  // The namespace. Usually empty.
+
+  auto operator<=>(const Name&) const = default;
+};
+
+struct Version {
+  std::int64_t number = 0;
+  std::uint64_t created_unix_ms = 0;  // For operators.
+};
+
 struct Lease {
   bool granted() const { return slab != SlabId{}; }
-  bool named() const { return kind >= Kind::kBuffer && kind <= Kind::kManual; }
+  bool named() const {
+    return (kind >= Kind::kBuffer && kind <= Kind::kManual) || kind == Kind::kVersion;
+  }
+  Name full_name() const { return {pool, tenant, name, space}; }
+  // Whether `hold` is its creator's.
+  bool IsWriters(const Holder& hold) const { return holder && holder->session == hold.session; }
   // It is only room, and has no slab.
   bool is_room() const {
     return kind == Kind::kClaim || kind == Kind::kRegion || kind == Kind::kPromise;
@@ -129,6 +159,10 @@ struct Lease {
   Time until;          // When its timeout ends.
 
   std::string name;
+  std::string space;
+  // Of Kind::kVersion. In a request to open, the version that is too old.
+  std::optional<Version> version;
+  bool draft = false;      // It takes its name only as it is published.
   bool linked = false;     // The name is taken.
   bool published = false;  // The name opens it.
   bool writable = false;   // By those who open it.

@@ -46,7 +46,7 @@ void LeaseTable::Grant(Leases::node_type request, SlabId slab) {
   }
   lease.state = sessions_.StateOf(lease);
   context_.effects.emplace_back(Event{Cause::kGranted, lease});
-  if (lease.published) names_.WakeOpeners(lease.pool, lease.name);
+  if (lease.published) names_.WakeOpeners(lease.full_name());
 }
 
 void LeaseTable::Merge(const Lease& request) {
@@ -82,7 +82,7 @@ void LeaseTable::DropHold(Lease& lease, SessionId session, bool clean, Slab slab
     return;
   }
   sessions_.ForgetHold(lease, session);
-  if (lease.linked && !lease.held_by_ttl() && lease.holder->session == session) {
+  if ((lease.linked || lease.draft) && !lease.held_by_ttl() && lease.IsWriters(*hold)) {
     DropName(lease, Cat("its writer (pid ", hold->pid, ") ",
                         cause == Cause::kHolderDied ? "died" : "let go", " before publishing it"));
   }
@@ -121,7 +121,7 @@ void LeaseTable::DropHolds(SessionId session, Cause cause) {
 
 void LeaseTable::EndExpired() {
   while (const std::optional<LeaseId> id = deadlines_.TakeDue(context_.now)) {
-    EndPublication(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
+    Unpublish(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
   }
 }
 
@@ -139,7 +139,7 @@ SlabId LeaseTable::Deposit(SessionId session, LeaseId id) {
   lease.has_slab = true;
   if (lease.published) {
     context_.effects.emplace_back(LeaseChanged{id});
-    names_.WakeOpeners(lease.pool, lease.name);
+    names_.WakeOpeners(lease.full_name());
   }
   return lease.slab;
 }
@@ -177,6 +177,7 @@ void LeaseTable::Publish(SessionId session, LeaseId id, bool writable) {
     throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
                   " is not a buffer that this session created");
   }
+  if (lease.draft) TakeName(lease);
   if (!lease.linked) {
     throw Failure(Code::kFailedPrecondition, "cannot publish ", Quoted(lease.name),
                   ": it has been unlinked or revoked, or its time to live has passed");
@@ -186,17 +187,48 @@ void LeaseTable::Publish(SessionId session, LeaseId id, bool writable) {
   if (lease.held_by_ttl()) deadlines_.Set(id, context_.now + lease.ttl);
   context_.effects.emplace_back(LeaseChanged{id});
   sessions_.UpdateState(lease, Cause::kResumed);
-  names_.WakeOpeners(lease.pool, lease.name);
+  names_.WakeOpeners(lease.full_name());
 }
 
-void LeaseTable::Unlink(SessionId session, PoolId pool_id, const std::string& name,
-                        std::optional<LeaseId> only) {
-  const Lease* lease = names_.FindGranted(pool_id, sessions_.at(session).process.tenant, name);
+void LeaseTable::TakeName(Lease& draft) {
+  names_.CheckIsFree(draft.full_name(), draft.kind, draft.group.job);
+  if (Lease* older = names_.FindGranted(draft.full_name())) {
+    EndPublication(*older, Cause::kReleased, "a later version has been published");
+  }
+  draft.draft = false;
+  names_.Link(draft);
+}
+
+const Lease& LeaseTable::Join(SessionId session, const Name& name, LeaseId draft) {
+  const auto found = leases_.find(draft);
+  if (found == leases_.end() || !found->second.version || !found->second.draft ||
+      !found->second.has_slab || found->second.full_name() != name) {
+    throw Failure(Code::kNotFound, "cannot write to ", Quoted(name), " on ",
+                  context_.pool(name.pool).spec().name, ": tenant ", Printable(name.tenant),
+                  " has no draft ", Number(draft), " of it. Its first writer has published it, ",
+                  "let go or died, or the daemon has restarted.");
+  }
+  Lease& lease = found->second;
+  if (FindHold(lease, session) != lease.holds.end()) {
+    throw Failure(Code::kFailedPrecondition, "this session already holds draft ", Number(draft));
+  }
+  if (const auto refusal = context_.tenants.Refusal(name.tenant, Tenants::kOpened)) {
+    throw Failure(*refusal);
+  }
+  sessions_.AddHold(lease, session);
+  context_.PoolOf(lease).NoteWriter(lease, lease.holds.back());
+  context_.effects.emplace_back(LeaseChanged{draft});
+  sessions_.UpdateState(lease, Cause::kResumed);
+  return lease;
+}
+
+void LeaseTable::Unlink(const Name& name, std::optional<LeaseId> only) {
+  const Lease* lease = names_.FindGranted(name);
   if (lease == nullptr || lease->id != only.value_or(lease->id)) {
     throw Failure(Code::kNotFound, "cannot unlink ", Quoted(name), " on ",
-                  context_.pool(pool_id).spec().name, ": there is no buffer of that name");
+                  context_.pool(name.pool).spec().name, ": there is no buffer of that name");
   }
-  EndPublication(leases_.at(lease->id), Cause::kReleased, "it has been unlinked");
+  Unpublish(leases_.at(lease->id), Cause::kReleased, "it has been unlinked");
 }
 
 void LeaseTable::Release(SessionId session, std::span<const SlabReturn> slabs) {
@@ -214,7 +246,7 @@ void LeaseTable::Renew(LeaseId id, std::optional<Duration> ttl) {
 }
 
 void LeaseTable::Release(LeaseId id) {
-  EndPublication(
+  Unpublish(
       HeldByTtl(id, "Memory is never taken from a live process: revoke the lease to ask for it."),
       Cause::kReleased, "an operator has released it");
 }
@@ -243,9 +275,13 @@ void LeaseTable::Restore(Lease saved,
   lease.slab = SlabId{Number(id)};
   lease.holds.clear();
   lease.tainted = true;
+  // The door of a hand-off did not survive. If its writer still wants readers it publishes it again,
+  // and if not, the name must be free for the next.
+  if (lease.kind == Kind::kHandoff && lease.linked) {
+    lease.published = lease.linked = false;
+    lease.draft = true;
+  }
   if (lease.linked) names_.Link(lease);
-  // The door of a hand-off did not survive, so its writer publishes it again.
-  if (lease.kind == Kind::kHandoff) lease.published = false;
   if (lease.state != LeaseState::kRevoked) lease.state = LeaseState::kActive;
   for (const auto& [session, count] : holds) sessions_.AddHold(lease, session, count);
   context_.PoolOf(lease).Restore(lease);
@@ -281,9 +317,17 @@ Lease& LeaseTable::HeldByTtl(LeaseId id, std::string_view advice) {
 }
 
 void LeaseTable::DropName(Lease& lease, std::string_view why) {
-  lease.published = false;
+  lease.published = lease.draft = false;
   deadlines_.Clear(lease.id);
   names_.Drop(lease, why);
+}
+
+void LeaseTable::Unpublish(Lease& lease, Cause cause, std::string_view why) {
+  if (lease.version) {
+    lease.tainted = true;
+    context_.PoolOf(lease).FreeWarmSlabsFor(lease);
+  }
+  EndPublication(lease, cause, why);
 }
 
 void LeaseTable::EndPublication(Lease& lease, Cause cause, std::string_view why) {
@@ -300,7 +344,9 @@ void LeaseTable::End(Lease& lease, Slab slab, Cause cause) {
   const bool keep = slab == Slab::kMayKeep && lease.origin == Origin::kDaemon && lease.has_slab &&
                     !lease.tainted && context_.warm_for > Duration::zero() &&
                     context_.policy.StateOf(pool.spec().name) == PoolState::kOpen;
-  pool.Return(lease, keep ? std::optional(context_.now + context_.warm_for) : std::nullopt);
+  // The next version is due before this one would have expired.
+  const Duration warm_for = lease.version ? lease.ttl : context_.warm_for;
+  pool.Return(lease, keep ? std::optional(context_.now + warm_for) : std::nullopt);
   context_.tenants.Remove(lease.tenant, Tenants::UseOf(lease));
   lease.state = LeaseState::kReleased;
   context_.effects.emplace_back(Event{cause, std::move(leases_.extract(lease.id).mapped())});

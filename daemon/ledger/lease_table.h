@@ -48,7 +48,8 @@ class LeaseTable {
                 std::vector<std::string> communicators);
   void Abandon(SessionId session, LeaseId id);
   void Publish(SessionId session, LeaseId id, bool writable);
-  void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only);
+  const Lease& Join(SessionId session, const Name& name, LeaseId draft);
+  void Unlink(const Name& name, std::optional<LeaseId> only);
   void Release(SessionId session, std::span<const SlabReturn> slabs);
   void Renew(LeaseId id, std::optional<Duration> ttl);
   void Release(LeaseId id);
@@ -63,6 +64,9 @@ class LeaseTable {
   Lease& NotDraining(LeaseId id);
   Lease& HeldByTtl(LeaseId id, std::string_view advice);
   void DropName(Lease& lease, std::string_view why);
+  void TakeName(Lease& draft);
+  // With no version to follow it.
+  void Unpublish(Lease& lease, Cause cause, std::string_view why);
   void EndPublication(Lease& lease, Cause cause, std::string_view why);
   void End(Lease& lease, Slab slab, Cause cause);
 

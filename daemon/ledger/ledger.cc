@@ -46,13 +46,12 @@ SessionId Ledger::OpenSession(Process process) {
   return sessions_.Add(std::move(process));
 }
 
-void Ledger::NoteRegions(SessionId id, std::vector<RegionUse> regions) {
-  if (regions.empty()) ForgetMappings(id);
-  sessions_.NoteRegions(id, std::move(regions));
+void Ledger::NoteKeepsNothing(SessionId id) {
+  ForgetMappings(id);
   requests_.Schedule();
 }
 
-// But for those of the chunks that it holds.
+// But for those of the leases that it holds.
 void Ledger::ForgetMappings(SessionId session) {
   for (Pool& pool : context_.pools) {
     const std::vector<SlabId> mapped = pool.mappings().Of(session);
@@ -113,9 +112,18 @@ void Ledger::Publish(SessionId session, LeaseId id, bool writable) {
   requests_.Schedule();
 }
 
+const Lease& Ledger::Join(SessionId session, PoolId pool, const std::string& name, LeaseId draft,
+                          const std::string& space) {
+  const Lease& lease =
+      leases_.Join(session, {pool, sessions_.at(session).process.tenant, name, space}, draft);
+  requests_.Reconsider();
+  requests_.Schedule();
+  return lease;
+}
+
 void Ledger::Unlink(SessionId session, PoolId pool, const std::string& name,
-                    std::optional<LeaseId> only) {
-  leases_.Unlink(session, pool, name, only);
+                    std::optional<LeaseId> only, const std::string& space) {
+  leases_.Unlink({pool, sessions_.at(session).process.tenant, name, space}, only);
   requests_.Schedule();
 }
 
@@ -359,7 +367,7 @@ void Ledger::ApplyRules() {
     if (requests_.queue().Contains(id)) {
       requests_.RefuseIfUnsatisfiable(id);
     } else if (waiters().contains(id)) {
-      names_.WakeOpeners(waiter.request.pool, waiter.request.name);
+      names_.WakeOpeners(waiter.request.full_name());
     }
   }
   requests_.Reconsider();

@@ -52,8 +52,11 @@ class Ledger {
   // heartbeats by the last TTL that it was told, so a shorter one applies only once it is `told`.
   void Heartbeat(SessionId id, bool told = true) { sessions_.Heartbeat(id, told); }
   void NoteUses(SessionId id, GroupUses uses) { sessions_.NoteUses(id, std::move(uses)); }
-  // A session with no regions maps only the parked chunks that it holds.
-  void NoteRegions(SessionId id, std::vector<RegionUse> regions);
+  void NoteRegions(SessionId id, std::vector<RegionUse> regions) {
+    sessions_.NoteRegions(id, std::move(regions));
+  }
+  // The session maps no slab but those that it holds.
+  void NoteKeepsNothing(SessionId id);
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
   bool Disconnect(SessionId id);
@@ -85,8 +88,15 @@ class Ledger {
   // The registered slab drains from now on, but the hold lasts until it is released.
   void Abandon(SessionId session, LeaseId id);
   void Publish(SessionId session, LeaseId id, bool writable);
+  // Gives the session a hold, for writing, on another's draft of a version.
+  const Lease& Join(SessionId session, PoolId pool, const std::string& name, LeaseId draft,
+                    const std::string& space = {});
+  std::optional<std::string> DescribeRival(const Lease& draft) const {
+    return names_.DescribeRival(draft);
+  }
   // With `only`, no other lease is unlinked.
-  void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only);
+  void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only,
+              const std::string& space = {});
   void Release(SessionId session, std::span<const SlabReturn> slabs);
   // Throws unless the session holds this lease, and may change its size.
   const Lease& FindResizable(SessionId session, LeaseId id) const;

@@ -4,8 +4,8 @@
 
 namespace commpool::daemon {
 
-void Mappings::Add(SlabId slab, const Lease& lease) {
-  const auto [session, pid] = *lease.holder;
+void Mappings::Add(SlabId slab, const Lease& lease, Holder holder) {
+  const auto [session, pid] = holder;
   slabs_.try_emplace(slab, Slab{lease.tenant, lease.size}).first->second.pids[session] = pid;
   by_session_.emplace(session, slab);
 }

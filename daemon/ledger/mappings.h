@@ -1,4 +1,4 @@
-// Who still has a parked chunk's slab mapped, after its lease has ended too.
+// Who still has the slab of a parked chunk or a version mapped, after its lease has ended too.
 #pragma once
 
 #include <map>
@@ -18,7 +18,7 @@ class Mappings {
   // within its next heartbeat.
   static constexpr std::chrono::seconds kAnswerLimit{3};
 
-  void Add(SlabId slab, const Lease& lease);
+  void Add(SlabId slab, const Lease& lease, Holder holder);
   // Returns whether that was the slab's last mapping.
   bool Remove(SlabId slab, SessionId session, Time now);
   // REQUIRES: Has(slab).

@@ -71,7 +71,7 @@ std::optional<Bytes> Policy::QuotaOf(const std::string& pool, const std::string&
   return std::nullopt;
 }
 
-std::vector<std::string> Policy::NamespacesOf(const std::string& tenant) const {
+std::vector<std::string> Policy::OwnersSeenBy(const std::string& tenant) const {
   std::vector<std::string> tenants = {tenant};
   for (const Rules* rules : {&live, &configured}) {
     for (const auto& [one, other] : rules->shares) {

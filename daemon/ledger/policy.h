@@ -42,7 +42,7 @@ struct Rules {
 struct Policy {
   std::optional<Bytes> QuotaOf(const std::string& pool, const std::string& tenant) const;
   // The tenants whose names `tenant` sees: itself first.
-  std::vector<std::string> NamespacesOf(const std::string& tenant) const;
+  std::vector<std::string> OwnersSeenBy(const std::string& tenant) const;
   PoolState StateOf(const std::string& pool) const;
 
   Rules configured;

@@ -87,9 +87,8 @@ void Pool::Return(const Lease& lease, std::optional<Time> warm_until) {
   Count(lease, -1);
   if (lease.state == LeaseState::kDraining) draining_ -= lease.size;
   if (lease.is_room()) return;
-  const bool mapped = mappings_.Has(lease.slab);
-  if (warm_until && (mapped || lease.kind != Kind::kParked)) {
-    warm_.Keep(lease, mapped ? Time::max() : *warm_until);
+  if (warm_until && (!StaysMapped(lease) || mappings_.Has(lease.slab))) {
+    warm_.Keep(lease, lease.kind == Kind::kParked ? Time::max() : *warm_until);
   } else {
     Free({lease.slab, lease.size});
   }
@@ -127,6 +126,14 @@ void Pool::SlabFreed(SlabId slab) {
   if (freed.slow) slow_bytes_ -= freed.size;
   ++frees_;
   StopWaitingFor(slab);
+}
+
+void Pool::NoteWriter(const Lease& lease, Holder writer) {
+  if (StaysMapped(lease)) mappings_.Add(lease.slab, lease, writer);
+}
+
+void Pool::FreeWarmSlabsFor(const Lease& lease) {
+  while (const std::optional<SlabId> slab = warm_.Take(lease)) Free({*slab, lease.size});
 }
 
 void Pool::SlabUnmapped(SlabId slab, SessionId session) {
@@ -253,7 +260,7 @@ void Pool::AttemptWhenIdleSlabsAreGone(SlabId slab) {
 
 void Pool::Finish(const Lease& request, SlabId slab) {
   Count(request, 1);
-  if (request.kind == Kind::kParked) mappings_.Add(slab, request);
+  if (StaysMapped(request)) mappings_.Add(slab, request, request.holder.value());
   ready_.push_back({request.id, slab});
 }
 

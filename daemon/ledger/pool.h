@@ -97,11 +97,15 @@ class Pool {
   // Returns the request that has failed with the slab, unless it was withdrawn or will try again.
   std::optional<LeaseId> SlabFailed(SlabId slab, bool out_of_memory);
   void SlabFreed(SlabId slab);
+  // The process will keep the slab mapped, if it is of a kind for that. REQUIRES: it has a slab.
+  void NoteWriter(const Lease& lease, Holder writer);
   // The session has let go of the slab's mapping, if it had one.
   void SlabUnmapped(SlabId slab, SessionId session);
 
   void Advance(Time now);
   void FreeWarmSlabs() { FreeStaleSlabs(Time::max()); }
+  // Only those that would do for a lease like this one.
+  void FreeWarmSlabsFor(const Lease& lease);
 
   struct Ready {
     LeaseId lease;
@@ -132,6 +136,9 @@ class Pool {
   // Which of `admitted_bytes_` and `promised_` an admitted request is in.
   Bytes& AdmittedBytesOf(const Lease& request) {
     return request.drawn ? promised_ : admitted_bytes_;
+  }
+  bool StaysMapped(const Lease& lease) const {
+    return lease.kind == Kind::kParked || (lease.kind == Kind::kVersion && !spec_.is_gpu);
   }
   bool FitsBeside(Bytes idle, const Lease& request) const;
   void Start(const Lease& request);

@@ -32,8 +32,10 @@ struct SessionRequest {
   Kind kind = Kind::kGroup;
   std::optional<LeaseId> claim;           // One to shrink first. Its room goes to this request.
   Gang gang;                              // Of a claim.
-  std::string name;                       // Of a buffer or a hand-off.
-  Duration ttl{};                         // Of a buffer.
+  std::string name;                       // Of a buffer, a version or a hand-off.
+  std::string space;
+  std::optional<Version> version;
+  Duration ttl{};                         // Of a buffer or a version.
   Bytes for_slab = 0;                     // Of a claim that is a top-up: see session.proto.
   std::optional<SessionId> claim_holder;  // Of `claim`, if that is not `session`.
   std::optional<LeaseId> into;            // A claim of `session` to add the room to.
@@ -49,6 +51,7 @@ struct OperatorRequest {
   std::string tenant;
   std::string name;
   Duration ttl;
+  std::string space;
 };
 
 // A process asks for a hold on a named lease.
@@ -58,6 +61,8 @@ struct OpenRequest {
   std::string name;
   OpenMode mode = OpenMode::kRead;
   Duration timeout{};
+  std::string space;
+  std::optional<Version> newer_than;
 };
 
 }  // namespace commpool::daemon

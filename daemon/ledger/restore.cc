@@ -20,6 +20,11 @@ bool MakesSense(const SavedLease& saved) {
       std::ranges::count(saved.holds, true, &SavedHold::first) > 1) {
     return false;
   }
+  if (lease.draft && (!written || lease.linked || lease.published || lease.name.empty() ||
+                      lease.state == LeaseState::kRevoked ||
+                      (lease.kind != Kind::kVersion && lease.kind != Kind::kHandoff))) {
+    return false;
+  }
   const bool draining = lease.state == LeaseState::kDraining;
   if (draining && lease.registration == Registration::kNone) return false;
   if (!lease.named()) {

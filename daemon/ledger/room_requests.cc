@@ -7,6 +7,11 @@
 #include "daemon/ledger/explain.h"
 
 namespace commpool::daemon {
+namespace {
+
+bool HasOwnTtl(Kind kind) { return kind == Kind::kBuffer || kind == Kind::kVersion; }
+
+}  // namespace
 
 const Lease* RoomRequests::Find(LeaseId id) const {
   const auto found = requests_.find(id);
@@ -16,13 +21,15 @@ const Lease* RoomRequests::Find(LeaseId id) const {
 LeaseId RoomRequests::Add(SessionRequest request) {
   Check(request);
   const SessionTable::Session& session = sessions_.at(request.session);
-  Lease& lease = NewRequest(request.pool, request.size, request.kind, session.process.tenant,
-                            std::move(request.name));
+  Lease& lease = NewRequest(
+      {request.pool, session.process.tenant, std::move(request.name), std::move(request.space)},
+      request.size, request.kind);
   const LeaseId id = lease.id;
   lease.holder = Holder{request.session, session.process.pid};
   lease.group = std::move(request.group);
   lease.origin = lease.is_room() ? Origin::kNone : request.origin;
-  lease.ttl = request.kind == Kind::kBuffer ? request.ttl : context_.lease_ttl;
+  lease.ttl = HasOwnTtl(request.kind) ? request.ttl : context_.lease_ttl;
+  lease.version = request.version;
   lease.for_slab = request.for_slab;
   lease.priority = request.priority;
   lease.parked = request.parked;
@@ -62,9 +69,10 @@ LeaseId RoomRequests::Add(SessionRequest request) {
 
 LeaseId RoomRequests::Add(OperatorRequest request) {
   CheckSize(request.size);
-  names_.CheckIsFree(request.pool, request.tenant, request.name);
-  Lease& lease = NewRequest(request.pool, request.size, Kind::kManual, std::move(request.tenant),
-                            std::move(request.name));
+  const Name name{request.pool, std::move(request.tenant), std::move(request.name),
+                  std::move(request.space)};
+  names_.CheckIsFree(name, Kind::kManual, "");
+  Lease& lease = NewRequest(name, request.size, Kind::kManual);
   const LeaseId id = lease.id;
   lease.ttl = request.ttl;
   lease.tainted = true;  // An operator can give it to any tenant.
@@ -83,13 +91,15 @@ void RoomRequests::Check(const SessionRequest& request) const {
     throw Failure(Code::kInvalidArgument, "a party of ", request.gang.size,
                   " is larger than its group");
   }
-  if (request.kind == Kind::kBuffer &&
+  if (HasOwnTtl(request.kind) &&
       (request.ttl <= Duration() || request.ttl > context_.tenants.limits.ttl)) {
     throw Failure(Code::kInvalidArgument, "a buffer's time to live must be above zero and at most ",
                   FormatDuration(context_.tenants.limits.ttl),
                   ", which is the daemon's limits.ttl");
   }
-  names_.CheckIsFree(request.pool, sessions_.at(request.session).process.tenant, request.name);
+  const std::string& tenant = sessions_.at(request.session).process.tenant;
+  names_.CheckIsFree({request.pool, tenant, request.name, request.space}, request.kind,
+                     request.group.job);
   sessions_.CheckReturns(request.session, request.trade);
   if (!request.claim) return;
   const Lease& claim =
@@ -117,18 +127,19 @@ void RoomRequests::Draw(Lease& request, Lease& claim) {
   leases_.Shrink(claim, claim.size - std::min(claim.size, request.size), claim.leaving);
 }
 
-Lease& RoomRequests::NewRequest(PoolId pool_id, Bytes size, Kind kind, std::string tenant,
-                                std::string name) {
+Lease& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
   const LeaseId id = context_.NewId();
   Lease& lease = requests_[id];
   lease.id = lease.place = id;
-  lease.pool = pool_id;
-  lease.size = RoundUp(size, context_.pool(pool_id).spec().granularity);
+  lease.pool = name.pool;
+  lease.size = RoundUp(size, context_.pool(name.pool).spec().granularity);
   lease.length = size;
   lease.kind = kind;
-  lease.tenant = std::move(tenant);
-  lease.name = std::move(name);
-  names_.Link(lease);
+  lease.tenant = std::move(name.tenant);
+  lease.name = std::move(name.text);
+  lease.space = std::move(name.space);
+  lease.draft = kind == Kind::kVersion;
+  if (!lease.draft) names_.Link(lease);
   context_.tenants.Add(lease.tenant, Tenants::UseOf(lease));
   return lease;
 }

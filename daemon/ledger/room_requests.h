@@ -61,7 +61,7 @@ class RoomRequests {
   };
 
   void Check(const SessionRequest& request) const;
-  Lease& NewRequest(PoolId pool, Bytes size, Kind kind, std::string tenant, std::string name);
+  Lease& NewRequest(Name name, Bytes size, Kind kind);
   void Draw(Lease& request, Lease& claim);
   void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
   void AdmitOrEnqueue(Lease& request, const Terms& terms);

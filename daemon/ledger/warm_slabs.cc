@@ -1,20 +1,27 @@
 #include "daemon/ledger/warm_slabs.h"
 
 namespace commpool::daemon {
+namespace {
+
+Name UseOf(const Lease& lease) {
+  return lease.kind == Kind::kVersion ? lease.full_name() : Name{lease.parked_from, lease.tenant};
+}
+
+}  // namespace
 
 void WarmSlabs::Keep(const Lease& lease, Time until) {
   by_id_[lease.slab] =
-      shelf_.emplace(lease.tenant, lease.parked_from, lease.size, lease.slab).first;
+      shelf_.emplace(UseOf(lease), lease.size, lease.slab).first;
   deadlines_.Set(lease.slab, until);
   bytes_ += lease.size;
 }
 
 WarmSlabs::Shelf::const_iterator WarmSlabs::Find(const Lease& request) const {
-  const auto found = shelf_.lower_bound({request.tenant, request.parked_from, request.size, {}});
+  const Name wanted = UseOf(request);
+  const auto found = shelf_.lower_bound({wanted, request.size, {}});
   if (found == shelf_.end()) return found;
-  const auto& [tenant, from, size, id] = *found;
-  const bool same = tenant == request.tenant && from == request.parked_from && size == request.size;
-  return same ? found : shelf_.end();
+  const auto& [use, size, id] = *found;
+  return use == wanted && size == request.size ? found : shelf_.end();
 }
 
 std::optional<SlabId> WarmSlabs::Take(const Lease& request) {

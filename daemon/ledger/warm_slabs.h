@@ -25,7 +25,8 @@ class WarmSlabs {
   void Keep(const Lease& lease, Time until);
 
   // Whether there is a slab of exactly this request's tenant and size. A parked chunk's must also
-  // have been one from the same GPU, whose processes are those that have it mapped.
+  // have been one from the same GPU, and a version's one of the same name: their processes are
+  // those that have it mapped.
   bool Has(const Lease& request) const { return Find(request) != shelf_.end(); }
   std::optional<SlabId> Take(const Lease& request);
   // That very slab, if it is here.
@@ -41,8 +42,8 @@ class WarmSlabs {
   std::size_t count() const { return by_id_.size(); }
 
  private:
-  // By tenant, by the GPU of a parked chunk, and by size.
-  using Shelf = std::set<std::tuple<std::string, PoolId, Bytes, SlabId>>;
+  // By what a slab is good for, and by size.
+  using Shelf = std::set<std::tuple<Name, Bytes, SlabId>>;
 
   Shelf::const_iterator Find(const Lease& request) const;
   Slab Remove(SlabId id);

@@ -15,6 +15,8 @@ namespace {
 constexpr std::string_view kMagic = "commpool record ";
 // Leaves ids room to rise.
 constexpr std::uint64_t kMaxLeaseId = std::uint64_t{1} << 62;
+// The end of the year 9999, and of a google.protobuf.Timestamp.
+constexpr std::uint64_t kLatestUnixMs = 253'402'300'799'999;
 
 struct Frame {
   std::uint32_t size;
@@ -60,7 +62,10 @@ SavedLease FromProto(const record::Lease& in) {
   lease.size = in.size();
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kManual);
-  if (in.region_kind() != 0) lease.kind = EnumOf(in.region_kind(), Kind::kRegion, Kind::kPromise);
+  if (in.newer_kind() != 0) lease.kind = EnumOf(in.newer_kind(), Kind::kRegion, Kind::kVersion);
+  if (lease.kind == Kind::kVersion) {
+    lease.version = Version{in.version(), Within(in.created_unix_ms(), 0, kLatestUnixMs)};
+  }
   lease.priority = in.priority();
   lease.state = EnumOf(in.state(), LeaseState::kActive, LeaseState::kDraining);
   if (in.abandoned()) lease.state = LeaseState::kDraining;
@@ -72,6 +77,8 @@ SavedLease FromProto(const record::Lease& in) {
   for (const std::string& name : in.communicators()) lease.communicators.push_back(Label(name));
   lease.ttl = Duration(Within(in.ttl_ns(), 0, kMaxDuration.count()));
   lease.name = Label(in.name());
+  lease.space = Label(in.space());
+  lease.draft = in.draft();
   lease.linked = in.linked();
   lease.published = in.published();
   lease.writable = in.writable();
@@ -96,8 +103,13 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   to.set_length(lease.length);
   to.set_kind(Number(lease.kind));
   if (lease.kind >= Kind::kRegion) {
-    to.set_region_kind(Number(lease.kind));
-    to.set_kind(Number(lease.is_room() ? Kind::kClaim : Kind::kGroup));
+    to.set_newer_kind(Number(lease.kind));
+    const Kind with_slab = lease.named() ? Kind::kBuffer : Kind::kGroup;
+    to.set_kind(Number(lease.is_room() ? Kind::kClaim : with_slab));
+  }
+  if (lease.version) {
+    to.set_version(lease.version->number);
+    to.set_created_unix_ms(lease.version->created_unix_ms);
   }
   to.set_priority(lease.priority);
   to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
@@ -114,6 +126,8 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   for (const std::string& name : lease.communicators) to.add_communicators(name);
   to.set_ttl_ns(lease.ttl.count());
   to.set_name(lease.name);
+  to.set_space(lease.space);
+  to.set_draft(lease.draft);
   to.set_linked(lease.linked);
   to.set_published(lease.published);
   to.set_writable(lease.writable);

@@ -32,7 +32,7 @@ v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
   return reply;
 }
 
-Outgoing GrantReply(std::uint64_t id, const Lease& lease, bool reader) {
+Outgoing GrantReply(std::uint64_t id, const Ledger& ledger, const Lease& lease, bool reader) {
   Outgoing message{.lease = lease.id};
   if (lease.has_slab) {
     message.attachment = reader ? Outgoing::Attachment::kSlabToRead : Outgoing::Attachment::kSlab;
@@ -43,7 +43,10 @@ Outgoing GrantReply(std::uint64_t id, const Lease& lease, bool reader) {
   grant.set_size_bytes(lease.size);
   grant.set_length_bytes(lease.length);
   grant.set_read_only(reader);
-  if (lease.kind == Kind::kParked) grant.set_slab_id(Number(lease.slab));
+  if (!reader && ledger.pool(lease.pool).mappings().Has(lease.slab)) {
+    grant.set_slab_id(Number(lease.slab));
+  }
+  if (lease.version) grant.mutable_version()->set_number(lease.version->number);
   return message;
 }
 

@@ -25,6 +25,6 @@ Outgoing PlainReply(std::uint64_t id);
 v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure);
 
 // Answers a request for `lease`. A `reader` may not write to its slab.
-Outgoing GrantReply(std::uint64_t id, const Lease& lease, bool reader);
+Outgoing GrantReply(std::uint64_t id, const Ledger& ledger, const Lease& lease, bool reader);
 
 }  // namespace commpool::daemon

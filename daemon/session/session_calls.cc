@@ -110,6 +110,9 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
     case v1::SessionRequest::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
       return false;
+    case v1::SessionRequest::kJoinDraft:
+      answer = JoinDraft(request.join_draft());
+      return true;
     case v1::SessionRequest::kOpenBuffer:
       OpenBuffer(request.id(), request.open_buffer());
       return false;
@@ -162,12 +165,17 @@ void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
     throw Failure(Code::kUnsupported, "there is no protocol version 0: commpoold ",
                   COMMPOOL_VERSION, " speaks version ", kProtocolVersion);
   }
+  CheckLabel("the namespace", hello.namespace_());
+  CheckLabel("the job's name", hello.job());
+  space_ = hello.namespace_();
+  job_ = hello.job();
   session_ = registry_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(),
                             hello.exec_lock(), evict_);
   welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
   welcome.set_has_regions(true);
+  welcome.set_has_versions(true);
   welcome.set_daemon_id(engine_.daemon_id());
   welcome.set_session_token(engine_.ledger().sessions().at(*session_).process.token);
 }
@@ -184,10 +192,11 @@ void SessionCalls::Heartbeat(const v1::Heartbeat& heartbeat, v1::News& news) {
     news.add_revoked_lease_ids(Number(lease));
   }
   news.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
-  NoteRegions(heartbeat, news);
+  NoteRegions(heartbeat);
+  NoteKeptSlabs(heartbeat, news);
 }
 
-void SessionCalls::NoteRegions(const v1::Heartbeat& heartbeat, v1::News& news) {
+void SessionCalls::NoteRegions(const v1::Heartbeat& heartbeat) {
   std::vector<RegionUse> regions;
   for (int i = 0; i < std::min(heartbeat.regions_size(), kMaxRegionUses); ++i) {
     const v1::RegionUse& use = heartbeat.regions(i);
@@ -199,6 +208,18 @@ void SessionCalls::NoteRegions(const v1::Heartbeat& heartbeat, v1::News& news) {
     if (use.switch_is_new() && use.has_last_switch()) engine_.NoteSwitch(*session_, regions.back());
   }
   engine_.Apply([&](Ledger& ledger) { ledger.NoteRegions(*session_, std::move(regions)); });
+}
+
+void SessionCalls::NoteKeptSlabs(const v1::Heartbeat& heartbeat, v1::News& news) {
+  if (!heartbeat.keeps_slabs()) {
+    return engine_.Apply([&](Ledger& ledger) { ledger.NoteKeepsNothing(*session_); });
+  }
+  for (const auto& [id, lease] : engine_.ledger().sessions().at(*session_).leases) {
+    if (news.unpublished_lease_ids_size() == kMaxUnwantedInNews) break;
+    if (lease->version && !lease->draft && !lease->published && lease->IsWriters({*session_})) {
+      news.add_unpublished_lease_ids(Number(id));
+    }
+  }
   for (const Pool& pool : engine_.ledger().pools()) {
     for (const SlabId slab : pool.mappings().UnwantedOf(*session_)) {
       if (news.unwanted_slab_ids_size() == kMaxUnwantedInNews) return;
@@ -215,7 +236,12 @@ void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolA
     shown_.insert(pool);
   }
   access.set_granularity_bytes(device.info().granularity);
-  access.set_limit_bytes(engine_.ledger().pool(pool).spec().limit);
+  const Pool& in = engine_.ledger().pool(pool);
+  const std::string& tenant = engine_.ledger().sessions().at(*session_).process.tenant;
+  const Bytes limit = in.spec().limit;
+  const Bytes quota = engine_.ledger().policy().QuotaOf(in.spec().name, tenant).value_or(limit);
+  access.set_limit_bytes(limit);
+  access.set_taken_bytes(std::max(in.held(), limit - std::min(limit, quota) + in.ChargedTo(tenant)));
   if (!MayUse(pool)) access.set_device_node(device.Node());
 }
 
@@ -231,7 +257,12 @@ void SessionCalls::Ask(std::uint64_t id, Request request, bool to_read) {
         }
         if (grows) return send_(PlainReply(id));
         const Lease& lease = *std::get<const Lease*>(answer);
-        send_(GrantReply(id, lease, to_read && !lease.writable));
+        Outgoing grant = GrantReply(id, engine_.ledger(), lease, to_read && !lease.writable);
+        if (lease.draft) {
+          grant.reply.mutable_grant()->set_warning(
+              engine_.ledger().DescribeRival(lease).value_or(""));
+        }
+        send_(std::move(grant));
       });
   if (unanswered) waiting_[id] = *unanswered;
 }
@@ -332,23 +363,41 @@ void SessionCalls::GetDemand(const v1::GetDemand& get, v1::Demand& demand) const
 }
 
 void SessionCalls::CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create) {
-  Ask(id,
-      SessionRequest{.session = *session_,
-                     .pool = UsablePool(create.pool()),
-                     .size = create.size_bytes(),
-                     .timeout = DurationOf(create.timeout_ms()),
-                     .kind = create.handoff() ? Kind::kHandoff : Kind::kBuffer,
-                     .name = CheckedName(create.name()),
-                     .ttl = DurationOf(create.ttl_ms())},
-      /*to_read=*/false);
+  SessionRequest request{.session = *session_,
+                         .pool = UsablePool(create.pool()),
+                         .size = create.size_bytes(),
+                         .group = {.job = job_},
+                         .timeout = DurationOf(create.timeout_ms()),
+                         .kind = create.handoff() ? Kind::kHandoff : Kind::kBuffer,
+                         .name = CheckedName(create.name()),
+                         .space = space_,
+                         .ttl = DurationOf(create.ttl_ms())};
+  if (create.has_version()) {
+    if (create.handoff()) throw Failure(Code::kInvalidArgument, "a hand-off has no version");
+    const std::uint64_t now =
+        std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+    request.kind = Kind::kVersion;
+    request.version = Version{create.version().number(), now};
+  }
+  Ask(id, std::move(request), /*to_read=*/false);
+}
+
+Outgoing SessionCalls::JoinDraft(const v1::JoinDraft& join) {
+  Outgoing grant;
+  engine_.Apply([&](Ledger& ledger) {
+    const Lease& draft = ledger.Join(*session_, UsablePool(join.pool()), CheckedName(join.name()),
+                                     LeaseId{join.lease_id()}, space_);
+    grant = GrantReply(0, ledger, draft, /*reader=*/false);
+  });
+  return grant;
 }
 
 void SessionCalls::OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open) {
   const OpenMode mode = FromProto(open.mode());
-  Ask(id,
-      OpenRequest{*session_, UsablePool(open.pool()), CheckedName(open.name()), mode,
-                  DurationOf(open.timeout_ms())},
-      /*to_read=*/mode != OpenMode::kAttach);
+  OpenRequest request{*session_, UsablePool(open.pool()),       CheckedName(open.name()),
+                      mode,      DurationOf(open.timeout_ms()), space_};
+  if (open.has_newer_than()) request.newer_than = Version{open.newer_than().number()};
+  Ask(id, std::move(request), /*to_read=*/mode != OpenMode::kAttach);
 }
 
 void SessionCalls::PublishBuffer(const v1::PublishBuffer& publish, Fd& door) {
@@ -356,7 +405,7 @@ void SessionCalls::PublishBuffer(const v1::PublishBuffer& publish, Fd& door) {
     const Lease& lease = ledger.FindHeld(*session_, LeaseId{publish.lease_id()});
     const bool needs_door = lease.kind == Kind::kHandoff && !lease.published;
     if (needs_door && !door) throw Failure(Code::kInvalidArgument, "a hand-off needs a door");
-    ledger.Publish(*session_, lease.id, publish.writable());
+    ledger.Publish(*session_, lease.id, publish.writable() && !lease.version);
     if (needs_door) engine_.slabs().AdoptDoor(lease.slab, std::move(door));
   });
 }
@@ -364,7 +413,7 @@ void SessionCalls::PublishBuffer(const v1::PublishBuffer& publish, Fd& door) {
 void SessionCalls::UnlinkBuffer(const v1::UnlinkBuffer& unlink) {
   engine_.Apply([&](Ledger& ledger) {
     ledger.Unlink(*session_, UsablePool(unlink.pool()), CheckedName(unlink.name()),
-                  OptionalId(unlink.lease_id()));
+                  OptionalId(unlink.lease_id()), space_);
   });
 }
 
@@ -420,7 +469,7 @@ void SessionCalls::ListHolds(const v1::ListHolds& list, v1::Holds& holds) const 
     v1::Hold& hold = *holds.add_holds();
     hold.set_lease_id(Number(lease->id));
     hold.set_count(std::ranges::find(lease->holds, *session_, &Hold::session)->count);
-    hold.set_wants_fd(lease->linked && !lease->has_slab);
+    hold.set_wants_fd((lease->linked || lease->draft) && !lease->has_slab);
   }
 }
 

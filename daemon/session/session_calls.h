@@ -51,8 +51,10 @@ class SessionCalls {
   bool ParkChunk(std::uint64_t id, const v1::ParkChunk& park);
   void UnmapSlabs(const v1::UnmapSlabs& unmap);
   void GetDemand(const v1::GetDemand& get, v1::Demand& demand) const;
-  void NoteRegions(const v1::Heartbeat& heartbeat, v1::News& news);
+  void NoteRegions(const v1::Heartbeat& heartbeat);
+  void NoteKeptSlabs(const v1::Heartbeat& heartbeat, v1::News& news);
   void CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create);
+  Outgoing JoinDraft(const v1::JoinDraft& join);
   void OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open);
   void PublishBuffer(const v1::PublishBuffer& publish, Fd& door);
   void UnlinkBuffer(const v1::UnlinkBuffer& unlink);
@@ -72,6 +74,8 @@ class SessionCalls {
   const Send send_;
   const Task evict_;
   std::optional<SessionId> session_;          // From hello to goodbye.
+  std::string space_;                         // These two are as in hello.
+  std::string job_;
   std::set<PoolId> shown_;                    // The GPUs that the client has shown it can open.
   std::map<std::uint64_t, LeaseId> waiting_;  // By the id of the request.
   // Leases whose deposits are being checked. A check that outlives this finds the pointer dead.

@@ -55,8 +55,8 @@ const char* commpool_last_error(void);
 /* The library's release, such as "0.1.0". */
 const char* commpool_version(void);
 
-/* Receives each warning, once in a process: that a setting makes NCCL ignore registrations, say.
- * It runs inside a call on a group, and must make no call on that group. */
+/* Receives each warning: that a setting makes NCCL ignore registrations, say. It may run inside a
+ * call on a group, and must make no call on that group. */
 typedef void (*commpool_warning_handler)(const char* message);
 
 /* NULL restores the default, which writes to stderr. */
@@ -87,6 +87,12 @@ typedef struct commpool_session commpool_session;
 
 /* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool. */
 commpool_status commpool_connect(const char* dir, commpool_session** session);
+
+/* The same. The names of the session's buffers, versions and hand-offs are apart from those in any
+ * other namespace, and operators see them under `job`. NULL, which commpool_connect passes, means
+ * $COMMPOOL_NAMESPACE and $COMMPOOL_JOB. An empty string means none. */
+commpool_status commpool_connect_as(const char* dir, const char* name_space, const char* job,
+                                    commpool_session** session);
 
 /* Makes the calls on this handle fail with COMMPOOL_FAILED_PRECONDITION, those that are waiting on
  * other threads too. What was made from the session goes on. The handle must still be freed. */
@@ -562,6 +568,36 @@ commpool_status commpool_session_attach(commpool_session* session, const char* d
 commpool_status commpool_session_unlink(commpool_session* session, const char* device,
                                         const char* name);
 
+/* ---- Versions ---- */
+
+/* A version is a named buffer that takes its name only at commpool_buffer_publish, from the version
+ * that had it. So a reader gets the whole of one or of the other. An older version stays right for
+ * as long as anyone holds it. commpool_session_unlink unpublishes the latest. */
+
+/* As commpool_session_create, for the draft of a version. Until the session's handle is freed, it
+ * holds the latest version that it has published, and keeps host memory mapped for the next. It
+ * warns if another job that is still running publishes under the name. */
+commpool_status commpool_session_draft(commpool_session* session, const char* device,
+                                       const char* name, uint64_t size, int64_t version, double ttl,
+                                       double timeout, commpool_buffer** buffer);
+
+/* Opens the draft of another session of this tenant, to write a part of it. `id` is from
+ * commpool_buffer_version there. Only that session can publish it, and must first hear from the
+ * others that their writes are done. `timeout` is how long to wait for the daemon. */
+commpool_status commpool_session_join_draft(commpool_session* session, const char* device,
+                                            const char* name, uint64_t id, double timeout,
+                                            commpool_buffer** buffer);
+
+/* As commpool_session_open, for the version that was published last, and touching no page. Unless
+ * `newer_than` is NULL, it waits for one with a higher number. On the host, a child that is forked
+ * meanwhile can read the memory too. */
+commpool_status commpool_session_fetch(commpool_session* session, const char* device,
+                                       const char* name, const int64_t* newer_than, double timeout,
+                                       commpool_buffer** buffer);
+
+/* The number of a version or a draft, and the id of its lease. Either may be NULL. */
+commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* version, uint64_t* id);
+
 /* ---- Hand-offs ---- */
 
 /* Streams any amount of data to a known number of readers through two reused buckets, in parcels.
@@ -575,14 +611,17 @@ typedef struct commpool_receiver commpool_receiver;
 #define COMMPOOL_MAX_READERS 256
 
 /* Leases the buckets under `name` and waits for `readers` receivers, after which the name is free
- * again. A `bucket_bytes` of 0 means 256 MiB, or an eighth of the pool if that is less. `timeout`,
- * which must be above 0, bounds this call and each later one. */
+ * again. A `bucket_bytes` of 0 means 256 MiB, or if that is less an eighth of the pool or a quarter
+ * of its free room. `timeout`, which must be above 0, bounds this call and each later one. */
 commpool_status commpool_sender_open(commpool_session* session, const char* device,
                                      const char* name, int32_t readers, uint64_t bucket_bytes,
                                      double timeout, commpool_sender** sender);
 
 /* The most that a parcel can hold: what was asked, rounded up to the pool's granularity. */
 uint64_t commpool_sender_bucket_bytes(const commpool_sender* sender);
+
+/* The lowest that a reader gave to commpool_receiver_open_format. */
+uint32_t commpool_sender_note_format(const commpool_sender* sender);
 
 /* Waits for room for a parcel of at least `least` bytes. Fill as much of `room` as you like, post
  * it, and release it. */
@@ -608,6 +647,12 @@ void commpool_sender_destroy(commpool_sender* sender);
 commpool_status commpool_receiver_open(commpool_session* session, const char* device,
                                        const char* name, double timeout,
                                        commpool_receiver** receiver);
+
+/* The same, and tells the sender the newest format of notes that this reader knows, so that the two
+ * can be of different releases. What a number means is up to them. The call above says 0. */
+commpool_status commpool_receiver_open_format(commpool_session* session, const char* device,
+                                              const char* name, uint32_t note_format,
+                                              double timeout, commpool_receiver** receiver);
 
 /* Waits for the next parcel, which is for reading and stays right until it is released. `note` is
  * valid until the next call. Once the sender has finished, `parcel` is set to NULL. */

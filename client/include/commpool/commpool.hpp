@@ -86,7 +86,20 @@ class Buffer {
     return revoked != 0;
   }
 
-  // For a buffer from Session::Create.
+  // These two are for a version. Other writers join a draft by the id of its lease.
+  std::int64_t version() const {
+    std::int64_t number = 0;
+    detail::Check(commpool_buffer_version(handle_.get(), &number, nullptr));
+    return number;
+  }
+
+  std::uint64_t lease_id() const {
+    std::uint64_t id = 0;
+    detail::Check(commpool_buffer_version(handle_.get(), nullptr, &id));
+    return id;
+  }
+
+  // For a buffer from Session::Create or Session::Draft.
   void Publish(void* stream = nullptr) {
     detail::Check(commpool_buffer_publish(handle_.get(), stream));
   }
@@ -470,6 +483,16 @@ class Session {
     return Session(handle);
   }
 
+  // With no namespace or job, those are $COMMPOOL_NAMESPACE and $COMMPOOL_JOB.
+  static Session ConnectAs(const std::string& dir, const std::optional<std::string>& name_space,
+                           const std::optional<std::string>& job = {}) {
+    commpool_session* handle = nullptr;
+    detail::Check(commpool_connect_as(dir.empty() ? nullptr : dir.c_str(),
+                                      name_space ? name_space->c_str() : nullptr,
+                                      job ? job->c_str() : nullptr, &handle));
+    return Session(handle);
+  }
+
   Group OpenGroup(const GroupOptions& options) {
     auto exchange = std::make_unique<Group::BoundExchange>(static_cast<std::size_t>(options.size));
     exchange->SetNext(options.exchange);
@@ -535,7 +558,7 @@ class Session {
     return Turn(turn);
   }
 
-  // These three buffers belong to the default stream: record any other that they are used on.
+  // These buffers belong to the default stream: record any other that they are used on.
 
   [[nodiscard]] Buffer Create(const std::string& name, std::uint64_t size,
                               const std::string& device = "cpu", Seconds ttl = Seconds(60),
@@ -554,6 +577,32 @@ class Session {
   [[nodiscard]] Buffer Attach(const std::string& name, const std::string& device = "cpu",
                               Seconds timeout = {}) {
     return Find(commpool_session_attach, name, device, timeout);
+  }
+
+  [[nodiscard]] Buffer Draft(const std::string& name, std::uint64_t size, std::int64_t version,
+                             const std::string& device = "cpu", Seconds ttl = Seconds(600),
+                             Seconds timeout = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_session_draft(handle_.get(), device.c_str(), name.c_str(), size, version,
+                                         ttl.count(), timeout.count(), &buffer));
+    return {buffer, nullptr};
+  }
+
+  [[nodiscard]] Buffer JoinDraft(const std::string& name, std::uint64_t lease_id,
+                                 const std::string& device = "cpu", Seconds timeout = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_session_join_draft(handle_.get(), device.c_str(), name.c_str(), lease_id,
+                                              timeout.count(), &buffer));
+    return {buffer, nullptr};
+  }
+
+  [[nodiscard]] Buffer Fetch(const std::string& name, const std::string& device = "cpu",
+                             Seconds timeout = {}, std::optional<std::int64_t> newer_than = {}) {
+    commpool_buffer* buffer = nullptr;
+    detail::Check(commpool_session_fetch(handle_.get(), device.c_str(), name.c_str(),
+                                         newer_than ? &*newer_than : nullptr, timeout.count(),
+                                         &buffer));
+    return {buffer, nullptr};
   }
 
   void Unlink(const std::string& name, const std::string& device = "cpu") {

@@ -39,10 +39,12 @@ class Sender(_Side):
 
     _end_waits = staticmethod(_native.close_sender)
 
-    def __init__(self, handle: object, bucket_bytes: int, device: str) -> None:
+    def __init__(self, handle: object, bucket_bytes: int, note_format: int, device: str) -> None:
         super().__init__(handle, device)
         self.bucket_bytes = bucket_bytes
         """The most that a parcel can hold."""
+        self.note_format = note_format
+        """The lowest that a reader gave to ``Session.receive``."""
 
     def next(self, least: int, *, stream: int = 0) -> Buffer:
         """Wait for room for a parcel of at least ``least`` bytes, to be filled on ``stream``."""

@@ -200,6 +200,44 @@ class Session:
         """Open a lease that an operator made with ``AcquireLease``, for writing too."""
         return self._hold(_native.attach, str(device), name, timeout or 0.0)
 
+    def draft(
+        self,
+        name: str,
+        size: Size,
+        device: object = "cpu",
+        *,
+        version: int,
+        ttl: float = 600.0,
+        timeout: float | None = None,
+    ) -> Buffer:
+        """As ``create``, for a version: its ``publish()`` takes the name from the one before.
+
+        Until it is closed, the session holds the latest version that it has published, and keeps
+        host memory mapped for the next. For tensors there is ``commpool.torch.publish``.
+        """
+        return self._hold(_native.draft, str(device), name, size, version, ttl, timeout or 0.0)
+
+    def join_draft(
+        self, name: str, lease_id: int, device: object = "cpu", *, timeout: float | None = None
+    ) -> Buffer:
+        """Open another session's draft by its ``lease_id``, to write a part of it."""
+        return self._hold(_native.join_draft, str(device), name, timeout or 0.0, lease_id)
+
+    def fetch(
+        self,
+        name: str,
+        device: object = "cpu",
+        *,
+        newer_than: int | None = None,
+        timeout: float | None = None,
+    ) -> Buffer:
+        """As ``open``, for the version that was published last. Its ``version`` is the number.
+
+        With ``newer_than``, it waits for one with a higher number than that.
+        """
+        bound = () if newer_than is None else (newer_than,)
+        return self._hold(_native.fetch, str(device), name, timeout or 0.0, *bound)
+
     def unlink(self, name: str, device: object = "cpu") -> None:
         """Take a name away, and the hold that publishing was. What is open stays valid."""
         self._call(_native.unlink, str(device), name)
@@ -215,17 +253,21 @@ class Session:
     ) -> Sender:
         """Begin a hand-off of raw bytes, once ``readers`` have come to ``receive`` it.
 
-        A bucket is by default 256 MiB, or an eighth of the pool if that is less. ``timeout`` bounds
-        each wait. For tensors there is ``commpool.torch.send``.
+        A bucket is by default 256 MiB, or if that is less an eighth of the pool or a quarter of its
+        free room. ``timeout`` bounds each wait. For tensors there is ``commpool.torch.send``.
         """
         if bucket_bytes is not None and to_bytes(bucket_bytes) == 0:
             raise InvalidArgument("a bucket needs at least 1 byte")
         arguments = (str(device), name, readers, bucket_bytes or 0, timeout)
         return Sender(*self._call(_native.open_sender, *arguments), str(device))
 
-    def receive(self, name: str, device: object = "cpu", *, timeout: float = 60.0) -> Receiver:
-        """Wait for a sender of ``name``. ``timeout`` bounds each wait."""
-        return Receiver(self._call(_native.open_receiver, str(device), name, timeout), str(device))
+    def receive(self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0) -> Receiver:
+        """Wait for a sender of ``name``. ``timeout`` bounds each wait.
+
+        ``note_format`` tells the sender the newest format of notes that this reader knows.
+        """
+        handle = self._call(_native.open_receiver, str(device), name, timeout, note_format)
+        return Receiver(handle, str(device))
 
     def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
         return self._keep(self._call(function, *arguments))
@@ -272,17 +314,25 @@ class Session:
         endings.__exit__(*exception)
 
 
-def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float = 0.0) -> Session:
+def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float = 0.0, namespace: str | None = None, job: str | None = None) -> Session:
     """Connect to the daemon that serves ``dir``: by default $COMMPOOL_DIR, then /run/commpool.
 
-    If there is none, wait up to ``timeout`` seconds for one.
+    Args:
+        timeout: How long to wait for a daemon if there is none, in seconds.
+        namespace: The names of its buffers, versions and hand-offs are apart from those in any
+            other. By default $COMMPOOL_NAMESPACE. An empty one is none.
+        job: The job that operators see those under. By default $COMMPOOL_JOB.
     """
     where = () if dir is None else (os.fsencode(dir),)
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return Session(_native.connect(*where))
+            return Session(_native.connect(namespace, job, *where))
         except Unavailable:
             if not time.monotonic() < deadline:
                 raise
+        except InvalidArgument:
+            raise
+        except ValueError as error:  # A NUL, or a lone surrogate.
+            raise InvalidArgument(f"cannot connect: {error}") from None
         time.sleep(0.02)

@@ -185,6 +185,17 @@ PyObject* Revoked(PyObject* self, void* /*closure*/) {
   return PyBool_FromLong(revoked);
 }
 
+template <bool of_lease>
+PyObject* Version(PyObject* self, void* /*closure*/) {
+  std::int64_t number = 0;
+  std::uint64_t id = 0;
+  const SharedHold hold = Usable(self);
+  if (!hold || !Call([&] { return commpool_buffer_version(hold->handle, &number, &id); })) {
+    return nullptr;
+  }
+  return of_lease ? PyLong_FromUnsignedLongLong(id) : PyLong_FromLongLong(number);
+}
+
 Py_ssize_t Length(PyObject* self) { return static_cast<Py_ssize_t>(Cast(self).size); }
 
 PyObject* Repr(PyObject* self) {
@@ -198,7 +209,7 @@ PyMethodDef methods[] = {
     {"release", Erase(Release), METH_VARARGS | METH_KEYWORDS,
      "Give the memory back once no view of it is left. Releasing twice does nothing."},
     {"publish", Erase(Publish), METH_VARARGS | METH_KEYWORDS,
-     "Wait for the writer's streams, then let others open a buffer from Session.create."},
+     "Wait for the writer's streams, then let others open a buffer from create or draft."},
     {"record_stream", OnStream<commpool_buffer_record_stream>, METH_O,
      "Note that the buffer is also used on a stream."},
     {"end_use", OnStream<commpool_buffer_end_use>, METH_O,
@@ -218,6 +229,8 @@ PyMemberDef members[] = {
 
 PyGetSetDef properties[] = {{"address", Address, nullptr, "The host or device pointer."},
                             {"revoked", Revoked, nullptr, "Whether an operator wants it back."},
+                            {"version", Version<false>, nullptr, "The number of a version."},
+                            {"lease_id", Version<true>, nullptr, "What others join a draft by."},
                             {"released", Released, nullptr, "Whether release() has been called."},
                             {}};
 

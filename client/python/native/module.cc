@@ -33,9 +33,11 @@ Ref TakeException() {
 
 PyObject* Connect(PyObject* /*module*/, PyObject* args) {
   const char* dir = nullptr;
-  if (PyArg_ParseTuple(args, "|y", &dir) == 0) return nullptr;
+  const char* space = nullptr;
+  const char* job = nullptr;
+  if (PyArg_ParseTuple(args, "zz|y", &space, &job, &dir) == 0) return nullptr;
   commpool_session* session = nullptr;
-  if (!Call([&] { return commpool_connect(dir, &session); })) return nullptr;
+  if (!Call([&] { return commpool_connect_as(dir, space, job, &session); })) return nullptr;
   return PyCapsule_New(session, kSessionCapsule, [](PyObject* capsule) {
     auto* owned = static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule));
     Unlocked([&] { commpool_session_destroy(owned); });

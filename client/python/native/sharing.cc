@@ -1,4 +1,4 @@
-// Claims, named buffers and hand-offs. Their classes are in Python, over the capsules made here.
+// Claims, named buffers, versions and hand-offs. Their classes are in Python, over these capsules.
 #include "client/python/native/capsules.h"
 #include "client/python/native/group.h"
 
@@ -66,15 +66,6 @@ PyObject* Create(PyObject* /*module*/, PyObject* args) {
 
 // The arguments of a call that waits for a name.
 struct Lookup {
-  bool Parse(PyObject* args) {
-    return PyArg_ParseTuple(args, "O&ssd", ToSession, &session, &device, &name, &timeout) != 0;
-  }
-
-  template <typename Result>
-  bool Run(auto function, Result*& result) const {
-    return Call([&] { return function(session, device, name, timeout, &result); });
-  }
-
   commpool_session* session = nullptr;
   const char* device = nullptr;
   const char* name = nullptr;
@@ -83,10 +74,58 @@ struct Lookup {
 
 template <auto function>
 PyObject* Open(PyObject* /*module*/, PyObject* args) {
-  Lookup lookup;
+  Lookup from;
   commpool_buffer* buffer = nullptr;
-  if (!lookup.Parse(args) || !lookup.Run(function, buffer)) return nullptr;
-  return NewBuffer(Py_None, buffer, DeviceOf(lookup.device), nullptr);
+  const bool done =
+      PyArg_ParseTuple(args, "O&ssd", ToSession, &from.session, &from.device, &from.name,
+                       &from.timeout) != 0 &&
+      Call([&] { return function(from.session, from.device, from.name, from.timeout, &buffer); });
+  return done ? NewBuffer(Py_None, buffer, DeviceOf(from.device), nullptr) : nullptr;
+}
+
+PyObject* Draft(PyObject* /*module*/, PyObject* args) {
+  Lookup to;
+  std::uint64_t size = 0;
+  long long version = 0;
+  double ttl = 0;
+  commpool_buffer* buffer = nullptr;
+  const bool done = PyArg_ParseTuple(args, "O&ssO&Ldd", ToSession, &to.session, &to.device, &to.name,
+                                     ToSize, &size, &version, &ttl, &to.timeout) != 0 &&
+                    Call([&] {
+                      return commpool_session_draft(to.session, to.device, to.name, size, version,
+                                                    ttl, to.timeout, &buffer);
+                    });
+  return done ? NewBuffer(Py_None, buffer, DeviceOf(to.device), nullptr) : nullptr;
+}
+
+PyObject* JoinDraft(PyObject* /*module*/, PyObject* args) {
+  Lookup to;
+  unsigned long long id = 0;
+  commpool_buffer* buffer = nullptr;
+  const bool done = PyArg_ParseTuple(args, "O&ssdK", ToSession, &to.session, &to.device, &to.name,
+                                     &to.timeout, &id) != 0 &&
+                    Call([&] {
+                      return commpool_session_join_draft(to.session, to.device, to.name, id,
+                                                         to.timeout, &buffer);
+                    });
+  return done ? NewBuffer(Py_None, buffer, DeviceOf(to.device), nullptr) : nullptr;
+}
+
+PyObject* Fetch(PyObject* /*module*/, PyObject* args) {
+  Lookup from;
+  long long given = 0;
+  if (PyArg_ParseTuple(args, "O&ssd|L", ToSession, &from.session, &from.device, &from.name,
+                       &from.timeout, &given) == 0) {
+    return nullptr;
+  }
+  const std::int64_t too_old = given;
+  const std::int64_t* newer_than = PyTuple_Size(args) > 4 ? &too_old : nullptr;
+  commpool_buffer* buffer = nullptr;
+  const bool done = Call([&] {
+    return commpool_session_fetch(from.session, from.device, from.name, newer_than, from.timeout,
+                                  &buffer);
+  });
+  return done ? NewBuffer(Py_None, buffer, DeviceOf(from.device), nullptr) : nullptr;
 }
 
 PyObject* Unlink(PyObject* /*module*/, PyObject* args) {
@@ -111,7 +150,9 @@ PyObject* OpenSender(PyObject* /*module*/, PyObject* args) {
     return nullptr;
   }
   bucket = commpool_sender_bucket_bytes(sender);
-  return Py_BuildValue("NK", NewCapsule<commpool_sender, commpool_sender_destroy>(sender), bucket);
+  const unsigned format = commpool_sender_note_format(sender);
+  return Py_BuildValue("NKI", NewCapsule<commpool_sender, commpool_sender_destroy>(sender), bucket,
+                       format);
 }
 
 PyObject* SenderNext(PyObject* /*module*/, PyObject* args) {
@@ -151,10 +192,16 @@ PyObject* SenderFinish(PyObject* /*module*/, PyObject* capsule) {
 }
 
 PyObject* OpenReceiver(PyObject* /*module*/, PyObject* args) {
-  Lookup lookup;
+  Lookup from;
+  unsigned format = 0;
   commpool_receiver* receiver = nullptr;
-  if (!lookup.Parse(args) || !lookup.Run(commpool_receiver_open, receiver)) return nullptr;
-  return NewCapsule<commpool_receiver, commpool_receiver_destroy>(receiver);
+  const bool done = PyArg_ParseTuple(args, "O&ssdI", ToSession, &from.session, &from.device,
+                                     &from.name, &from.timeout, &format) != 0 &&
+                    Call([&] {
+                      return commpool_receiver_open_format(from.session, from.device, from.name,
+                                                           format, from.timeout, &receiver);
+                    });
+  return done ? NewCapsule<commpool_receiver, commpool_receiver_destroy>(receiver) : nullptr;
 }
 
 PyObject* ReceiverNext(PyObject* /*module*/, PyObject* args) {
@@ -184,6 +231,9 @@ PyMethodDef sharing_functions[] = {
     {"create", Create, METH_VARARGS, nullptr},
     {"open", Open<commpool_session_open>, METH_VARARGS, nullptr},
     {"attach", Open<commpool_session_attach>, METH_VARARGS, nullptr},
+    {"draft", Draft, METH_VARARGS, nullptr},
+    {"join_draft", JoinDraft, METH_VARARGS, nullptr},
+    {"fetch", Fetch, METH_VARARGS, nullptr},
     {"unlink", Unlink, METH_VARARGS, nullptr},
     {"open_sender", OpenSender, METH_VARARGS, nullptr},
     {"sender_next", SenderNext, METH_VARARGS, nullptr},

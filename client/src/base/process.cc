@@ -14,10 +14,15 @@ struct ForkHandlers {
   static ForkHandlers& Get() {
     static ForkHandlers* const handlers = [] {
       auto* created = new ForkHandlers;
-      ::pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); }, InChild);
+      ::pthread_atfork(Before, [] { Get().mutex.unlock(); }, InChild);
       return created;
     }();
     return *handlers;
+  }
+
+  static void Before() {
+    Get().mutex.lock();
+    ++Get().begun;
   }
 
   static void InChild() {
@@ -29,6 +34,7 @@ struct ForkHandlers {
   }
 
   std::mutex mutex;
+  std::atomic<unsigned> begun{0};
   std::vector<int> private_fds;
 };
 
@@ -51,6 +57,8 @@ void WatchForExit() {
 }
 
 bool Exiting() { return exiting.load(std::memory_order_relaxed); }
+
+unsigned ForkCount() { return ForkHandlers::Get().begun; }
 
 std::unique_lock<std::mutex> HoldOffFork() { return std::unique_lock(ForkHandlers::Get().mutex); }
 

@@ -41,6 +41,9 @@ void WatchForExit();
 // True once the process is exiting. Nothing is torn down then: the daemon sees the death.
 bool Exiting();
 
+// How many times this process has begun to fork.
+unsigned ForkCount();
+
 // No thread can fork while this is held.
 std::unique_lock<std::mutex> HoldOffFork();
 

@@ -4,7 +4,8 @@
 #include <charconv>
 
 #include "client/src/base/full_device.h"
-#include "client/src/collective/advice.h"
+#include "client/src/base/warning.h"
+#include "client/src/memory/kept_slabs.h"
 #include "client/src/group/group.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
@@ -29,6 +30,13 @@ auto Visit(const commpool_buffer* buffer, auto of_group, auto of_other) {
 commpool_status Fail(Code code, const char* message) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
   return static_cast<commpool_status>(code);
+}
+
+std::shared_ptr<KeptSlabs> KeptSlabsOf(commpool_session& handle) {
+  const MutexLock lock(handle.mutex);
+  std::shared_ptr<KeptSlabs> kept = handle.kept.lock();
+  if (!kept) handle.kept = kept = std::make_shared<KeptSlabs>(handle.session);
+  return kept;
 }
 
 Seconds Timeout(double seconds, const char* what) {
@@ -78,9 +86,21 @@ void commpool_set_full_device_handler(commpool_full_device_handler handler) {
 }
 
 commpool_status commpool_connect(const char* dir, commpool_session** session) {
+  return commpool_connect_as(dir, nullptr, nullptr, session);
+}
+
+commpool_status commpool_connect_as(const char* dir, const char* name_space, const char* job,
+                                    commpool_session** session) {
   return Guard([&] {
     commpool_session*& out = Require(session, "session");
-    auto opened = std::make_shared<Session>(dir != nullptr ? dir : DefaultDir());
+    const auto setting = [](const char* given, const char* what, const char* variable) {
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+      return given != nullptr ? Label(given, what) : Label(std::getenv(variable), variable);
+    };
+    Identity identity{setting(name_space, "the namespace", "COMMPOOL_NAMESPACE"),
+                      setting(job, "the job's name", "COMMPOOL_JOB")};
+    auto opened =
+        std::make_shared<Session>(dir != nullptr ? dir : DefaultDir(), std::move(identity));
     out = new commpool_session{.session = std::move(opened)};
   });
 }

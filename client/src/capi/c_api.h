@@ -14,7 +14,7 @@
 #include "commpool/commpool.h"
 
 namespace commpool::client {
-class Parking;
+class KeptSlabs;
 }  // namespace commpool::client
 
 struct commpool_session {
@@ -22,7 +22,9 @@ struct commpool_session {
   std::shared_ptr<commpool::client::Session> session;
   std::atomic<bool> closed{false};
   commpool::Mutex mutex;
-  std::weak_ptr<commpool::client::Parking> parking COMMPOOL_GUARDED_BY(mutex);  // Its regions'.
+  std::weak_ptr<commpool::client::KeptSlabs> kept COMMPOOL_GUARDED_BY(mutex);
+  // The same, from its first draft on. Until then they go with its last region.
+  std::shared_ptr<commpool::client::KeptSlabs> kept_for_drafts COMMPOOL_GUARDED_BY(mutex);
 };
 
 struct commpool_claim {
@@ -95,6 +97,8 @@ commpool_status OnSession(commpool_session* session, auto call) noexcept {
   return GuardOpen(session, "session", "the session",
                    [&](commpool_session& handle) { call(handle.session); });
 }
+
+std::shared_ptr<KeptSlabs> KeptSlabsOf(commpool_session& handle);
 
 // Each throws if its argument is no good.
 Seconds Timeout(double seconds, const char* what = "a timeout");

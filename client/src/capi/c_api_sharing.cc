@@ -1,5 +1,6 @@
-// The calls of commpool.h on claims, named buffers and hand-offs.
+// The calls of commpool.h on claims, named buffers, versions and hand-offs.
 #include "client/src/base/full_device.h"
+#include "client/src/base/warning.h"
 #include "client/src/capi/c_api.h"
 #include "client/src/share/named.h"
 #include "client/src/share/receiver.h"
@@ -30,26 +31,54 @@ View& ViewOf(commpool_buffer* buffer) {
   return *view;
 }
 
-// Opens the device's pool, and shows the whole of what `obtain` gets from it.
-commpool_status Show(commpool_session* handle, const char* device, double timeout,
-                     commpool_buffer** buffer, auto obtain) {
+enum class Use { kWhole, kFetch, kDraft, kJoin };
+
+NamedSlab::Draft DraftOf(commpool_session& handle, std::string name) {
+  std::shared_ptr<KeptSlabs> kept = KeptSlabsOf(handle);
+  kept->StartWatching();
+  const MutexLock lock(handle.mutex);
+  handle.kept_for_drafts = kept;
+  return {std::move(kept), std::move(name)};
+}
+
+// Opens the device's pool, and shows the whole of what `obtain` gets from it. One who fetches or
+// joins a version may want only a slice, so no page is touched for them.
+commpool_status Show(commpool_session* handle, const char* device, const char* name, Use use,
+                     double timeout, commpool_buffer** buffer, auto obtain) {
   return OnSession(handle, [&](const std::shared_ptr<Session>& session) {
     commpool_buffer*& out = Require(buffer, "buffer");
     const std::optional<int> gpu = ParseDevice(device);
     const Deadline deadline(Timeout(timeout));
     const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
+    NamedSlab::Draft draft;
+    if (use == Use::kDraft || use == Use::kJoin) draft = DraftOf(*handle, pool + "/" + Name(name));
     const Grant grant = obtain(*session, pool, deadline.left());
-    auto slab = std::make_shared<NamedSlab>(session, gpu, grant);
-    slab->backing().Fill(0, grant.size);
+    auto slab = std::make_shared<NamedSlab>(session, gpu, grant, std::move(draft));
+    if ((use == Use::kWhole || use == Use::kDraft) && !slab->was_kept()) {
+      slab->backing().Fill(0, grant.size);
+    }
+    if (!grant.warning.empty()) Warn(grant.warning.c_str());
     out = Wrap(new View(std::move(slab), 0, grant.length));
   });
 }
 
 commpool_status Open(commpool_session* session, const char* device, const char* name, OpenMode mode,
                      double timeout, commpool_buffer** buffer) {
-  return Show(session, device, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
+  return Show(session, device, name, Use::kWhole, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
     return s.Open(pool, Name(name), mode, left);
   });
+}
+
+commpool_status Create(commpool_session* session, const char* device, const char* name, Bytes size,
+                       std::optional<std::int64_t> version, double ttl, double timeout,
+                       commpool_buffer** buffer) {
+  const auto create = [&](Session& s, auto& pool, Seconds left) {
+    CheckSize(size);
+    return RetryIfDeviceFull([&] {
+      return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left, version);
+    });
+  };
+  return Show(session, device, name, version ? Use::kDraft : Use::kWhole, timeout, buffer, create);
 }
 
 // The C handles are the objects themselves.
@@ -116,10 +145,43 @@ void commpool_claim_release(commpool_claim* claim) {
 commpool_status commpool_session_create(commpool_session* session, const char* device,
                                         const char* name, uint64_t size, double ttl, double timeout,
                                         commpool_buffer** buffer) {
-  return Show(session, device, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
-    CheckSize(size);
-    return RetryIfDeviceFull(
-        [&] { return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left); });
+  return Create(session, device, name, size, std::nullopt, ttl, timeout, buffer);
+}
+
+commpool_status commpool_session_draft(commpool_session* session, const char* device,
+                                       const char* name, uint64_t size, int64_t version, double ttl,
+                                       double timeout, commpool_buffer** buffer) {
+  return Create(session, device, name, size, version, ttl, timeout, buffer);
+}
+
+commpool_status commpool_session_join_draft(commpool_session* session, const char* device,
+                                            const char* name, uint64_t id, double timeout,
+                                            commpool_buffer** buffer) {
+  const auto join = [&](Session& s, auto& pool, Seconds left) {
+    return s.Join(pool, Name(name), LeaseId{id}, left);
+  };
+  return Show(session, device, name, Use::kJoin, timeout, buffer, join);
+}
+
+commpool_status commpool_session_fetch(commpool_session* session, const char* device,
+                                       const char* name, const int64_t* newer_than, double timeout,
+                                       commpool_buffer** buffer) {
+  const auto fetch = [&](Session& s, auto& pool, Seconds left) {
+    return s.Open(pool, Name(name), OpenMode::kFetch, left,
+                  newer_than != nullptr ? std::optional(*newer_than) : std::nullopt);
+  };
+  return Show(session, device, name, Use::kFetch, timeout, buffer, fetch);
+}
+
+commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* version, uint64_t* id) {
+  return Guard([&] {
+    const NamedSlab& slab = ViewOf(buffer).slab();
+    const std::optional<std::int64_t> number = slab.version();
+    if (!number) throw Failure(Code::kInvalidArgument, "the buffer is not a version");
+    if (version != nullptr) *version = *number;
+    if (id != nullptr) {
+      *id = static_cast<std::uint64_t>(slab.session().IdOf(slab.lease()).value_or(LeaseId{}));
+    }
   });
 }
 
@@ -127,7 +189,7 @@ commpool_status commpool_buffer_publish(commpool_buffer* buffer, void* stream) {
   return Guard([&] {
     View& view = ViewOf(buffer);
     view.Finish(stream);
-    view.slab().session().Publish(view.slab().lease());
+    view.slab().Publish();
   });
 }
 
@@ -168,6 +230,10 @@ uint64_t commpool_sender_bucket_bytes(const commpool_sender* sender) {
   return sender != nullptr ? reinterpret_cast<const Sender*>(sender)->bucket_bytes() : 0;
 }
 
+uint32_t commpool_sender_note_format(const commpool_sender* sender) {
+  return sender != nullptr ? reinterpret_cast<const Sender*>(sender)->note_format() : 0;
+}
+
 commpool_status commpool_sender_next(commpool_sender* sender, uint64_t least,
                                      commpool_buffer** room) {
   return OnSender(sender, [&](Sender& own) {
@@ -200,10 +266,16 @@ void commpool_sender_destroy(commpool_sender* sender) {
 commpool_status commpool_receiver_open(commpool_session* session, const char* device,
                                        const char* name, double timeout,
                                        commpool_receiver** receiver) {
+  return commpool_receiver_open_format(session, device, name, 0, timeout, receiver);
+}
+
+commpool_status commpool_receiver_open_format(commpool_session* session, const char* device,
+                                              const char* name, uint32_t note_format,
+                                              double timeout, commpool_receiver** receiver) {
   return OnSession(session, [&](const std::shared_ptr<Session>& own) {
     commpool_receiver*& out = Require(receiver, "receiver");
     out = reinterpret_cast<commpool_receiver*>(
-        new Receiver(own, Name(name), ParseDevice(device), HandoffTimeout(timeout)));
+        new Receiver(own, Name(name), ParseDevice(device), note_format, HandoffTimeout(timeout)));
   });
 }
 

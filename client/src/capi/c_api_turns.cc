@@ -16,13 +16,6 @@ const std::shared_ptr<Region>& RegionOf(commpool_region* handle) {
   return handle->region;
 }
 
-std::shared_ptr<Parking> ParkingOf(commpool_session& handle) {
-  const MutexLock lock(handle.mutex);
-  std::shared_ptr<Parking> parking = handle.parking.lock();
-  if (!parking) handle.parking = parking = std::make_shared<Parking>(handle.session);
-  return parking;
-}
-
 Turn TurnOfOne(commpool_region* handle) {
   const std::shared_ptr<Region>& region = RegionOf(handle);
   return {region->source().session, {.regions = {region}}};
@@ -90,7 +83,7 @@ commpool_status commpool_region_open(commpool_session* session,
                         .keep = read.discard == 0,
                         .frozen = read.frozen != 0};
     if (config.label.name.empty()) throw Failure(Code::kInvalidArgument, "a region needs a name");
-    auto opened = std::make_shared<Region>(own, ParkingOf(*session), std::move(config));
+    auto opened = std::make_shared<Region>(own, KeptSlabsOf(*session), std::move(config));
     out = new commpool_region{.region = std::move(opened)};
   });
 }

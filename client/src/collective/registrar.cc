@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/src/collective/advice.h"
+#include "client/src/base/warning.h"
 
 namespace commpool::client {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <set>
 
-#include "client/src/collective/advice.h"
+#include "client/src/base/warning.h"
 #include "common/check.h"
 
 namespace commpool::client {

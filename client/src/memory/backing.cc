@@ -80,7 +80,7 @@ void Backing::MapOnHost(const Source& source) {
   if (::mmap(data_, size_, PROT_READ | PROT_WRITE, flags | MAP_FIXED, source.fd, 0) == MAP_FAILED) {
     throw ErrnoFailure(errno, "cannot map a slab of ", FormatBytes(size_));
   }
-  if (source.anonymous) return;
+  if (source.anonymous || source.inherited) return;
   CheckErrno(::madvise(data_, size_, MADV_DONTFORK), "cannot hide a slab from forked children");
 }
 

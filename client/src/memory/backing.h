@@ -21,6 +21,8 @@ class Backing {
     Access access = Access::kWrite;
     // In place of an fd: ordinary host memory, full of zeros, of which a forked child gets a copy.
     bool anonymous = false;
+    // A forked child keeps the mapping of this host slab.
+    bool inherited = false;
   };
 
   // `size` is the whole allocation's. On a GPU, the peers that can reach it get access too.

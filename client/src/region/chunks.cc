@@ -106,14 +106,14 @@ void Chunks::Vacate(bool keep) noexcept {
   }
 }
 
-Bytes Chunks::Park(const std::function<std::shared_ptr<Parking::Spot>()>& next_spot) {
+Bytes Chunks::Park(const std::function<std::shared_ptr<ParkingSpot>()>& next_spot) {
   const Work work(*this);
   CopyQueue queue;
   Bytes copied = 0;
   for (auto& [offset, each] : chunks_) {
     Chunk& chunk = each;
     if (!chunk.memory) continue;
-    const std::shared_ptr<Parking::Spot> spot = next_spot();
+    const std::shared_ptr<ParkingSpot> spot = next_spot();
     const auto copy = [&, from = AddressOf(offset)](CUstream stream) {
       COMMPOOL_CUDA(cuMemcpyDtoHAsync, spot->data(), from, source_.chunk_bytes, stream);
     };

@@ -60,7 +60,7 @@ class Chunks {
   // Gives up the chunks that have a copy, or unless `keep` all chunks and all copies.
   void Vacate(bool keep) noexcept;
   // Copies the rest out, and gives up each as soon as it can. Returns the bytes copied.
-  Bytes Park(const std::function<std::shared_ptr<Parking::Spot>()>& next_spot);
+  Bytes Park(const std::function<std::shared_ptr<ParkingSpot>()>& next_spot);
 
   // Those of a resume. Room comes from `promise`, a chunk at a time.
 
@@ -76,7 +76,7 @@ class Chunks {
   struct Chunk {
     int users = 0;
     std::shared_ptr<Backing> memory;
-    std::shared_ptr<Parking::Spot> copy;
+    std::shared_ptr<ParkingSpot> copy;
     std::unique_ptr<Backing> cover;
   };
 

@@ -81,10 +81,10 @@ Region::Access::Access(Region& region, Seconds timeout, bool even_if_closed) : r
 
 Region::Access::~Access() { region_.EndAccess(); }
 
-Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<Parking> parking,
+Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
                RegionConfig config)
     : config_(std::move(config)),
-      parking_(std::move(parking)),
+      kept_(std::move(kept)),
       chunks_(SourceFor(session, config_)),
       stats_{.base = chunks_.data(),
              .address_bytes = source().address_bytes,
@@ -222,9 +222,9 @@ void Region::EndAccess() noexcept {
       Reclaim(/*for_reuse=*/false);
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
     }
-    if (closed_ && parking_) {
+    if (closed_ && kept_) {
       chunks_.DropCopies();
-      parking_.reset();
+      kept_.reset();
       reporting_.reset();
       has_news = true;
     }
@@ -243,7 +243,7 @@ void Region::EndAccess() noexcept {
       stats_.copy_seconds = last->copy.count();
       stats_.copied_bytes = last->copied;
     }
-    again = !released_.empty() || (closed_ && parking_);
+    again = !released_.empty() || (closed_ && kept_);
     if (!again) user_ = {};
   }
   idle_.NotifyOne();

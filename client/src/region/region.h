@@ -41,14 +41,14 @@ class Region final : public SegmentSource {
     const RegionConfig& config() const { return region_.config_; }
     Chunks& chunks() const { return region_.chunks_; }
     State& state() const { return region_.state_; }
-    Parking& parking() const { return *region_.parking_; }
+    const std::shared_ptr<KeptSlabs>& kept() const { return region_.kept_; }
 
    private:
     Region& region_;
     const Closable closable_{region_.closed_, "the region"};
   };
 
-  Region(const std::shared_ptr<Session>& session, std::shared_ptr<Parking> parking,
+  Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
          RegionConfig config);
 
   const Chunks::Source& source() const { return chunks_.source(); }
@@ -79,7 +79,7 @@ class Region final : public SegmentSource {
   std::atomic<bool> closed_{false};
 
   // These belong to the thread that has the Access.
-  std::shared_ptr<Parking> parking_;
+  std::shared_ptr<KeptSlabs> kept_;
   Chunks chunks_;
   State state_;
   Arena arena_;

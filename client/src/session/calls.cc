@@ -21,7 +21,7 @@ PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
     });
     channel.Call(request, wait, node.get());
   }
-  return {name, access.granularity_bytes, access.limit_bytes};
+  return {name, access.granularity_bytes, access.limit_bytes, access.taken_bytes};
 }
 
 LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,

@@ -40,6 +40,8 @@ class HeartbeatMessage {
     regions_.Add(message);
   }
 
+  void Add(KeepsSlabs /*unused*/) { message_.keeps_slabs = 1; }
+
   // Valid while this lives, and until the next Add().
   Commpool__V1__Heartbeat& Finish() {
     groups_.LendTo(message_.groups, message_.n_groups);

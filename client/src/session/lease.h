@@ -18,7 +18,13 @@ enum class Origin { kDaemon, kClient };
 enum class Mode { kNone = 1, kLocal = 2, kSymmetric = 3 };
 
 // The numbers are those of session.proto.
-enum class OpenMode { kRead = 1, kAttach, kReceive };
+enum class OpenMode { kRead = 1, kAttach, kReceive, kFetch };
+
+// What a session tells the daemon of itself. Either may be empty.
+struct Identity {
+  std::string space;  // The namespace of its names.
+  std::string job;
+};
 
 struct GroupLabel {
   std::uint64_t id = 0;
@@ -65,12 +71,16 @@ struct PoolInfo {
   std::string name;
   Bytes granularity = 0;
   Bytes limit = 0;
+  Bytes taken = 0;  // How much of the limit this session could not get just now.
 };
 
 struct SlabReturn {
   LeaseId lease;
   bool unclean;
 };
+
+// The session keeps slabs mapped, and lets go of them when it is asked to.
+struct KeepsSlabs {};
 
 struct GroupUse {
   std::uint64_t group_id;

@@ -21,8 +21,9 @@ Seconds FromMilliseconds(std::uint64_t count) { return Seconds(static_cast<doubl
 
 }  // namespace
 
-Link::Link(std::filesystem::path socket)
+Link::Link(std::filesystem::path socket, Identity identity)
     : socket_(std::move(socket)),
+      identity_(std::move(identity)),
       exec_lock_(ExecLocksPath(socket_)),
       channel_(std::make_shared<Channel>(socket_)),
       ready_(true) {
@@ -153,6 +154,11 @@ bool Link::has_regions() const {
   return has_regions_;
 }
 
+bool Link::has_versions() const {
+  const MutexLock lock(mutex_);
+  return has_versions_;
+}
+
 std::uint64_t Link::token() const {
   const MutexLock lock(mutex_);
   return token_;
@@ -176,6 +182,8 @@ void Link::Greet(Channel& channel) {
     hello.session_token = token_;
   }
   hello.exec_lock = exec_lock_.offset();
+  hello.namespace_ = BorrowBytes(identity_.space);
+  hello.job = BorrowBytes(identity_.job);
   COMMPOOL_REQUEST(HELLO, hello, hello);
   const bool on_applications_thread = hello.session_token == 0;
   const Reply reply =
@@ -187,7 +195,9 @@ void Link::Greet(Channel& channel) {
                   welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
                   kProtocolVersion, ". Upgrade the daemon.");
   }
+  if (!identity_.space.empty() && welcome.has_versions == 0) throw TooOldFor("namespaces");
   const MutexLock lock(mutex_);
+  has_versions_ = welcome.has_versions != 0;
   token_ = welcome.session_token;
   daemon_id_ = welcome.daemon_id;
   has_regions_ = welcome.has_regions != 0;
@@ -215,7 +225,8 @@ void Link::Beat(Channel& channel, bool brief) {
   const MutexLock lock(mutex_);
   lease_ttl_ = FromMilliseconds(news.lease_ttl_ms);
   unwanted_ = {connection_,
-               {news.unwanted_slab_ids, news.unwanted_slab_ids + news.n_unwanted_slab_ids}};
+               {news.unwanted_slab_ids, news.unwanted_slab_ids + news.n_unwanted_slab_ids},
+               {news.unpublished_lease_ids, news.unpublished_lease_ids + news.n_unpublished_lease_ids}};
 }
 
 Link::Unwanted Link::TakeUnwanted() {

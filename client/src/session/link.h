@@ -15,6 +15,11 @@
 
 namespace commpool::client {
 
+inline Failure TooOldFor(const char* what) {
+  return Failure(Code::kUnsupported, "this commpoold is too old for ", what,
+                 ". Upgrade it to the release of libcommpool, and restart it.");
+}
+
 // Thread-safe. Run() sends the heartbeats and, when the connection ends, makes the next one.
 class Link {
  public:
@@ -26,16 +31,17 @@ class Link {
     bool again;                // An earlier try may have taken effect.
   };
 
-  using Reporter = std::function<std::variant<GroupUse, RegionUse>()>;
+  using Reporter = std::function<std::variant<GroupUse, RegionUse, KeepsSlabs>()>;
 
-  // What a daemon wants unmapped, and the number of the connection on which it said so.
+  // What a daemon wants let go of, and the number of the connection on which it said so.
   struct Unwanted {
     std::uint64_t connection = 0;
     std::vector<std::uint64_t> slabs;
+    std::vector<std::uint64_t> unpublished;  // Leases, by the daemon's ids.
   };
 
   // Throws kUnavailable if no daemon is there now.
-  explicit Link(std::filesystem::path socket);
+  Link(std::filesystem::path socket, Identity identity);
 
   // Returns once Close() has been called and the daemon knows.
   void Run();
@@ -71,6 +77,7 @@ class Link {
 
   bool connected() const;
   bool has_regions() const;
+  bool has_versions() const;
   std::uint64_t token() const;
   std::uint64_t connection() const;
   std::uint64_t daemon_id() const;
@@ -86,6 +93,7 @@ class Link {
   static bool SayGoodbye(Channel& channel);
 
   const std::filesystem::path socket_;
+  const Identity identity_;
   const ExecLock exec_lock_;
   Holds holds_;
 
@@ -105,6 +113,7 @@ class Link {
   std::uint64_t token_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::uint64_t daemon_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   bool has_regions_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  bool has_versions_ COMMPOOL_GUARDED_BY(mutex_) = false;
   Unwanted unwanted_ COMMPOOL_GUARDED_BY(mutex_);
   Seconds lease_ttl_ COMMPOOL_GUARDED_BY(mutex_){};
 

@@ -21,8 +21,8 @@ bool EndsNoTrade(Code code) {
 
 }  // namespace
 
-Session::Session(const std::filesystem::path& dir)
-    : link_(std::make_shared<Link>(ClientSocketPath(dir))),
+Session::Session(const std::filesystem::path& dir, Identity identity)
+    : link_(std::make_shared<Link>(ClientSocketPath(dir), std::move(identity))),
       thread_(StartQuietThread("commpool-beat", [link = link_] { link->Run(); })) {}
 
 Session::~Session() { link_->Close() ? thread_.join() : thread_.detach(); }
@@ -59,7 +59,7 @@ Grant Session::Lease(const std::string& pool, const GroupLabel& group, const Sla
     }
     COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
     try {
-      grant = Accept(attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
+      grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
     } catch (const Failure& failure) {
       if (!traded.empty() && EndsNoTrade(failure.code())) attempt.channel.Shut();
       throw;
@@ -164,9 +164,11 @@ void Session::Shrink(LeaseId claim, Bytes size, bool leaving) noexcept {
 }
 
 void Session::RequireRegions(const char* what) const {
-  if (link_->has_regions()) return;
-  throw Failure(Code::kUnsupported, "this commpoold is too old for ", what,
-                ". Upgrade it to the release of libcommpool, and restart it.");
+  if (!link_->has_regions()) throw TooOldFor(what);
+}
+
+void Session::RequireVersions() const {
+  if (!link_->has_versions()) throw TooOldFor("publishing and fetching versions");
 }
 
 std::optional<Grant> Session::Park(const ParkOrder& order, Seconds timeout) {
@@ -185,10 +187,7 @@ std::optional<Grant> Session::Park(const ParkOrder& order, Seconds timeout) {
     COMMPOOL_REQUEST(PARK_CHUNK, park_chunk, park);
     Reply reply = attempt.channel.Call(request, attempt.wait);
     if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return;
-    const std::uint64_t slab = COMMPOOL_RESULT(GRANT, grant, reply).slab_id;
-    grant = Accept(std::move(reply), "host", order.label, /*named=*/false);
-    grant->slab = slab;
-    grant->connection = attempt.connection;
+    grant = Accept(attempt, std::move(reply), "host", order.label, /*named=*/false);
   });
   if (grant) NoteDrawn(source, order.size);
   return grant;
@@ -219,7 +218,7 @@ Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
 }
 
 Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,
-                      std::optional<Seconds> ttl, Seconds timeout) {
+                      std::optional<Seconds> ttl, Seconds timeout, std::optional<std::int64_t> version) {
   Grant grant;
   link_->Call(timeout, [&](const Attempt& attempt) {
     Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
@@ -229,8 +228,29 @@ Grant Session::Create(const std::string& pool, const std::string& name, Bytes si
     create.timeout_ms = Milliseconds(attempt.wait.timeout);
     create.ttl_ms = Milliseconds(ttl.value_or(Seconds::zero()));
     create.handoff = ttl ? 0 : 1;
+    Commpool__V1__Version number = COMMPOOL__V1__VERSION__INIT;
+    if (version) {
+      RequireVersions();
+      number.number = *version;
+      create.version = &number;
+    }
     COMMPOOL_REQUEST(CREATE_BUFFER, create_buffer, create);
-    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
+    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
+  });
+  return grant;
+}
+
+Grant Session::Join(const std::string& pool, const std::string& name, LeaseId draft,
+                    Seconds timeout) {
+  Grant grant;
+  link_->Call(timeout, [&](const Attempt& attempt) {
+    RequireVersions();
+    Commpool__V1__JoinDraft join = COMMPOOL__V1__JOIN_DRAFT__INIT;
+    join.pool = Borrow(pool);
+    join.name = BorrowBytes(name);
+    join.lease_id = static_cast<std::uint64_t>(draft);
+    COMMPOOL_REQUEST(JOIN_DRAFT, join_draft, join);
+    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
   });
   return grant;
 }
@@ -252,7 +272,7 @@ void Session::Publish(LeaseId lease, int door, bool writable, Seconds timeout) {
 }
 
 Grant Session::Open(const std::string& pool, const std::string& name, OpenMode mode,
-                    Seconds timeout) {
+                    Seconds timeout, std::optional<std::int64_t> newer_than) {
   Grant grant;
   link_->Call(timeout, [&](const Attempt& attempt) {
     Commpool__V1__OpenBuffer open = COMMPOOL__V1__OPEN_BUFFER__INIT;
@@ -260,8 +280,12 @@ Grant Session::Open(const std::string& pool, const std::string& name, OpenMode m
     open.name = BorrowBytes(name);
     open.mode = static_cast<Commpool__V1__OpenMode>(mode);
     open.timeout_ms = Milliseconds(attempt.wait.timeout);
+    if (mode == OpenMode::kFetch) RequireVersions();
+    Commpool__V1__Version too_old = COMMPOOL__V1__VERSION__INIT;
+    too_old.number = newer_than.value_or(0);
+    if (newer_than) open.newer_than = &too_old;
     COMMPOOL_REQUEST(OPEN_BUFFER, open_buffer, open);
-    grant = Accept(attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
+    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
   });
   return grant;
 }
@@ -338,12 +362,20 @@ void Session::AwaitDaemon(Seconds timeout) {
   });
 }
 
-Grant Session::Accept(Reply reply, const std::string& pool, const GroupLabel& group, bool named) {
+Grant Session::Accept(const Attempt& attempt, Reply reply, const std::string& pool, const GroupLabel& group, bool named) {
   const auto& granted = COMMPOOL_RESULT(GRANT, grant, reply);
   const auto fd = reply.fd ? std::make_shared<const PrivateFd>(std::move(reply.fd)) : nullptr;
   const LeaseId hold = link_->holds().Add(
       {LeaseId{granted.lease_id}, pool, granted.size_bytes, group, named ? fd : nullptr});
-  return {hold, fd, granted.size_bytes, granted.length_bytes, granted.read_only != 0};
+  return {.lease = hold,
+          .fd = fd,
+          .size = granted.size_bytes,
+          .length = granted.length_bytes,
+          .read_only = granted.read_only != 0,
+          .slab = granted.slab_id,
+          .connection = attempt.connection,
+          .version = granted.version != nullptr ? std::optional(granted.version->number) : std::nullopt,
+          .warning = granted.warning};
 }
 
 }  // namespace commpool::client

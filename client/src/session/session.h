@@ -18,9 +18,12 @@ struct Grant {
   Bytes size = 0;
   Bytes length = 0;  // As its creator asked.
   bool read_only = false;
-  // Of a parked chunk. The first names its slab on the connection of that number.
+  // Of a slab that may stay mapped after its lease. The first names it on the connection of that
+  // number.
   std::uint64_t slab = 0;
   std::uint64_t connection = 0;
+  std::optional<std::int64_t> version;
+  std::string warning;
 };
 
 // A session with the daemon, and the thread that keeps it alive, through restarts too. A call that
@@ -43,7 +46,7 @@ class Session {
     bool only_idle = false;
   };
 
-  explicit Session(const std::filesystem::path& dir);
+  explicit Session(const std::filesystem::path& dir, Identity identity = {});
   ~Session();
 
   std::uint64_t daemon_id() const { return link_->daemon_id(); }
@@ -73,11 +76,17 @@ class Session {
   // A daemon that does not answer at once is taken to have no waiters.
   Demand GetDemand(const std::string& pool, Bytes leaving) noexcept;
 
-  // With no `ttl`, the slab is for a hand-off, which is published with its `door`.
+  // With no `ttl`, the slab is for a hand-off, which is published with its `door`. With a
+  // `version`, it is a draft.
   Grant Create(const std::string& pool, const std::string& name, Bytes size,
-               std::optional<Seconds> ttl, Seconds timeout);
+               std::optional<Seconds> ttl, Seconds timeout, std::optional<std::int64_t> version = {});
+  // `draft` is the daemon's id of it.
+  Grant Join(const std::string& pool, const std::string& name, LeaseId draft, Seconds timeout);
+  // The daemon's id. Nullopt if it has lost the lease.
+  std::optional<LeaseId> IdOf(LeaseId lease) const { return link_->holds().Find(lease); }
   void Publish(LeaseId lease, int door = -1, bool writable = false, Seconds timeout = {});
-  Grant Open(const std::string& pool, const std::string& name, OpenMode mode, Seconds timeout);
+  Grant Open(const std::string& pool, const std::string& name, OpenMode mode, Seconds timeout,
+ std::optional<std::int64_t> newer_than = {});
   // Empty once the hand-off takes no more readers.
   PrivateFd FetchDoor(LeaseId lease, Seconds timeout);
   void Unlink(const std::string& pool, const std::string& name);
@@ -111,7 +120,8 @@ class Session {
   static Commpool__V1__RoomSource Identify(RoomSource source);
   // A request that fails may have drawn on it too, after which it is only fit to be released.
   static void NoteDrawn(RoomSource source, Bytes size);
-  Grant Accept(Reply reply, const std::string& pool, const GroupLabel& group, bool named);
+  void RequireVersions() const;
+  Grant Accept(const Link::Attempt& attempt, Reply reply, const std::string& pool, const GroupLabel& group, bool named);
 
   const std::shared_ptr<Link> link_;
   std::thread thread_;

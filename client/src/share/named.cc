@@ -10,8 +10,14 @@ PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout) {
   return session.OpenPool(gpu ? FindGpu(*gpu).uuid : "host", timeout);
 }
 
-NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant)
-    : hold_{std::move(session), grant.lease}, size_(grant.size) {
+NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant,
+                     Draft draft)
+    : draft_(std::move(draft)),
+      hold_(std::make_shared<SlabHold>(std::move(session), grant.lease)),
+      size_(grant.size),
+      version_(grant.version) {
+  hold_->unclean = true;
+  if (draft_.kept && grant.slab != 0) loan_.emplace(draft_.kept, grant);
   if (!grant.fd) throw NoFdToSpare();
   const Access access = grant.read_only ? Access::kRead : Access::kWrite;
   std::optional<RelaxedCapture> relaxed;
@@ -19,16 +25,30 @@ NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, c
     gpu_.emplace(*gpu);
     relaxed.emplace();
   }
-  mapping_ = std::make_unique<Mapping>(
-      grant.size,
-      Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr, .fd = grant.fd->get(), .access = access});
-  hold_.unclean = false;
+  // A server may load its weights, and then fork its workers.
+  if (version_ && grant.read_only && !gpu) forks_before_ = ForkCount();
+  const auto map = [&] {
+    was_kept_ = false;
+    return std::make_shared<Mapping>(grant.size,
+                                     Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr,
+                                                     .fd = grant.fd->get(),
+                                                     .access = access,
+                                                     .inherited = forks_before_.has_value()});
+  };
+  mapping_ = loan_ ? loan_->Take<Mapping>(map) : map();
+  hold_->unclean = false;
 }
 
 NamedSlab::~NamedSlab() {
-  if (!gpu_) return;
-  const RelaxedCapture relaxed;
+  std::optional<RelaxedCapture> relaxed;
+  if (gpu_) relaxed.emplace();
   mapping_.reset();
+  if (forks_before_ && forks_before_ != ForkCount()) Taint();
+}
+
+void NamedSlab::Publish() {
+  session().Publish(lease());
+  if (draft_.kept) draft_.kept->HoldLatest(draft_.name, hold_);
 }
 
 void NamedSlab::Await(std::span<void* const> streams, Seconds limit) const {

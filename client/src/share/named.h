@@ -9,7 +9,7 @@
 
 #include "client/src/base/handle.h"
 #include "client/src/memory/backing.h"
-#include "client/src/session/session.h"
+#include "client/src/memory/kept_slabs.h"
 #include "common/mutex.h"
 
 namespace commpool::client {
@@ -20,35 +20,44 @@ PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout);
 // One hold on a named lease, and its mapping. Thread-safe.
 class NamedSlab {
  public:
+  // What the writer of a version has besides.
+  struct Draft {
+    std::shared_ptr<KeptSlabs> kept;
+    std::string name;  // With its pool.
+  };
+
   // Takes the grant over, and gives it back if this throws.
-  NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant);
+  NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant,
+            Draft draft = {});
   NamedSlab(const NamedSlab&) = delete;
   ~NamedSlab();
 
-  Session& session() const { return *hold_.session; }
-  LeaseId lease() const { return hold_.lease; }
+  Session& session() const { return *hold_->session; }
+  LeaseId lease() const { return hold_->lease; }
   std::byte* data() const { return mapping_->data(); }
   Backing& backing() const { return mapping_->backing; }
   bool on_gpu() const { return gpu_.has_value(); }
+  std::optional<std::int64_t> version() const { return version_; }
+  // Whether it was mapped already, for an earlier version.
+  bool was_kept() const { return was_kept_; }
+
+  void Publish();
 
   // Blocks until the work that is now on `streams` is done.
   void Await(std::span<void* const> streams, Seconds limit) const;
   // Work on the slab is not known to have ended well, so the daemon must not reuse it.
-  void Taint() { hold_.unclean = true; }
+  void Taint() { hold_->unclean = true; }
 
  private:
-  struct Hold {
-    ~Hold() { session->Release({{{lease, unclean}}}); }
-
-    const std::shared_ptr<Session> session;
-    const LeaseId lease;
-    std::atomic<bool> unclean = true;
-  };
-
-  Hold hold_;
+  const Draft draft_;
+  const std::shared_ptr<SlabHold> hold_;
   const Bytes size_;
+  const std::optional<std::int64_t> version_;
+  std::optional<unsigned> forks_before_;  // Set if a forked child keeps the mapping.
+  bool was_kept_ = true;
   std::optional<CudaDevice> gpu_;
-  std::unique_ptr<Mapping> mapping_;
+  std::optional<KeptSlabs::Loan> loan_;
+  std::shared_ptr<Mapping> mapping_;
 };
 
 // A range of a named slab, as a commpool_buffer. Thread-safe.

@@ -18,7 +18,7 @@ namespace commpool::client {
 struct Signal {
   enum class Kind : std::uint32_t {
     kNone = 0,     // Never sent.
-    kKnock = 1,    // Through the door, with the reader's pipe attached.
+    kKnock = 1,    // Through the door, with the reader's pipe. `first` is its note format.
     kWelcome = 2,  // `first` is the size of a bucket.
     kParcel = 3,   // `first` is its offset in the slab, `second` its size. Its note follows.
     kEnd = 4,

@@ -15,8 +15,8 @@ constexpr const char* kHoldsBoth =
 }  // namespace
 
 Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
-                   std::optional<int> gpu, Seconds timeout)
-    : name_(std::move(name)), timeout_(timeout) {
+                   std::optional<int> gpu, std::uint32_t note_format, Seconds timeout)
+    : name_(std::move(name)), note_format_(note_format), timeout_(timeout) {
   const Deadline deadline(timeout);
   const PoolInfo pool = OpenPoolOf(*session, gpu, timeout);
   page_ = pool.granularity;
@@ -44,7 +44,7 @@ bool Receiver::Knock(const Deadline& deadline) {
     const Pipe door(slab_->session().FetchDoor(slab_->lease(), deadline.left()));
     if (door.fd() < 0) return false;
     auto [ours, theirs] = Pipe::NewPair();
-    if (door.Send({Signal::Kind::kKnock, ::getpid()}, {}, theirs.fd()) != Io::kDone) return false;
+    if (door.Send({Signal::Kind::kKnock, ::getpid(), note_format_}, {}, theirs.fd()) != Io::kDone) return false;
     progress_->pipe = std::move(ours);
   }
   const std::optional<Pipe::Received> welcome = Receive(deadline.left(), "a welcome");

@@ -15,7 +15,7 @@ namespace commpool::client {
 class Receiver {
  public:
   Receiver(const std::shared_ptr<Session>& session, std::string name, std::optional<int> gpu,
-           Seconds timeout);
+           std::uint32_t note_format, Seconds timeout);
   Receiver(const Receiver&) = delete;
   ~Receiver();
 
@@ -46,6 +46,7 @@ class Receiver {
   std::unique_ptr<View> Take(Bytes offset, Bytes size);
 
   const std::string name_;
+  const std::uint32_t note_format_;
   const Seconds timeout_;
   std::shared_ptr<NamedSlab> slab_;  // Null once it has reached the end.
   const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();

@@ -13,13 +13,22 @@ constexpr Bytes kDefaultBucket = 256 << 20;
 // A fresh host page costs ten times what copying into it does, so parcels are small there: the
 // reader starts early, and the same pages come round again. On a GPU each costs a synchronisation.
 constexpr Bytes kHostParcel = 4 << 20;
+// Below this a hand-off is so slow that it is better to wait for room.
+constexpr Bytes kLeastDefaultBucket = 1 << 20;
+
+// The two leave half of the free room to others.
+Bytes DefaultBucket(const PoolInfo& pool) {
+  const Bytes room = pool.limit - std::min(pool.limit, pool.taken);
+  const Bytes most = std::clamp<Bytes>(pool.limit / 8, 1, kDefaultBucket);
+  return std::min(most, std::max(room / 4, kLeastDefaultBucket));
+}
 
 }  // namespace
 
 Sender::Sender(std::shared_ptr<Session> session, Config config) : config_(std::move(config)) {
   const Deadline deadline(config_.timeout);
   const PoolInfo pool = OpenPoolOf(*session, config_.gpu, deadline.left());
-  if (config_.bucket == 0) config_.bucket = std::clamp<Bytes>(pool.limit / 8, 1, kDefaultBucket);
+  if (config_.bucket == 0) config_.bucket = DefaultBucket(pool);
   config_.bucket = RoundUp(config_.bucket, pool.granularity);
   // A reader's write copies a whole host page, which must not hide the start of the next parcel.
   alignment_ = config_.gpu ? kAlignment : pool.granularity;
@@ -63,6 +72,7 @@ void Sender::Greet(const Pipe& door) {
     Reader reader{Pipe(std::move(knock.fd)), knock.signal.pid};
     if (reader.pipe.Send({Signal::Kind::kWelcome, ::getpid(), config_.bucket}) == Io::kDone) {
       readers_.push_back(std::move(reader));
+      note_format_ = std::min(note_format_, knock.signal.first);
     }
   }
 }

@@ -28,6 +28,7 @@ class Sender {
   Sender(std::shared_ptr<Session> session, Config config);
 
   Bytes bucket_bytes() const { return config_.bucket; }
+  std::uint32_t note_format() const { return static_cast<std::uint32_t>(note_format_); }
   std::unique_ptr<View> Next(Bytes least);
   void Post(View& room, Bytes size, std::string_view note, void* stream);
   void Finish();
@@ -62,6 +63,7 @@ class Sender {
   void CheckUnfinished() const;
 
   Config config_;
+  std::uint64_t note_format_ = UINT32_MAX;
   Bytes alignment_ = 0;
   std::shared_ptr<NamedSlab> slab_;
   std::deque<Reader> readers_;

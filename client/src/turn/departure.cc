@@ -23,26 +23,26 @@ HostRoom::HostRoom(const Region::Access& region)
 void HostRoom::Secure(Bytes size) {
   const auto missing = [&] { return size - std::min(size, spots_.size() * order_.size); };
   while (missing() > claim_.size()) {
-    std::shared_ptr<Parking::Spot> idle = TakeIdle();
+    std::shared_ptr<ParkingSpot> idle = TakeIdle();
     if (!idle) break;
     spots_.push_back(std::move(idle));
   }
   claim_.Grow(missing(), {}, {});
 }
 
-std::shared_ptr<Parking::Spot> HostRoom::TakeIdle() {
+std::shared_ptr<ParkingSpot> HostRoom::TakeIdle() {
   Session::ParkOrder order = order_;
   order.only_idle = true;
   try {
-    return region_.parking().Lease(region_.chunks().source().gpu, order, {});
+    return ParkingSpot::Lease(region_.kept(), region_.chunks().source().gpu, order, {});
   } catch (const Failure& failure) {
     if (failure.code() != Code::kOutOfMemory) throw;
     return nullptr;  // Someone who is waiting needs its room.
   }
 }
 
-std::shared_ptr<Parking::Spot> HostRoom::Next(const Deadline& deadline) {
-  std::shared_ptr<Parking::Spot> spot;
+std::shared_ptr<ParkingSpot> HostRoom::Next(const Deadline& deadline) {
+  std::shared_ptr<ParkingSpot> spot;
   if (!spots_.empty()) {
     spot = std::move(spots_.front());
     spots_.pop_front();
@@ -55,7 +55,7 @@ std::shared_ptr<Parking::Spot> HostRoom::Next(const Deadline& deadline) {
     expects_idle_ = PollUntil(kIdleWait, [&] { return (spot = TakeIdle()) != nullptr; });
     if (spot) return spot;
   }
-  return region_.parking().Lease(region_.chunks().source().gpu, order,
+  return ParkingSpot::Lease(region_.kept(), region_.chunks().source().gpu, order,
                                  std::max(deadline.left(), kLeastRoomWait));
 }
 

@@ -18,14 +18,14 @@ class HostRoom {
   // process that resumes meanwhile may yet free slabs that are already pinned.
   void Secure(Bytes size);
   // What is not secured is expected back from the process that is resuming.
-  std::shared_ptr<Parking::Spot> Next(const Deadline& deadline);
+  std::shared_ptr<ParkingSpot> Next(const Deadline& deadline);
 
  private:
-  std::shared_ptr<Parking::Spot> TakeIdle();
+  std::shared_ptr<ParkingSpot> TakeIdle();
 
   const Region::Access& region_;
   const Session::ParkOrder order_;
-  std::deque<std::shared_ptr<Parking::Spot>> spots_;
+  std::deque<std::shared_ptr<ParkingSpot>> spots_;
   Claim claim_;
   bool expects_idle_ = true;
 };

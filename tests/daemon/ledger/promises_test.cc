@@ -157,7 +157,7 @@ TEST_F(Switches, AParkedSlabWaitsForTheSameGpuForAsLongAsItIsMapped) {
   Give(also_alice_, second);
   Kill(alice_);
   EXPECT_THAT(frees_, IsEmpty());
-  ledger_.NoteRegions(also_alice_, {});
+  ledger_.NoteKeepsNothing(also_alice_);
   FinishWork();
   EXPECT_EQ(IdleMiB(), 0);
   EXPECT_EQ(LeasedMiB(), 40);

@@ -59,10 +59,10 @@ TEST_F(Tables, ANameHasOneLease) {
   names_.Link(first);
   names_.Link(second);
   EXPECT_FALSE(second.linked);
-  EXPECT_THROW(names_.CheckIsFree(PoolId{}, "uid:1", "a"), Failure);
-  EXPECT_EQ(names_.FindGranted(PoolId{}, "uid:1", "a"), nullptr);
+  EXPECT_THROW(names_.CheckIsFree({PoolId{}, "uid:1", "a"}, Kind::kBuffer, ""), Failure);
+  EXPECT_EQ(names_.FindGranted({PoolId{}, "uid:1", "a"}), nullptr);
   first.slab = SlabId{1};
-  EXPECT_EQ(names_.FindGranted(PoolId{}, "uid:1", "a"), &first);
+  EXPECT_EQ(names_.FindGranted({PoolId{}, "uid:1", "a"}), &first);
   names_.Drop(first, "");
   names_.Link(second);
   EXPECT_TRUE(second.linked);

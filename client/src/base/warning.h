@@ -8,7 +8,9 @@ namespace commpool::client {
 // Null restores the default, which writes to stderr.
 void SetWarningHandler(commpool_warning_handler handler);
 
-// Gives each `text`, which lives for ever, once in a process. REQUIRES: no lock is held.
+// REQUIRES: no lock is held.
+void Warn(const char* text);
+// The same, but gives each `text`, which lives for ever, only once in a process.
 void WarnOnce(const char* text);
 
 }  // namespace commpool::client

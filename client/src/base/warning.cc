@@ -1,4 +1,4 @@
-#include "client/src/collective/advice.h"
+#include "client/src/base/warning.h"
 
 #include <array>
 #include <atomic>
@@ -25,7 +25,10 @@ bool IsNew(const char* text) {
 void SetWarningHandler(commpool_warning_handler handler) { warning_handler = handler; }
 
 void WarnOnce(const char* text) {
-  if (!IsNew(text)) return;
+  if (IsNew(text)) Warn(text);
+}
+
+void Warn(const char* text) {
   if (const commpool_warning_handler handler = warning_handler) {
     handler(text);
   } else {
