@@ -30,7 +30,7 @@ struct Snapshot {
   v1::ListWaitersResponse waiters;
   v1::ListRegionsResponse regions;
   std::vector<v1::Lease> versions;  // Those of the leases that are versions.
-  std::vector<Holding> holdings;  // By pool, and then the largest first.
+  std::vector<Holding> holdings;    // By pool, and then the largest first.
 };
 
 // `pools` is as for PoolSelection.

@@ -275,8 +275,8 @@ void LeaseTable::Restore(Lease saved,
   lease.slab = SlabId{Number(id)};
   lease.holds.clear();
   lease.tainted = true;
-  // The door of a hand-off did not survive. If its writer still wants readers it publishes it again,
-  // and if not, the name must be free for the next.
+  // The door of a hand-off did not survive. If its writer still wants readers it publishes it
+  // again, and if not, the name must be free for the next.
   if (lease.kind == Kind::kHandoff && lease.linked) {
     lease.published = lease.linked = false;
     lease.draft = true;

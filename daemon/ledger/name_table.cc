@@ -68,8 +68,8 @@ void NameTable::CheckIsFree(const Name& name, Kind kind, const std::string& job)
 std::optional<std::string> NameTable::DescribeRival(const Lease& draft) const {
   const Lease* latest = FindGranted(draft.full_name());
   if (latest == nullptr || !latest->version) return std::nullopt;
-  const auto writer =
-      std::ranges::find_if(latest->holds, [&](const Hold& hold) { return latest->IsWriters(hold); });
+  const auto writer = std::ranges::find_if(
+      latest->holds, [&](const Hold& hold) { return latest->IsWriters(hold); });
   if (writer == latest->holds.end()) return std::nullopt;
   const bool same_process =
       draft.IsWriters(*writer) || (writer->pid != 0 && writer->pid == draft.holder->pid);

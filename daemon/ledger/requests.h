@@ -30,9 +30,9 @@ struct SessionRequest {
   Duration timeout{};
   std::vector<SlabReturn> trade;  // Holds to end first. Their room goes to this request.
   Kind kind = Kind::kGroup;
-  std::optional<LeaseId> claim;           // One to shrink first. Its room goes to this request.
-  Gang gang;                              // Of a claim.
-  std::string name;                       // Of a buffer, a version or a hand-off.
+  std::optional<LeaseId> claim;  // One to shrink first. Its room goes to this request.
+  Gang gang;                     // Of a claim.
+  std::string name;              // Of a buffer, a version or a hand-off.
   std::string space;
   std::optional<Version> version;
   Duration ttl{};                         // Of a buffer or a version.

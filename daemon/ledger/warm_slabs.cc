@@ -10,8 +10,7 @@ Name UseOf(const Lease& lease) {
 }  // namespace
 
 void WarmSlabs::Keep(const Lease& lease, Time until) {
-  by_id_[lease.slab] =
-      shelf_.emplace(UseOf(lease), lease.size, lease.slab).first;
+  by_id_[lease.slab] = shelf_.emplace(UseOf(lease), lease.size, lease.slab).first;
   deadlines_.Set(lease.slab, until);
   bytes_ += lease.size;
 }

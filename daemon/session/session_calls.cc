@@ -241,7 +241,8 @@ void SessionCalls::OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolA
   const Bytes limit = in.spec().limit;
   const Bytes quota = engine_.ledger().policy().QuotaOf(in.spec().name, tenant).value_or(limit);
   access.set_limit_bytes(limit);
-  access.set_taken_bytes(std::max(in.held(), limit - std::min(limit, quota) + in.ChargedTo(tenant)));
+  access.set_taken_bytes(
+      std::max(in.held(), limit - std::min(limit, quota) + in.ChargedTo(tenant)));
   if (!MayUse(pool)) access.set_device_node(device.Node());
 }
 

@@ -73,8 +73,8 @@ class SessionCalls {
   std::optional<Peer> peer_;  // Until hello.
   const Send send_;
   const Task evict_;
-  std::optional<SessionId> session_;          // From hello to goodbye.
-  std::string space_;                         // These two are as in hello.
+  std::optional<SessionId> session_;  // From hello to goodbye.
+  std::string space_;                 // These two are as in hello.
   std::string job_;
   std::set<PoolId> shown_;                    // The GPUs that the client has shown it can open.
   std::map<std::uint64_t, LeaseId> waiting_;  // By the id of the request.

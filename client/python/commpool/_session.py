@@ -261,7 +261,9 @@ class Session:
         arguments = (str(device), name, readers, bucket_bytes or 0, timeout)
         return Sender(*self._call(_native.open_sender, *arguments), str(device))
 
-    def receive(self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0) -> Receiver:
+    def receive(
+        self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0
+    ) -> Receiver:
         """Wait for a sender of ``name``. ``timeout`` bounds each wait.
 
         ``note_format`` tells the sender the newest format of notes that this reader knows.
@@ -314,7 +316,13 @@ class Session:
         endings.__exit__(*exception)
 
 
-def connect(dir: str | os.PathLike[str] | None = None, *, timeout: float = 0.0, namespace: str | None = None, job: str | None = None) -> Session:
+def connect(
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float = 0.0,
+    namespace: str | None = None,
+    job: str | None = None,
+) -> Session:
     """Connect to the daemon that serves ``dir``: by default $COMMPOOL_DIR, then /run/commpool.
 
     Args:

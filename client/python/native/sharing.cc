@@ -89,8 +89,8 @@ PyObject* Draft(PyObject* /*module*/, PyObject* args) {
   long long version = 0;
   double ttl = 0;
   commpool_buffer* buffer = nullptr;
-  const bool done = PyArg_ParseTuple(args, "O&ssO&Ldd", ToSession, &to.session, &to.device, &to.name,
-                                     ToSize, &size, &version, &ttl, &to.timeout) != 0 &&
+  const bool done = PyArg_ParseTuple(args, "O&ssO&Ldd", ToSession, &to.session, &to.device,
+                                     &to.name, ToSize, &size, &version, &ttl, &to.timeout) != 0 &&
                     Call([&] {
                       return commpool_session_draft(to.session, to.device, to.name, size, version,
                                                     ttl, to.timeout, &buffer);
@@ -102,12 +102,12 @@ PyObject* JoinDraft(PyObject* /*module*/, PyObject* args) {
   Lookup to;
   unsigned long long id = 0;
   commpool_buffer* buffer = nullptr;
-  const bool done = PyArg_ParseTuple(args, "O&ssdK", ToSession, &to.session, &to.device, &to.name,
-                                     &to.timeout, &id) != 0 &&
-                    Call([&] {
-                      return commpool_session_join_draft(to.session, to.device, to.name, id,
-                                                         to.timeout, &buffer);
-                    });
+  const bool done =
+      PyArg_ParseTuple(args, "O&ssdK", ToSession, &to.session, &to.device, &to.name, &to.timeout,
+                       &id) != 0 &&
+      Call([&] {
+        return commpool_session_join_draft(to.session, to.device, to.name, id, to.timeout, &buffer);
+      });
   return done ? NewBuffer(Py_None, buffer, DeviceOf(to.device), nullptr) : nullptr;
 }
 

@@ -5,8 +5,8 @@
 
 #include "client/src/base/full_device.h"
 #include "client/src/base/warning.h"
-#include "client/src/memory/kept_slabs.h"
 #include "client/src/group/group.h"
+#include "client/src/session/kept_slabs.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
 

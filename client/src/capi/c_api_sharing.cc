@@ -64,9 +64,9 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
 
 commpool_status Open(commpool_session* session, const char* device, const char* name, OpenMode mode,
                      double timeout, commpool_buffer** buffer) {
-  return Show(session, device, name, Use::kWhole, timeout, buffer, [&](Session& s, auto& pool, Seconds left) {
-    return s.Open(pool, Name(name), mode, left);
-  });
+  return Show(
+      session, device, name, Use::kWhole, timeout, buffer,
+      [&](Session& s, auto& pool, Seconds left) { return s.Open(pool, Name(name), mode, left); });
 }
 
 commpool_status Create(commpool_session* session, const char* device, const char* name, Bytes size,

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "client/src/memory/backing.h"
-#include "client/src/memory/kept_slabs.h"
+#include "client/src/session/kept_slabs.h"
 
 namespace commpool::client {
 

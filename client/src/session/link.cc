@@ -224,9 +224,10 @@ void Link::Beat(Channel& channel, bool brief) {
   if (!brief) holds_.ClaimLost(channel);
   const MutexLock lock(mutex_);
   lease_ttl_ = FromMilliseconds(news.lease_ttl_ms);
-  unwanted_ = {connection_,
-               {news.unwanted_slab_ids, news.unwanted_slab_ids + news.n_unwanted_slab_ids},
-               {news.unpublished_lease_ids, news.unpublished_lease_ids + news.n_unpublished_lease_ids}};
+  unwanted_ = {
+      connection_,
+      {news.unwanted_slab_ids, news.unwanted_slab_ids + news.n_unwanted_slab_ids},
+      {news.unpublished_lease_ids, news.unpublished_lease_ids + news.n_unpublished_lease_ids}};
 }
 
 Link::Unwanted Link::TakeUnwanted() {

@@ -59,7 +59,8 @@ Grant Session::Lease(const std::string& pool, const GroupLabel& group, const Sla
     }
     COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
     try {
-      grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, group, /*named=*/false);
+      grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, group,
+                     /*named=*/false);
     } catch (const Failure& failure) {
       if (!traded.empty() && EndsNoTrade(failure.code())) attempt.channel.Shut();
       throw;
@@ -218,7 +219,8 @@ Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
 }
 
 Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,
-                      std::optional<Seconds> ttl, Seconds timeout, std::optional<std::int64_t> version) {
+                      std::optional<Seconds> ttl, Seconds timeout,
+                      std::optional<std::int64_t> version) {
   Grant grant;
   link_->Call(timeout, [&](const Attempt& attempt) {
     Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
@@ -362,20 +364,22 @@ void Session::AwaitDaemon(Seconds timeout) {
   });
 }
 
-Grant Session::Accept(const Attempt& attempt, Reply reply, const std::string& pool, const GroupLabel& group, bool named) {
+Grant Session::Accept(const Attempt& attempt, Reply reply, const std::string& pool,
+                      const GroupLabel& group, bool named) {
   const auto& granted = COMMPOOL_RESULT(GRANT, grant, reply);
   const auto fd = reply.fd ? std::make_shared<const PrivateFd>(std::move(reply.fd)) : nullptr;
   const LeaseId hold = link_->holds().Add(
       {LeaseId{granted.lease_id}, pool, granted.size_bytes, group, named ? fd : nullptr});
-  return {.lease = hold,
-          .fd = fd,
-          .size = granted.size_bytes,
-          .length = granted.length_bytes,
-          .read_only = granted.read_only != 0,
-          .slab = granted.slab_id,
-          .connection = attempt.connection,
-          .version = granted.version != nullptr ? std::optional(granted.version->number) : std::nullopt,
-          .warning = granted.warning};
+  return {
+      .lease = hold,
+      .fd = fd,
+      .size = granted.size_bytes,
+      .length = granted.length_bytes,
+      .read_only = granted.read_only != 0,
+      .slab = granted.slab_id,
+      .connection = attempt.connection,
+      .version = granted.version != nullptr ? std::optional(granted.version->number) : std::nullopt,
+      .warning = granted.warning};
 }
 
 }  // namespace commpool::client

@@ -79,14 +79,15 @@ class Session {
   // With no `ttl`, the slab is for a hand-off, which is published with its `door`. With a
   // `version`, it is a draft.
   Grant Create(const std::string& pool, const std::string& name, Bytes size,
-               std::optional<Seconds> ttl, Seconds timeout, std::optional<std::int64_t> version = {});
+               std::optional<Seconds> ttl, Seconds timeout,
+               std::optional<std::int64_t> version = {});
   // `draft` is the daemon's id of it.
   Grant Join(const std::string& pool, const std::string& name, LeaseId draft, Seconds timeout);
   // The daemon's id. Nullopt if it has lost the lease.
   std::optional<LeaseId> IdOf(LeaseId lease) const { return link_->holds().Find(lease); }
   void Publish(LeaseId lease, int door = -1, bool writable = false, Seconds timeout = {});
   Grant Open(const std::string& pool, const std::string& name, OpenMode mode, Seconds timeout,
- std::optional<std::int64_t> newer_than = {});
+             std::optional<std::int64_t> newer_than = {});
   // Empty once the hand-off takes no more readers.
   PrivateFd FetchDoor(LeaseId lease, Seconds timeout);
   void Unlink(const std::string& pool, const std::string& name);
@@ -121,7 +122,8 @@ class Session {
   // A request that fails may have drawn on it too, after which it is only fit to be released.
   static void NoteDrawn(RoomSource source, Bytes size);
   void RequireVersions() const;
-  Grant Accept(const Link::Attempt& attempt, Reply reply, const std::string& pool, const GroupLabel& group, bool named);
+  Grant Accept(const Link::Attempt& attempt, Reply reply, const std::string& pool,
+               const GroupLabel& group, bool named);
 
   const std::shared_ptr<Link> link_;
   std::thread thread_;

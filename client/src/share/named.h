@@ -9,7 +9,7 @@
 
 #include "client/src/base/handle.h"
 #include "client/src/memory/backing.h"
-#include "client/src/memory/kept_slabs.h"
+#include "client/src/session/kept_slabs.h"
 #include "common/mutex.h"
 
 namespace commpool::client {

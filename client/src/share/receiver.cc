@@ -44,7 +44,8 @@ bool Receiver::Knock(const Deadline& deadline) {
     const Pipe door(slab_->session().FetchDoor(slab_->lease(), deadline.left()));
     if (door.fd() < 0) return false;
     auto [ours, theirs] = Pipe::NewPair();
-    if (door.Send({Signal::Kind::kKnock, ::getpid(), note_format_}, {}, theirs.fd()) != Io::kDone) return false;
+    if (door.Send({Signal::Kind::kKnock, ::getpid(), note_format_}, {}, theirs.fd()) != Io::kDone)
+      return false;
     progress_->pipe = std::move(ours);
   }
   const std::optional<Pipe::Received> welcome = Receive(deadline.left(), "a welcome");

@@ -56,7 +56,7 @@ std::shared_ptr<ParkingSpot> HostRoom::Next(const Deadline& deadline) {
     if (spot) return spot;
   }
   return ParkingSpot::Lease(region_.kept(), region_.chunks().source().gpu, order,
-                                 std::max(deadline.left(), kLeastRoomWait));
+                            std::max(deadline.left(), kLeastRoomWait));
 }
 
 Departure::Departure(std::span<const Region::Access* const> regions, std::optional<bool> keep,

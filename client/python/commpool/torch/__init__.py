@@ -6,7 +6,9 @@ pool = commpool.torch.install(model)  # after fully_shard
 from commpool.torch._core.collectives import all_gather_in_place
 from commpool.torch._core.pool import Pool
 from commpool.torch._estimate.estimate import Estimate, estimate
+from commpool.torch._handoff.fetch import Weights, fetch
 from commpool.torch._handoff.handoff import receive, send
+from commpool.torch._handoff.publish import publish, unpublish
 from commpool.torch._trainers.install import install
 from commpool.torch._turns.region import Region
 from commpool.torch._turns.turn import Turn
@@ -16,9 +18,13 @@ __all__ = [
     "Pool",
     "Region",
     "Turn",
+    "Weights",
     "all_gather_in_place",
     "estimate",
+    "fetch",
     "install",
+    "publish",
     "receive",
     "send",
+    "unpublish",
 ]

@@ -1,18 +1,12 @@
 """Packs tensors into the parcels of a hand-off, and takes them out again.
 
 Each parcel's note is a safetensors header: a JSON object that gives each tensor's ``dtype``,
-``shape`` and ``data_offsets`` in the parcel. It departs from that format in four ways. Tensors are
-aligned, so there are gaps. A dtype that safetensors lacks goes by torch's name. A tensor that is
-larger than a bucket comes in pieces, each with ``"at"``, its first byte in the whole. And the last
-entry of the hand-off has ``"last": true``.
+``shape`` and ``data_offsets`` in the parcel. docs/weights.md has the ways in which it departs from
+that format.
 """
 
-import ctypes
 import json
-import math
-import os
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,52 +14,11 @@ import torch
 
 import commpool
 from commpool import _native
-from commpool.torch._internals.groups import from_dlpack
+from commpool.torch._handoff import memory
 
-MAX_NAME_LENGTH = 4096  # Even if JSON escapes every character, the entry fits a note.
+NOTE_FORMAT = 1  # The first with tied tensors.
 
-_ALIGNMENT = 256  # What CUDA kernels may assume of a tensor.
-_HOST_PIECE = 8 << 20  # Small enough that the same few pages come round again.
 _LINGER = 0.25  # Seconds. A reader would time out while a slow iterator filled a whole parcel.
-
-_SAFETENSORS = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float32": "F32",
-    "float64": "F64",
-    "complex64": "C64",
-}
-_CODES = {
-    dtype: _SAFETENSORS.get(name := str(dtype).removeprefix("torch."), name)
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
-# By size. Some dtypes have no copy kernel, and these keep every bit of a NaN.
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_NOTHING = torch.empty(0, device="cpu")
-
-
-def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-
-
-def _bytes_of(buffer: commpool.Buffer, stream: int) -> torch.Tensor:
-    return from_dlpack(buffer.__dlpack__(stream=stream))
 
 
 def _pieces(tensor: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
@@ -86,24 +39,28 @@ class Packer:
     def __init__(self, sender: commpool.Sender, device: torch.device) -> None:
         self._sender = sender
         self._device = device
-        self._on_gpu = device.type == "cuda"
-        self._room: commpool.Buffer | None = None
-        self._address = 0
-        self._bytes: torch.Tensor | None = None  # The room, once a copy has needed it so.
+        self._room: memory.Room | None = None
         self._used = 0
         self._due = 0.0
-        self._entries: dict[str, str] = {}  # Keys and values as JSON, less each closing brace.
+        self._entries: dict[str, str] = {}  # Keys and members, as JSON.
         self._note_size = 0
+        self._ties: set[int] = set()
 
-    def add(self, name: str, tensor: torch.Tensor) -> None:
+    def add(self, name: str, tensor: torch.Tensor, tie: int | None) -> None:
+        """Tensors with the same ``tie`` are one, whose bytes go once."""
         key = json.dumps(name)
-        entry = f'{{"dtype":"{_CODES[tensor.dtype]}","shape":{[*tensor.shape]}'
-        bucket = self._sender.bucket_bytes
-        if tensor.nbytes <= bucket:
+        entry = memory.describe(tensor.dtype, tensor.shape)
+        if tie is not None and self._sender.note_format >= NOTE_FORMAT:
+            entry += f',"tie":{tie}'
+            if tie in self._ties:
+                tensor = tensor.new_empty(0)
+            self._ties.add(tie)
+        most = self._sender.bucket_bytes
+        if tensor.nbytes <= most:
             self._put(key, entry, tensor)
             return
         at = 0
-        for piece in _pieces(tensor, bucket if self._on_gpu else min(bucket, _HOST_PIECE)):
+        for piece in _pieces(tensor, min(most, memory.HOST_PIECE) if self._on_host else most):
             self._put(key, f'{entry},"at":{at}', piece)
             at += piece.nbytes
 
@@ -114,120 +71,109 @@ class Packer:
         self._sender.finish()
 
     def drop(self) -> None:
-        """Let go of the room, which a traceback would otherwise keep leased."""
-        self._bytes = None
         if self._room is not None:
             self._room.release()
         self._room = None
 
+    @property
+    def _on_host(self) -> bool:
+        return self._device.type == "cpu"
+
     def _put(self, key: str, entry: str, tensor: torch.Tensor) -> None:
         size = tensor.nbytes
         note_size = len(key) + len(entry) + 80  # With the offsets and the mark of the last.
-        start = -(-self._used // _ALIGNMENT) * _ALIGNMENT
+        start = memory.aligned(self._used)
         if (
             self._room is None
-            or start + size > self._room.size
+            or start + size > self._room.buffer.size
             or self._note_size + note_size > _native.max_note_bytes
             or key in self._entries
             or time.monotonic() > self._due
         ):
             self._post()
-            self._room = self._sender.next(size, stream=current_stream(self._device))
-            self._address = self._room.address
+            buffer = self._sender.next(size, stream=memory.current_stream(self._device))
+            self._room = memory.Room(buffer, self._device)
             self._due = time.monotonic() + _LINGER
             start = 0
-        end = self._used = start + size
+        self._used = start + size
         self._note_size += note_size
-        self._entries[key] = f'{entry},"data_offsets":[{start},{end}]'
-        if size == 0:
-            return
-        if not self._on_gpu and size <= _HOST_PIECE and tensor.is_cpu and tensor.is_contiguous():
-            # Each copy empties the caches, which makes the four views below slow.
-            ctypes.memmove(self._address + start, tensor.data_ptr(), size)
-            return
-        if self._bytes is None:
-            self._bytes = _bytes_of(self._room, current_stream(self._device))
-        if self._on_gpu:  # The iterator may have changed the stream.
-            self._room.record_stream(current_stream(self._device))
-        bits = _BITS[tensor.element_size()]
-        self._bytes[start:end].view(bits).view(tensor.shape).copy_(tensor.view(bits))
+        self._entries[key] = f'{entry},"data_offsets":[{start},{self._used}]'
+        self._room.put(start, tensor, tensor.dtype)
 
     def _post(self) -> None:
         if self._room is None:
             return
-        note = "{" + ",".join(f"{key}:{entry}}}" for key, entry in self._entries.items()) + "}"
-        stream = current_stream(self._device)
-        self._sender.post(self._room, self._used, note.encode(), stream=stream)
+        note = "{" + ",".join(f"{key}:{{{entry}}}" for key, entry in self._entries.items()) + "}"
+        stream = memory.current_stream(self._device)
+        self._sender.post(self._room.buffer, self._used, note.encode(), stream=stream)
         self.drop()
         self._used = self._note_size = 0
         self._entries.clear()
 
 
 class Unpacker:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, views: bool) -> None:
         self._device = device
-        self._whole = _NOTHING  # The bytes of a tensor that is coming in pieces.
-        self.ended = False
+        self._views = views
+        self._whole: torch.Tensor | None = None  # A tensor that is coming in pieces.
+        self._ties: dict[int, torch.Tensor] = {}
+        self._ready: list[tuple[str, torch.Tensor, bool]] = []  # Last first, and whether to copy.
+        self._ended = False
 
-    def unpack(self, parcel: commpool.Buffer, note: bytes) -> list[tuple[str, torch.Tensor]]:
-        """Return the tensors that the parcel holds or completes, last first."""
-        data = self._view(parcel)
+    @property
+    def has_more(self) -> bool:
+        return bool(self._ready)
+
+    @property
+    def gave_the_last(self) -> bool:
+        return self._ended and not self._ready
+
+    def take(self) -> tuple[str, torch.Tensor]:
+        name, tensor, to_copy = self._ready.pop()
+        return name, _copy_of(tensor) if to_copy else tensor
+
+    def drop(self) -> None:
+        self._ready.clear()
+
+    def unpack(self, parcel: commpool.Buffer, note: bytes) -> None:
+        storage = memory.storage_of(parcel, self._device)
         try:
-            entries = [
-                (name, self._tensor(data, **entry)) for name, entry in json.loads(note).items()
-            ]
+            for name, entry in json.loads(note).items():
+                self._add(storage, name, entry)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise commpool.Unsupported(
                 f"the sender is not commpool.torch.send, or has a dtype that this torch lacks: "
                 f"{error!r}"
             ) from None
-        return [(name, tensor) for name, tensor in reversed(entries) if tensor is not None]
+        self._ready.reverse()
 
-    def _view(self, parcel: commpool.Buffer) -> torch.Tensor:
-        if parcel.size == 0:
-            parcel.release()
-            return _NOTHING
-        data = _bytes_of(parcel, current_stream(self._device))
-        if self._device.type == "cuda":
-            # An engine may read on any stream, and Tensor.record_stream does nothing here.
-            done = weakref.finalize(
-                data.untyped_storage(), _let_go, parcel, self._device, os.getpid()
-            )
-            done.atexit = False  # type: ignore[misc]
+    def _add(self, storage: torch.UntypedStorage, name: str, entry: dict[str, Any]) -> None:
+        dtype, shape, tie = memory.DTYPES[entry["dtype"]], entry["shape"], entry.get("tie")
+        start, end = entry["data_offsets"]
+        self._ended = entry.get("last", False)
+        to_copy = False
+        if tie in self._ties:
+            tensor = self._ties[tie]
+        elif (at := entry.get("at")) is not None:
+            if self._whole is None:
+                self._whole = torch.empty(shape, dtype=dtype, device=self._device)
+            piece = memory.tensor_in(storage, start, end, torch.uint8, [end - start])
+            self._whole.view(-1).view(torch.uint8)[at : at + end - start].copy_(piece)
+            if at + end - start < self._whole.nbytes:
+                return
+            tensor, self._whole = self._whole, None
         else:
-            parcel.release()
-        return data
-
-    def _tensor(
-        self,
-        data: torch.Tensor,
-        dtype: str,
-        shape: list[int],
-        data_offsets: list[int],
-        at: int | None = None,
-        last: bool = False,
-        **_: Any,
-    ) -> torch.Tensor | None:
-        kind = _DTYPES[dtype]
-        start, end = data_offsets
-        self.ended = last
-        if start == end:
-            return torch.empty(shape, dtype=kind, device=self._device)
-        data = data[start:end]
-        if at is not None:
-            if at == 0:
-                size = math.prod(shape) * kind.itemsize
-                self._whole = torch.empty(size, dtype=torch.uint8, device=self._device)
-            self._whole[at : at + len(data)].copy_(data)
-            if at + len(data) < len(self._whole):
-                return None
-            data, self._whole = self._whole, _NOTHING
-        elif last:
-            data = data.clone()
-        return data.view(kind).view(shape)
+            tensor = memory.tensor_in(storage, start, end, dtype, shape)
+            if tie is not None:
+                tensor = _copy_of(tensor)
+            else:  # A loop variable keeps the last, which must not hold a bucket.
+                to_copy = self._ended or not self._views
+        if tie is not None:
+            self._ties[tie] = tensor
+        self._ready.append((name, tensor, to_copy))
 
 
-def _let_go(parcel: commpool.Buffer, device: torch.device, pid: int) -> None:
-    if os.getpid() == pid:
-        torch.cuda.synchronize(device)
-        parcel.release()
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    own = torch.empty_like(tensor)
+    memory.copy(own, tensor)
+    return own

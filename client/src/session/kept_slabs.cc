@@ -1,4 +1,4 @@
-#include "client/src/memory/kept_slabs.h"
+#include "client/src/session/kept_slabs.h"
 
 #include <algorithm>
 #include <vector>

@@ -1,0 +1,108 @@
+"""The ranks that send or publish together, which must all get the same outcome."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import commpool
+from commpool.torch._core.device import resolve_device
+
+_T = TypeVar("_T")
+
+
+class Team:
+    """The ranks of the caller's group, and of the mesh of each DTensor that it has met.
+
+    A rank that fails notes its error, and goes on to the next point at which all ranks meet. So
+    none is left in a collective. With no group and no DTensor, this process is the whole team.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.failed = False
+        """Whether any rank is known to have failed."""
+        self._error: Exception | None = None
+        self._groups = {} if group is None else {group: None}
+        self._meshes: set[object] = set()
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self.failed = True
+
+    def meet(self, tensor: torch.Tensor | None) -> bool:
+        """Take in the ranks of a DTensor's mesh. Returns whether it has a mesh with this rank."""
+        if not isinstance(tensor, DTensor) or tensor.device_mesh.get_coordinate() is None:
+            return False
+        if (mesh := tensor.device_mesh) not in self._meshes:
+            self._meshes.add(mesh)
+            self._groups |= {group: None for group in mesh.get_all_groups() if group.size() > 1}
+        return True
+
+    def in_step(self, point: str) -> bool:
+        """Learn of any failure. Returns whether all ranks are at this point, as they must be."""
+        if not self._groups:
+            return True
+        mark = zlib.crc32(ascii(point).encode())
+        votes = torch.tensor([self.failed, mark, -mark], device="cpu")
+        with _reaching_the_others():
+            for group in self._groups:
+                votes = votes.to(resolve_device(None, group))
+                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+        failed, highest, lowest = votes.tolist()
+        self.failed = bool(failed)
+        if highest != -lowest and not failed:
+            self.fail(
+                commpool.InvalidArgument(
+                    f"the ranks have different tensors: rank {self.rank} is at {point}, and "
+                    "another is not"
+                )
+            )
+        return bool(highest == -lowest)
+
+    def share(self, value: _T) -> dict[int, _T]:
+        """Return each rank's value, in the order of the ranks. If any has failed, all raise."""
+        error, self._error = self._error, None
+        told = error and (type(error).__name__, str(error))
+        known: dict[int, Any] = {self.rank: (told, value)}
+        try:
+            with _reaching_the_others():
+                for group in self._groups:
+                    parts: list[Any] = [None] * group.size()
+                    dist.all_gather_object(parts, known, group)
+                    known = {rank: said for part in parts for rank, said in part.items()}
+            if error:
+                raise error
+        finally:
+            del error  # Or this frame and the traceback would keep each other, and the tensors.
+        known = dict(sorted(known.items()))
+        for rank, (told, _) in known.items():
+            if told:
+                raise _error_of(rank, *told)
+        return {rank: value for rank, (_, value) in known.items()}
+
+
+def _error_of(rank: int, kind: str, message: str) -> commpool.Error:
+    ours = getattr(commpool, kind, None)
+    if isinstance(ours, type) and issubclass(ours, commpool.Error):
+        return ours(f"on rank {rank}: {message}")
+    return commpool.Unavailable(f"rank {rank} failed with {kind}: {message}")
+
+
+@contextlib.contextmanager
+def _reaching_the_others() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise commpool.Unavailable(f"another rank does not answer: {error}") from error
