@@ -7,7 +7,7 @@
 namespace commpool::client {
 namespace {
 
-std::atomic<commpool_warning_handler> warning_handler{nullptr};
+std::atomic<WarningHandler> warning_handler{nullptr};
 
 // With no lock, which a forked child could inherit held.
 bool IsNew(const char* text) {
@@ -22,14 +22,14 @@ bool IsNew(const char* text) {
 
 }  // namespace
 
-void SetWarningHandler(commpool_warning_handler handler) { warning_handler = handler; }
+void SetWarningHandler(WarningHandler handler) { warning_handler = handler; }
 
 void WarnOnce(const char* text) {
   if (IsNew(text)) Warn(text);
 }
 
 void Warn(const char* text) {
-  if (const commpool_warning_handler handler = warning_handler) {
+  if (const WarningHandler handler = warning_handler) {
     handler(text);
   } else {
     std::fprintf(stderr, "commpool: warning: %s\n", text);

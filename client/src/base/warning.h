@@ -1,12 +1,12 @@
 // Warnings, such as of what makes NCCL accept a registration and then not use it.
 #pragma once
 
-#include "commpool/commpool.h"
-
 namespace commpool::client {
 
+using WarningHandler = void (*)(const char* text);
+
 // Null restores the default, which writes to stderr.
-void SetWarningHandler(commpool_warning_handler handler);
+void SetWarningHandler(WarningHandler handler);
 
 // REQUIRES: no lock is held.
 void Warn(const char* text);

@@ -31,7 +31,7 @@ View& ViewOf(commpool_buffer* buffer) {
   return *view;
 }
 
-enum class Use { kWhole, kFetch, kDraft, kJoin };
+enum class Purpose { kWhole, kFetch, kDraft, kJoin };
 
 NamedSlab::Draft DraftOf(commpool_session& handle, std::string name) {
   std::shared_ptr<KeptSlabs> kept = KeptSlabsOf(handle);
@@ -43,7 +43,7 @@ NamedSlab::Draft DraftOf(commpool_session& handle, std::string name) {
 
 // Opens the device's pool, and shows the whole of what `obtain` gets from it. One who fetches or
 // joins a version may want only a slice, so no page is touched for them.
-commpool_status Show(commpool_session* handle, const char* device, const char* name, Use use,
+commpool_status Show(commpool_session* handle, const char* device, const char* name, Purpose use,
                      double timeout, commpool_buffer** buffer, auto obtain) {
   return OnSession(handle, [&](const std::shared_ptr<Session>& session) {
     commpool_buffer*& out = Require(buffer, "buffer");
@@ -51,10 +51,10 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
     const Deadline deadline(Timeout(timeout));
     const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
     NamedSlab::Draft draft;
-    if (use == Use::kDraft || use == Use::kJoin) draft = DraftOf(*handle, pool + "/" + Name(name));
+    if (use == Purpose::kDraft || use == Purpose::kJoin) draft = DraftOf(*handle, pool + "/" + Name(name));
     const Grant grant = obtain(*session, pool, deadline.left());
     auto slab = std::make_shared<NamedSlab>(session, gpu, grant, std::move(draft));
-    if ((use == Use::kWhole || use == Use::kDraft) && !slab->was_kept()) {
+    if ((use == Purpose::kWhole || use == Purpose::kDraft) && !slab->was_kept()) {
       slab->backing().Fill(0, grant.size);
     }
     if (!grant.warning.empty()) Warn(grant.warning.c_str());
@@ -65,7 +65,7 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
 commpool_status Open(commpool_session* session, const char* device, const char* name, OpenMode mode,
                      double timeout, commpool_buffer** buffer) {
   return Show(
-      session, device, name, Use::kWhole, timeout, buffer,
+      session, device, name, Purpose::kWhole, timeout, buffer,
       [&](Session& s, auto& pool, Seconds left) { return s.Open(pool, Name(name), mode, left); });
 }
 
@@ -78,7 +78,7 @@ commpool_status Create(commpool_session* session, const char* device, const char
       return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left, version);
     });
   };
-  return Show(session, device, name, version ? Use::kDraft : Use::kWhole, timeout, buffer, create);
+  return Show(session, device, name, version ? Purpose::kDraft : Purpose::kWhole, timeout, buffer, create);
 }
 
 // The C handles are the objects themselves.
@@ -160,7 +160,7 @@ commpool_status commpool_session_join_draft(commpool_session* session, const cha
   const auto join = [&](Session& s, auto& pool, Seconds left) {
     return s.Join(pool, Name(name), LeaseId{id}, left);
   };
-  return Show(session, device, name, Use::kJoin, timeout, buffer, join);
+  return Show(session, device, name, Purpose::kJoin, timeout, buffer, join);
 }
 
 commpool_status commpool_session_fetch(commpool_session* session, const char* device,
@@ -170,7 +170,7 @@ commpool_status commpool_session_fetch(commpool_session* session, const char* de
     return s.Open(pool, Name(name), OpenMode::kFetch, left,
                   newer_than != nullptr ? std::optional(*newer_than) : std::nullopt);
   };
-  return Show(session, device, name, Use::kFetch, timeout, buffer, fetch);
+  return Show(session, device, name, Purpose::kFetch, timeout, buffer, fetch);
 }
 
 commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* version, uint64_t* id) {

@@ -48,7 +48,7 @@ class Weights(Mapping[str, torch.Tensor]):
 
     def _open(self) -> dict[str, torch.Tensor]:
         if self._tensors is None:
-            raise commpool.InvalidArgument(f"version {self.version} is closed: fetch it again")
+            raise commpool.FailedPrecondition(f"version {self.version} is closed: fetch it again")
         return self._tensors
 
 

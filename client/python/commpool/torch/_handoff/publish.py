@@ -222,4 +222,4 @@ def _difference(said: dict[int, tuple[int, dict[str, dict[str, object]]]]) -> co
             what = f"{min(names)!r}, which only one of ranks {first} and {rank} has"
         elif name := next((name for name in entries if entries[name] != theirs[name]), None):
             what = f"{name!r}: {entries[name]} on rank {first}, and {theirs[name]} on rank {rank}"
-    return commpool.InvalidArgument(f"the ranks differ in {what}")
+    return commpool.RankMismatch(f"the ranks differ in {what}")

@@ -64,7 +64,7 @@ class Team:
         self.failed = bool(failed)
         if highest != -lowest and not failed:
             self.fail(
-                commpool.InvalidArgument(
+                commpool.RankMismatch(
                     f"the ranks have different tensors: rank {self.rank} is at {point}, and "
                     "another is not"
                 )
