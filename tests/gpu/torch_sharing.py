@@ -1,4 +1,4 @@
-"""The checks of torch_checks.py for turns and hand-offs. Each is called on both ranks."""
+"""The checks of torch_checks.py for turns and weights. Each is called on both ranks."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from torch_cuda_features import SLOW_CYCLES, MiB
 from torch_features import assert_equal, new_llama, own_leases, sharded, train
 
 import commpool.torch
-from commpool.torch import receive, send
+from commpool.torch import fetch, publish, receive, send, unpublish
 
 BUCKET = 2 * MiB
 
@@ -96,7 +96,7 @@ def hand_off_waits_for_slow_streams(device: torch.device) -> None:
     if dist.get_rank() == 0:
         send("slow", items(), device=where, bucket_bytes=BUCKET)
         return
-    for i, (_, tensor) in enumerate(receive("slow", device=where)):
+    for i, (_, tensor) in enumerate(receive("slow", device=where, views=True)):
         side.wait_stream(torch.cuda.current_stream(where))  # The last is a copy, made there.
         with torch.cuda.stream(side):
             late_at(4, i)
@@ -105,5 +105,43 @@ def hand_off_waits_for_slow_streams(device: torch.device) -> None:
     assert all(seen[i].eq(i + 1).all() for i in range(count)), "a bucket changed hands too early"
 
 
-CHECKS = [suspend_and_resume, resume_on_a_new_process_group, hand_off_to_two_readers]
-CUDA_CHECKS = [hand_off_waits_for_slow_streams]
+def publish_from_both_ranks(device: torch.device) -> None:
+    """Both write into one copy, and each fetches it."""
+    where = first_of(device)
+    state, expected = sharded(device).state_dict(), new_llama(device).state_dict()
+    for version, dtype in enumerate([torch.float32, torch.bfloat16]):
+        publish("weights", state, version=version, device=where, dtype=dtype)
+        with fetch("weights", device=where) as weights:
+            assert (weights.version, list(weights)) == (version, list(expected))
+            fetched = [tensor.to("cpu", copy=True) for tensor in weights.values()]
+        assert_equal(fetched, [tensor.to("cpu", dtype) for tensor in expected.values()])
+        dist.barrier()
+    if dist.get_rank() == 0:
+        unpublish("weights", device=where)
+
+
+def versions_wait_for_slow_streams(device: torch.device) -> None:
+    """The writer's stream is late, and then a reader's, while later versions want the memory."""
+    name, side = f"slow/{dist.get_rank()}", torch.cuda.Stream(device)
+    source, seen = torch.zeros(2, BUCKET, dtype=torch.uint8, device=device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(SLOW_CYCLES)
+        publish(name, {"w": source.fill_(1)}, version=1, device=device)
+    with fetch(name, device=device) as weights, torch.cuda.stream(side):
+        torch.cuda._sleep(SLOW_CYCLES)
+        seen.copy_(weights["w"])
+    for version in 2, 3:
+        publish(name, {"w": source.fill_(version)}, version=version, device=device)
+    unpublish(name, device=device)
+    torch.cuda.synchronize(device)
+    assert seen.eq(1).all(), "a version changed hands too early"
+
+
+CHECKS = [
+    suspend_and_resume,
+    resume_on_a_new_process_group,
+    hand_off_to_two_readers,
+    publish_from_both_ranks,
+]
+CUDA_CHECKS = [hand_off_waits_for_slow_streams, versions_wait_for_slow_streams]

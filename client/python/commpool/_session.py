@@ -293,7 +293,7 @@ class Session:
             raise InvalidArgument(f"cannot {function.__name__}: {error}") from None
 
     def close(self) -> None:
-        """Close its groups, regions and turns, release its claims and named buffers, and disconnect.
+        """Close its groups, regions and turns, release its claims and buffers, and disconnect.
 
         Calls that are waiting on other threads raise ``FailedPrecondition``.
         A view that is still alive stays valid, and keeps the connection until it dies.

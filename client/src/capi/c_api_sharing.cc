@@ -51,7 +51,8 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
     const Deadline deadline(Timeout(timeout));
     const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
     NamedSlab::Draft draft;
-    if (use == Purpose::kDraft || use == Purpose::kJoin) draft = DraftOf(*handle, pool + "/" + Name(name));
+    if (use == Purpose::kDraft || use == Purpose::kJoin)
+      draft = DraftOf(*handle, pool + "/" + Name(name));
     const Grant grant = obtain(*session, pool, deadline.left());
     auto slab = std::make_shared<NamedSlab>(session, gpu, grant, std::move(draft));
     if ((use == Purpose::kWhole || use == Purpose::kDraft) && !slab->was_kept()) {
@@ -78,7 +79,8 @@ commpool_status Create(commpool_session* session, const char* device, const char
       return s.Create(pool, Name(name), size, Timeout(ttl, "a time to live"), left, version);
     });
   };
-  return Show(session, device, name, version ? Purpose::kDraft : Purpose::kWhole, timeout, buffer, create);
+  return Show(session, device, name, version ? Purpose::kDraft : Purpose::kWhole, timeout, buffer,
+              create);
 }
 
 // The C handles are the objects themselves.

@@ -48,6 +48,8 @@ bool LedgerModel::Suits(const Entry& lease, OpenMode mode) {
       return lease.kind == Kind::kManual;
     case OpenMode::kReceive:
       return lease.kind == Kind::kHandoff;
+    case OpenMode::kFetch:
+      return lease.kind == Kind::kVersion;
   }
   return false;
 }

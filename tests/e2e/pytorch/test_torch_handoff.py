@@ -15,71 +15,23 @@ from commpool.torch import receive, send
 from harness import KiB, MiB
 from llama import Llama
 from ranks import context, run_ranks
-from training import TINY, new_model
-
-BUCKET = 64 * KiB
-QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
-DTYPES = sorted(
-    {x for x in vars(torch).values() if isinstance(x, torch.dtype)} - QUANTIZED, key=str
+from state_dicts import (
+    BUCKET,
+    REFUSED,
+    around_a_buckets_size,
+    describe,
+    every_dtype,
+    known_to_safetensors,
+    large_and_not_contiguous,
+    noise,
+    odd_layouts,
+    only_empty_tensors,
+    plain,
+    tied,
+    tiny_tensors,
+    use_as_any_tensor,
 )
-
-
-def noise(*shape, dtype=torch.float32):
-    """Random bits, with NaNs of many kinds among them."""
-    size = torch.Size(shape).numel() * dtype.itemsize
-    generator = torch.Generator().manual_seed(size)
-    values = 2 if dtype == torch.bool else 256
-    data = torch.randint(values, (size,), dtype=torch.uint8, generator=generator)
-    return data.view(dtype).view(shape)
-
-
-def describe(items):
-    """What must be equal on both sides."""
-    described = []
-    for name, tensor in items:
-        flat = tensor.detach().resolve_conj().resolve_neg()
-        if not flat.is_contiguous():
-            flat = flat.contiguous()
-        flat = flat.as_strided([flat.numel()], [1]).view(torch.uint8)
-        described.append((name, tensor.dtype, tuple(tensor.shape), flat.numpy().tobytes()))
-    return described
-
-
-def every_dtype():
-    return [
-        (f"{dtype} {shape}", noise(*shape, dtype=dtype))
-        for dtype in DTYPES
-        for shape in [(), (3, 5), (BUCKET + 3,)]
-    ] + [(f"no {dtype}", torch.empty(2, 0, dtype=dtype)) for dtype in DTYPES]
-
-
-def odd_layouts():
-    return [
-        ("transposed", noise(5, 7).T),
-        ("strided", noise(40, dtype=torch.bfloat16)[3::5]),
-        ("one of a stride", noise(4, 4)[:1, 1]),
-        ("expanded", noise(3, 1).expand(3, 9)),
-        ("channels last", noise(2, 3, 4, 5).to(memory_format=torch.channels_last)),
-        ("conjugate", torch.arange(6.0).view(3, 2).mul(1 + 2j).T.conj()),
-        ("negative", torch.arange(6.0).mul(1 + 2j).conj().imag),
-        ("parameter", torch.nn.Parameter(torch.ones(3))),
-        ("in a graph", torch.ones(3, requires_grad=True) * 2),
-        ("empty", torch.empty(0)),
-    ]
-
-
-def around_a_buckets_size():
-    sizes = [1, BUCKET - 1, BUCKET, BUCKET + 1, 1, 5 * BUCKET, BUCKET, BUCKET, 2 * BUCKET]
-    return [(f"t{i}", noise(size, dtype=torch.uint8)) for i, size in enumerate(sizes)]
-
-
-def large_and_not_contiguous():
-    return [
-        ("transposed", noise(301, 203).T),
-        ("rows larger than a bucket", noise(BUCKET + 5, 2, 2).permute(2, 1, 0)),
-        ("strided", noise(3 * BUCKET, dtype=torch.float64)[::3]),
-        ("expanded", noise(1, dtype=torch.int16).expand(3, BUCKET)),
-    ]
+from training import TINY, new_model
 
 
 def odd_names():
@@ -99,24 +51,8 @@ def odd_names():
     return [(name, torch.tensor(i)) for i, name in enumerate(names)]
 
 
-def tiny_tensors():
-    return [(f"layer.{i}", row) for i, row in enumerate(noise(20_000, 2))]
-
-
-def only_empty_tensors():
-    return [(str(i), torch.empty(0, i)) for i in range(3000)]
-
-
 def send_made(make, **options):
     send("policy", make(), **options)
-
-
-def plain(items):
-    for name, tensor in items:
-        assert type(tensor) is torch.Tensor
-        assert tensor.is_contiguous()
-        assert not tensor.requires_grad
-        yield name, tensor
 
 
 @pytest.mark.filterwarnings("ignore:.*support is experimental")
@@ -127,9 +63,10 @@ def plain(items):
         *(odd_names, tiny_tensors, only_empty_tensors, list),
     ],
 )
-def test_tensors_arrive_in_order_and_bit_for_bit(fork, make):
+@pytest.mark.parametrize("views", [False, True])
+def test_tensors_arrive_in_order_and_bit_for_bit(fork, make, views):
     sender = fork(send_made, make, bucket_bytes=BUCKET)
-    assert describe(plain(receive("policy"))) == describe(make())
+    assert describe(plain(receive("policy", views=views))) == describe(make())
     sender.result()
 
 
@@ -148,9 +85,10 @@ def large_state():
 
 
 @pytest.mark.parametrize("make", [dict, state_of_a_model, large_state])
-def test_a_model_that_fits_a_bucket_can_be_kept_whole(fork, make):
-    sender = fork(send_made, make, bucket_bytes=64 * MiB)
-    kept = dict(receive("policy"))
+@pytest.mark.parametrize(("bucket", "views"), [(64 * MiB, True), (BUCKET, False)])
+def test_a_model_can_be_kept_whole_also_as_views_if_it_fits_a_bucket(fork, make, bucket, views):
+    sender = fork(send_made, make, bucket_bytes=bucket)
+    kept = dict(receive("policy", views=views))
     sender.result()
     again = fork(send_made, zeros, bucket_bytes=64 * MiB)
     assert len(describe(receive("policy"))) == 3
@@ -169,13 +107,64 @@ def test_a_large_tensor_goes_through_large_buckets_in_pieces(fork):
     assert describe(copies) == describe(large_state().items())
 
 
+def test_tied_tensors_go_once_and_arrive_tied(fork):
+    sender = fork(send_made, tied, bucket_bytes=BUCKET)
+    state = dict(receive("policy", views=True))
+    sender.result()
+    assert describe(state.items()) == describe(tied().items())
+    assert state["head"] is state["embedding"]
+    assert state["large again"] is state["large"]
+
+
+@pytest.mark.parametrize(("note_format", "copies"), [(0, 2), (1, 1)])
+def test_a_reader_that_knows_no_ties_gets_the_bytes_twice(fork, note_format, copies):
+    sender = fork(send_made, tied, bucket_bytes=BUCKET)
+    size = 0
+    with commpool.connect() as session:
+        for parcel, _ in session.receive("policy", note_format=note_format):
+            with parcel:
+                size += parcel.size
+    sender.result()
+    assert size // tied()["large"].nbytes == copies
+
+
+def from_one_buffer():
+    buffer = torch.zeros(4)
+    return ((str(i), buffer.fill_(i)) for i in range(3))
+
+
+def test_a_buffer_that_an_iterator_fills_again_is_no_tie(fork):
+    sender = fork(send_made, from_one_buffer)
+    assert describe(receive("policy")) == describe(from_one_buffer())
+    sender.result()
+
+
+def two_small():
+    return {"a": noise(3, 2), "b": noise(5)}
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_what_arrives_can_be_used_as_any_tensor(fork, views):
+    sender = fork(send_made, two_small)
+    use_as_any_tensor(dict(receive("policy", views=views)))
+    sender.result()
+
+
+@pytest.mark.parametrize(("make", "free"), [(two_small, 16 * KiB), (large_state, 4 * MiB)])
+def test_the_default_buckets_fit_a_pool_that_is_nearly_full(daemon, fork, make, free):
+    with commpool.connect() as session, session.claim(daemon.pool()["limit_bytes"] - free):
+        sender = fork(send_made, make, timeout=10)
+        assert describe(receive("policy")) == describe(make().items())
+        sender.result()
+
+
 def read_all(name="policy"):
     return describe(receive(name))
 
 
 def read_and_scribble():
     described = []
-    for name, tensor in receive("policy"):
+    for name, tensor in receive("policy", views=True):
         described += describe([(name, tensor)])
         tensor.fill_(7)
     return described
@@ -209,18 +198,6 @@ def test_a_slow_iterator_does_not_keep_its_reader_waiting_for_a_full_bucket(fork
     sender.result()
 
 
-def known_to_safetensors():
-    known = {}
-    for dtype in set(DTYPES) - {getattr(torch, "float4_e2m1fn_x2", None)}:  # It counts halves.
-        tensor = noise(2, 128, dtype=dtype)  # Whole multiples of the alignment leave no gaps.
-        try:
-            safetensors.torch.load(safetensors.torch.save({"": tensor}))
-        except (KeyError, TypeError, safetensors.SafetensorError):
-            continue
-        known[str(dtype)] = tensor
-    return dict(sorted(known.items()))
-
-
 def test_safetensors_reads_a_parcel_and_its_note(fork):
     sender = fork(send_made, known_to_safetensors)
     loaded = {}
@@ -252,16 +229,6 @@ def test_a_note_of_another_kind_is_refused(fork, note):
     sender.result()
 
 
-class Wrapped(torch.Tensor):
-    pass
-
-
-def freed():
-    tensor = torch.ones(4)
-    tensor.untyped_storage().resize_(0)
-    return "w", tensor
-
-
 def read_to_a_failure():
     with pytest.raises(commpool.Unavailable, match="incomplete"):
         read_all()
@@ -270,16 +237,7 @@ def read_to_a_failure():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("make", "words"),
-    [
-        (lambda: ("extra", b"state"), "'extra': it is a bytes"),
-        (lambda: (7, torch.ones(1)), "not 7"),
-        (lambda: ("n" * 4097, torch.ones(1)), "at most 4096"),
-        (lambda: "weight", "a name and a tensor, not 'weight'"),
-        (lambda: ("w", torch.ones(1, device="meta")), "'w'.*meta"),
-        (freed, "'w'.*freed"),
-        (lambda: ("w", torch.eye(2).to_sparse()), "'w'.*not dense"),
-        (lambda: ("w", torch.ones(1).as_subclass(Wrapped)), "'w'.*Wrapped"),
-    ],
+    REFUSED,
 )
 def test_an_entry_that_cannot_be_sent_is_named_and_fails_the_reader_too(fork, make, words):
     reader = fork(read_to_a_failure)
@@ -341,11 +299,8 @@ def send_sharded_in_vain():
         ("nobody", 0.1, commpool.Timeout),
         ("quitter", 60, commpool.Unavailable),
     ):
-        if dist.get_rank() == 0:
-            with pytest.raises(error):
-                send(name, state, bucket_bytes=4 * KiB, timeout=timeout)
-        else:
-            send(name, state, readers=0)
+        with pytest.raises(error):
+            send(name, state, readers=1 - dist.get_rank(), bucket_bytes=4 * KiB, timeout=timeout)
     total = torch.ones(1)
     dist.all_reduce(total)
     return total.item()
@@ -355,6 +310,52 @@ def read_one():
     next(receive("quitter"))
 
 
-def test_a_failed_hand_off_leaves_no_rank_behind_in_a_gather(daemon, fork):
+def test_a_hand_off_that_fails_does_so_on_every_rank(daemon, fork):
     fork(read_one)
     assert run_ranks(daemon, 2, send_sharded_in_vain) == [2, 2]
+
+
+def breaking(state, at):
+    for index, item in enumerate(state.items()):
+        if index == at:
+            raise KeyError("lost")
+        yield item
+
+
+def gathering(state):
+    return ((name, getattr(x, "full_tensor", x.clone)()) for name, x in state.items())
+
+
+def send_with_a_fault_on_one_rank(faulty):
+    """Returns the error of each attempt. After them all, a good hand-off works."""
+    state, rank = sharded_state(), dist.get_rank()
+    items = list(state.items())
+    errors = []
+    for good, bad, options in (
+        (state, [("step", 7), *items], {}),
+        (state, [*items, ("step", 7)], {}),
+        (state, [(7, items[0][1]), *items[1:]], {}),
+        (state, items[:3], {}),
+        (state, items[::-1], {}),
+        (state, breaking(state, 3), {}),
+        (
+            gathering(state),
+            itertools.chain([("step", 7)], gathering(state)),
+            {"group": dist.group.WORLD},
+        ),
+    ):
+        with pytest.raises((commpool.Error, KeyError)) as raised:
+            send("policy", bad if rank == faulty else good, readers=0, **options)
+        errors.append(raised.type.__name__)
+    send("policy", state, readers=1 - rank)
+    return errors
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_one_ranks_own_fault_is_every_ranks_error_and_a_retry_is_safe(daemon, fork, faulty):
+    reader = fork(read_all)
+    errors = run_ranks(daemon, 2, send_with_a_fault_on_one_rank, faulty)
+    first = ["InvalidArgument"] * 3 + ["RankMismatch"] * 2
+    assert errors[faulty] == [*first, "KeyError", "InvalidArgument"]
+    assert errors[1 - faulty] == [*first, "Unavailable", "InvalidArgument"]
+    assert reader.result() == describe(whole_state().items())

@@ -15,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import commpool
-from commpool.torch import receive, send
+from commpool.torch import send
 from forked import die
 from harness import KiB, MiB, wait_until
 from ranks import context
 
+receive = functools.partial(commpool.torch.receive, views=True)  # Which can hold up a sender.
 BUCKET = 64 * KiB
 COUNT = 12
 

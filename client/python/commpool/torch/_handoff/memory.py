@@ -140,7 +140,7 @@ def _let_go(buffer: commpool.Buffer, device: torch.device, pid: int) -> None:
 def tensor_in(
     storage: torch.UntypedStorage, start: int, end: int, dtype: torch.dtype, shape: Sequence[int]
 ) -> torch.Tensor:
-    """A view with a storage of its own, so that saving or copying it takes no other tensor along."""
+    """A view with a storage of its own, so that saving it takes no other tensor along."""
     if not 0 <= start <= end <= len(storage) or end - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"bytes {start} to {end} are no tensor of shape {shape}")
     if start == end:

@@ -20,7 +20,8 @@ from commpool.torch._handoff.version import Layout, entries_of
 
 # A writer's session outlives the call. It keeps its mappings, through which the next version is
 # written several times as fast, and it gives the latest version back to a daemon that restarts.
-_sessions: dict[tuple[int, str, str], commpool.Session] = {}
+# With each are the names and devices that it has written.
+_sessions: dict[tuple[int, str, str], tuple[commpool.Session, set[Hashable]]] = {}
 
 
 @dataclass(slots=True)
@@ -77,10 +78,12 @@ def publish(
     with team.attempt():
         where = resolve_device(device)
         key = _session_key(dir, namespace)
-        session = _sessions.get(key) or _sessions.setdefault(
-            key, commpool.connect(key[1], timeout=timeout, namespace=key[2])
+        _, directory, namespace = key
+        session, names = _sessions.get(key) or _sessions.setdefault(
+            key, (commpool.connect(directory, timeout=timeout, namespace=namespace), set())
         )
-        copy = _copy_key(key[1], key[2], name, where)
+        names.add((name, where))
+        copy = _copy_key(directory, namespace, name, where)
     odd = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
     said = team.share((copy, odd, version, hashlib.sha256(header).digest()))
     if len({each[2:] for each in said.values()}) > 1:
@@ -136,8 +139,14 @@ def unpublish(
     dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Take the latest version of ``name`` away. What readers have fetched stays right."""
+    where, key = resolve_device(device), _session_key(dir, namespace)
+    if key in _sessions:
+        names = _sessions[key][1]
+        names.discard((name, where))
+        if not names:
+            del _sessions[key]
     with commpool.connect(dir, namespace=namespace) as session:
-        session.unlink(name, resolve_device(device))
+        session.unlink(name, where)
 
 
 def _collect(
@@ -195,9 +204,7 @@ def _write(
         raise items.refusal(part.name, f"torch cannot cast it to {part.dtype}: {error}") from None
 
 
-def _session_key(
-    dir: str | os.PathLike[str] | None, namespace: str | None
-) -> tuple[int, str, str]:
+def _session_key(dir: str | os.PathLike[str] | None, namespace: str | None) -> tuple[int, str, str]:
     if namespace is None:
         namespace = os.environ.get("COMMPOOL_NAMESPACE", "")
     directory = dir or os.environ.get("COMMPOOL_DIR") or "/run/commpool"

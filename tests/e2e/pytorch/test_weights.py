@@ -1,0 +1,435 @@
+"""What commpool.torch.publish and fetch carry, and what becomes of a version."""
+
+import contextlib
+import json
+import os
+import struct
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import commpool
+from commpool.torch import fetch, publish, receive, send, unpublish
+from forked import die
+from harness import MiB, wait_until
+from ranks import context
+from state_dicts import (
+    REFUSED,
+    describe,
+    every_dtype,
+    known_to_safetensors,
+    large_and_not_contiguous,
+    noise,
+    odd_layouts,
+    only_empty_tensors,
+    plain,
+    tied,
+    tiny_tensors,
+    use_as_any_tensor,
+)
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon("--host-limit", "64MiB")
+
+
+@pytest.fixture(autouse=True)
+def unpublished_at_the_end(fork):
+    yield
+    with contextlib.suppress(commpool.NotFound):
+        unpublish("policy")
+
+
+def state_of(version, size=MiB):
+    return {name: torch.full((size // 8,), version, dtype=torch.int32) for name in "ab"}
+
+
+def put(version, size=MiB, **options):
+    publish("policy", state_of(version, size), version=version, **options)
+
+
+def is_of(version, tensors):
+    return all(tensor.eq(version).all() for tensor in tensors)
+
+
+def look(**options):
+    """Returns the number of the latest version, which must be whole."""
+    with fetch("policy", **options) as weights:
+        assert len(weights) == 2
+        assert is_of(weights.version, weights.values())
+        return weights.version
+
+
+def odd_names():
+    names = ["", 'a"b\\', "a\nb\0", "重み", "\ud83d", "}", "\U0001f600" * 4096]
+    return [(name, torch.tensor(i)) for i, name in enumerate(names)]
+
+
+@pytest.mark.filterwarnings("ignore:.*support is experimental")
+@pytest.mark.parametrize("given_as", [dict, iter])
+@pytest.mark.parametrize(
+    "make",
+    [
+        every_dtype,
+        odd_layouts,
+        large_and_not_contiguous,
+        odd_names,
+        tiny_tensors,
+        only_empty_tensors,
+        list,
+    ],
+)
+def test_tensors_arrive_in_order_and_bit_for_bit(make, given_as):
+    publish("policy", given_as(make()), version=1)
+    with fetch("policy") as weights:
+        assert describe(plain(weights.items())) == describe(make())
+        assert all(tensor.data_ptr() % 256 == 0 for tensor in weights.values())
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("given_as", [list, iter])
+def test_tied_tensors_are_stored_once_and_arrive_tied(daemon, given_as):
+    state = tied()
+    publish("policy", given_as(state.items()), version=1)
+    with fetch("policy") as weights:
+        assert describe(weights.items()) == describe(state.items())
+        assert weights["head"] is weights["embedding"]
+    assert daemon.pool()["leased_bytes"] < 1.1 * state["large"].nbytes
+
+
+def test_an_iterator_may_overwrite_or_free_what_it_has_yielded():
+    def items():
+        buffer = torch.nn.Parameter(torch.zeros(4))
+        for i in range(3):
+            buffer.data.fill_(i)
+            yield str(i), buffer
+        buffer.untyped_storage().resize_(0)
+
+    publish("policy", items(), version=1)
+    assert [tensor.tolist() for tensor in fetch("policy").values()] == [[i] * 4 for i in range(3)]
+
+
+@pytest.mark.parametrize("given_as", [list, iter])
+def test_dtype_casts_floating_point_tensors_alone(given_as):
+    state = {"w": torch.randn(3, 5).T, "wide": torch.randn(2).double(), "steps": torch.tensor(257)}
+    publish("policy", given_as(state.items()), version=1, dtype=torch.bfloat16)
+    expected = state | {name: state[name].bfloat16() for name in ("w", "wide")}
+    assert describe(fetch("policy").items()) == describe(expected.items())
+
+
+@pytest.mark.oldest
+def test_what_arrives_can_be_used_as_any_tensor():
+    publish("policy", {"a": noise(3, 2), "b": noise(5)}, version=1)
+    use_as_any_tensor(dict(fetch("policy")))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        *REFUSED,
+        (lambda: ("fine", torch.ones(1)), "'fine': the name comes twice"),
+        (lambda: ("__metadata__", torch.ones(1)), "the header needs that name"),
+    ],
+)
+def test_an_entry_that_cannot_be_published_is_named_and_the_version_before_stays(make, words):
+    put(1)
+    with pytest.raises(commpool.InvalidArgument, match=words):
+        publish("policy", [("fine", torch.ones(1)), make()], version=2)
+    assert look() == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"name": ""}, {"name": "a\0"}, {"name": "n" * 257}, {"device": "meta"}),
+        *({"namespace": "a\0"}, {"namespace": "n" * 257}, {"timeout": float("nan")}),
+        *({"tensors": torch.nn.Linear(1, 1)}, {"tensors": torch.ones(2, 2)}),
+        *({"version": "7"}, {"version": 1.5}, {"version": 1 << 63}, {"version": None}),
+        *({"dtype": torch.int8}, {"dtype": "bfloat16"}, {"ttl": 0}, {"ttl": -1}),
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_bad_arguments_are_refused(change):
+    with pytest.raises(commpool.InvalidArgument):
+        publish(**{"name": "policy", "tensors": {}, "version": 1} | change)
+    if change.keys() <= {"name", "device", "namespace", "timeout"}:
+        with pytest.raises(commpool.InvalidArgument):
+            fetch(**{"name": "policy"} | change)
+
+
+def test_the_last_one_published_is_the_latest_and_newer_than_compares_numbers(daemon, fork):
+    early = fork(look, newer_than=7)
+    wait_until(daemon.waiters, 60)
+    for version in 7, -3, 0:
+        put(version)
+        assert look() == look(newer_than=version - 1) == version
+    with pytest.raises(commpool.Timeout, match="latest version is 0, which is not newer than 0"):
+        look(newer_than=0, timeout=0.1)
+    put(8)
+    assert early.result() == 8
+
+
+def test_weights_are_a_mapping_that_cannot_be_changed_and_ends_with_its_block():
+    put(1)
+    with fetch("policy") as weights:
+        assert ("a" in weights, "c" in weights, weights.get("c")) == (True, False, None)
+        with pytest.raises(TypeError):
+            weights["a"] = torch.ones(1)
+    assert weights.version == 1
+    with pytest.raises(commpool.FailedPrecondition, match="version 1 is closed"):
+        weights["a"]
+
+
+def test_a_kept_tensor_stays_right_and_its_version_goes_with_it(daemon):
+    put(1)
+    with fetch("policy") as weights:
+        kept = weights["b"][5:]
+    for version in range(2, 6):
+        put(version)
+    unpublish("policy")
+    assert is_of(1, [kept])
+    assert [lease["version"]["number"] for lease in daemon.leases()] == [1]
+    del kept
+    wait_until(lambda: not daemon.leases())
+    with pytest.raises(commpool.NotFound):
+        look(timeout=0)
+
+
+def scribble():
+    with fetch("policy") as weights:
+        assert is_of(9, [weights["a"].fill_(9)])
+
+
+def test_a_readers_write_harms_nobody_else(fork):
+    put(1)
+    before = fetch("policy")
+    fork(scribble).result()
+    scribble()
+    assert is_of(1, before.values())
+    assert look() == 1
+
+
+def fetch_and_fork(go):
+    weights = fetch("policy")
+    ours, theirs = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(ours, 1)
+        os._exit(0 if is_of(1, weights.values()) else 1)
+    weights.close()
+    go.wait()
+    go.wait()
+    os.write(theirs, b"!")
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_readers_forked_child_keeps_the_weights(fork):
+    go = context().Barrier(2)
+    put(1)
+    reader = fork(fetch_and_fork, go)
+    go.wait(60)
+    for version in range(2, 6):
+        put(version)
+    go.wait(60)
+    assert reader.result() == 0
+
+
+def resident_shared_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[2]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def fetch_without_reading():
+    fetch("policy").close()
+    before = resident_shared_bytes()
+    with fetch("policy"):
+        return resident_shared_bytes() - before
+
+
+def test_a_fetch_touches_only_the_header(fork):
+    put(1, 24 * MiB)
+    assert fork(fetch_without_reading).result() < 3 * MiB
+
+
+def test_the_memory_of_old_versions_is_used_again(daemon):
+    for version in range(3):
+        put(version)
+    slabs = daemon.slab_fds()
+    for version in range(20):
+        put(version)
+        assert look() == version
+    assert len(slabs) == 2
+    assert daemon.slab_fds() == slabs
+
+
+def test_a_version_outlives_its_writer_until_its_ttl(daemon, fork):
+    writer = fork(put, 1, ttl=3)
+    writer.result()
+    writer.kill()
+    assert look() == look() == 1
+    wait_until(lambda: not daemon.leases())
+
+
+def die_half_way():
+    with commpool.connect() as session:
+        draft = session.draft("policy", MiB, version=2)
+        memoryview(draft)[:4] = b"half"
+        die()
+
+
+def test_a_writer_that_dies_half_way_leaves_the_version_before(daemon, fork):
+    put(1)
+    waiting = fork(look, newer_than=1)
+    wait_until(daemon.waiters, 60)
+    assert fork(die_half_way).was_killed()
+    assert look() == 1
+    put(3)
+    assert waiting.result() == 3
+
+
+def fetch_and_die():
+    with fetch("policy"):
+        die()
+
+
+def test_a_dead_reader_costs_nothing(daemon, fork):
+    put(1)
+    assert fork(fetch_and_die).was_killed()
+    put(2)
+    wait_until(lambda: len(daemon.leases()) == 1)
+
+
+def look_until(last):
+    seen = {look()}
+    while last not in seen:
+        seen.add(look())
+    return len(seen)
+
+
+def test_readers_that_race_a_writer_see_only_whole_versions(daemon, fork):
+    readers = [fork(look_until, 300) for _ in range(2)]
+    wait_until(lambda: len(daemon.waiters()) == 2, 60)
+    for version in range(301):
+        put(version)
+    assert all(reader.result() > 1 for reader in readers)
+
+
+def test_a_version_and_what_a_reader_keeps_survive_a_restart_of_the_daemon(daemon):
+    put(1)
+    kept = fetch("policy")
+    put(2)
+    daemon.restart()
+    assert look() == 2
+    for version in range(3, 7):
+        put(version)
+    assert look() == 6
+    assert is_of(1, kept.values())
+
+
+def test_two_versions_that_can_never_fit_are_refused_at_once():
+    put(1, 40 * MiB)
+    with pytest.raises(commpool.OutOfMemory, match=r"two versions do not fit.*Version 1 .* latest"):
+        put(2, 40 * MiB, timeout=1000)
+    assert look() == 1
+
+
+def test_with_no_room_the_error_says_who_keeps_an_old_version():
+    put(1, 24 * MiB)
+    with fetch("policy"):
+        put(2, 24 * MiB)
+        with pytest.raises(commpool.Timeout, match=f"Version 1 .* kept by pid {os.getpid()}"):
+            put(3, 24 * MiB, timeout=0.2)
+        assert look() == 2
+    put(3, 24 * MiB)
+
+
+def test_commpoolctl_shows_a_names_version_size_age_job_and_readers(daemon, fork):
+    writer = fork(put_as, "grpo", 7)
+    writer.result()
+    with fetch("policy"):
+        head, row = daemon.ctl("status").split("Versions:\n")[1].splitlines()[:2]
+        (shown,) = json.loads(daemon.ctl("status", "--json"))["versions"]
+    assert head.split() == ["POOL", "VERSION", "SIZE", "AGE", "STATE", "JOB", "NAME", "READERS"]
+    assert row.split()[:4] == ["host", "7", "1.0", "MiB"]
+    assert {"grpo", "policy", str(os.getpid())} <= set(row.split())
+    assert (shown["name"], shown["job"]) == ("policy", "grpo")
+    assert shown["version"]["reader_pids"] == [os.getpid()]
+
+
+def test_the_header_is_read_without_torch_and_by_safetensors(session):
+    state = known_to_safetensors()
+    publish("policy", state, version=4)
+    with session.fetch("policy") as buffer:
+        data = bytes(buffer)
+        assert buffer.version == 4
+    (length,) = struct.unpack_from("<Q", data)
+    assert json.loads(data[8 : 8 + length])["__metadata__"] == {"format": "pt", "commpool": "1"}
+    assert describe(sorted(safetensors.torch.load(data).items())) == describe(state.items())
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"no JSON",
+        b'{"__metadata__":{"commpool":"2"}}',
+        b'{"__metadata__":{"commpool":"1"},"w":{"dtype":"U8","shape":[9],"data_offsets":[0,9]}}',
+    ],
+)
+def test_a_version_of_another_format_is_refused(session, header):
+    data = struct.pack("<Q", len(header)) + header
+    with session.draft("policy", len(data), version=1) as draft:
+        memoryview(draft)[:] = data
+        draft.publish()
+    with pytest.raises(commpool.Unsupported, match=r"not from commpool\.torch\.publish"):
+        fetch("policy")
+
+
+def put_as(job, version, namespace="", stay=None):
+    os.environ.update(COMMPOOL_JOB=job, COMMPOOL_NAMESPACE=namespace)
+    put(version)
+    if stay:
+        stay.wait(60)
+
+
+def test_namespaces_keep_versions_apart(fork):
+    put(1)
+    fork(put_as, "a", 2, "run-a").result()
+    put(3, namespace="run-b")
+    assert [look(namespace=space) for space in (None, "run-a", "run-b")] == [1, 2, 3]
+    with pytest.raises(commpool.NotFound, match='in namespace "run-c"'):
+        look(namespace="run-c", timeout=0)
+    for space in "run-a", "run-b":
+        unpublish("policy", namespace=space)
+    assert look() == 1
+
+
+def send_as(job, namespace):
+    os.environ["COMMPOOL_JOB"] = job
+    send("policy", {job: torch.ones(1)}, namespace=namespace)
+
+
+def test_namespaces_keep_hand_offs_apart_and_the_buckets_carry_the_job(daemon, fork):
+    senders = [fork(send_as, job, f"run-{job}") for job in "ab"]
+    wait_until(lambda: len(daemon.leases()) == 2, 60)
+    shown = {(lease["job"], lease["namespace"]) for lease in daemon.leases()}
+    assert shown == {("a", "run-a"), ("b", "run-b")}
+    with pytest.raises(AssertionError, match=r"AlreadyExists.*of job a .* for job c"):
+        fork(send_as, "c", "run-a").result()
+    for job, sender in zip("ab", senders, strict=True):
+        assert list(dict(receive("policy", namespace=f"run-{job}"))) == [job]
+        sender.result()
+
+
+@pytest.mark.filterwarnings("error")
+def test_two_live_jobs_that_publish_one_name_are_both_named(daemon, fork, monkeypatch):
+    stay = context().Event()
+    other = fork(put_as, "first", 1, stay=stay)
+    assert look() == 1
+    monkeypatch.setenv("COMMPOOL_JOB", "second")
+    with pytest.warns(Warning, match=rf"job second .*job first \(pid {other.pid}\)"):
+        put(2)
+    put(3)
+    stay.set()
+    other.result()
