@@ -52,6 +52,7 @@ LogEntry Describe(const Event& event, const std::string& pool) {
            {"COMMPOOL_JOB", lease.group.job},
            {"COMMPOOL_GROUP", lease.group.name},
            {"COMMPOOL_NAME", lease.name},
+           {"COMMPOOL_NAMESPACE", lease.space},
            {"COMMPOOL_PID", pid}}};
 }
 

@@ -41,6 +41,8 @@ def _serve(pipe):
     while True:
         match pipe.recv():
             case "commpool", directory:
+                total = _read(tensor for _, tensor in receive("bench", views=True, dir=directory))
+            case "owned", directory:
                 total = _read(tensor for _, tensor in receive("bench", dir=directory))
             case "tensors", state:
                 total = _read(state.values())
@@ -51,9 +53,8 @@ def _serve(pipe):
             case "flat", lengths:
                 total = _read(flat.split(lengths))
             case "look", directory, device:
-                total = sum(
-                    tensor.nbytes for _, tensor in receive("bench", device=device, dir=directory)
-                )
+                views = receive("bench", device=device, views=True, dir=directory)
+                total = sum(tensor.nbytes for _, tensor in views)
         pipe.send(total)
 
 
@@ -85,9 +86,9 @@ def _times(reader, state, rounds):
     flat = torch.empty(sum(lengths), dtype=torch.int64).share_memory_()
     reader.time(lambda: reader.pipe.send(("share", flat)), 0)
 
-    def through(daemon):
+    def through(daemon, how="commpool"):
         def start():
-            reader.pipe.send(("commpool", daemon.dir))
+            reader.pipe.send((how, daemon.dir))
             send("bench", state, dir=daemon.dir)
 
         return reader.time(start, expected)
@@ -110,6 +111,7 @@ def _times(reader, state, rounds):
     with Daemon("--host-limit", "4GiB") as daemon:
         rivals = {
             "repeated": functools.partial(through, daemon),
+            "owned": functools.partial(through, daemon, "owned"),
             "first": first,
             "tensors": tensors,
             "flat": lambda: reader.time(start_flat, expected),
@@ -178,6 +180,7 @@ def handoff(quick):
                 "flat",
                 faster(1),
             ),
+            row("The same, without `views=True`", "owned", those, "tensors", None),
             row("The first hand-off", "first", those, "tensors", faster(2)),
             Row(f"Leased during a hand-off of {size(large)}", size, leased, *buckets),
             Row("Resident memory that it adds", size, used, *buckets),

@@ -24,6 +24,7 @@ BENCHMARKS = {
     "warm": "programs:warm",
     "grant": "programs:grant",
     "handoff": "handoff:handoff",
+    "weights": "weights:weights",
     "switch": "switch:switch",
     "reliability": "reliability:reliability",
     "gpu": "gpu:gpu",

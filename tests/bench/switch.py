@@ -26,7 +26,7 @@ SIMULATED_LINK = 200 * MiB
 
 
 class Side:
-    """Lives in a process of its own, and has `total` bytes in a region and as many in the peer's."""
+    """A process of its own, with `total` bytes in a region and as many in the peer's."""
 
     def __init__(self, total, with_peer):
         self.region = commpool.torch.Region("side", "cuda:0")

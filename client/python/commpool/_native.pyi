@@ -110,7 +110,8 @@ def open_group(
 ) -> Group: ...
 def open_dry_run(granularity: int, /) -> Group: ...
 
-# A claim, a region, a turn, a sender and a receiver are each freed with the object that is returned for it.
+# A claim, a region, a turn, a sender and a receiver are each freed with the object that is
+# returned for it.
 max_note_bytes: int
 
 def claim(session: object, device: str, size: int | str, job: str, timeout: float, /) -> object: ...

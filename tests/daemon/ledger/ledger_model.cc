@@ -152,7 +152,12 @@ Verdict LedgerModel::Register(SessionId session, LeaseId id) {
 Verdict LedgerModel::Publish(SessionId session, LeaseId id) {
   Entry* lease = Held(session, id);
   if (lease == nullptr) return Code::kNotFound;
-  if (!lease->linked || lease->asker != session) return Code::kFailedPrecondition;
+  if (lease->asker != session) return Code::kFailedPrecondition;
+  if (lease->may_relink) {
+    if (!Meanings(lease->pool, lease->tenant, lease->name).empty()) return Code::kAlreadyExists;
+    lease->linked = std::exchange(lease->may_relink, false);
+  }
+  if (!lease->linked) return Code::kFailedPrecondition;
   if (!std::exchange(lease->published, true)) lease->deadline = now_ + lease->ttl;
   return {};
 }
@@ -292,6 +297,7 @@ void LedgerModel::Restart(const Ledger& next, const Accounts& accounts, bool fd_
     }
     lease.has_slab &= fd_store && lease.timed();
     lease.published = lease.timed();
+    if (lease.kind == Kind::kHandoff) lease.may_relink |= std::exchange(lease.linked, false);
     if (lease.holds.empty() && !lease.has_slab) Unname(id);
     lease.deadline = now_ + lease.ttl;
     lease.spoiled = true;
@@ -448,7 +454,7 @@ void LedgerModel::Unname(LeaseId id) {
   }
   lease.now.unnamed |= lease.linked;
   lease.now.was_openable |= lease.linked && lease.published && lease.has_slab;
-  lease.linked = lease.published = false;
+  lease.linked = lease.published = lease.may_relink = false;
 }
 
 // Nothing keeps it: no process, no TTL, and no peer that could write to it.

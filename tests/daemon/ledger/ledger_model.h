@@ -68,6 +68,7 @@ class LedgerModel {
     LeaseState told = LeaseState::kActive;  // What a watcher of the events believes.
     std::optional<Bytes> told_size;
     bool linked = false;
+    bool may_relink = false;  // A hand-off that has lost its name in a restart.
     bool published = false;
     bool has_slab = false;
     bool registered = false;

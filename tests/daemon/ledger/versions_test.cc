@@ -57,7 +57,7 @@ TEST_F(Versions, AReaderWaitsThroughADeadWriterAnOldNumberAndAnUnlink) {
   Draft(doomed, 9);
   Kill(doomed);
   Finish(alice_, Draft(alice_, 5));
-  ledger_.Unlink(alice_, kHost, "policy");
+  ledger_.Unlink(alice_, kHost, "policy", std::nullopt);
   Collect();
   EXPECT_TRUE(Waits(reader));
   const LeaseId newer = Finish(alice_, Draft(alice_, 6));

@@ -47,7 +47,8 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         "lease": 4,
         "warm": 3,
         "grant": 1,
-        "handoff": 5,
+        "handoff": 6,
+        "weights": 7,
         "switch": 7,
         "reliability": 7,
     }

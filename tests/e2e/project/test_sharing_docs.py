@@ -7,7 +7,7 @@ import pytest
 from forked import forking
 from harness import REPO, wait_until
 
-PAGE = (REPO / "docs/sharing.md").read_text()
+PAGE = "".join((REPO / "docs" / page).read_text() for page in ("sharing.md", "weights.md"))
 EXAMPLES = dict(re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```python\n(.*?)```", PAGE, re.M | re.S))
 
 
@@ -30,7 +30,7 @@ def test_the_examples_of_regions_run_in_order_on_a_gpu(gpus):
         fork(execute, "".join(examples)).result()
 
 
-@pytest.mark.parametrize("page", ["sharing.md", "regions.md"])
+@pytest.mark.parametrize("page", ["sharing.md", "regions.md", "weights.md"])
 def test_the_c_and_cpp_names_are_in_the_headers(page):
     headers = REPO / "client/include/commpool"
     c, cpp = (headers / "commpool.h").read_text(), (headers / "commpool.hpp").read_text()

@@ -1,4 +1,4 @@
-"""A process with a full region on a simulated GPU, and no torch. Tests drive it through a Client."""
+"""A process with a full region on a simulated GPU and no torch, driven through a Client."""
 
 import contextlib
 import ctypes

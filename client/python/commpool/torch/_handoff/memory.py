@@ -145,4 +145,4 @@ def tensor_in(
         raise ValueError(f"bytes {start} to {end} are no tensor of shape {shape}")
     if start == end:
         return torch.empty(shape, dtype=dtype, device=storage.device)
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage[start:end], 0, shape)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage[start:end]).view(shape)
