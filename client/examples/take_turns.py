@@ -28,7 +28,7 @@ TIMEOUT = 60.0
 
 
 def receive(name: str) -> dict[str, torch.Tensor]:
-    return {key: t.clone() for key, t in commpool.torch.receive(name, timeout=TIMEOUT)}
+    return dict(commpool.torch.receive(name, timeout=TIMEOUT))
 
 
 def learn(model: Llama, adam: torch.optim.Adam, tokens: torch.Tensor, expected: float) -> float:

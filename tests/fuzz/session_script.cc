@@ -68,13 +68,15 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
   using Call = v1::SessionRequest;
   Call request;
   request.set_id(id);
-  switch (Below(Call::kGetDemand) + 1) {
+  switch (Below(Call::kJoinDraft) + 1) {
     case Call::kHello:
       request.mutable_hello()->set_protocol_version(OneOf({1, 2, 0}));
       request.mutable_hello()->set_session_token(token);
+      if (OneIn(4)) request.mutable_hello()->set_namespace_(Name());
       break;
     case Call::kHeartbeat:
       request.mutable_heartbeat()->add_groups()->set_group_id(Below(3));
+      request.mutable_heartbeat()->set_keeps_slabs(OneIn(2));
       if (OneIn(2)) {
         v1::RegionUse& region = *request.mutable_heartbeat()->add_regions();
         Group(*region.mutable_label());
@@ -136,6 +138,7 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
       create.set_timeout_ms(Timeout());
       create.set_ttl_ms(Timeout());
       create.set_handoff(OneIn(3));
+      if (OneIn(2)) create.mutable_version()->set_number(Below(3));
       break;
     }
     case Call::kPublishBuffer:
@@ -146,8 +149,9 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
       v1::OpenBuffer& open = *request.mutable_open_buffer();
       open.set_pool(Pool());
       open.set_name(Name());
-      open.set_mode(static_cast<v1::OpenMode>(OneOf({1, 0, 1, 2, 3, 3, 4})));
+      open.set_mode(static_cast<v1::OpenMode>(OneOf({1, 0, 1, 2, 3, 3, 4, 4, 5})));
       open.set_timeout_ms(Timeout());
+      if (OneIn(4)) open.mutable_newer_than()->set_number(Below(3));
       break;
     }
     case Call::kUnlinkBuffer:
@@ -189,6 +193,11 @@ v1::SessionRequest Script::Request(std::uint64_t id, const std::vector<std::uint
     case Call::kGetDemand:
       request.mutable_get_demand()->set_pool(Pool());
       request.mutable_get_demand()->set_leaving_bytes(Size());
+      break;
+    case Call::kJoinDraft:
+      request.mutable_join_draft()->set_pool(Pool());
+      request.mutable_join_draft()->set_name(Name());
+      request.mutable_join_draft()->set_lease_id(Below(16));
       break;
     default:
       break;

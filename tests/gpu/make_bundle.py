@@ -34,6 +34,7 @@ SCRIPTS = [
     "tests/gpu/torch_checks.py",
     "tests/gpu/torch_features.py",
     "tests/gpu/torch_cuda_features.py",
+    "tests/gpu/torch_regions.py",
     "tests/gpu/torch_sharing.py",
     "tests/gpu/collective_bandwidth.py",
     "tests/gpu/nccl_log.py",

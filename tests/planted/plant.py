@@ -43,8 +43,8 @@ FAULTS = [
     Fault(
         "reuse across tenants",
         "daemon/ledger/warm_slabs.cc",
-        "tenant == request.tenant && ",
-        "",
+        "Name{lease.parked_from, lease.tenant}",
+        "Name{lease.parked_from}",
         "ledger_test",
         "Warm.*",
     ),

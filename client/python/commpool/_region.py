@@ -58,8 +58,8 @@ class Region:
         """Give the memory back. Nothing may touch the buffers until ``resume``. Twice does nothing.
 
         ``keep`` overrides the region's own setting, this once. What a GPU's region keeps is copied
-        to the host pool, where it waits up to ``timeout`` seconds for room. What a host region keeps
-        stays where it is.
+        to the host pool, where it waits up to ``timeout`` seconds for room. A host region's
+        memory stays where it is.
         """
         _native.region_suspend(
             self._handle, _KEEP[keep if keep is None else bool(keep)], timeout or 0.0

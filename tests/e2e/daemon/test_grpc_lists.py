@@ -64,6 +64,13 @@ def api():
             slab = session.lease(2 * MiB, pool, group=group(id=id, job=job))
         daemon.ctl("revoke", slab.id)
         claim(mine, MiB)
+        for session in mine, other:
+            regions = [
+                {"label": group(id=id, job=job), "pool": pool, "size_bytes": MiB}
+                for id, (owner, pool, job) in enumerate(places, start=21)
+                if owner is session
+            ]
+            session.call(heartbeat={"regions": regions})
         for id, (session, pool, job) in enumerate(places, start=11):
             session.ask(64 * MiB, pool, group=group(id=id, job=job), timeout_ms=LONG_WAIT)
         wait_for_waiters(daemon, len(places))

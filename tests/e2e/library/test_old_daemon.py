@@ -29,7 +29,7 @@ def serve(listener):
 
 
 @pytest.fixture
-def session():
+def old():
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as dir,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
@@ -38,8 +38,21 @@ def session():
         listener.bind(f"{dir}/public/client.sock")
         listener.listen()
         threading.Thread(target=serve, args=[listener], daemon=True).start()
-        with commpool.connect(dir) as session:
-            yield session
+        yield dir
+
+
+@pytest.fixture
+def session(old):
+    with commpool.connect(old) as session:
+        yield session
+
+
+def test_a_namespace_is_never_ignored(old):
+    with (
+        commpool.connect(old, namespace="run") as session,
+        pytest.raises(commpool.Unsupported, match=r"too old for .* Upgrade it"),
+    ):
+        session.open("table")
 
 
 @pytest.mark.parametrize(
@@ -48,6 +61,8 @@ def session():
         lambda session: session.region("state"),
         lambda session: session.turn(extra=4096),
         lambda session: session.claim(4096).resize(8192),
+        lambda session: session.draft("policy", 4096, version=1),
+        lambda session: session.fetch("policy"),
     ],
 )
 def test_a_newer_call_says_to_upgrade(session, call):

@@ -73,20 +73,18 @@ def test_a_switch_needs_host_room_for_the_larger_side_and_four_chunks(start_card
         assert card.chunks() == ([resident, parked] if round % 2 == 0 else [parked, resident])
 
 
-def test_a_repeated_switch_makes_and_pins_nothing_on_the_host(card):
+def test_repeated_switches_make_and_pin_each_host_slab_once(card):
     first, second = card.pair()
 
-    def there_and_back():
+    for _ in range(5):
         switch(card.control, first, second)
         switch(card.control, second, first)
-        work = [each("host_work()") for each in (first, second)]
-        return [(each["pinned"], each["staged"]) for each in work], len(card.daemon.slab_fds())
-
-    for _ in range(2):
-        there_and_back()
-    settled = there_and_back()
-    assert settled == ([(20 * CHUNK, 0)] * 2, 20)
-    assert there_and_back() == settled
+    # How many of the 4 spare slabs exist depends on how far the leaver has ever been ahead.
+    slabs = len(card.daemon.slab_fds())
+    assert 16 <= slabs <= 20
+    for work in first("host_work()"), second("host_work()"):  # In all ten.
+        assert 16 * CHUNK <= work["pinned"] <= slabs * CHUNK
+        assert work["staged"] == 0
 
 
 def test_the_pool_is_never_charged_past_its_limit_and_the_card_never_overfull(start_card):

@@ -173,7 +173,7 @@ def read_and_scribble():
 @pytest.mark.parametrize("readers", [1, 3])
 def test_a_reader_that_writes_to_its_tensors_harms_nobody(fork, readers):
     others = [fork(read_and_scribble) for _ in range(readers)]
-    sent = around_a_buckets_size() * 3
+    sent = [item for _ in range(3) for item in around_a_buckets_size()]
     send("policy", sent, readers=readers, bucket_bytes=BUCKET)
     for reader in others:
         assert reader.result() == describe(sent) == describe(around_a_buckets_size() * 3)

@@ -83,12 +83,13 @@ def publish_on_nodes(directories, layout):
 
 
 @pytest.mark.parametrize(
-    ("layout", "gathers"), [({"dp": 4}, 9), ({"replica": 2, "dp": 2}, 0), ({"dp": 2, "tp": 2}, 9)]
+    ("layout", "gathers"),
+    [({"dp": 4}, [9] * 4), ({"replica": 2, "dp": 2}, [0] * 4), ({"dp": 2, "tp": 2}, [9, 4] * 2)],
 )
 def test_each_node_gets_a_whole_copy_and_gathers_only_what_it_lacks(start_daemon, layout, gathers):
     nodes = [start_daemon(), start_daemon()]
     directories = [node.dir for node in nodes]
-    assert run_ranks(nodes[0], 4, publish_on_nodes, directories, layout) == [gathers] * 4
+    assert run_ranks(nodes[0], 4, publish_on_nodes, directories, layout) == gathers
     for directory in directories:
         assert fetched(dir=directory) == describe(new_model(7).state_dict().items())
 

@@ -212,8 +212,8 @@ class Region:
         """Give the memory back. Nothing may touch the tensors until ``resume``. Twice does nothing.
 
         ``keep`` overrides the region's own setting, this once. What a GPU's region keeps is copied
-        to the host pool, where it waits up to ``timeout`` seconds for room. What a host region keeps
-        stays where it is. The ranks of an adopted FSDP2 model suspend at the same point.
+        to the host pool, where it waits up to ``timeout`` seconds for room. A host region's
+        memory stays where it is. The ranks of an adopted FSDP2 model suspend at the same point.
         """
         self._prepare_to_suspend()
         with self._switching():
