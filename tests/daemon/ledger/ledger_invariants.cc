@@ -49,12 +49,12 @@ void CheckPool(const Ledger& ledger, PoolId pool) {
 
 void CheckInvariants(const Ledger& ledger) {
   std::set<SlabId> slabs;
-  std::set<std::tuple<PoolId, std::string, std::string>> names;
+  std::set<Name> names;
   for (const auto& [id, lease] : ledger.leases()) {
     CheckLease(ledger, lease);
     Require(slabs.insert(lease.slab).second, "slab ", Number(lease.slab), " is in two leases");
-    Require(!lease.linked || names.emplace(lease.pool, lease.tenant, lease.name).second,
-            "two leases are named ", lease.name);
+    Require(!lease.linked || names.insert(lease.full_name()).second, "two leases are named ",
+            lease.name);
   }
   for (const auto& [id, session] : ledger.sessions()) {
     for (const auto& [held, lease] : session.leases) {

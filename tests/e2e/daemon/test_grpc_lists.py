@@ -47,6 +47,14 @@ class Api:
         return pages
 
 
+def report_regions(session, *places):
+    regions = [
+        {"label": group(id=id, job=job), "pool": pool, "size_bytes": MiB}
+        for id, (pool, job) in enumerate(places, start=21)
+    ]
+    session.call(heartbeat={"regions": regions})
+
+
 @pytest.fixture(scope="module")
 def api():
     """Of a daemon that has at least three of everything, differing in each field of a filter."""
@@ -64,13 +72,8 @@ def api():
             slab = session.lease(2 * MiB, pool, group=group(id=id, job=job))
         daemon.ctl("revoke", slab.id)
         claim(mine, MiB)
-        for session in mine, other:
-            regions = [
-                {"label": group(id=id, job=job), "pool": pool, "size_bytes": MiB}
-                for id, (owner, pool, job) in enumerate(places, start=21)
-                if owner is session
-            ]
-            session.call(heartbeat={"regions": regions})
+        report_regions(mine, (host, "a"), (gpu, "b"))
+        other.do(report_regions, (host, "a"), (host, "b"))
         for id, (session, pool, job) in enumerate(places, start=11):
             session.ask(64 * MiB, pool, group=group(id=id, job=job), timeout_ms=LONG_WAIT)
         wait_for_waiters(daemon, len(places))

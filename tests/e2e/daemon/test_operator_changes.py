@@ -205,6 +205,7 @@ def acquire_in_vain(channel):
     with pytest.raises(grpc.RpcError) as raised:
         call(request.SerializeToString(), timeout=1)
     assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    time.sleep(0.3)  # gRPC sends the time that is left, so the daemon's deadline is a little later.
 
 
 def test_a_lease_that_comes_after_its_callers_deadline_is_taken_back(start_daemon):

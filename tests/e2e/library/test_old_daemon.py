@@ -48,11 +48,8 @@ def session(old):
 
 
 def test_a_namespace_is_never_ignored(old):
-    with (
-        commpool.connect(old, namespace="run") as session,
-        pytest.raises(commpool.Unsupported, match=r"too old for .* Upgrade it"),
-    ):
-        session.open("table")
+    with pytest.raises(commpool.Unsupported, match=r"too old for namespaces\. Upgrade it"):
+        commpool.connect(old, namespace="run")
 
 
 @pytest.mark.parametrize(

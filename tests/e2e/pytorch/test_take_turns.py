@@ -6,6 +6,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 import commpool.torch
 import take_turns
@@ -76,12 +77,7 @@ def die_receiving():
 
 
 def skip_the_weights():
-    on_call(
-        2,
-        commpool.torch,
-        "receive",
-        lambda receive, *a, **k: filter(lambda _: False, receive(*a, **k)),
-    )
+    on_call(2, torch.nn.Module, "load_state_dict", lambda *_: None)
 
 
 def hurry(number):
