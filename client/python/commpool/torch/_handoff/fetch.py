@@ -75,4 +75,4 @@ def fetch(
     where = resolve_device(device)
     with commpool.connect(dir, timeout=timeout, namespace=namespace) as session:
         buffer = session.fetch(name, where, newer_than=newer_than, timeout=timeout)
-        return Weights(buffer.version, tensors_in(memory.storage_of(buffer, where), name))
+        return Weights(buffer.version, tensors_in(memory.lend(buffer, where), name))

@@ -117,11 +117,14 @@ class Room:
 
 
 def storage_of(buffer: commpool.Buffer, device: torch.device) -> torch.UntypedStorage:
-    """Take a reader's buffer over. It is given back once no tensor uses the storage."""
     if buffer.size == 0:
-        buffer.release()
         return torch.UntypedStorage(0, device=device)
-    storage = from_dlpack(buffer.__dlpack__(stream=current_stream(device))).untyped_storage()
+    return from_dlpack(buffer.__dlpack__(stream=current_stream(device))).untyped_storage()
+
+
+def lend(buffer: commpool.Buffer, device: torch.device) -> torch.UntypedStorage:
+    """A storage for the caller's tensors. The buffer is given back once none of them is left."""
+    storage = storage_of(buffer, device)
     if device.type == "cuda":
         # An engine may read on any stream, and Tensor.record_stream does nothing here.
         done = weakref.finalize(storage, _let_go, buffer, device, os.getpid())

@@ -115,6 +115,7 @@ class Unpacker:
     def __init__(self, device: torch.device, views: bool) -> None:
         self._device = device
         self._views = views
+        self._parcel: commpool.Buffer | None = None  # One that is only copied from.
         self._whole: torch.Tensor | None = None  # A tensor that is coming in pieces.
         self._ties: dict[int, torch.Tensor] = {}
         self._ready: list[tuple[str, torch.Tensor, bool]] = []  # Last first, and whether to copy.
@@ -130,13 +131,22 @@ class Unpacker:
 
     def take(self) -> tuple[str, torch.Tensor]:
         name, tensor, to_copy = self._ready.pop()
+        if self._parcel is not None:  # The caller may have changed the stream.
+            self._parcel.record_stream(memory.current_stream(self._device))
+        if not self._ready:
+            self.drop()
         return name, _copy_of(tensor) if to_copy else tensor
 
     def drop(self) -> None:
+        """Let go of the parcel, which goes back once no view of it is left."""
         self._ready.clear()
+        if self._parcel is not None:
+            self._parcel.release()
+        self._parcel = None
 
     def unpack(self, parcel: commpool.Buffer, note: bytes) -> None:
-        storage = memory.storage_of(parcel, self._device)
+        self._parcel = None if self._views else parcel
+        storage = (memory.lend if self._views else memory.storage_of)(parcel, self._device)
         try:
             for name, entry in json.loads(note).items():
                 self._add(storage, name, entry)
@@ -146,6 +156,8 @@ class Unpacker:
                 f"{error!r}"
             ) from None
         self._ready.reverse()
+        if not self._ready:
+            self.drop()
 
     def _add(self, storage: torch.UntypedStorage, name: str, entry: dict[str, Any]) -> None:
         dtype, shape, tie = memory.DTYPES[entry["dtype"]], entry["shape"], entry.get("tie")

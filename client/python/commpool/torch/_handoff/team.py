@@ -1,6 +1,7 @@
 """The ranks that send or publish together, which must all get the same outcome."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -55,12 +56,13 @@ class Team:
         if not self._groups:
             return True
         mark = zlib.crc32(ascii(point).encode())
-        votes = torch.tensor([self.failed, mark, -mark], device="cpu")
-        with _reaching_the_others():
-            for group in self._groups:
-                votes = votes.to(resolve_device(None, group))
-                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
-        failed, highest, lowest = votes.tolist()
+        votes = [self.failed, mark, -mark]
+        for group in self._groups:
+            with _meeting_in(group) as device:
+                most = torch.tensor(votes, device=device)
+                dist.all_reduce(most, dist.ReduceOp.MAX, group)
+                votes = most.tolist()
+        failed, highest, lowest = votes
         self.failed = bool(failed)
         if highest != -lowest and not failed:
             self.fail(
@@ -77,11 +79,11 @@ class Team:
         told = error and (type(error).__name__, str(error))
         known: dict[int, Any] = {self.rank: (told, value)}
         try:
-            with _reaching_the_others():
-                for group in self._groups:
-                    parts: list[Any] = [None] * group.size()
+            for group in self._groups:
+                parts: list[Any] = [None] * group.size()
+                with _meeting_in(group):
                     dist.all_gather_object(parts, known, group)
-                    known = {rank: said for part in parts for rank, said in part.items()}
+                known = {rank: said for part in parts for rank, said in part.items()}
             if error:
                 raise error
         finally:
@@ -100,9 +102,19 @@ def _error_of(rank: int, kind: str, message: str) -> commpool.Error:
     return commpool.Unavailable(f"rank {rank} failed with {kind}: {message}")
 
 
+@functools.cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    """A rank that waits must not block its own stream, which another rank's reader may be using."""
+    return torch.cuda.Stream(device)
+
+
 @contextlib.contextmanager
-def _reaching_the_others() -> Iterator[None]:
+def _meeting_in(group: dist.ProcessGroup) -> Iterator[torch.device]:
+    device = resolve_device(None, group)
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.stream(_stream_on(device)))
+            yield device
     except RuntimeError as error:
         raise commpool.Unavailable(f"another rank does not answer: {error}") from error
