@@ -34,6 +34,7 @@ LAYERS = {
         "_internals",
         "_core",
         "_trainers _estimate _handoff _turns",
+        "_engines",
         "__init__.py",
     ],
 }

@@ -96,3 +96,15 @@ def around_new_groups(around: Callable[[list[object]], AbstractContextManager[No
     if _REGISTERING_BACKENDS:
         wrap(distributed_c10d, "_new_process_group_helper")
         wrap(dist.ProcessGroup, "split_group")
+
+
+def live_blocks(device: torch.device, addresses: range) -> list[torch.Tensor]:
+    """The bytes of each block in a range that torch has handed out. They keep nothing alive."""
+    storages = (
+        torch._C._construct_storage_from_data_pointer(block["address"], device, block["size"])
+        for segment in torch.cuda.memory_snapshot()
+        if segment["address"] in addresses
+        for block in segment["blocks"]
+        if block["state"] != "inactive"
+    )
+    return [torch.empty(0, dtype=torch.uint8, device=device).set_(each) for each in storages]

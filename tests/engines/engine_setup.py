@@ -1,0 +1,51 @@
+"""What vLLM needs in order to run on the simulated GPU, and a model that is quick there."""
+
+import torch
+import transformers
+
+SETTINGS = {
+    # No usage reports, and no probe for this machine's address.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TRITON_INTERPRET": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "OMP_NUM_THREADS": "1",
+}
+OPTIONS = {
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 64,
+    "enable_prefix_caching": False,
+    "dtype": "float32",
+}
+
+
+def small_model(seed, vocabulary=512):
+    """With tied weights, and weights so large that each seed gives other tokens."""
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=128,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.3,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def greedy(model, prompt, length):
+    """What transformers appends to a prompt."""
+    tokens = torch.tensor([prompt])
+    with torch.no_grad():
+        for _ in range(length):
+            tokens = torch.cat([tokens, model(tokens).logits[:, -1].argmax(-1, True)], 1)
+    return tokens[0, len(prompt) :].tolist()

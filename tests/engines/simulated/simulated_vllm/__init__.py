@@ -1,0 +1,23 @@
+"""Plug-ins that let vLLM's own GPU worker run on the simulated GPU, which runs no compiled kernel.
+
+Attention is plain torch, and Triton's interpreter runs vLLM's other kernels. The scheduler, the
+model runner, the loader and the sampler are vLLM's own.
+"""
+
+import functools
+
+
+def platform():
+    return "simulated_vllm.platform.Platform"
+
+
+@functools.cache
+def prepare():
+    from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import gpu_worker
+
+    from simulated_vllm import pointers
+
+    pointers.let_the_interpreter_follow_them()
+    topk_topp_sampler.HAS_TRITON = False  # That kernel asks about its compiled form.
+    gpu_worker.kernel_warmup = lambda *_: None

@@ -1,0 +1,34 @@
+"""vLLM's CUDA platform, less what needs compiled kernels."""
+
+import os
+import sys
+
+_flags = sys.getdlopenflags()
+sys.setdlopenflags(os.RTLD_LAZY)  # Its extension names functions that the simulated driver lacks.
+from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
+
+sys.setdlopenflags(_flags)
+
+
+class Platform(NonNvmlCudaPlatform):
+    @classmethod
+    def get_attn_backend_cls(cls, *_, **__):
+        return "simulated_vllm.attention.Backend"
+
+    @classmethod
+    def get_default_ir_op_priority(cls, *_):
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        return IrOpPriorityConfig.with_default(["native"])
+
+    @classmethod
+    def is_arch_support_pdl(cls):
+        return False
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False  # An interpreted kernel cannot read the host's memory by a GPU's address.
+
+    @classmethod
+    def use_custom_allreduce(cls):
+        return False

@@ -1,0 +1,193 @@
+"""vLLM's own engine and GPU worker under commpool's flags, on simulated GPUs."""
+
+import importlib.metadata
+import json
+import os
+import sys
+import tomllib
+
+import pytest
+import torch
+from engine_setup import OPTIONS, greedy, small_model
+
+import commpool
+from commpool.torch import publish
+from harness import COMMPOOLCTL, REPO, Daemon, MiB, run, simulate, wait_until
+
+PROMPT, LENGTH = [1, 5, 9, 200], 4
+SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
+IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
+
+
+def leased(pool):
+    return json.loads(run(COMMPOOLCTL, "status", "--json").stdout)["pools"][pool]["leased_bytes"]
+
+
+class Story:
+    """One engine goes through every step, since it takes long to start."""
+
+    def __init__(self, folder, ranks):
+        from vllm import LLM
+
+        small_model(0).save_pretrained(folder)
+        self.ranks = ranks
+        self.llm = LLM(
+            folder,
+            skip_tokenizer_init=True,
+            tensor_parallel_size=ranks,
+            gpu_memory_utilization=SHARE,
+            kv_cache_memory_bytes=32 * MiB,
+            worker_cls="commpool.vllm.Worker",
+            worker_extension_cls="traffic.Extension",
+            weight_transfer_config={"backend": "commpool"},
+            **OPTIONS,
+        )
+        self.llm.init_weight_transfer_engine({"init_info": {"timeout": 0.5}})
+
+    def on_gpus(self):
+        return [leased(1 + rank) for rank in range(self.ranks)]
+
+    def has_the_turn(self):
+        return all(abs(size - 256 * MiB) <= 8 * MiB for size in self.on_gpus())
+
+    def serves(self, seed):
+        from vllm import SamplingParams
+
+        how = SamplingParams(temperature=0, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
+        (output,) = self.llm.generate({"prompt_token_ids": PROMPT}, how, use_tqdm=False)
+        return list(output.outputs[0].token_ids) == greedy(small_model(seed), PROMPT, LENGTH)
+
+    def update(self, version):
+        self.llm.start_weight_update()
+        self.llm.update_weights({"update_info": {"name": "policy", "version": version}})
+        self.llm.finish_weight_update()
+
+    def a_sleep_at_level_1_keeps_the_weights(self):
+        assert self.has_the_turn()
+        assert self.serves(0)
+        self.llm.sleep(level=1)
+        assert not any(self.on_gpus())
+        self.llm.wake_up()
+        assert self.has_the_turn()
+        assert self.serves(0)
+
+    def three_updates_after_a_sleep_at_level_2(self):
+        for seed in 1, 2, 3:
+            self.llm.sleep(level=2)
+            assert not any(self.on_gpus())
+            publish("policy", small_model(seed).state_dict(), version=seed)
+            self.llm.wake_up(tags=["weights"])
+            self.update(seed)
+            self.llm.wake_up(tags=["kv_cache"])
+            assert self.serves(seed)
+            assert self.llm.collective_rpc("weights_version") == [seed] * self.ranks
+        assert not self.serves(2)
+
+    def each_rank_reads_only_its_slice(self):
+        before = self.llm.collective_rpc("bytes_from_the_host")
+        self.update(3)
+        after = self.llm.collective_rpc("bytes_from_the_host")
+        size = sum(parameter.nbytes for parameter in small_model(0).parameters())
+        for first, last in zip(before, after, strict=True):
+            assert last - first == pytest.approx(size / self.ranks, rel=0.15)
+
+    def an_awake_engine_keeps_its_weights_if_a_version_is_refused(self):
+        if IS_OLD:  # It takes the parameters away before it asks for the new ones.
+            return
+        state = small_model(4).state_dict()
+        del state["model.layers.1.mlp.down_proj.weight"]
+        publish("policy", state, version=4)
+        with pytest.raises(Exception, match=r"lacks 'model\.layers\.1\.mlp\.down_proj\.weight'"):
+            self.update(4)
+        assert self.serves(3)
+
+    def a_failed_load_leaves_it_asleep_until_one_succeeds(self):
+        self.llm.sleep(level=2)
+        self.llm.wake_up(tags=["weights"])
+        state = small_model(5).state_dict()
+        key, norm = "model.layers.0.self_attn.k_proj.weight", "model.norm.weight"
+        for change, version, words in (
+            ({key: None}, 5, f"lacks '{key}'"),
+            ({norm: None}, 5, f"lacks '{norm}'"),
+            ({norm: None, "model.rotary_emb.inv_freq": torch.ones(1)}, 5, f"lacks '{norm}'"),
+            ({norm: torch.ones(3)}, 5, r"\[3\]|size"),
+            ({}, 4, "replaced by 5"),
+            ({}, 6, "not newer than 5"),
+        ):
+            publish("policy", {k: v for k, v in (state | change).items() if v is not None}, version=5)
+            with pytest.raises(Exception, match=words):
+                self.update(version)
+            assert not any(self.on_gpus())
+            with pytest.raises(Exception, match="no whole weights"):
+                self.llm.wake_up(tags=["kv_cache"])
+        self.update(None)
+        self.llm.wake_up(tags=["kv_cache"])
+        assert self.serves(5)
+
+    def a_wake_up_that_finds_no_room_on_one_gpu_can_be_tried_again(self):
+        self.llm.sleep(level=1)
+        with commpool.connect() as other, other.claim(200 * MiB, f"cuda:{self.ranks - 1}"):
+            with pytest.raises(Exception, match="timed out"):
+                self.llm.wake_up()
+            assert self.llm.llm_engine.is_sleeping()
+            wait_until(lambda: sum(self.on_gpus()) == 200 * MiB)
+        self.llm.wake_up()
+        assert self.serves(5)
+
+    def it_can_exit_while_asleep(self):
+        self.llm.sleep(level=2)
+
+
+def python(daemon, source, *arguments):
+    """Runs it to a clean exit, with this folder's modules."""
+    path = os.pathsep.join([os.environ["PYTHONPATH"], *filter(None, sys.path)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", path)
+        env = daemon.env | simulate.torch_environment()
+    done = run(sys.executable, "-c", source, *arguments, env=env, timeout=900)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+
+
+def tell(folder, ranks):
+    story = Story(folder, int(ranks))
+    story.a_sleep_at_level_1_keeps_the_weights()
+    story.three_updates_after_a_sleep_at_level_2()
+    story.each_rank_reads_only_its_slice()
+    story.an_awake_engine_keeps_its_weights_if_a_version_is_refused()
+    story.a_failed_load_leaves_it_asleep_until_one_succeeds()
+    story.a_wake_up_that_finds_no_room_on_one_gpu_can_be_tried_again()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
+    with Daemon("--gpu-limit", "384MiB", sim=True, env={"COMMPOOL_TURN_TIMEOUT": "3"}) as daemon:
+        source = "import sys, test_vllm; test_vllm.tell(*sys.argv[1:])"
+        python(daemon, source, tmp_path, str(ranks))
+        wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
+
+
+def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():
+    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    module, function = project["entry-points"]["vllm.general_plugins"]["commpool"].split(":")
+    source = f"""
+import sys, {module}
+assert not {{"torch", "vllm"}} & sys.modules.keys()
+{module}.{function}()
+{module}.{function}()
+assert "commpool.torch" not in sys.modules
+
+import commpool, pytest, vllm
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+assert "commpool" in WeightTransferEngineFactory._registry
+release, vllm.__version__ = vllm.__version__, "0.30.1"
+with pytest.raises(commpool.Unsupported, match="0.24 and 0.36, and this is 0.30.1"):
+    commpool.vllm.Worker
+
+vllm.__version__ = release
+from vllm.v1.worker import gpu_worker
+del gpu_worker.Worker._maybe_get_memory_pool_context
+with pytest.raises(commpool.Unsupported, match="has no _maybe_get_memory_pool_context"):
+    commpool.vllm.Worker
+"""
+    with Daemon(sim=True) as daemon:
+        python(daemon, source)
