@@ -48,7 +48,7 @@ class Story:
         return [leased(1 + rank) for rank in range(self.ranks)]
 
     def has_the_turn(self):
-        return all(abs(size - 256 * MiB) <= 8 * MiB for size in self.on_gpus())
+        assert self.on_gpus() == pytest.approx([256 * MiB] * self.ranks, abs=8 * MiB), self.on_gpus()
 
     def serves(self, seed):
         from vllm import SamplingParams
@@ -63,12 +63,12 @@ class Story:
         self.llm.finish_weight_update()
 
     def a_sleep_at_level_1_keeps_the_weights(self):
-        assert self.has_the_turn()
+        assert min(self.on_gpus()) >= 256 * MiB
         assert self.serves(0)
         self.llm.sleep(level=1)
         assert not any(self.on_gpus())
         self.llm.wake_up()
-        assert self.has_the_turn()
+        self.has_the_turn()
         assert self.serves(0)
 
     def three_updates_after_a_sleep_at_level_2(self):

@@ -55,10 +55,10 @@ def wait_until(fn, timeout=10):
     return result
 
 
-def run(*command, **options):
+def run(*command, timeout=240, **options):
     """Runs a command to its end, capturing its output as text."""
     return subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, timeout=240, **options
+        [str(word) for word in command], capture_output=True, text=True, timeout=timeout, **options
     )
 
 

@@ -32,3 +32,8 @@ class Platform(NonNvmlCudaPlatform):
     @classmethod
     def use_custom_allreduce(cls):
         return False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]
