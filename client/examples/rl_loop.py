@@ -128,6 +128,7 @@ def main() -> None:
         ]
         for rank in ranks:
             rank.start()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("the run was ended"))
         status = -signal.SIGKILL
         while status == -signal.SIGKILL:
             status = run_engine(fork.Process(target=engine, args=(options, flags)), ranks)

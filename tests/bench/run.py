@@ -25,6 +25,7 @@ BENCHMARKS = {
     "grant": "programs:grant",
     "handoff": "handoff:handoff",
     "weights": "weights:weights",
+    "engine": "engine:engine",
     "switch": "switch:switch",
     "reliability": "reliability:reliability",
     "gpu": "gpu:gpu",

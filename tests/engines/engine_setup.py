@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
     # No usage reports, and no probe for this machine's address.
     "VLLM_NO_USAGE_STATS": "1",

@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
-from engine_setup import greedy, small_model
+from engine_setup import PRETRAINED, greedy, small_model
 
 import commpool
 from commpool.torch import fetch
 from harness import REPO, Daemon, simulate, wait_until
 
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.timeout(1200)
+
 PROMPT, LENGTH = 5, 6
 FLAGS = [
     *("--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "32M"),
@@ -93,7 +94,7 @@ def test_a_pretrained_model_learns_and_the_engine_serves_each_version(stack, tmp
 def test_two_runs_share_the_gpus_and_one_loses_its_engine_on_the_way(stack, tmp_path):
     daemon = stack.enter_context(Daemon("--gpu-limit", "384MiB", sim=True))
     flags = "--gpu-memory-utilization", str(1 / 64), "--trainer-bytes", "200MiB"
-    tokenizer, runs = transformers.AutoTokenizer.from_pretrained(PRETRAINED), []
+    tokenizer, runs = transformers.ByT5Tokenizer(), []
     for seed in 1, 2:
         folder = tmp_path / str(seed)
         small_model(seed, len(tokenizer)).save_pretrained(folder)

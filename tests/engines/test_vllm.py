@@ -14,6 +14,8 @@ import commpool
 from commpool.torch import publish
 from harness import COMMPOOLCTL, REPO, Daemon, MiB, run, simulate, wait_until
 
+pytestmark = pytest.mark.timeout(1200)
+
 PROMPT, LENGTH = [1, 5, 9, 200], 4
 SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
 IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
@@ -38,7 +40,7 @@ class Story:
             gpu_memory_utilization=SHARE,
             kv_cache_memory_bytes=32 * MiB,
             worker_cls="commpool.vllm.Worker",
-            worker_extension_cls="traffic.Extension",
+            worker_extension_cls="inspection.Extension",
             weight_transfer_config={"backend": "commpool"},
             **OPTIONS,
         )

@@ -91,6 +91,8 @@ void MutateField(Message& message, Random& random) {
       return access.SetBool(&message, field, !access.GetBool(message, field));
     case FieldDescriptor::CPPTYPE_INT32:
       return access.SetInt32(&message, field, static_cast<std::int32_t>(number));
+    case FieldDescriptor::CPPTYPE_INT64:
+      return access.SetInt64(&message, field, static_cast<std::int64_t>(number));
     case FieldDescriptor::CPPTYPE_UINT32:
       return access.SetUInt32(&message, field, static_cast<std::uint32_t>(number));
     default:

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-TOTAL_SECONDS = 470
+TOTAL_SECONDS = 570
 GRACE_SECONDS = 3
 
 
@@ -30,6 +30,7 @@ class Step:
     seconds: float  # Its share of TOTAL_SECONDS. What it leaves goes to the steps after it.
     command: list[str | Path]
     gpus: int = 0  # It is skipped with fewer.
+    needs: str | None = None  # A module, without which it is skipped.
 
 
 @dataclass
@@ -66,6 +67,7 @@ def steps(simulation: Path | None) -> list[Step]:
         Step("example-symmetric", 15, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 50, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
         Step("turns", 40, turns),
+        Step("rl-loop", 100, [*private, sys.executable, HERE / "examples/rl_loop.py"], needs="vllm"),
         Step("pytorch", 90, [*private, sys.executable, *checks]),
         Step("bandwidth", 30, [*private, *bandwidth], gpus=2),
         Step("bench", 70, [sys.executable, *bench]),
@@ -112,6 +114,8 @@ def environment() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "COMMPOOL_DIR"}
     return {
         "NCCL_DEBUG": "WARN",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
         **inherited,
         "PATH": joined(HERE / "bin", os.getenv("PATH")),
         "PYTHONPATH": joined(HERE / "python", HERE / "examples", os.getenv("PYTHONPATH")),
@@ -154,6 +158,8 @@ def run_step(step: Step, limit: float, log: Path) -> Outcome:
     start = time.monotonic()
     if step.gpus and gpu_count() < step.gpus:
         verdict = f"skipped: it needs {step.gpus} GPUs"
+    elif step.needs and not importlib.util.find_spec(step.needs):
+        verdict = f"skipped: it needs {step.needs}"
     elif limit > 0:
         verdict = execute(step, limit, log)
     else:

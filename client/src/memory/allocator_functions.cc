@@ -95,7 +95,7 @@ commpool_allocator SegmentSource::Open() {
 void SegmentSource::Close() {
   SegmentFunctions& all = SegmentFunctions::Get();
   const MutexLock lock(all.mutex);
-  std::ranges::replace(all.slots, shared_from_this(), nullptr);
+  std::ranges::replace(all.slots, weak_from_this().lock(), nullptr);
 }
 
 }  // namespace commpool::client

@@ -62,7 +62,7 @@ def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
         assert name == "packing" or re.search(r"\| (met|\*\*missed\*\*)", written[name])
     # No clock is in these: they are counted in bytes and in virtual time.
     assert "missed" not in written["captured"] + written["overlap"]
-    assert written.keys() - expected.keys() == {"gpu"}
+    assert written.keys() - expected.keys() == {"engine", "gpu"}
     assert written["gpu"] == sections(page)["gpu"]
     assert PAGE.read_text() == page
 

@@ -101,9 +101,10 @@ def test_every_step_passes_on_one_card_with_the_build_and_the_system_grpc_out_of
     assert done.returncode == 0, (tmp_path / "out/log.txt").read_text()
     report = (tmp_path / "out/report.md").read_text()
     assert verdicts(report) == dict.fromkeys(STEPS, "passed") | {
-        "bandwidth": "skipped: it needs 2 GPUs"
+        "bandwidth": "skipped: it needs 2 GPUs",
+        "rl-loop": "skipped: it needs vllm",
     }
-    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", report)) == 19
+    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", report)) == 25
     for words in ["SIMULATED", "1 x Simulated GPU", "NCCL: 2.", "torch: 2.", "window: null"]:
         assert words in report
     assert "| FSDP2 step" in report
@@ -119,7 +120,7 @@ def test_the_pytorch_steps_pass_on_two_cards(bundle, two_gpus, tmp_path):
     done = subprocess.run([*command, *steps], env=two_gpus, capture_output=True, text=True)
     log = (tmp_path / "log.txt").read_text()
     assert verdicts(done.stdout) == dict.fromkeys(steps, "passed"), log
-    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", done.stdout)) == 19
+    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", done.stdout)) == 25
     assert done.stdout.count("| reduce-scatter (AVG) |") == 3
     for words in ["NCCL are SIMULATED", "2 ranks, nccl, cuda", "all-gather: yes", "bit for bit"]:
         assert words in log

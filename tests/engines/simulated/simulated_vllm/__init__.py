@@ -13,6 +13,7 @@ def platform():
 
 @functools.cache
 def prepare():
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker import gpu_worker
 
@@ -21,3 +22,5 @@ def prepare():
     pointers.let_the_interpreter_follow_them()
     topk_topp_sampler.HAS_TRITON = False  # That kernel asks about its compiled form.
     gpu_worker.kernel_warmup = lambda *_: None
+    # It has a plain path beside the compiled one.
+    VocabParallelEmbedding.use_fused_embedding = property(lambda _: False, lambda *_: None)

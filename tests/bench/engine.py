@@ -1,0 +1,35 @@
+"""Times a weight update of vLLM on the simulated GPU, in a process that has vLLM on its path."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from unittest import mock
+
+from layout import Daemon, harness
+from table import Row, Table, faster, seconds, size
+from turns import paired_ratio
+
+ENGINES = harness.REPO / "tests/engines"
+
+
+def engine(quick):
+    folders = harness.BUILD / "engines/vllm-new", ENGINES, ENGINES / "simulated"
+    path = os.pathsep.join(map(str, [*folders, harness.REPO / "tests/bench"]))
+    with Daemon("--host-limit", "4GiB", sim=True) as daemon:
+        with mock.patch.dict(os.environ, PYTHONPATH=path):
+            env = daemon.env | harness.simulate.torch_environment()
+        command = [sys.executable, ENGINES / "time_updates.py", *(["--quick"] if quick else [])]
+        found = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
+    ours, theirs = found["commpool"], found["checkpoint"]
+    row = Row(
+        f"From the trainer's call until vLLM {found['vllm']} has {size(found['bytes'])} of weights",
+        seconds,
+        statistics.median(ours),
+        "a checkpoint in `/dev/shm`, and `reload_weights`",
+        statistics.median(theirs),
+        faster(2),
+        paired_ratio(ours, theirs),
+    )
+    return Table.of([row], device="simulated GPUs")
