@@ -1,8 +1,11 @@
 """What vLLM needs in order to run on the simulated GPU, and a model that is quick there."""
 
+import importlib.metadata
+
 import torch
 import transformers
 
+IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
     # No usage reports, and no probe for this machine's address.
@@ -17,6 +20,8 @@ SETTINGS = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "OMP_NUM_THREADS": "1",
 }
+if IS_OLD:  # Its second model runner needs kernels that read the host's memory.
+    SETTINGS["VLLM_USE_V2_MODEL_RUNNER"] = "0"
 OPTIONS = {
     "enforce_eager": True,
     "max_model_len": 64,

@@ -1,6 +1,5 @@
 """vLLM's own engine and GPU worker under commpool's flags, on simulated GPUs."""
 
-import importlib.metadata
 import json
 import os
 import sys
@@ -18,7 +17,6 @@ pytestmark = pytest.mark.timeout(1200)
 
 PROMPT, LENGTH = [1, 5, 9, 200], 4
 SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
-IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
 
 
 def leased(pool):
@@ -94,8 +92,6 @@ class Story:
             assert last - first == pytest.approx(size / self.ranks, rel=0.15)
 
     def an_awake_engine_keeps_its_weights_if_a_version_is_refused(self):
-        if IS_OLD:  # It takes the parameters away before it asks for the new ones.
-            return
         state = small_model(4).state_dict()
         del state["model.layers.1.mlp.down_proj.weight"]
         publish("policy", state, version=4)
@@ -162,7 +158,9 @@ def tell(folder, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
-    with Daemon("--gpu-limit", "384MiB", sim=True, env={"COMMPOOL_TURN_TIMEOUT": "3"}) as daemon:
+    # Where vLLM has two ways to reload, each is used once.
+    settings = {"COMMPOOL_TURN_TIMEOUT": "3", "VLLM_RELOAD_MODE": ["layerwise", "auto"][ranks - 1]}
+    with Daemon("--gpu-limit", "384MiB", sim=True, env=settings) as daemon:
         source = "import sys, test_vllm; test_vllm.tell(*sys.argv[1:])"
         python(daemon, source, tmp_path, str(ranks))
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})

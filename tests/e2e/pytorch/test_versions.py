@@ -58,7 +58,7 @@ def names_in(path):
 
 def test_only_one_folder_uses_torchs_private_names():
     files = {path: names_in(path) for path in PACKAGE.rglob("*.py")}
-    ours = {"_discardable_parameters"}  # vLLM's, whose plug-in checks that it is there.
+    ours = {"_discardable_parameters", "_place_kernel_tensors"}  # vLLM's, checked by its plug-in.
     ours |= {"_native", "_make", "_replace", "_asdict", "_fields"}  # The last are NamedTuple's.
     for path, (_, defined) in files.items():
         ours |= {path.stem, path.parent.name} | (

@@ -1,6 +1,6 @@
 """The weight-transfer back end named "commpool", which loads a published version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,21 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines import versions
+from commpool.torch._handoff.fetch import Weights
 from commpool.torch._handoff.team import Team
-from commpool.vllm._release import IS_OLD
+from commpool.vllm._release import IS_OLD, require
 
 # isort: split
 from vllm.distributed import get_tp_group, get_world_group
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload import layerwise
+
+require(layerwise, "get_layerwise_info", "_place_kernel_tensors", "LOADING_LAYERS")
+if not IS_OLD:
+    require(reload, "start_reload", "finish_reload")
+
+Load = Callable[[Iterable[tuple[str, torch.Tensor]]], Collection[str] | None]
 
 
 def ranks_of(parallel_config: Any) -> dist.ProcessGroup:
@@ -43,37 +51,59 @@ class Transfer(base.WeightTransferEngine):
     update_info_cls = Update
     supports_draft_weight_update = False
 
-    _setup = Setup()
-    version: int | None = None
-    """Of the last update that went well."""
-    half_loaded = False
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.version: int | None = None
+        """Of the last update that went well."""
+        self.half_loaded = False
+        self._setup = Setup()
+        self._needs = versions.Needs(self.model, getattr(self.model, "packed_modules_mapping", {}))
 
     def init_transfer_engine(self, init_info: Setup) -> None:
         self._setup = init_info
 
-    def receive_weights(self, update_info: Update, load_weights: Callable[..., Any] | None = None) -> None:
+    def receive_weights(self, update_info: Update, load_weights: Load | None = None) -> None:
         """Every rank loads the same version, or every rank raises."""
         team, setup = Team(ranks_of(self.parallel_config)), self._setup
-        fused = getattr(self.model, "packed_modules_mapping", {})
-        self.half_loaded |= IS_OLD  # There the worker has already taken the parameters away.
-        with versions.fetch_together(
-            team, update_info.name, update_info.version, setup.device, setup.timeout
-        ) as weights:
-            with team.attempt():
-                versions.check_before_loading(self.model, fused, weights)
-            team.share(None)
-            self.half_loaded = True
-            with team.attempt():
-                wanted = versions.needed(self.model)
-                if not IS_OLD:
-                    reload.start_reload(self.model)
-                loaded = (load_weights or self.model.load_weights)(weights.items())
-                versions.check_loaded(wanted, loaded, fused, weights)
-                if not IS_OLD:
-                    reload.finish_reload(self.model, self.model_config, self.device)
-                torch.accelerator.synchronize()
-            team.share(None)
-            self.half_loaded, self.version = False, weights.version
+        try:
+            with versions.fetch_together(
+                team, update_info.name, update_info.version, setup.device, setup.timeout
+            ) as weights:
+                with team.attempt():
+                    self._needs.check_before_loading(weights)
+                team.share(None)
+                self.half_loaded = True
+                with team.attempt():
+                    self._load(weights, load_weights or self.model.load_weights)
+                team.share(None)
+        except BaseException:
+            self.abandon_reload()
+            raise
+        self.half_loaded, self.version = False, weights.version
+
+    def _load(self, weights: Weights, load: Load) -> None:
+        try:
+            if not IS_OLD:  # There the worker starts and finishes it.
+                reload.start_reload(self.model)
+            self._needs.check_loaded(weights, load(weights.items()))
+            if not IS_OLD:
+                reload.finish_reload(self.model, self.model_config, self.device)
+            torch.accelerator.synchronize()
+        except commpool.Error:
+            raise
+        except Exception as error:
+            raise commpool.InvalidArgument(
+                f"vLLM cannot load version {weights.version}: {error!r}"
+            ) from error
+
+    def abandon_reload(self) -> None:
+        """A layer keeps what it has been given until it is whole, and would mix it into a retry."""
+        for layer in self.model.modules():
+            info = layerwise.get_layerwise_info(layer)
+            if info.can_load() and info.kernel_tensors is not None:
+                layerwise._place_kernel_tensors(layer, info)
+                info.reset()
+        layerwise.LOADING_LAYERS.clear()
 
     def start_weight_update(self) -> None:
         """The reload begins only once a version has been found and checked."""

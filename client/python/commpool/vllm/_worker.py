@@ -85,8 +85,9 @@ class Worker(gpu_worker.Worker):
         self._serving = False
 
     def start_weight_update(self, *arguments: Any, **options: Any) -> None:
-        self._memory.wake()
-        super().start_weight_update(*arguments, **options)
+        with self._one_answer():
+            self._memory.wake()
+            super().start_weight_update(*arguments, **options)
 
     def update_weights(self, update_info: Any) -> None:
         transfer = self.weight_transfer_engine
@@ -97,6 +98,7 @@ class Worker(gpu_worker.Worker):
             try:
                 super().update_weights(update_info)
             except Exception as error:
+                transfer.abandon_reload()  # Also if the request itself was refused.
                 if transfer.half_loaded or self._dropped:
                     self._fault = str(error)
                 if not self._serving:  # The trainer needs the GPU to publish a better version.

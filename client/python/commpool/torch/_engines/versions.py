@@ -10,9 +10,6 @@ from commpool.torch._handoff.team import Team
 
 _MOST_NAMED = 5
 
-# For each fused module, the modules of a checkpoint that it is made of.
-Fused = Mapping[str, Sequence[str]]
-
 
 def fetch_together(
     team: Team, name: str, version: int | None, device: str, timeout: float
@@ -36,43 +33,50 @@ def fetch_together(
             return weights
 
 
-def check_before_loading(model: torch.nn.Module, fused: Fused, weights: Weights) -> None:
-    """Refuse what can be told from the names alone, while the old weights are still whole."""
-    given = set(weights)
-    known = _unfused(model.state_dict().keys() | dict(model.named_buffers()).keys(), fused)
-    if given <= known:  # The model and the version name things alike.
-        _refuse(weights, _unfused(needed(model), fused) - given)
-    # A loader counts a fused parameter as loaded once it has any part.
-    wanted = {
-        name.replace(f".{part}.", f".{other}.")
-        for parts in fused.values()
-        for part in parts
-        for name in given
-        if f".{part}." in name and name.endswith(".weight")
-        for other in parts
-    }
-    _refuse(weights, (wanted & known) - given)
+class Needs:
+    """The tensors that a version must have for a model. Make it before any reload has begun.
 
+    Args:
+        fused: For each fused module, the modules of a checkpoint that it is made of.
+    """
 
-def needed(model: torch.nn.Module) -> set[str]:
-    """The parameters that a trainer has too, unlike those that quantization adds."""
-    return {name for name, _ in model.named_parameters() if name.endswith(("weight", "bias"))}
+    def __init__(self, model: torch.nn.Module, fused: Mapping[str, Sequence[str]]) -> None:
+        self._fused = fused
+        # A trainer has these too, unlike the scales that quantization adds.
+        self._needed = {key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))}
+        self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
 
+    def check_before_loading(self, weights: Weights) -> None:
+        """Refuse what can be told from the names alone, while the old weights are still whole."""
+        given = set(weights)
+        if given <= self._known:  # The model and the version name things alike.
+            _refuse(weights, self._unfused(self._needed) - given)
+        # A loader counts a fused parameter as loaded once it has any part.
+        siblings = {
+            name.replace(f".{part}.", f".{other}.")
+            for parts in self._fused.values()
+            for part in parts
+            for name in given
+            if f".{part}." in name and name.endswith(".weight")
+            for other in parts
+        }
+        _refuse(weights, (siblings & self._known) - given)
 
-def check_loaded(
-    wanted: set[str], loaded: Collection[str] | None, fused: Fused, weights: Weights
-) -> None:
-    if loaded is not None:  # Some models do not say.
-        _refuse(weights, _unfused(wanted.difference(loaded), fused))
+    def check_loaded(self, weights: Weights, loaded: Collection[str] | None) -> None:
+        if loaded is not None:  # Some models do not say.
+            _refuse(weights, self._unfused(self._needed.difference(loaded)))
 
-
-def _unfused(names: Collection[str], fused: Fused) -> set[str]:
-    found = set()
-    for name in names:
-        module = next((module for module in fused if f".{module}." in name), None)
-        parts = [name.replace(f".{module}.", f".{part}.") for part in fused.get(module or "", ())]
-        found.update(parts or [name])
-    return found
+    def _unfused(self, names: Collection[str]) -> set[str]:
+        found = set()
+        for name in names:
+            parts = [
+                name.replace(f".{module}.", f".{part}.")
+                for module, parts in self._fused.items()
+                if f".{module}." in name
+                for part in parts
+            ]
+            found.update(parts or [name])
+        return found
 
 
 def _refuse(weights: Weights, missing: set[str]) -> None:
