@@ -123,7 +123,9 @@ def main() -> None:
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as directory:
         ranks = [
-            fork.Process(target=trainer, args=(options, rank, Path(directory, "store")), daemon=True)
+            fork.Process(
+                target=trainer, args=(options, rank, Path(directory, "store")), daemon=True
+            )
             for rank in range(RANKS)
         ]
         for rank in ranks:

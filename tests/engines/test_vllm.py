@@ -48,7 +48,9 @@ class Story:
         return [leased(1 + rank) for rank in range(self.ranks)]
 
     def has_the_turn(self):
-        assert self.on_gpus() == pytest.approx([256 * MiB] * self.ranks, abs=8 * MiB), self.on_gpus()
+        assert self.on_gpus() == pytest.approx([256 * MiB] * self.ranks, abs=8 * MiB), (
+            self.on_gpus()
+        )
 
     def serves(self, seed):
         from vllm import SamplingParams
@@ -112,7 +114,9 @@ class Story:
             ({}, 4, "replaced by 5"),
             ({}, 6, "not newer than 5"),
         ):
-            publish("policy", {k: v for k, v in (state | change).items() if v is not None}, version=5)
+            publish(
+                "policy", {k: v for k, v in (state | change).items() if v is not None}, version=5
+            )
             with pytest.raises(Exception, match=words):
                 self.update(version)
             assert not any(self.on_gpus())

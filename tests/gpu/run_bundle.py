@@ -67,7 +67,9 @@ def steps(simulation: Path | None) -> list[Step]:
         Step("example-symmetric", 15, [*private, HERE / "bin/collectives", "--symmetric"]),
         Step("demo", 50, [*private, sys.executable, HERE / "examples/train_fsdp2.py"]),
         Step("turns", 40, turns),
-        Step("rl-loop", 100, [*private, sys.executable, HERE / "examples/rl_loop.py"], needs="vllm"),
+        Step(
+            "rl-loop", 100, [*private, sys.executable, HERE / "examples/rl_loop.py"], needs="vllm"
+        ),
         Step("pytorch", 90, [*private, sys.executable, *checks]),
         Step("bandwidth", 30, [*private, *bandwidth], gpus=2),
         Step("bench", 70, [sys.executable, *bench]),

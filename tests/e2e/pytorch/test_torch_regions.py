@@ -269,6 +269,28 @@ def test_blocks_nest_and_give_back_what_is_freed(on_gpu):
     on_gpu(blocks_nest)
 
 
+EXPANDABLE = """
+import torch, commpool.torch
+region, outside = commpool.torch.Region("state"), torch.ones(1 << 20, device="cuda")
+assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+with region:
+    inside = torch.full((1 << 20,), 2.0, device="cuda")
+assert inside.data_ptr() in region._addresses
+region.adopt(outside)
+region.suspend()
+region.resume()
+assert (inside + outside).eq(3).all()
+"""
+
+
+@oldest
+def test_a_region_works_with_torchs_expandable_segments(start_gpus):
+    """In a new process, since torch reads the setting as it is imported."""
+    daemon = start_gpus(*LIMITS, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    done = run(sys.executable, "-c", EXPANDABLE, env=daemon.env | simulate.torch_environment())
+    assert done.returncode == 0, done.stderr
+
+
 def frees_during_a_capture():
     region = Region("graph", "cuda")
     doomed, kept = region.empty(CHUNK), torch.zeros(1, device="cuda")

@@ -41,7 +41,7 @@ class Requests(backend.AttentionMetadataBuilder):
         super().__init__(*arguments, **options)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
-        """Where all tokens of each request are cached, and the request and place of each new one."""
+        """For each new token: where its request is cached, its place there, and what it sees."""
         batch, size = common_attn_metadata, self.kv_cache_spec.block_size
         lengths = batch.seq_lens.tolist()[: batch.num_reqs]
         spans = itertools.pairwise(batch.query_start_loc.tolist())

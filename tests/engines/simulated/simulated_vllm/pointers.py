@@ -1,4 +1,4 @@
-"""Triton's interpreter copies a kernel's tensors to the host, but not what their values point to."""
+"""Triton's interpreter copies a kernel's tensors to the host, but not what they point to."""
 
 import ctypes
 import types

@@ -23,7 +23,9 @@ def turn_timeout() -> float:
     except ValueError:
         seconds = math.nan
     if not seconds >= 0:
-        raise commpool.InvalidArgument(f"COMMPOOL_TURN_TIMEOUT is a number of seconds, not {text!r}")
+        raise commpool.InvalidArgument(
+            f"COMMPOOL_TURN_TIMEOUT is a number of seconds, not {text!r}"
+        )
     return seconds
 
 

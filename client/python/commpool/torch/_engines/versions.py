@@ -43,7 +43,9 @@ class Needs:
     def __init__(self, model: torch.nn.Module, fused: Mapping[str, Sequence[str]]) -> None:
         self._fused = fused
         # A trainer has these too, unlike the scales that quantization adds.
-        self._needed = {key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))}
+        self._needed = {
+            key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))
+        }
         self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
 
     def check_before_loading(self, weights: Weights) -> None:
