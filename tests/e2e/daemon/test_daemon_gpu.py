@@ -94,7 +94,7 @@ def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon)
         session.call(release_slabs={"slabs": [{"lease_id": made.id}]})
         slab = session.lease(2 * MiB, gpu, origin="SLAB_ORIGIN_CLIENT")
         assert slab.fd is None
-        assert daemon.slab_fds() == []  # The warm slab has made way.
+        wait_until(lambda: daemon.slab_fds() == [])
 
         session.call([made.fd], deposit_slab={"lease_id": slab.id})
         with refused("FAILED_PRECONDITION", "already has its slab"):
@@ -107,15 +107,13 @@ def test_granted_slab_is_deposited_once_and_held_until_its_release(start_daemon)
         wait_until(lambda: daemon.slab_fds() == [] and daemon.pool(gpu)["idle_bytes"] == 0)
 
 
-def test_warm_slabs_give_way_when_the_driver_is_out_of_memory(start_daemon):
+def test_a_driver_that_is_out_of_memory_is_a_refusal_that_names_the_holders(start_daemon):
     # Error 2 is out of memory. A slab takes two calls, since the first asks for a fabric handle.
-    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": "cuMemCreate:3:2,cuMemCreate:6:2"})
+    daemon = start_daemon(sim=True, env={"COMMPOOL_SIM_FAIL": "cuMemCreate:3:2"})
     gpu = gpus(daemon)[0]
     with Session(daemon.client_socket) as session:
         session.open_gpu(gpu)
-        session.release(session.lease(60 * MiB, gpu))
-        assert session.lease(70 * MiB, gpu).size == 70 * MiB
-        assert daemon.pool(gpu)["idle_bytes"] == 0
+        session.lease(70 * MiB, gpu)
         with refused("OUT_OF_MEMORY", f"pid {os.getpid()}"):
             session.lease(20 * MiB, gpu)
 

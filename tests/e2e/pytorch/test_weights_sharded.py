@@ -150,6 +150,9 @@ def publish_with_a_fault_on_one_rank(faulty):
         options = {"tensors": state, "version": 2} | (change if dist.get_rank() == faulty else {})
         with pytest.raises(error, match=words):
             publish("policy", **options)
+    tensors = None if dist.get_rank() == faulty else state
+    with pytest.raises(commpool.InvalidArgument, match="cannot send a NoneType"):
+        publish("policy", tensors, version=2, group=dist.group.WORLD)
     large = state | {"large": torch.zeros(1).expand(1 << 30)}
     with pytest.raises(commpool.OutOfMemory):
         publish("policy", large, version=2)

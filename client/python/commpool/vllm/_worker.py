@@ -69,7 +69,12 @@ class Worker(gpu_worker.Worker):
             drop = self._discardable_parameters(model)
         self._dropped |= bool(drop) and self._memory.awake
         with self._one_answer():
-            self._memory.sleep(drop)
+            try:
+                self._memory.sleep(drop)
+            except commpool.Error as error:
+                if not self._memory.awake:  # vLLM goes on as if it were, but the weights are gone.
+                    self._fault = str(error)
+                raise
             self._serving = False
 
     def wake_up(self, tags: list[str] | None = None) -> None:
@@ -125,7 +130,7 @@ class Worker(gpu_worker.Worker):
     def _check_weights(self) -> None:
         if self._fault is not None:
             raise commpool.FailedPrecondition(
-                f"the engine has no whole weights until an update succeeds. The last one failed: "
+                f"the engine has no whole weights until an update succeeds. The cause: "
                 f"{self._fault}"
             )
 

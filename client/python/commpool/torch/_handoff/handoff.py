@@ -51,11 +51,12 @@ def send(
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
     """
     team = Team(group)
-    pairs = items.items_of(tensors)
+    pairs: Iterable[object] = ()
     ties: dict[int, int] = {}
     packer = None
     with contextlib.ExitStack() as stack:
         with team.attempt():
+            pairs = items.items_of(tensors)
             where = resolve_device(device)
             if isinstance(pairs, Collection):
                 ties, size = _survey(pairs)

@@ -66,8 +66,9 @@ def publish(
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
     """
     team, layout = Team(group), Layout()
-    pairs = items.items_of(tensors)
+    pairs: Iterable[object] = ()
     with team.attempt():
+        pairs = items.items_of(tensors)
         if not isinstance(version, int) or not -(1 << 63) <= version < 1 << 63:
             raise commpool.InvalidArgument(f"a version is a 64-bit int, not {version!r:.80}")
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
