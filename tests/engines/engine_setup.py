@@ -30,6 +30,11 @@ OPTIONS = {
     "enable_prefix_caching": False,
     "dtype": "float32",
 }
+# The same, for a command.
+FLAGS = [
+    *("--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "32M"),
+    *("--max-num-seqs", "8", "--max-num-batched-tokens", "64", "--dtype", "float32"),
+]
 
 
 def small_model(seed, vocabulary=512):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
-from engine_setup import PRETRAINED, greedy, small_model
+from engine_setup import FLAGS, PRETRAINED, greedy, small_model
 
 import commpool
 from commpool.torch import fetch
@@ -19,10 +19,6 @@ from harness import REPO, Daemon, simulate, wait_until
 pytestmark = pytest.mark.timeout(1200)
 
 PROMPT, LENGTH = 5, 6
-FLAGS = [
-    *("--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "32M"),
-    *("--max-num-seqs", "8", "--max-num-batched-tokens", "64"),
-]
 
 
 class Run:

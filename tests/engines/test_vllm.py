@@ -19,8 +19,8 @@ PROMPT, LENGTH = [1, 5, 9, 200], 4
 SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
 
 
-def leased(pool):
-    return json.loads(run(COMMPOOLCTL, "status", "--json").stdout)["pools"][pool]["leased_bytes"]
+def status():
+    return json.loads(run(COMMPOOLCTL, "status", "--json").stdout)
 
 
 class Story:
@@ -45,7 +45,7 @@ class Story:
         self.llm.init_weight_transfer_engine({"init_info": {"timeout": 0.5}})
 
     def on_gpus(self):
-        return [leased(1 + rank) for rank in range(self.ranks)]
+        return [pool["leased_bytes"] for pool in status()["pools"][1 : 1 + self.ranks]]
 
     def has_the_turn(self):
         assert self.on_gpus() == pytest.approx([256 * MiB] * self.ranks, abs=8 * MiB), (
@@ -136,6 +136,17 @@ class Story:
         self.llm.wake_up()
         assert self.serves(5)
 
+    def a_sleep_that_finds_no_room_on_the_host_loses_nothing(self):
+        host = status()["pools"][0]
+        with (
+            commpool.connect() as other,
+            other.claim(host["limit_bytes"] - host["leased_bytes"], timeout=10),
+            pytest.raises(Exception, match="timed out"),
+        ):
+            self.llm.sleep(level=1)
+        self.llm.wake_up()
+        assert self.serves(5)
+
     def it_can_exit_while_asleep(self):
         self.llm.sleep(level=2)
 
@@ -158,26 +169,32 @@ def tell(folder, ranks):
     story.an_awake_engine_keeps_its_weights_if_a_version_is_refused()
     story.a_failed_load_leaves_it_asleep_until_one_succeeds()
     story.a_wake_up_that_finds_no_room_on_one_gpu_can_be_tried_again()
+    story.a_sleep_that_finds_no_room_on_the_host_loses_nothing()
+    story.it_can_exit_while_asleep()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
     # Where vLLM has two ways to reload, each is used once.
     settings = {"COMMPOOL_TURN_TIMEOUT": "3", "VLLM_RELOAD_MODE": ["layerwise", "auto"][ranks - 1]}
-    with Daemon("--gpu-limit", "384MiB", sim=True, env=settings) as daemon:
+    with Daemon("--gpu-limit", "384MiB", "--host-limit", "1GiB", sim=True, env=settings) as daemon:
         source = "import sys, test_vllm; test_vllm.tell(*sys.argv[1:])"
         python(daemon, source, tmp_path, str(ranks))
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
 
 
-def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():
+def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release(tmp_path):
     project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
-    module, function = project["entry-points"]["vllm.general_plugins"]["commpool"].split(":")
-    source = f"""
-import sys, {module}
-assert not {{"torch", "vllm"}} & sys.modules.keys()
-{module}.{function}()
-{module}.{function}()
+    (installed := tmp_path / "commpool-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: commpool\nVersion: 0\n")
+    entry = project["entry-points"]["vllm.general_plugins"]["commpool"]
+    (installed / "entry_points.txt").write_text(f"[vllm.general_plugins]\ncommpool = {entry}\n")
+    source = """
+import sys, commpool.vllm
+assert not {"torch", "vllm"} & sys.modules.keys()
+sys.path.append(sys.argv[1])
+import vllm.plugins
+vllm.plugins.load_general_plugins()
 assert "commpool.torch" not in sys.modules
 
 import commpool, pytest, vllm
@@ -194,4 +211,4 @@ with pytest.raises(commpool.Unsupported, match="has no _maybe_get_memory_pool_co
     commpool.vllm.Worker
 """
     with Daemon(sim=True) as daemon:
-        python(daemon, source)
+        python(daemon, source, tmp_path)

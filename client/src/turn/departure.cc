@@ -80,12 +80,18 @@ void Departure::Prepare(std::map<std::string, Bytes> beside) {
   }
   // It asks again and again, and does not wait in the host pool's line: what ends the wait is
   // usually that the next process has come, after which far less is needed.
-  for (;; std::this_thread::sleep_for(RunningTimeout::kSlice / 5)) {
+  for (bool waited = false;;
+       waited = true, std::this_thread::sleep_for(RunningTimeout::kSlice / 5)) {
     try {
       for (const auto& [pool, size] : leaving) Secure(pool, size);
       return;
     } catch (const Failure& failure) {
-      if (failure.code() != Code::kOutOfMemory || deadline_.over()) throw;
+      if (failure.code() != Code::kOutOfMemory || (deadline_.over() && !waited)) throw;
+      if (deadline_.over()) {
+        // The daemon saw no wait, so its advice is to begin one.
+        const std::string_view why = failure.what();
+        throw Failure(Code::kTimeout, "timed out: ", why.substr(0, why.rfind(" Pass timeout=")));
+      }
     }
     CheckInterrupt();
   }

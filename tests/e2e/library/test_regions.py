@@ -111,6 +111,8 @@ def test_with_no_room_on_the_host_a_suspend_changes_nothing_and_can_be_tried_aga
     other(f"claim = session.claim({2 * CHUNK}, job='hog')")
     with refused("OutOfMemory", "cannot suspend region only"):
         only("region.suspend()")
+    with refused("Timeout", "timed out: cannot suspend region only"):
+        only("region.suspend(timeout=0.5)")
     assert only("not region.suspended and it.is_intact()")
     assert card.chunks() == [2, 16]
 

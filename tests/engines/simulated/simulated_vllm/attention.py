@@ -57,8 +57,9 @@ class Requests(backend.AttentionMetadataBuilder):
 
 
 class Attention(backend.AttentionImpl):
-    def __init__(self, num_heads, head_size, scale, *_, **__):
+    def __init__(self, num_heads, head_size, scale, num_kv_heads, *_, **__):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads = num_kv_heads
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
         if attn_metadata is None:  # A run that measures memory.
