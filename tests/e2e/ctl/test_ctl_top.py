@@ -127,7 +127,8 @@ def test_top_keeps_hostile_and_wide_names_in_their_cells(daemon):
             session.lease(MiB, group=group(name, id=id, job=name))
         session.ask(100 * MiB, group=group(id=9, job=HOSTILE * 8), timeout_ms=LONG_WAIT)
         terminal.resize(80, 50)
-        screen = terminal.wait_for("1 waiting", "^plain", r"\Acommpoold", r"\nq quit\n\Z")
+        whole_rows = r"^HOLDER.* POOL .*\n(.* host .*\n){3}\n"  # Not a screen that is half drawn.
+        screen = terminal.wait_for("1 waiting", whole_rows, r"\Acommpoold", r"\nq quit\n\Z")
     assert is_only_text(screen)
     titles, *holders = screen[screen.index("HOLDER") :].split("\n\n")[0].splitlines()
     assert [line[:4] for line in holders] == [r"a\n" + "\\", "训练训练", "plai"]
