@@ -88,8 +88,8 @@ def engine(options: argparse.Namespace, flags: list[str]) -> None:
     ]
     version = -1
     while version < options.steps:
-        with fetch("policy", newer_than=version, timeout=PATIENCE) as policy:
-            version = policy.version  # Wait without the turn: the trainer needs it to publish.
+        # Wait without the turn: the trainer needs it to publish.
+        fetch("policy", newer_than=version, timeout=PATIENCE).close()
         llm.wake_up(tags=["weights"])
         llm.start_weight_update()
         llm.update_weights({"update_info": {"name": "policy"}})

@@ -29,7 +29,7 @@ def _read(tensors):
     return sum(int(tensor.sum()) for tensor in tensors)
 
 
-def _private_bytes(pid):
+def private_bytes(pid):
     """A process's resident memory, less what it shares."""
     return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
@@ -135,13 +135,13 @@ def _memory(reader, total):
         nonlocal leased, used
         for i in range(count):
             yield str(i), tensor
-            used = max(used, in_slabs(daemon) + sum(map(_private_bytes, pids)) - before)
+            used = max(used, in_slabs(daemon) + sum(map(private_bytes, pids)) - before)
         leased = daemon.pool()["leased_bytes"]
 
     count = 128
     tensor = torch.ones(total // count // 8, dtype=torch.int64)
     with Daemon("--host-limit", "4GiB") as daemon:
-        before = sum(map(_private_bytes, pids))
+        before = sum(map(private_bytes, pids))
         reader.pipe.send(("commpool", daemon.dir))
         reader.time(lambda: send("bench", items(daemon), dir=daemon.dir), total // 8)
     return leased, used

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from handoff import private_bytes
 from layout import Daemon, harness
 from table import Row, Table, at_most, faster, seconds, size
 from torch.distributed.device_mesh import init_device_mesh
@@ -161,17 +161,13 @@ def _reader(pipe, directory):
         pipe.send(sum(tensor[::4, 0].sum().item() for tensor in weights.values()))
 
 
-def _private_bytes(pid):
-    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
-
-
 def _memory(daemon, total, versions):
     """After each version, the slabs' pages and what the processes have grown by."""
     with contextlib.ExitStack() as stack:
         readers = [stack.enter_context(_process(_reader, daemon.dir)) for _ in range(READERS)]
         state = _state(total)
         pids = [os.getpid(), daemon.pid, *(pid for _, pid in readers)]
-        before, used = sum(map(_private_bytes, pids)), []
+        before, used = sum(map(private_bytes, pids)), []
         for version in range(versions):
             publish("bench", state, version=version, dir=daemon.dir)
             for pipe, _ in readers:
@@ -183,7 +179,7 @@ def _memory(daemon, total, versions):
                 with contextlib.suppress(FileNotFoundError):
                     if "memfd:" in str(fd.readlink()):
                         slabs[fd.stat().st_ino] = 512 * fd.stat().st_blocks
-            used.append(sum(slabs.values()) + sum(map(_private_bytes, pids)) - before)
+            used.append(sum(slabs.values()) + sum(map(private_bytes, pids)) - before)
     unpublish("bench", dir=daemon.dir)
     return used, sum(tensor.nbytes for tensor in state.values())
 

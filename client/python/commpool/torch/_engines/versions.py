@@ -46,13 +46,14 @@ class Needs:
         self._needed = {
             key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))
         }
+        self._needed_unfused = self._unfused(self._needed)
         self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
 
     def check_before_loading(self, weights: Weights) -> None:
         """Refuse what can be told from the names alone, while the old weights are still whole."""
         given = set(weights)
         if given <= self._known:  # The model and the version name things alike.
-            _refuse(weights, self._unfused(self._needed) - given)
+            _refuse(weights, self._needed_unfused - given)
         # A loader counts a fused parameter as loaded once it has any part.
         siblings = {
             name.replace(f".{part}.", f".{other}.")

@@ -99,7 +99,7 @@ def _walk(pairs: Iterable[object], ties: dict[int, int], team: Team, packer: Pac
         for item in pairs:
             index = next(indices)
             sharded = team.meet(items.tensor_of(item))
-            if team.failed and not dist.is_initialized():
+            if team.may_stop:
                 break
             point = f"item {index}"
             with team.attempt():

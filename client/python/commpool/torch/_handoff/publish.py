@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,15 @@ class _Part:
     local: torch.Tensor
     sharded: DTensor | None
     block: tuple[slice, ...] | None
+
+
+class _Intent(NamedTuple):
+    """What a rank tells the others before any of them writes."""
+
+    target: Hashable  # Which copy of the version it writes.
+    misfits: set[int]  # The parts of which its shard is not one block.
+    version: int
+    digest: bytes  # Of the header.
 
 
 def publish(
@@ -85,14 +95,14 @@ def publish(
         )
         names.add((name, where))
         copy = _copy_key(directory, namespace, name, where)
-    odd = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
-    said = team.share((copy, odd, version, hashlib.sha256(header).digest()))
-    if len({each[2:] for each in said.values()}) > 1:
+    misfits = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
+    said = team.share(_Intent(copy, misfits, version, hashlib.sha256(header).digest()))
+    if len({(each.version, each.digest) for each in said.values()}) > 1:
         raise _difference(team.share((version, entries_of(header))))
-    first = {each[0]: rank for rank, each in reversed(said.items())}
-    leaders = {rank: first[each[0]] for rank, each in said.items()}
+    first = {each.target: rank for rank, each in reversed(said.items())}
+    leaders = {rank: first[each.target] for rank, each in said.items()}
     leads = leaders[team.rank] == team.rank
-    odd = odd.union(*(each[1] for each in said.values()))
+    misfits = misfits.union(*(each.misfits for each in said.values()))
 
     with contextlib.ExitStack() as stack:
         lease_id = 0
@@ -115,7 +125,7 @@ def publish(
             with team.attempt():
                 source, block, writes = part.local, None, leads
                 if part.sharded is not None:
-                    ranks = None if index in odd else writers.of(part.sharded)
+                    ranks = None if index in misfits else writers.of(part.sharded)
                     if ranks is None:
                         source = items.gathered(part.name, part.sharded)
                     else:
@@ -159,10 +169,10 @@ def _collect(
     with team.attempt():
         for item in pairs:
             team.meet(items.tensor_of(item))
-            if team.failed:
-                if dist.is_initialized():
-                    continue
+            if team.may_stop:
                 break
+            if team.failed:
+                continue
             with team.attempt():
                 name, tensor, local = items.checked(item)
                 dtype = cast if cast and local.is_floating_point() else local.dtype

@@ -42,6 +42,11 @@ class Team:
         self._error = self._error or error
         self.failed = True
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether it has failed, and no other rank can be waiting in an iterator's own gathers."""
+        return self.failed and not dist.is_initialized()
+
     def meet(self, tensor: torch.Tensor | None) -> bool:
         """Take in the ranks of a DTensor's mesh. Returns whether it has a mesh with this rank."""
         if not isinstance(tensor, DTensor) or tensor.device_mesh.get_coordinate() is None:

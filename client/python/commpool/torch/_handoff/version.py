@@ -63,15 +63,10 @@ def tensors_in(storage: torch.UntypedStorage, name: str) -> dict[str, torch.Tens
         placed: dict[int, torch.Tensor] = {}
         for key, entry in entries.items():
             start, end = entry["data_offsets"]
-            if start == end or start not in placed:
-                dtype = memory.DTYPES[entry["dtype"]]
-                tensors[key] = memory.tensor_in(
-                    storage, base + start, base + end, dtype, entry["shape"]
-                )
-                if start != end:
-                    placed[start] = tensors[key]
-            else:
-                tensors[key] = placed[start]
+            dtype = memory.DTYPES[entry["dtype"]]
+            tensor = memory.tensor_in(storage, base + start, base + end, dtype, entry["shape"])
+            # Tied tensors begin at the same byte. An empty one has no byte, and so no tie.
+            tensors[key] = tensor if start == end else placed.setdefault(start, tensor)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise commpool.Unsupported(
             f"{name!r} is not from commpool.torch.publish, or is from a newer commpool or torch: "
