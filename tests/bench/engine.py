@@ -2,14 +2,13 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 from unittest import mock
 
 from layout import Daemon, harness
-from table import Row, Table, faster, seconds, size
-from turns import paired_ratio
+from table import Table, faster, size
+from turns import paired_row
 
 ENGINES = harness.REPO / "tests/engines"
 
@@ -22,14 +21,9 @@ def engine(quick):
             env = daemon.env | harness.simulate.torch_environment()
         command = [sys.executable, ENGINES / "time_updates.py", *(["--quick"] if quick else [])]
         found = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
-    ours, theirs = found["commpool"], found["checkpoint"]
-    row = Row(
-        f"From the trainer's call until vLLM {found['vllm']} has {size(found['bytes'])} of weights",
-        seconds,
-        statistics.median(ours),
-        "a checkpoint in `/dev/shm`, and `reload_weights`",
-        statistics.median(theirs),
-        faster(2),
-        paired_ratio(ours, theirs),
+    measure = (
+        f"From the trainer's call until vLLM {found['vllm']} has {size(found['bytes'])} of weights"
     )
+    peer = "a checkpoint in `/dev/shm`, and `reload_weights`"
+    row = paired_row(found, measure, "commpool", peer, "checkpoint", faster(2))
     return Table.of([row], device="simulated GPUs")

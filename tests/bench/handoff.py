@@ -11,7 +11,7 @@ import torch
 import torch.multiprocessing
 from layout import Daemon, harness
 from table import Row, Table, at_most, faster, seconds, size
-from turns import paired_ratio, seconds_of, take_turns
+from turns import paired_ratio, paired_row, seconds_of, take_turns
 
 from commpool.torch import receive, send
 
@@ -156,12 +156,7 @@ def handoff(quick):
         times = _times(reader, _state(300, total), 1 if quick else 21)
     torch.set_num_threads(threads)
 
-    def row(measure, ours, peer, theirs, target):
-        mine, other = statistics.median(times[ours]), statistics.median(times[theirs])
-        return Row(
-            measure, seconds, mine, peer, other, target, paired_ratio(times[ours], times[theirs])
-        )
-
+    row = functools.partial(paired_row, times)
     those = "`torch.multiprocessing`, those tensors"
     buckets = "two buckets", 2 * DEFAULT_BUCKET, at_most(1.05)
     return Table.of(

@@ -5,6 +5,8 @@ import random
 import statistics
 import time
 
+from table import Row, seconds
+
 
 def take_turns(rivals, rounds):
     """Calls each of the named functions once a round, and returns what each call returned.
@@ -34,3 +36,11 @@ def paired_ratio(ours, theirs):
     ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
     outside = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)
     return ratios[outside], statistics.median(ratios), ratios[-1 - outside]
+
+
+def paired_row(times, measure, ours, peer, theirs, target):
+    """The row of two rivals, by their names in the seconds that `take_turns` returned."""
+    mine, other = statistics.median(times[ours]), statistics.median(times[theirs])
+    return Row(
+        measure, seconds, mine, peer, other, target, paired_ratio(times[ours], times[theirs])
+    )

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -13,10 +12,10 @@ import torch.distributed as dist
 import torch.multiprocessing
 from handoff import private_bytes
 from layout import Daemon, harness
-from table import Row, Table, at_most, faster, seconds, size
+from table import Row, Table, at_most, faster, size
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from turns import paired_ratio, seconds_of, take_turns
+from turns import paired_row, seconds_of, take_turns
 
 from commpool.torch import fetch, publish, unpublish
 
@@ -193,11 +192,7 @@ def weights(quick):
         times = _sharded_times(daemon, total, rounds) | _times(daemon, total, rounds)
     torch.set_num_threads(threads)
 
-    def row(measure, ours, peer, theirs, target):
-        mine, other = statistics.median(times[ours]), statistics.median(times[theirs])
-        ratio = paired_ratio(times[ours], times[theirs])
-        return Row(measure, seconds, mine, peer, other, target, ratio)
-
+    row = functools.partial(paired_row, times)
     copy, flat = "one copy of the bytes", "`torch.multiprocessing`, one reused flat tensor"
     gathers, file = "`full_tensor()` of each, and a copy", "safetensors through `/dev/shm`"
     most = f"Most memory with {READERS} readers, over {versions} versions"
