@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(commpool VERSION 0.1.0 LANGUAGES C CXX)
 
-option(COMMPOOL_DAEMON "Build commpoold and commpoolctl, which need gRPC" ON)
+set(COMMPOOL_DAEMON ON CACHE STRING
+  "Build commpoold and commpoolctl: ON, OFF, or AUTO for only if gRPC and the rest are there")
 option(COMMPOOL_PYTHON "Build the Python package" ON)
 option(COMMPOOL_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
@@ -33,6 +34,10 @@ endif()
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 include(cmake/CudaHeaders.cmake)
+set(no_daemon_because "It was built with COMMPOOL_DAEMON=OFF.")
+if(COMMPOOL_DAEMON)
+  include(cmake/DaemonDependencies.cmake)
+endif()
 
 # The headers that protoc writes, which is all that clang-tidy needs built.
 add_custom_target(commpool_generated)

@@ -29,6 +29,18 @@ if(COMMPOOL_DAEMON)
   install(TARGETS commpoold commpoolctl COMPONENT daemon)
 endif()
 
+# The wheel's programs. deploy/make_packages.sh has them built already, and names their folder.
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+if(COMMPOOL_DAEMON)
+  install(TARGETS commpoold commpoolctl DESTINATION commpool/bin ${in_wheel})
+elseif(COMMPOOL_PROGRAMS)
+  install(DIRECTORY ${COMMPOOL_PROGRAMS}/ DESTINATION commpool/bin USE_SOURCE_PERMISSIONS ${in_wheel})
+else()
+  file(WRITE ${staging}/missing.txt "${no_daemon_because}\n"
+    "To get the daemon, build commpool again with what it lacked, or install its wheel.\n")
+  install(FILES ${staging}/missing.txt DESTINATION commpool/bin ${in_wheel})
+endif()
+
 # protobuf-c is linked in, and its licence asks that its notice go with the binary.
 set(notice /usr/share/doc/libprotobuf-c-dev/copyright)
 install(FILES ${notice} TYPE DOC RENAME copyright.protobuf-c COMPONENT library OPTIONAL)

@@ -1,18 +1,3 @@
-find_package(Protobuf MODULE REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
-find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
-pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
-find_package(absl REQUIRED)
-find_package(ZLIB REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(utf8cpp REQUIRED)
-pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
-pkg_check_modules(TOML REQUIRED IMPORTED_TARGET tomlplusplus)
-
 include(Protos.cmake)
 
 # Pure: no I/O, clock, gRPC, protobuf or CUDA.
@@ -40,6 +25,7 @@ target_link_libraries(commpool_ledger PUBLIC commpool_common absl::strings PRIVA
 # All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC
   engine/engine.cc
+  engine/history.cc
   base/event_loop.cc
   base/files.cc
   base/log.cc

@@ -149,6 +149,7 @@ std::string CheckedAddress(const std::string& typed) {
   const std::size_t colon = text.rfind(':');
   std::string host = text.substr(0, colon);
   if (host == "localhost") host = "127.0.0.1";
+  if (host.empty()) host = "0.0.0.0";
   in6_addr ignored{};
   const bool numeric =
       host.starts_with('[') && host.ends_with(']')
@@ -157,13 +158,15 @@ std::string CheckedAddress(const std::string& typed) {
   const std::optional<int> port = ToNumber(std::string_view(text).substr(colon + 1), 0, 65535);
   if (!numeric || !port || text.find('\0') != std::string::npos) {
     throw Failure(Code::kInvalidArgument, "expected an IP address and a port, as in ",
-                  R"("127.0.0.1:9464", "0.0.0.0:9464" or "[::1]:9464", not )", Quoted(typed));
+                  R"("127.0.0.1:9464", "[::1]:9464" or ":9464" for every address, not )",
+                  Quoted(typed));
   }
   return Cat(host, ":", *port);
 }
 
 std::string CheckedPool(const std::string& text) {
   std::string pool = Folded(text);
+  if (pool == "cpu") return "host";
   if (pool == "host" || pool == kEachGpu) return pool;
   constexpr std::string_view kShape = "gpu-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
   const auto fits = [](unsigned char letter, unsigned char shape) {

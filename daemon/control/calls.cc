@@ -107,7 +107,9 @@ void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& res
   engine.Apply([&](Ledger& ledger) {
     ledger.SetQuota(ledger.FindPool(request.pool()), request.tenant(), request.limit_bytes());
   });
-  response = QuotaToProto(engine.ledger(), Rules::KeyOf(request.pool(), request.tenant()));
+  const Ledger& ledger = engine.ledger();
+  const std::string& pool = ledger.pool(ledger.FindPool(request.pool())).spec().name;
+  response = QuotaToProto(ledger, Rules::KeyOf(pool, request.tenant()));
 }
 
 void DeleteQuota(Engine& engine, const v1::DeleteQuotaRequest& request,

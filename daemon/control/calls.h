@@ -26,6 +26,8 @@ void ListGroups(Engine& engine, const v1::ListGroupsRequest& request,
                 v1::ListGroupsResponse& response);
 void ListRegions(Engine& engine, const v1::ListRegionsRequest& request,
                  v1::ListRegionsResponse& response);
+void ListHistory(Engine& engine, const v1::ListHistoryRequest& request,
+                 v1::ListHistoryResponse& response);
 void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
                 v1::ListQuotasResponse& response);
 void SetQuota(Engine& engine, const v1::SetQuotaRequest& request, v1::Quota& response);

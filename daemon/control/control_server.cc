@@ -164,6 +164,7 @@ class AllocatorService final : public v1::Allocator::CallbackService {
   COMMPOOL_SERVE(ListWaiters, v1::ListWaitersResponse)
   COMMPOOL_SERVE(ListGroups, v1::ListGroupsResponse)
   COMMPOOL_SERVE(ListRegions, v1::ListRegionsResponse)
+  COMMPOOL_SERVE(ListHistory, v1::ListHistoryResponse)
   COMMPOOL_SERVE(ListQuotas, v1::ListQuotasResponse)
   COMMPOOL_SERVE(SetQuota, v1::Quota)
   COMMPOOL_SERVE(DeleteQuota, google::protobuf::Empty)

@@ -85,6 +85,15 @@ bool Matches(int filter, Enum value) {
   return filter == 0 || filter == static_cast<int>(value);
 }
 
+Duration DurationFilter(const char* field, const google::protobuf::Duration& duration) {
+  const std::chrono::seconds seconds(duration.seconds());
+  if (seconds.count() < 0 || duration.nanos() < 0) {
+    throw Failure(Code::kInvalidArgument, field, " cannot be negative");
+  }
+  constexpr auto kLongest = std::chrono::floor<std::chrono::seconds>(kMaxDuration);
+  return std::min(seconds, kLongest) + Duration(duration.nanos());
+}
+
 // The filters that leases, waiters and groups have in common.
 template <typename Request>
 auto FilterOf(const Ledger& ledger, const Request& request) {
@@ -192,10 +201,35 @@ void ListRegions(Engine& engine, const v1::ListRegionsRequest& request,
   }
 }
 
+void ListHistory(Engine& engine, const v1::ListHistoryRequest& request,
+                 v1::ListHistoryResponse& response) {
+  const Ledger& ledger = engine.ledger();
+  const std::optional<PoolId> pool = PoolFilter(ledger, request.pool());
+  const std::string tenant = TenantFilter(request.tenant());
+  const WallTime now = std::chrono::system_clock::now();
+  const WallTime earliest =
+      request.has_since() ? now - DurationFilter("since", request.since()) : WallTime();
+  const Duration shortest = DurationFilter("min_duration", request.min_duration());
+  const auto& kinds = request.kinds();
+  response.set_dropped_count(engine.history().dropped());
+  Page page(request, response, response.mutable_entries());
+  const auto& entries = engine.history().entries();
+  for (auto it = entries.upper_bound(page.After()); it != entries.end(); ++it) {
+    const auto& [id, entry] = *it;
+    const Subject& who = entry.who;
+    const bool whose = who.pool == pool.value_or(who.pool) && Matches(tenant, who.tenant) &&
+                       Matches(request.job(), who.job) && Matches(request.pid(), who.pid);
+    const bool kind = kinds.empty() || std::ranges::count(kinds, static_cast<int>(entry.kind)) > 0;
+    const bool time = entry.end.value_or(now) >= earliest && entry.Length(now) >= shortest;
+    if (whose && kind && time && !page.Offer(Key(id), ToProto(ledger, id, entry, now))) return;
+  }
+}
+
 void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
                 v1::ListQuotasResponse& response) {
   const Ledger& ledger = engine.ledger();
-  PoolFilter(ledger, request.pool());
+  const std::optional<PoolId> only = PoolFilter(ledger, request.pool());
+  const std::string wanted = only ? ledger.pool(*only).spec().name : "";
   Page page(request, response, response.mutable_quotas());
   auto quotas = ledger.policy().live.quotas;
   quotas.insert(ledger.policy().configured.quotas.begin(), ledger.policy().configured.quotas.end());
@@ -205,7 +239,7 @@ void ListQuotas(Engine& engine, const v1::ListQuotasRequest& request,
     // A quota outlasts a restart at which its GPU is missing.
     const bool exists = std::ranges::any_of(
         ledger.pools(), [&pool](const Pool& each) { return each.spec().name == pool; });
-    if (!exists || !Matches(request.pool(), pool) || !Matches(tenant, key.second)) continue;
+    if (!exists || !Matches(wanted, pool) || !Matches(tenant, key.second)) continue;
     if (!page.Offer(Cat(pool, " ", key.second), QuotaToProto(ledger, key))) return;
   }
 }

@@ -13,7 +13,7 @@ using google::protobuf::util::TimeUtil;
 
 static_assert(Number(Kind::kVersion) == v1::LeaseKind_MAX);
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
-static_assert(Number(Cause::kGrown) == v1::EventCause_MAX);
+static_assert(Number(Cause::kHolderExited) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
 static_assert(Number(Registration::kSymmetric) == v1::Registration_MAX);
 static_assert(Number(PoolState::kClosed) == v1::PoolState_MAX);
@@ -58,6 +58,20 @@ v1::Lease Describe(const Ledger& ledger, const Lease& lease) {
     }
   }
   return out;
+}
+
+// TimeUtil::GetCurrentTime() has only whole seconds.
+google::protobuf::Timestamp Timestamp(WallTime time) {
+  return TimeUtil::NanosecondsToTimestamp(Duration(time.time_since_epoch()).count());
+}
+
+template <typename Message>
+void Describe(const Subject& who, Bytes size, Message& out) {
+  out.set_pid(who.pid);
+  out.set_tenant(who.tenant);
+  out.set_job(who.job);
+  out.set_name(who.name);
+  out.set_size_bytes(size);
 }
 
 }  // namespace
@@ -144,9 +158,26 @@ v1::Region ToProto(const Ledger& ledger, const Ledger::Session& session, const R
 
 v1::Event ToProto(const Ledger& ledger, const Event& event) {
   v1::Event out;
-  *out.mutable_event_time() = TimeUtil::GetCurrentTime();
+  *out.mutable_event_time() = Timestamp(std::chrono::system_clock::now());
   out.set_cause(static_cast<v1::EventCause>(event.cause));
   *out.mutable_lease() = Describe(ledger, event.lease);
+  return out;
+}
+
+v1::HistoryEntry ToProto(const Ledger& ledger, History::Id id, const HistoryEntry& entry,
+                         WallTime now) {
+  v1::HistoryEntry out;
+  out.set_id(id);
+  out.set_kind(static_cast<v1::HistoryKind>(entry.kind));
+  *out.mutable_start_time() = Timestamp(entry.start);
+  *out.mutable_duration() = ToProto(entry.Length(now));
+  out.set_ongoing(!entry.end);
+  out.set_pool(ledger.pool(entry.who.pool).spec().name);
+  Describe(entry.who, entry.size, out);
+  out.set_detail(Printable(entry.detail));
+  for (const auto& [who, size] : entry.behind) Describe(who, size, *out.add_behind());
+  if (entry.failure) out.set_error(static_cast<v1::ErrorCode>(*entry.failure));
+  out.set_count(entry.count);
   return out;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "commpool/v1/allocator.pb.h"
+#include "daemon/engine/history.h"
 #include "daemon/ledger/ledger.h"
 
 namespace commpool::daemon {
@@ -15,6 +16,8 @@ v1::Lease ToProto(const Ledger& ledger, const Lease& lease);
 v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter);
 v1::Region ToProto(const Ledger& ledger, const Ledger::Session& session, const RegionUse& region);
 v1::Event ToProto(const Ledger& ledger, const Event& event);
+v1::HistoryEntry ToProto(const Ledger& ledger, History::Id id, const HistoryEntry& entry,
+                         WallTime now);
 // REQUIRES: there is such a quota, in a pool that exists.
 v1::Quota QuotaToProto(const Ledger& ledger, const Rules::QuotaKey& key);
 v1::Share ShareToProto(const Ledger& ledger, const Rules::Share& share);

@@ -1,5 +1,3 @@
-pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
-
 set(completions ${PROJECT_SOURCE_DIR}/daemon/completions)
 foreach(shell bash fish zsh)
   file(READ ${completions}/commpoolctl.${shell} ${shell}_script)
@@ -15,6 +13,7 @@ add_executable(commpoolctl
   doctor_daemon.cc
   doctor_gpu.cc
   doctor_session.cc
+  history.cc
   json.cc
   main.cc
   reclaim.cc
@@ -27,6 +26,7 @@ add_executable(commpoolctl
   snapshot.cc
   table.cc
   tenants.cc
+  timeline.cc
   top.cc
   top_view.cc
   words.cc

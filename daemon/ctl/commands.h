@@ -11,6 +11,9 @@ int ShowLeases(const Options& options);
 int ShowWaiters(const Options& options);
 int WatchEvents(const Options& options);
 
+// history.cc. With `options.timeline` it writes that file, and prints nothing.
+int ShowHistory(const Options& options);
+
 // top.cc
 int Top(const Options& options);
 

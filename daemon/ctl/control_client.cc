@@ -144,6 +144,10 @@ v1::ListQuotasResponse Control::List(v1::ListQuotasRequest request) const {
   return channel_->List(&Stub::ListQuotas, std::move(request));
 }
 
+v1::ListHistoryResponse Control::List(v1::ListHistoryRequest request) const {
+  return channel_->List(&Stub::ListHistory, std::move(request));
+}
+
 v1::ListSharesResponse Control::List(v1::ListSharesRequest request) const {
   return channel_->List(&Stub::ListShares, std::move(request));
 }

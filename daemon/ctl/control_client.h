@@ -27,6 +27,7 @@ class Control {
   v1::ListWaitersResponse List(v1::ListWaitersRequest request) const;
   v1::ListGroupsResponse List(v1::ListGroupsRequest request) const;
   v1::ListRegionsResponse List(v1::ListRegionsRequest request) const;
+  v1::ListHistoryResponse List(v1::ListHistoryRequest request) const;
   v1::ListQuotasResponse List(v1::ListQuotasRequest request) const;
   v1::ListSharesResponse List(v1::ListSharesRequest request) const;
 

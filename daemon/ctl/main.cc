@@ -105,8 +105,8 @@ class CommandLine {
     app_.footer(
         "Who holds the memory, and why is my job waiting?\n"
         "  commpoolctl status\n\n"
-        "DIR is $COMMPOOL_DIR by default, then /run/commpool. A POOL is host, gpu for\n"
-        "every GPU, or the start of a GPU's UUID, as in GPU-5f3a.\n\n"
+        "DIR is $COMMPOOL_DIR by default, then /run/commpool. A POOL is host (or cpu),\n"
+        "gpu for every GPU, or the start of a GPU's UUID, as in GPU-5f3a.\n\n"
         "Exit status: 0 done; 1 the daemon is out of reach, or doctor found a problem;\n"
         "2 a bad command line; 3 the daemon refused; 4 drain --wait ran out of time.");
   }
@@ -236,9 +236,11 @@ class CommandLine {
 
     AddJobFilters(
         Add(app_, "waiters", "Show each request that is waiting, and why", ShowWaiters,
-            "FOR is room, quota, turn (an earlier request goes first), peers (other ranks of\n"
-            "its group) or name (a buffer that is not published yet).",
+            "FOR says what it waits for: room in the pool, its tenant's quota, its turn in the\n"
+            "queue, its peers (the other ranks of its group), or a name to be published.",
             "waiters --job trainer"));
+
+    AddHistory();
 
     CLI::App& top =
         Add(app_, "top", "Show pools, waiters, holders and leases, live", Top,
@@ -262,9 +264,33 @@ class CommandLine {
         ->check(Checked(CheckPositive<std::uint64_t>));
   }
 
+  void AddHistory() {
+    CLI::App& history =
+        Add(app_, "history", "Show past waits, refusals, switches and deaths", ShowHistory,
+            "It goes back to the daemon's start, or as far as its memory for this reaches.\n"
+            "BEHIND is who held the most of the pool when a wait began. Holds, which say who\n"
+            "had each pool when, are shown only by --kind hold and in a timeline.",
+            "history --since 12h --kind wait --longer-than 10s");
+    AddJobFilters(history);
+    history.add_option("--timeline", options_.timeline, "Write a timeline for Perfetto instead")
+        ->type_name("FILE");
+    history.add_option("--pid", options_.pid, "Only this process")
+        ->type_name("PID")
+        ->check(Checked(CheckPositive<std::int32_t>));
+    OneOf(history.add_option("--kind", options_.kinds, "Only this kind; may be repeated")
+              ->allow_extra_args(false),
+          "wait|refusal|suspend|resume|death|hold");
+    history.add_option("--since", options_.since, "Only what ended at most this long ago")
+        ->type_name("DURATION")
+        ->check(Checked(ParseDuration));
+    history.add_option("--longer-than", options_.longer_than, "Only what took at least this long")
+        ->type_name("DURATION")
+        ->check(Checked(ParseDuration));
+  }
+
   void AddReclaiming() {
     CLI::App& revoke =
-        Add(app_, "revoke", "Ask for leases back", Revoke,
+        Add(app_, "revoke", "Ask processes to free their memory", Revoke,
             "Give ids, or filters. Memory is never taken from a live process: the bytes\n"
             "return when the holder lets go or dies. Exits with 3 if an id is refused, having\n"
             "tried the others, and with 0 if the filters match nothing.",
@@ -277,8 +303,8 @@ class CommandLine {
 
     CLI::App& drain =
         Add(app_, "drain", "Empty pools, as before maintenance", Drain,
-            "A drained pool refuses whoever holds nothing in it, until --undo. Exits with 4,\n"
-            "showing the holders, if --wait runs out.",
+            "A drained pool refuses new processes until --undo. Those that already hold memory\n"
+            "in it can finish. If --wait runs out, it shows them and exits with 4.",
             "drain GPU-5f3a --revoke --wait 5m");
     AddPools(drain, "pools", "The pools; by default all of them");
     AddPoolOption(drain, "The same, as an option");
@@ -302,8 +328,8 @@ class CommandLine {
 
     CLI::App& set =
         Add(quota, "set", "Set the most that a tenant may hold in a pool", SetQuota,
-            "The tenant '*' stands for each that has no quota of its own. Lowering a quota\n"
-            "takes nothing from a holder. It lasts, across restarts, until quota clear.",
+            "The tenant '*' sets the default for tenants without a quota. Lowering a quota\n"
+            "frees no memory that is in use. It survives restarts, until quota clear.",
             "quota set uid:1000/slurm:4242 8GiB");
     AddName(set, "tenant", options_.tenant, "TENANT", "Such as uid:1000")->required();
     set.add_option("limit", options_.limit, "A size, or a percentage of the pool's limit")
@@ -355,7 +381,11 @@ class CommandLine {
         Add(app_, "run", "Run a command with a private daemon", launch,
             "Sets COMMPOOL_DIR for the command, and exits with its status. DIR is a new\n"
             "temporary one by default. --json names it on standard error.",
-            "run --gpu-limit 8GiB -- torchrun --nproc-per-node 2 train.py");
+            "run --auto -- torchrun --nproc-per-node 2 train.py");
+    run.add_flag("--auto", options_.automatic,
+                 "Use commpool in each FSDP2 or DDP model that it trains");
+    run.add_option("--timeline", options_.timeline, "At the end, write a timeline for Perfetto")
+        ->type_name("FILE");
     daemon_flags_.AddTo(run);
     run.add_option("command", command_, "The command and its arguments, after --")->type_name("");
 

@@ -27,6 +27,11 @@ struct Options {
   std::string other_tenant;        // share
   std::string interval = "1s";     // top
   std::uint64_t count = 0;         // watch
+  std::vector<std::string> kinds;  // history
+  std::string since;               // history
+  std::string longer_than;         // history
+  std::string timeline;            // history and run
+  bool automatic = false;          // run
 };
 
 }  // namespace commpool::daemon::ctl

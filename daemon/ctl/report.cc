@@ -1,6 +1,5 @@
 #include "daemon/ctl/report.h"
 
-#include <ctime>
 #include <iomanip>
 #include <iostream>
 
@@ -203,11 +202,7 @@ std::string Table(const v1::ListSharesResponse& shares) {
 
 std::string Line(const v1::Event& event) {
   const v1::Lease& lease = event.lease();
-  const std::time_t seconds = event.event_time().seconds();
-  std::tm time{};
-  ::localtime_r(&seconds, &time);
-  std::string line = Cat(std::put_time(&time, "%F %T."), std::setfill('0'), std::setw(3),
-                         event.event_time().nanos() / 1'000'000, " lease ", lease.id(), " ",
+  std::string line = Cat(LocalTime(event.event_time()), " lease ", lease.id(), " ",
                          Word(lease.state()), " (", Word(event.cause()),
                          "): ", FormatBytes(lease.size_bytes()), " in ", ShortName(lease.pool()));
   const auto add = [&line](const char* key, const std::string& value) {

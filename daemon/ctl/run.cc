@@ -8,11 +8,14 @@
 #include <array>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <tuple>
 
 #include "daemon/ctl/child.h"
+#include "daemon/ctl/commands.h"
 #include "daemon/ctl/json.h"
+#include "daemon/ctl/report.h"
 
 namespace commpool::daemon::ctl {
 namespace {
@@ -162,6 +165,10 @@ bool CameFromKeyboard(const signalfd_siginfo& signal) {
 
 int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command) {
+  // Before the command runs, so that a mistyped path does not lose the timeline of a whole run.
+  if (!options.timeline.empty() && !std::ofstream(options.timeline, std::ios::app)) {
+    throw ErrnoFailure(errno, "cannot write ", options.timeline);
+  }
   const Signals signals;
   std::optional<TemporaryDir> temporary;
   const std::string path =
@@ -171,7 +178,10 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
   if (const std::optional<int> signal = daemon.WaitUntilReady()) return 128 + *signal;
   if (options.json) std::cerr << JsonLine({{"dir", path}});  // Standard output is the command's.
 
-  Child child(signals, command, [&] { ::setenv("COMMPOOL_DIR", path.c_str(), 1); });
+  Child child(signals, command, [&] {
+    ::setenv("COMMPOOL_DIR", path.c_str(), 1);
+    if (options.automatic) ::setenv("COMMPOOL_AUTO", "1", 1);
+  });
   while (!child.Status()) {
     const std::optional<signalfd_siginfo> signal = signals.Next();
     if (!signal) continue;
@@ -179,6 +189,13 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
       daemon.ReportFailure();
     } else if (!CameFromKeyboard(*signal)) {
       child.Signal(static_cast<int>(signal->ssi_signo));
+    }
+  }
+  if (!options.timeline.empty()) {
+    try {
+      ShowHistory({.dir = path, .timeline = options.timeline});
+    } catch (const Failure& failure) {
+      Complain(failure.what());  // The exit status stays the command's.
     }
   }
   daemon.Stop();

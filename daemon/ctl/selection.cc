@@ -13,6 +13,7 @@ namespace commpool::daemon::ctl {
 namespace {
 
 std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::string& typed) {
+  if (::strcasecmp(typed.c_str(), "cpu") == 0) return {"host"};
   const bool every_gpu = ::strcasecmp(typed.c_str(), "gpu") == 0;
   const bool prefix = every_gpu || ::strncasecmp(typed.c_str(), "gpu-", 4) == 0;
   std::vector<std::string> matches;

@@ -37,14 +37,18 @@ std::string Roughly(const google::protobuf::Duration& duration) {
   return pair(seconds / 3600, 24, 'd', 'h');
 }
 
-namespace {
-
 std::string Precisely(const google::protobuf::Duration& duration) {
   return Cat(duration.seconds(), ".", std::setfill('0'), std::setw(2),
              duration.nanos() / 10'000'000, "s");
 }
 
-}  // namespace
+std::string LocalTime(const google::protobuf::Timestamp& time) {
+  const std::time_t seconds = time.seconds();
+  std::tm local{};
+  ::localtime_r(&seconds, &local);
+  return Cat(std::put_time(&local, "%F %T."), std::setfill('0'), std::setw(3),
+             time.nanos() / 1'000'000);
+}
 
 std::string WaitTime(const v1::Region& region) {
   return region.has_last_switch() ? Precisely(region.last_switch().wait_time()) : "";

@@ -37,7 +37,21 @@ std::string Count(std::size_t number, const std::string& noun);
 // "4s", "3m05s", "2h10m", "3d04h".
 std::string Roughly(const google::protobuf::Duration& duration);
 
-// "0.25s", "12.40s": for the parts of a switch. Empty if the region has had none.
+// "0.25s", "12.40s".
+std::string Precisely(const google::protobuf::Duration& duration);
+
+// "2026-03-01 02:14:07.250", in the local time zone.
+std::string LocalTime(const google::protobuf::Timestamp& time);
+
+// "rollout (pid 4121)", "pid 4121" or "policy". Of an entry of the history, or of a blocker.
+std::string WhoIs(const auto& who) {
+  const std::string& label = who.pid() == 0 && !who.name().empty() ? who.name() : who.job();
+  if (who.pid() == 0) return label.empty() ? who.tenant() : label;
+  const std::string pid = "pid " + std::to_string(who.pid());
+  return label.empty() ? pid : label + " (" + pid + ")";
+}
+
+// The parts of a switch, precisely. Empty if the region has had none.
 std::string WaitTime(const v1::Region& region);
 std::string CopyTime(const v1::Region& region);
 

@@ -8,13 +8,18 @@
 namespace commpool::daemon {
 namespace {
 
+constexpr std::chrono::milliseconds kLongestTick(50);
+
 // How often an idle daemon looks at the clock, and so how late it may act on a deadline.
-Duration TickFor(Duration lease_ttl) {
-  return std::min<Duration>(std::chrono::milliseconds(50), lease_ttl / 20);
-}
+Duration TickFor(Duration lease_ttl) { return std::min<Duration>(kLongestTick, lease_ttl / 20); }
 
 // A gap of more ticks than this is a stall. It takes at most a fifth of a TTL from any holder.
 constexpr int kTicksInLongestStep = 4;
+
+// Explaining a wait looks at every holder, and no trainer is answered meanwhile.
+constexpr int kMostExplainedInTick = 32;
+
+WallTime WallNow() { return std::chrono::system_clock::now(); }
 
 }  // namespace
 
@@ -66,6 +71,7 @@ void Engine::Restore() {
     const auto lease = ledger_.leases().find(id);
     if (lease == ledger_.leases().end() || !lease->second.held_by_ttl()) fd_store_.Drop(id);
   }
+  for (const auto& [id, lease] : ledger_.leases()) history_.NoteLease(lease, lease.size, WallNow());
   CarryOutEffects();
   if (unrecorded_) throw Failure(*unrecorded_);
 }
@@ -73,6 +79,7 @@ void Engine::Restore() {
 void Engine::StartTicking(Duration lease_ttl) {
   ticker_ = std::make_unique<Ticker>(loop_, TickFor(lease_ttl), [this] {
     Advance();
+    ExplainWaits();
     slabs_.Relieve();
     if (unrecorded_) unrecorded_ = record_.Update({}, ledger_, slabs_);
   });
@@ -86,6 +93,65 @@ void Engine::NoteSwitch(SessionId session, const RegionUse& region) {
   switches.copies.Add(last.copy);
   switches.copied += last.copied;
   LogSwitch(region, ledger_.sessions().at(session).process, device(region.pool).info().name);
+  history_.NoteSwitch(SubjectOf(session, region.pool, region.label.job, region.label.name), last,
+                      region.size, WallNow());
+}
+
+void Engine::NoteDeath(SessionId session) {
+  for (const auto& [id, lease] : ledger_.sessions().at(session).leases) {
+    // The job of what it has only opened is the writer's.
+    const bool own = lease->holder && lease->holder->session == session;
+    history_.NoteDeath(SubjectOf(session, lease->pool, own ? lease->group.job : "", ""),
+                       lease->size, WallNow());
+  }
+}
+
+Subject Engine::SubjectOf(SessionId session, PoolId pool, std::string job, std::string name) const {
+  const Process& process = ledger_.sessions().at(session).process;
+  return {pool, process.pid, process.tenant, std::move(job), std::move(name)};
+}
+
+Engine::Asker Engine::AskerOf(const SessionRequest& request) const {
+  const std::string& name = request.name.empty() ? request.group.name : request.name;
+  return {.who = SubjectOf(request.session, request.pool, request.group.job, name),
+          .size = std::max(request.size, request.for_slab),
+          .session = request.session};
+}
+
+Engine::Asker Engine::AskerOf(const OpenRequest& request) const {
+  return {.who = SubjectOf(request.session, request.pool, "", request.name),
+          .opens = true,
+          .session = request.session};
+}
+
+Engine::Asker Engine::AskerOf(const OperatorRequest& request) {
+  return {.who = {.pool = request.pool, .tenant = request.tenant, .name = request.name},
+          .size = request.size};
+}
+
+// A wait enters the history at its first tick, so the many that end at once cost nothing. A rank
+// whose group is still gathering does not yet know what it will wait for.
+void Engine::ExplainWaits() {
+  int left = kMostExplainedInTick;
+  for (auto id = unexplained_.begin(); id != unexplained_.end() && left > 0;) {
+    const auto waiter = ledger_.waiters().find(*id);
+    if (waiter != ledger_.waiters().end()) {
+      if (ledger_.IsGathering(*id)) {
+        ++id;
+        continue;
+      }
+      Asker& asker = unanswered_.at(*id);
+      asker.wait =
+          history_.BeginWait(asker.who, asker.size, StartOf(asker),
+                             ledger_.ObstacleOf(waiter->second), ledger_.Explain(waiter->second));
+      --left;
+    }
+    id = unexplained_.erase(id);
+  }
+}
+
+WallTime Engine::StartOf(const Asker& asker) const {
+  return WallNow() - (ledger_.now() - asker.waiting_since.value_or(ledger_.now()));
 }
 
 void Engine::RewriteRecord() {
@@ -135,6 +201,8 @@ void Engine::CarryOut(const FreeSlab& free) {
 
 void Engine::CarryOut(const Event& event) {
   KeepFds(event.lease);
+  const bool ended = event.lease.state == LeaseState::kReleased;
+  history_.NoteLease(event.lease, ended ? 0 : event.lease.size, WallNow());
   if (event.cause == Cause::kGranted) Grant(event.lease.id, event.lease);
   ++counters_.pools.at(Number(event.lease.pool)).events.at(IndexOf(event.cause));
   LogEvent(event, device(event.lease.pool).info().name);
@@ -155,14 +223,13 @@ void Engine::CarryOut(const Grown& grown) {
 
 void Engine::CarryOut(const Refusal& refusal) {
   Reply(unanswered_.extract(refusal.lease).mapped(), &refusal.why);
-  Log(Level::kDebug, "refused a request: ", refusal.why.what());
 }
 
 // A hold that the next daemon would not know of is taken back.
 void Engine::Grant(LeaseId request, const Lease& lease) {
   const Asker asker = std::move(unanswered_.extract(request).mapped());
   if (!unrecorded_) {
-    if (!asker.opens) ++counters_.pools.at(Number(asker.pool)).grants.at(IndexOf(lease.kind));
+    if (!asker.opens) ++counters_.pools.at(Number(asker.who.pool)).grants.at(IndexOf(lease.kind));
     return Reply(asker, &lease);
   }
   Reply(asker, &*unrecorded_);
@@ -177,16 +244,30 @@ void Engine::Grant(LeaseId request, const Lease& lease) {
 
 void Engine::Reply(const Asker& asker, Answer answer) {
   const auto* failure = std::get_if<const Failure*>(&answer);
-  if (failure != nullptr) CountRefusal(asker.pool, **failure);
+  if (failure != nullptr) NoteRefusal(asker, **failure);
   if (asker.waiting_since) {
     Counters::Waits& waits = asker.opens ? counters_.for_name : counters_.for_room;
     (failure != nullptr ? waits.refused : waits.granted).Add(ledger_.now() - *asker.waiting_since);
   }
+  std::optional<History::Id> wait = asker.wait;
+  // One that no tick has explained has waited for its peers, or for less than a tick.
+  if (!wait && asker.waiting_since &&
+      (failure != nullptr || ledger_.now() - *asker.waiting_since > kLongestTick)) {
+    wait = history_.BeginWait(asker.who, asker.size, StartOf(asker), Obstacle::kPeers, "");
+  }
+  if (wait) {
+    LogEntryOf(history_.EndWait(*wait, failure != nullptr ? *failure : nullptr, WallNow()),
+               device(asker.who.pool).info().name);
+  }
   asker.on_answer(answer);
 }
 
-void Engine::CountRefusal(PoolId pool, const Failure& why) {
-  ++counters_.pools.at(Number(pool)).refusals.at(IndexOf(why.code()));
+void Engine::NoteRefusal(const Asker& asker, const Failure& why) {
+  ++counters_.pools.at(Number(asker.who.pool)).refusals.at(IndexOf(why.code()));
+  if (asker.waiting_since) return;  // Its wait says how it ended.
+  if (const HistoryEntry* entry = history_.NoteRefusal(asker.who, asker.size, why, WallNow())) {
+    LogEntryOf(*entry, device(asker.who.pool).info().name);
+  }
 }
 
 // Keeps the fds that a lease needs only while it is published, and lets go of them after.

@@ -4,13 +4,14 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
-#include <type_traits>
+#include <set>
 #include <unordered_map>
 #include <utility>
 #include <variant>
 
 #include "daemon/base/event_loop.h"
 #include "daemon/engine/counters.h"
+#include "daemon/engine/history.h"
 #include "daemon/engine/service_manager.h"
 #include "daemon/ledger/awake_clock.h"
 #include "daemon/ledger/ledger.h"
@@ -43,6 +44,7 @@ class Engine {
   bool has_fd_store() const { return fd_store_.available(); }
   bool recorded() const { return !unrecorded_; }
   const Counters& counters() const { return counters_; }
+  const History& history() const { return history_; }
 
   // Brings the ledger up to the present.
   void Advance();
@@ -59,17 +61,19 @@ class Engine {
   template <typename LeaseRequest>
   std::optional<LeaseId> Request(LeaseRequest request, OnAnswer on_answer) {
     LeaseId id{};
-    Asker asker{.pool = request.pool, .opens = std::is_same_v<LeaseRequest, OpenRequest>};
-    if constexpr (requires { request.session; }) asker.session = request.session;
+    Asker asker = AskerOf(request);
     asker.on_answer.swap(on_answer);
     Apply([&](Ledger& ledger) {
       try {
         id = ledger.Request(std::move(request));
       } catch (const Failure& failure) {
-        CountRefusal(asker.pool, failure);
+        NoteRefusal(asker, failure);
         throw;
       }
-      if (ledger.waiters().contains(id)) asker.waiting_since = ledger.now();
+      if (ledger.waiters().contains(id)) {
+        asker.waiting_since = ledger.now();
+        unexplained_.insert(id);
+      }
       unanswered_.emplace(id, std::move(asker));
     });
     return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
@@ -77,6 +81,9 @@ class Engine {
 
   // Counts and logs the region's latest switch.
   void NoteSwitch(SessionId session, const RegionUse& region);
+
+  // Call it before the session is closed.
+  void NoteDeath(SessionId session);
 
   // Writes the record again, after its file has been removed.
   void RewriteRecord();
@@ -89,12 +96,21 @@ class Engine {
 
  private:
   struct Asker {
-    PoolId pool;
-    bool opens;
+    Subject who;
+    Bytes size = 0;
+    bool opens = false;
     std::optional<SessionId> session;
     std::optional<Time> waiting_since;
+    std::optional<History::Id> wait;
     OnAnswer on_answer;
   };
+
+  Asker AskerOf(const SessionRequest& request) const;
+  Asker AskerOf(const OpenRequest& request) const;
+  static Asker AskerOf(const OperatorRequest& request);
+  Subject SubjectOf(SessionId session, PoolId pool, std::string job, std::string name) const;
+  void ExplainWaits();
+  WallTime StartOf(const Asker& asker) const;
 
   void Restore();
   void StartTicking(Duration lease_ttl);
@@ -109,7 +125,7 @@ class Engine {
   void CarryOut(const NewRules& /*rules*/) {}
   void Grant(LeaseId request, const Lease& lease);
   void Reply(const Asker& asker, Answer answer);
-  void CountRefusal(PoolId pool, const Failure& why);
+  void NoteRefusal(const Asker& asker, const Failure& why);
   void KeepFds(const Lease& lease);
 
   const std::chrono::system_clock::time_point start_time_ = std::chrono::system_clock::now();
@@ -122,7 +138,9 @@ class Engine {
   std::optional<Failure> unrecorded_;  // Why the record lacks the effects in hand, if it does.
   FdStore fd_store_;
   std::unordered_map<LeaseId, Asker> unanswered_;
+  std::set<LeaseId> unexplained_;  // Waiters that are not in the history yet.
   Counters counters_;
+  History history_;
   OnEvent listener_;
   std::unique_ptr<Ticker> ticker_;
 };

@@ -19,7 +19,8 @@ LogEntry Describe(const Event& event, const std::string& pool) {
                                    "its group's other ranks are gone",
                                    "its slab was lost in the restart",
                                    "it has less room now",
-                                   "it has more room now"};
+                                   "it has more room now",
+                                   "its holder exited"};
   const Lease& lease = event.lease;
   const char* kind = kKindNames.at(IndexOf(lease.kind));
   const char* state = kStateNames.at(IndexOf(lease.state));
@@ -56,7 +57,41 @@ LogEntry Describe(const Event& event, const std::string& pool) {
            {"COMMPOOL_PID", pid}}};
 }
 
+LogEntry Describe(const HistoryEntry& entry, const std::string& pool) {
+  const Subject& who = entry.who;
+  const bool waited = entry.kind == HistoryEntry::Kind::kWait;
+  const std::string pid = who.pid != 0 ? Cat(who.pid) : "";
+  std::ostringstream line;
+  line << "a request (on " << pool;
+  if (entry.size != 0) line << ", " << FormatBytes(entry.size);
+  for (const auto& [what, text] :
+       {std::pair("tenant", who.tenant), {"job", who.job}, {"name", who.name}}) {
+    if (!text.empty()) line << ", " << what << " " << std::quoted(text);
+  }
+  line << (pid.empty() ? "" : ", pid ") << pid << ") was "
+       << (entry.failure ? "refused" : "granted");
+  if (waited) {
+    const auto length = entry.Length(entry.start);
+    line << " after a wait of "
+         << FormatDuration(std::chrono::round<std::chrono::milliseconds>(length));
+  }
+  if (!entry.detail.empty()) line << ": " << entry.detail;
+  return {std::move(line).str(),
+          {{"COMMPOOL_REQUEST", waited ? "wait" : "refusal"},
+           {"COMMPOOL_POOL", pool},
+           {"COMMPOOL_SIZE_BYTES", std::to_string(entry.size)},
+           {"COMMPOOL_TENANT", who.tenant},
+           {"COMMPOOL_JOB", who.job},
+           {"COMMPOOL_NAME", who.name},
+           {"COMMPOOL_PID", pid}}};
+}
+
 }  // namespace
+
+void LogEntryOf(const HistoryEntry& entry, const std::string& pool) {
+  if (LogEnabled(Level::kInfo))
+    LogLater(Level::kInfo, [entry, pool] { return Describe(entry, pool); });
+}
 
 void LogEvent(const Event& event, const std::string& pool) {
   const Lease& lease = event.lease;

@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "daemon/engine/history.h"
 #include "daemon/ledger/session_table.h"
 
 namespace commpool::daemon {
@@ -14,7 +15,7 @@ inline constexpr std::array kKindNames = {"group",  "claim",  "buffer",  "handof
 inline constexpr std::array kStateNames = {"active", "expired", "revoked", "draining", "released"};
 inline constexpr std::array kCauseNames = {"granted", "released", "ttl_passed",  "disconnected",
                                            "resumed", "revoked",  "holder_died", "drained",
-                                           "lost",    "shrunk",   "grown"};
+                                           "lost",    "shrunk",   "grown",       "holder_exited"};
 
 template <typename Enum>
 constexpr std::size_t IndexOf(Enum value) {
@@ -23,6 +24,9 @@ constexpr std::size_t IndexOf(Enum value) {
 
 // Only copies the event. Its words are put together on the log's thread.
 void LogEvent(const Event& event, const std::string& pool);
+
+// The line for a wait that has ended, or for a refusal.
+void LogEntryOf(const HistoryEntry& entry, const std::string& pool);
 
 // The one line for a region's latest switch. Its hundreds of events are logged only at debug level.
 void LogSwitch(const RegionUse& region, const Process& process, const std::string& pool);

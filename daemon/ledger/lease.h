@@ -58,6 +58,7 @@ enum class Cause {
   kLost,
   kShrunk,
   kGrown,
+  kHolderExited,
 };
 
 struct GroupLabel {

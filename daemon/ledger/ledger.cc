@@ -274,6 +274,7 @@ std::vector<LeaseId> Ledger::Restore(const Accounts& accounts) {
 }
 
 PoolId Ledger::FindPool(std::string_view name) const {
+  if (name == "cpu") name = "host";
   for (std::size_t i = 0; i < context_.pools.size(); ++i) {
     if (context_.pools[i].spec().name == name) return PoolId{i};
   }

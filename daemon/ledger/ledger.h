@@ -60,7 +60,7 @@ class Ledger {
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
   bool Disconnect(SessionId id);
-  // The process has said goodbye (Cause::kReleased) or died (Cause::kHolderDied). Refuses its
+  // The process has said goodbye (Cause::kReleased), exited or died. Refuses its
   // requests, and ends its holds as unclean.
   void CloseSession(SessionId id, Cause cause);
 
@@ -161,6 +161,10 @@ class Ledger {
   bool IsWanted(SessionId session, PoolId pool) const;
   Bytes Returning(SessionId session, PoolId pool, Bytes leaving) const;
   Obstacle ObstacleOf(const Waiter& waiter) const;
+  // Whether the request waits for other ranks of its gang to ask.
+  bool IsGathering(LeaseId request) const {
+    return requests_.queue().Contains(request) && requests_.queue().Missing(request) > 0;
+  }
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string Explain(const Waiter& waiter) const;
   const Policy& policy() const { return context_.policy; }

@@ -149,6 +149,9 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
     case v1::SessionRequest::kCancel:
       Cancel(request.cancel());
       return true;
+    case v1::SessionRequest::kAnnounceExit:
+      registry_.NoteExiting(*session_);
+      return true;
     case v1::SessionRequest::kGoodbye:
       registry_.Goodbye(*session_);
       session_.reset();

@@ -83,7 +83,7 @@ void SessionRegistry::Disconnected(SessionId id) {
   if (member.watch->sees()) return;
   Log(Level::kWarning, "a client's process cannot be seen from here, so the closing of its ",
       "socket counts as its death. Run the daemon in the host's PID namespace.");
-  Close(id, Cause::kHolderDied);
+  Close(id, member.ending);
 }
 
 std::unique_ptr<DeathWatch> SessionRegistry::WatchFor(SessionId id, Peer peer) {
@@ -110,12 +110,13 @@ void SessionRegistry::EndReplacedProcesses() {
 
 void SessionRegistry::OnDeath(SessionId id) {
   const Task evict = members_.at(id).evict;
-  Close(id, Cause::kHolderDied);
+  Close(id, members_.at(id).ending);
   if (evict) evict();
 }
 
 void SessionRegistry::Close(SessionId id, Cause cause) {
   const std::uint64_t token = TokenOf(id);
+  if (cause == Cause::kHolderDied) engine_.NoteDeath(id);
   engine_.Apply([&](Ledger& ledger) { ledger.CloseSession(id, cause); });
   Forget(id, token);
 }

@@ -30,11 +30,15 @@ class SessionRegistry {
   void Goodbye(SessionId id) { Close(id, Cause::kReleased); }
   void Disconnected(SessionId id);
 
+  // When its process ends, that is no death.
+  void NoteExiting(SessionId id) { members_.at(id).ending = Cause::kHolderExited; }
+
  private:
   struct Member {
     std::unique_ptr<DeathWatch> watch;
     Task evict;  // Null while it has no connection.
     std::optional<Ticker> grace;
+    Cause ending = Cause::kHolderDied;
   };
 
   std::unique_ptr<DeathWatch> WatchFor(SessionId id, Peer peer);

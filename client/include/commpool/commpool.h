@@ -13,7 +13,7 @@
  *   does nothing and other calls on it fail. The child may connect for itself.
  * - Structs begin with their own size, so that they can grow: zero them, then set `struct_size`.
  * - Times are in seconds. Labels are UTF-8, of at most 256 bytes, and are copied.
- * - A `device` is "cpu" or "cuda:N". NULL means "cpu".
+ * - A `device` is "cpu" or "cuda:N". NULL and "host" mean "cpu".
  * - While the daemon is away, as in a restart, a call that needs it waits out its `timeout`, or one
  *   lease TTL if that is 0, and then fails with COMMPOOL_UNAVAILABLE. Sessions reconnect by
  *   themselves and keep what they hold.
@@ -54,6 +54,10 @@ const char* commpool_last_error(void);
 
 /* The library's release, such as "0.1.0". */
 const char* commpool_version(void);
+
+/* Tells the daemon that this process is ending normally, so that its end is not logged as a death.
+ * exit(0) does that by itself, so call it only before _exit(0). It releases nothing. */
+void commpool_announce_exit(void);
 
 /* Receives each warning: that a setting makes NCCL ignore registrations, say. It may run inside a
  * call on a group, and must make no call on that group. */

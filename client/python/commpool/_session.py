@@ -1,7 +1,9 @@
 """Sessions: connections to the daemon."""
 
 import contextlib
+import functools
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -36,6 +38,10 @@ def _end(hold: Buffer | Claim | Region | Turn) -> None:
     hold.close() if isinstance(hold, Region | Turn) else hold.release()
 
 
+def _named(device: object) -> str:
+    return "cpu" if device == "host" else str(device)
+
+
 class Session:
     """A connection to the daemon, whose thread keeps all its leases alive. Made by ``connect``.
 
@@ -43,6 +49,7 @@ class Session:
     waits out its timeout, or one lease TTL if it has none, and then raises ``Unavailable``.
 
     A ``device`` is ``"cpu"`` or ``"cuda:N"``, or a ``torch.device`` that prints as one.
+    ``"host"`` means ``"cpu"``.
     """
 
     def __init__(self, handle: object) -> None:
@@ -91,7 +98,7 @@ class Session:
         handle = self._call(
             _native.open_group,
             name,
-            str(device),
+            _named(device),
             job or "",
             rank,
             size,
@@ -102,7 +109,7 @@ class Session:
             exchange_communicator,
             timeout,
         )
-        group = self._groups[id(handle)] = Group(handle, str(device), self._keep)
+        group = self._groups[id(handle)] = Group(handle, _named(device), self._keep)
         if self._handle is None:
             group.abandon()
             raise FailedPrecondition("the session is closed")
@@ -123,8 +130,8 @@ class Session:
         $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        handle = self._call(_native.claim, str(device), size, job, timeout or 0.0)
-        return self._keep(Claim(handle, size, str(device)))
+        handle = self._call(_native.claim, _named(device), size, job, timeout or 0.0)
+        return self._keep(Claim(handle, size, _named(device)))
 
     def region(
         self,
@@ -145,8 +152,8 @@ class Session:
             job: The job that operators see it under. By default $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        handle = self._call(_native.open_region, name, str(device), job, not keep, frozen)
-        return self._keep(Region(handle, str(device)))
+        handle = self._call(_native.open_region, name, _named(device), job, not keep, frozen)
+        return self._keep(Region(handle, _named(device)))
 
     def turn(
         self,
@@ -167,7 +174,7 @@ class Session:
         for part in parts:
             if not isinstance(part, Region | Group):
                 raise InvalidArgument(f"a turn is made of regions and groups, not of {type(part)}")
-        where = str(device or next((p._device for p in parts if p._device != "cpu"), "cpu"))
+        where = _named(device or next((p._device for p in parts if p._device != "cpu"), "cpu"))
         job = job or os.environ.get("COMMPOOL_JOB", "")
         handles = tuple(part._handle for part in parts)
         handle = self._call(_native.open_turn, handles, extra, where, job, priority)
@@ -187,18 +194,18 @@ class Session:
         From then on it outlives this process for ``ttl`` seconds, and those for as long as anyone
         has it open. ``timeout`` is how long to wait for room.
         """
-        return self._hold(_native.create, str(device), name, size, ttl, timeout or 0.0)
+        return self._hold(_native.create, _named(device), name, size, ttl, timeout or 0.0)
 
     def open(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
         """Open a buffer for reading, waiting up to ``timeout`` seconds for it to be published.
 
         On the host a write changes only this process's copy of the page. On a GPU it is a fault.
         """
-        return self._hold(_native.open, str(device), name, timeout or 0.0)
+        return self._hold(_native.open, _named(device), name, timeout or 0.0)
 
     def attach(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
         """Open a lease that an operator made with ``AcquireLease``, for writing too."""
-        return self._hold(_native.attach, str(device), name, timeout or 0.0)
+        return self._hold(_native.attach, _named(device), name, timeout or 0.0)
 
     def draft(
         self,
@@ -215,13 +222,13 @@ class Session:
         Until it is closed, the session holds the latest version that it has published, and keeps
         host memory mapped for the next. For tensors there is ``commpool.torch.publish``.
         """
-        return self._hold(_native.draft, str(device), name, size, version, ttl, timeout or 0.0)
+        return self._hold(_native.draft, _named(device), name, size, version, ttl, timeout or 0.0)
 
     def join_draft(
         self, name: str, lease_id: int, device: object = "cpu", *, timeout: float | None = None
     ) -> Buffer:
         """Open another session's draft by its ``lease_id``, to write a part of it."""
-        return self._hold(_native.join_draft, str(device), name, timeout or 0.0, lease_id)
+        return self._hold(_native.join_draft, _named(device), name, timeout or 0.0, lease_id)
 
     def fetch(
         self,
@@ -236,11 +243,11 @@ class Session:
         With ``newer_than``, it waits for one with a higher number than that.
         """
         bound = () if newer_than is None else (newer_than,)
-        return self._hold(_native.fetch, str(device), name, timeout or 0.0, *bound)
+        return self._hold(_native.fetch, _named(device), name, timeout or 0.0, *bound)
 
     def unlink(self, name: str, device: object = "cpu") -> None:
         """Take a name away, and the hold that publishing was. What is open stays valid."""
-        self._call(_native.unlink, str(device), name)
+        self._call(_native.unlink, _named(device), name)
 
     def send(
         self,
@@ -258,8 +265,8 @@ class Session:
         """
         if bucket_bytes is not None and to_bytes(bucket_bytes) == 0:
             raise InvalidArgument("a bucket needs at least 1 byte")
-        arguments = (str(device), name, readers, bucket_bytes or 0, timeout)
-        return Sender(*self._call(_native.open_sender, *arguments), str(device))
+        arguments = (_named(device), name, readers, bucket_bytes or 0, timeout)
+        return Sender(*self._call(_native.open_sender, *arguments), _named(device))
 
     def receive(
         self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0
@@ -268,8 +275,8 @@ class Session:
 
         ``note_format`` tells the sender the newest format of notes that this reader knows.
         """
-        handle = self._call(_native.open_receiver, str(device), name, timeout, note_format)
-        return Receiver(handle, str(device))
+        handle = self._call(_native.open_receiver, _named(device), name, timeout, note_format)
+        return Receiver(handle, _named(device))
 
     def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
         return self._keep(self._call(function, *arguments))
@@ -316,6 +323,20 @@ class Session:
         endings.__exit__(*exception)
 
 
+@functools.cache
+def _announce_a_childs_exit(_pid: int) -> None:
+    """A child that multiprocessing has forked ends with ``os._exit``, which runs no exit handler."""
+    import multiprocessing.util
+
+    def announce() -> None:
+        error = sys.exception()
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            _native.announce_exit()
+
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, announce, exitpriority=0)
+
+
 def connect(
     dir: str | os.PathLike[str] | None = None,
     *,
@@ -331,6 +352,8 @@ def connect(
             other. By default $COMMPOOL_NAMESPACE. An empty one is none.
         job: The job that operators see those under. By default $COMMPOOL_JOB.
     """
+    if "multiprocessing.util" in sys.modules:
+        _announce_a_childs_exit(os.getpid())
     where = () if dir is None else (os.fsencode(dir),)
     deadline = time.monotonic() + timeout
     while True:

@@ -62,6 +62,11 @@ PyObject* NoteExit(PyObject* /*module*/, PyObject* /*unused*/) {
   Py_RETURN_NONE;
 }
 
+PyObject* AnnounceExit(PyObject* /*module*/, PyObject* /*unused*/) {
+  commpool_announce_exit();
+  Py_RETURN_NONE;
+}
+
 void Warn(const char* message) {
   Locked([&] {
     if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "commpool: %s", message) < 0) {
@@ -130,6 +135,7 @@ PyMethodDef functions[] = {{"set_full_device_handler", SetFullDeviceHandler, MET
                            {"open_dry_run", OpenDryRun, METH_O, nullptr},
                            {"dlpack_type", DlpackType, METH_O, nullptr},
                            {"note_exit", NoteExit, METH_NOARGS, nullptr},
+                           {"announce_exit", AnnounceExit, METH_NOARGS, nullptr},
                            {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};

@@ -6,6 +6,7 @@
 #include "client/src/base/full_device.h"
 #include "client/src/base/warning.h"
 #include "client/src/group/group.h"
+#include "client/src/session/exit_notice.h"
 #include "client/src/session/kept_slabs.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
@@ -57,7 +58,7 @@ std::string Label(const char* text, const char* what) {
 
 std::optional<int> ParseDevice(const char* name) {
   const std::string_view device = name != nullptr ? name : "cpu";
-  if (device == "cpu") return std::nullopt;
+  if (device == "cpu" || device == "host") return std::nullopt;
   if (constexpr std::string_view kCuda = "cuda:"; device.starts_with(kCuda)) {
     int ordinal = 0;
     const char* end = device.data() + device.size();
@@ -74,6 +75,8 @@ extern "C" {
 const char* commpool_last_error() { return last_error; }
 
 const char* commpool_version() { return COMMPOOL_VERSION; }
+
+void commpool_announce_exit() { ExitNotice::SendAll(); }
 
 void commpool_set_warning_handler(commpool_warning_handler handler) { SetWarningHandler(handler); }
 

@@ -25,10 +25,19 @@ std::string Serialize(const Request& request) {
   return payload;
 }
 
+std::string ExitPacket() {
+  Commpool__V1__AnnounceExit announce = COMMPOOL__V1__ANNOUNCE_EXIT__INIT;
+  COMMPOOL_REQUEST(ANNOUNCE_EXIT, announce_exit, announce);
+  return Serialize(request);
+}
+
 }  // namespace
 
 Channel::Channel(std::filesystem::path socket)
-    : path_(std::move(socket)), socket_(NewPacketSocket), storage_(kMaxPacketBytes) {
+    : path_(std::move(socket)),
+      socket_(NewPacketSocket),
+      exit_notice_(socket_.get(), ExitPacket()),
+      storage_(kMaxPacketBytes) {
   const sockaddr_un address = SocketAddress(path_);
   int error = 0;
   // EAGAIN means that the daemon's backlog is full, as when every rank of a job starts at once.

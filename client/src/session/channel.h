@@ -11,6 +11,7 @@
 #include "client/src/base/interrupt.h"
 #include "client/src/base/process.h"
 #include "client/src/base/timeouts.h"
+#include "client/src/session/exit_notice.h"
 #include "common/mutex.h"
 #include "commpool/v1/session.pb-c.h"
 
@@ -104,6 +105,7 @@ class Channel {
 
   const std::filesystem::path path_;
   const PrivateFd socket_;
+  const ExitNotice exit_notice_;
   std::vector<char> storage_;  // The reader's.
 
   Mutex mutex_;

@@ -13,7 +13,7 @@ def resolve_device(
         on_gpu = group is not None and "nccl" in dist.get_backend_config(group)
         device = "cuda" if on_gpu else "cpu"
     try:
-        device = torch.device(device)
+        device = torch.device("cpu" if device == "host" else device)
     except RuntimeError as error:
         raise commpool.InvalidArgument(f"unknown device {device!r}: {error}") from None
     if device.type == "cpu":
