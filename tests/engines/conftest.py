@@ -1,4 +1,4 @@
-"""Tests against the engines' own code, which `./dev engines` puts on the path."""
+"""Tests against the engines' and trainers' own code, which `./dev engines` puts on the path."""
 
 import os
 

@@ -1,11 +1,17 @@
-"""What vLLM needs in order to run on the simulated GPU, and a model that is quick there."""
+"""What the engines need in order to run on the simulated GPU, and a model that is quick there."""
 
-import importlib.metadata
+import json
+import os
+import sys
 
+import pytest
 import torch
 import transformers
 
-IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
+from harness import COMMPOOLCTL, run, simulate
+
+PROMPT, LENGTH = [1, 5, 9, 200], 4
+SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
     # No usage reports, and no probe for this machine's address.
@@ -13,14 +19,23 @@ SETTINGS = {
     "VLLM_DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback.
     "GLOO_SOCKET_IFNAME": "lo",
     "TRITON_INTERPRET": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
+    "SGLANG_IS_FLASHINFER_AVAILABLE": "0",
+    "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "OMP_NUM_THREADS": "1",
 }
-if IS_OLD:  # Its second model runner needs kernels that read the host's memory.
+if (
+    torch.__version__ < "2.12"
+):  # The second model runner of vLLM 0.24 needs kernels that read the host's memory.
     SETTINGS["VLLM_USE_V2_MODEL_RUNNER"] = "0"
 OPTIONS = {
     "enforce_eager": True,
@@ -35,6 +50,25 @@ FLAGS = [
     *("--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", "32M"),
     *("--max-num-seqs", "8", "--max-num-batched-tokens", "64", "--dtype", "float32"),
 ]
+
+
+def status():
+    return json.loads(run(COMMPOOLCTL, "status", "--json").stdout)
+
+
+def leased():
+    """The bytes that are leased on each GPU."""
+    return [pool["leased_bytes"] for pool in status()["pools"][1:]]
+
+
+def python(daemon, source, *arguments):
+    """Runs it to a clean exit, with this folder's modules."""
+    path = os.pathsep.join([os.environ["PYTHONPATH"], *filter(None, sys.path)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", path)
+        env = daemon.env | simulate.torch_environment()
+    done = run(sys.executable, "-c", source, *arguments, env=env, timeout=900)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
 
 
 def small_model(seed, vocabulary=512):

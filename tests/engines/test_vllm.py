@@ -1,26 +1,14 @@
 """vLLM's own engine and GPU worker under commpool's flags, on simulated GPUs."""
 
-import json
-import os
-import sys
-import tomllib
-
 import pytest
 import torch
-from engine_setup import OPTIONS, greedy, small_model
+from engine_setup import LENGTH, OPTIONS, PROMPT, SHARE, greedy, leased, python, small_model, status
 
 import commpool
 from commpool.torch import publish
-from harness import COMMPOOLCTL, REPO, Daemon, MiB, run, simulate, wait_until
+from harness import Daemon, MiB, wait_until
 
 pytestmark = pytest.mark.timeout(1200)
-
-PROMPT, LENGTH = [1, 5, 9, 200], 4
-SHARE = 1 / 64  # Of a simulated card, which makes 256 MiB.
-
-
-def status():
-    return json.loads(run(COMMPOOLCTL, "status", "--json").stdout)
 
 
 class Story:
@@ -45,7 +33,7 @@ class Story:
         self.llm.init_weight_transfer_engine({"init_info": {"timeout": 0.5}})
 
     def on_gpus(self):
-        return [pool["leased_bytes"] for pool in status()["pools"][1 : 1 + self.ranks]]
+        return leased()[: self.ranks]
 
     def has_the_turn(self):
         assert self.on_gpus() == pytest.approx([256 * MiB] * self.ranks, abs=8 * MiB), (
@@ -151,16 +139,6 @@ class Story:
         self.llm.sleep(level=2)
 
 
-def python(daemon, source, *arguments):
-    """Runs it to a clean exit, with this folder's modules."""
-    path = os.pathsep.join([os.environ["PYTHONPATH"], *filter(None, sys.path)])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", path)
-        env = daemon.env | simulate.torch_environment()
-    done = run(sys.executable, "-c", source, *arguments, env=env, timeout=900)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
-
-
 def tell(folder, ranks):
     story = Story(folder, int(ranks))
     story.a_sleep_at_level_1_keeps_the_weights()
@@ -183,16 +161,10 @@ def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
 
 
-def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release(tmp_path):
-    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
-    (installed := tmp_path / "commpool-0.dist-info").mkdir()
-    (installed / "METADATA").write_text("Name: commpool\nVersion: 0\n")
-    entry = project["entry-points"]["vllm.general_plugins"]["commpool"]
-    (installed / "entry_points.txt").write_text(f"[vllm.general_plugins]\ncommpool = {entry}\n")
+def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():
     source = """
 import sys, commpool.vllm
 assert not {"torch", "vllm"} & sys.modules.keys()
-sys.path.append(sys.argv[1])
 import vllm.plugins
 vllm.plugins.load_general_plugins()
 assert "commpool.torch" not in sys.modules
@@ -211,4 +183,4 @@ with pytest.raises(commpool.Unsupported, match="has no _maybe_get_memory_pool_co
     commpool.vllm.Worker
 """
     with Daemon(sim=True) as daemon:
-        python(daemon, source, tmp_path)
+        python(daemon, source)

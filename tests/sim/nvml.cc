@@ -84,6 +84,7 @@ int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNotSupported; }
 
 int nvmlShutdown() {
+  if (initialisations == 0) return kUninitialized;  // Callers shut down after a failed start too.
   return EnterNvml(__func__, [] { --initialisations; });
 }
 

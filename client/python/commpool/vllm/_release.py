@@ -2,24 +2,8 @@
 
 import vllm
 
-import commpool
+from commpool.torch._engines.release import Release
 
-_SUPPORTED = ("0.24", "0.36")
-_found = ".".join(vllm.__version__.split(".")[:2])
-if _found not in _SUPPORTED:
-    raise commpool.Unsupported(
-        f"commpool supports vLLM {' and '.join(_SUPPORTED)}, and this is {vllm.__version__}. "
-        "Its hooks move between releases."
-    )
-
-IS_OLD = _found == "0.24"
-
-
-def require(owner: object, *hooks: str) -> None:
-    """A hook that has moved would be overridden in vain, and nothing would say so."""
-    for hook in hooks:
-        if not hasattr(owner, hook):
-            raise commpool.Unsupported(
-                f"this build of vLLM {vllm.__version__} has no {hook} in {owner!r}, which commpool "
-                "needs"
-            )
+_release = Release("vLLM", vllm.__version__.partition("+")[0], ("0.24", "0.36"))
+IS_OLD = _release.series == "0.24"
+require = _release.require

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 
 import commpool
-from commpool.torch._engines import versions
+from commpool.torch._engines.versions import Loader
 from commpool.torch._handoff.fetch import Weights
-from commpool.torch._handoff.team import Team
 from commpool.vllm._release import IS_OLD, require
 
 # isort: split
@@ -38,6 +37,7 @@ def ranks_of(parallel_config: Any) -> dist.ProcessGroup:
 class Setup(base.WeightTransferInitInfo):
     device: str = "cpu"
     timeout: float = 60.0
+    namespace: str | None = None
 
 
 @dataclass
@@ -53,48 +53,27 @@ class Transfer(base.WeightTransferEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.version: int | None = None
-        """Of the last update that went well."""
-        self.half_loaded = False
+        fused = getattr(self.model, "packed_modules_mapping", {})
+        self.loader = Loader("vLLM", self.model, fused, ranks_of(self.parallel_config))
         self._setup = Setup()
-        self._needs = versions.Needs(self.model, getattr(self.model, "packed_modules_mapping", {}))
 
     def init_transfer_engine(self, init_info: Setup) -> None:
         self._setup = init_info
 
     def receive_weights(self, update_info: Update, load_weights: Load | None = None) -> None:
-        """Every rank loads the same version, or every rank raises."""
-        team, setup = Team(ranks_of(self.parallel_config)), self._setup
+        def load(weights: Weights) -> None:
+            if not IS_OLD:  # There the worker starts and finishes it.
+                reload.start_reload(self.model)
+            loaded = (load_weights or self.model.load_weights)(weights.items())
+            self.loader.needs.check_loaded(weights, loaded)
+            if not IS_OLD:
+                reload.finish_reload(self.model, self.model_config, self.device)
+
         try:
-            with versions.fetch_together(
-                team, update_info.name, update_info.version, setup.device, setup.timeout
-            ) as weights:
-                with team.attempt():
-                    self._needs.check_before_loading(weights)
-                team.share(None)
-                self.half_loaded = True
-                with team.attempt():
-                    self._load(weights, load_weights or self.model.load_weights)
-                team.share(None)
+            self.loader.load(load, update_info.name, update_info.version, **vars(self._setup))
         except BaseException:
             self.abandon_reload()
             raise
-        self.half_loaded, self.version = False, weights.version
-
-    def _load(self, weights: Weights, load: Load) -> None:
-        try:
-            if not IS_OLD:  # There the worker starts and finishes it.
-                reload.start_reload(self.model)
-            self._needs.check_loaded(weights, load(weights.items()))
-            if not IS_OLD:
-                reload.finish_reload(self.model, self.model_config, self.device)
-            torch.accelerator.synchronize()
-        except commpool.Error:
-            raise
-        except Exception as error:
-            raise commpool.InvalidArgument(
-                f"vLLM cannot load version {weights.version}: {error!r}"
-            ) from error
 
     def abandon_reload(self) -> None:
         """A layer keeps what it has been given until it is whole, and would mix it into a retry."""

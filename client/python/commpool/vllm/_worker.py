@@ -6,7 +6,8 @@ from typing import Any
 
 import commpool
 import commpool.vllm
-from commpool.torch._engines.memory import EngineMemory
+from commpool.torch._engines.memory import EngineMemory, parameter_addresses
+from commpool.torch._engines.versions import no_whole_weights
 from commpool.torch._turns.region import Region
 from commpool.vllm._release import IS_OLD, require
 from commpool.vllm._transfer import Transfer, ranks_of
@@ -64,7 +65,7 @@ class Worker(gpu_worker.Worker):
     def sleep(self, level: int = 1) -> None:
         model, drop = self.model_runner.model, set()
         if level == 2 and IS_OLD:
-            drop = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+            drop = parameter_addresses(model)
         elif level == 2:
             drop = self._discardable_parameters(model)
         self._dropped |= bool(drop) and self._memory.awake
@@ -106,7 +107,7 @@ class Worker(gpu_worker.Worker):
                 super().update_weights(update_info)
             except Exception as error:
                 transfer.abandon_reload()  # Also if the request itself was refused.
-                if transfer.half_loaded or self._dropped:
+                if transfer.loader.half_loaded or self._dropped:
                     self._fault = str(error)
                 if not self._serving:  # The trainer needs the GPU to publish a better version.
                     self._memory.sleep()
@@ -125,14 +126,11 @@ class Worker(gpu_worker.Worker):
     def weights_version(self) -> int | None:
         """The number of the version that was loaded last, for ``collective_rpc``."""
         transfer = self.weight_transfer_engine
-        return transfer.version if isinstance(transfer, Transfer) else None
+        return transfer.loader.version if isinstance(transfer, Transfer) else None
 
     def _check_weights(self) -> None:
         if self._fault is not None:
-            raise commpool.FailedPrecondition(
-                f"the engine has no whole weights until an update succeeds. The cause: "
-                f"{self._fault}"
-            )
+            raise no_whole_weights(self._fault)
 
     @contextlib.contextmanager
     def _one_answer(self) -> Iterator[None]:

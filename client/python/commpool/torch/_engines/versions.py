@@ -1,8 +1,10 @@
-"""Finds the version that all ranks of an engine will load, and checks that it is complete."""
+"""Loads the same version on all ranks of an engine, and checks that it is complete."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import commpool
 from commpool.torch._handoff.fetch import Weights, fetch
@@ -11,9 +13,63 @@ from commpool.torch._handoff.team import Team
 _MOST_NAMED = 5
 
 
-def fetch_together(
-    team: Team, name: str, version: int | None, device: str, timeout: float
-) -> Weights:
+class Loader:
+    """Loads versions into one model. Make it before any reload has begun.
+
+    Args:
+        fused: For each fused module, the modules of a checkpoint that it is made of.
+        ranks: The engine's. All of them make each call.
+    """
+
+    def __init__(
+        self,
+        engine: str,
+        model: torch.nn.Module,
+        fused: Mapping[str, Sequence[str]],
+        ranks: dist.ProcessGroup,
+    ) -> None:
+        self.version: int | None = None
+        """Of the last load that went well."""
+        self.half_loaded = False
+        self.needs = Needs(model, fused)
+        self._engine = engine
+        self._ranks = ranks
+
+    def load(
+        self,
+        into_model: Callable[[Weights], None],
+        name: str,
+        version: int | None,
+        **where: Any,
+    ) -> None:
+        """Every rank loads the same version, or every rank raises. ``where`` is for ``fetch``."""
+        team = Team(self._ranks)
+        with _fetch_together(team, name, version, where) as weights:
+            with team.attempt():
+                self.needs.check_before_loading(weights)
+            team.share(None)
+            self.half_loaded = True
+            with team.attempt():
+                try:
+                    into_model(weights)
+                    torch.accelerator.synchronize()
+                except commpool.Error:
+                    raise
+                except Exception as error:
+                    raise commpool.InvalidArgument(
+                        f"{self._engine} cannot load version {weights.version}: {error!r}"
+                    ) from error
+            team.share(None)
+        self.half_loaded, self.version = False, weights.version
+
+
+def no_whole_weights(cause: str) -> commpool.Error:
+    return commpool.FailedPrecondition(
+        f"the engine has no whole weights until an update succeeds. The cause: {cause}"
+    )
+
+
+def _fetch_together(team: Team, name: str, version: int | None, where: dict[str, Any]) -> Weights:
     """That version, or with None the latest. It is the same one on every rank."""
     while True:
         number = None
@@ -23,7 +79,7 @@ def fetch_together(
                     f"an update has a name and a whole number, not {name!r:.80} and {version!r:.80}"
                 )
             older = None if version is None else version - 1
-            weights = fetch(name, newer_than=older, device=device, timeout=timeout)
+            weights = fetch(name, newer_than=older, **where)
             if version not in (None, number := weights.version):
                 raise commpool.NotFound(
                     f"version {version} of {name!r} has been replaced by {number}. Ask for that, "
@@ -34,19 +90,15 @@ def fetch_together(
 
 
 class Needs:
-    """The tensors that a version must have for a model. Make it before any reload has begun.
-
-    Args:
-        fused: For each fused module, the modules of a checkpoint that it is made of.
-    """
+    """The tensors that a version must have for a model."""
 
     def __init__(self, model: torch.nn.Module, fused: Mapping[str, Sequence[str]]) -> None:
         self._fused = fused
         # A trainer has these too, unlike the scales that quantization adds.
-        self._needed = {
+        self.parameters = {
             key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))
         }
-        self._needed_unfused = self._unfused(self._needed)
+        self._needed_unfused = self._unfused(self.parameters)
         self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
 
     def check_before_loading(self, weights: Weights) -> None:
@@ -67,7 +119,7 @@ class Needs:
 
     def check_loaded(self, weights: Weights, loaded: Collection[str] | None) -> None:
         if loaded is not None:  # Some models do not say.
-            _refuse(weights, self._unfused(self._needed.difference(loaded)))
+            _refuse(weights, self._unfused(self.parameters.difference(loaded)))
 
     def _unfused(self, names: Collection[str]) -> set[str]:
         found = set()

@@ -13,6 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultAllGather,
     DefaultReduceScatter,
 )
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from commpool.torch._internals.groups import untraced
 from commpool.torch._internals.version import unsupported
@@ -163,6 +164,19 @@ def after_forward_method(model: nn.Module, callback: Callable[[], None]) -> Call
 
     # A plain forward pass does not come here: its hook was bound by fully_shard.
     return _follow(states_of(model), {"_post_forward": finish})
+
+
+def before_root_forward(callback: Callable[[nn.Module], None]) -> None:
+    """For good, call ``callback`` with any root that begins a forward pass, before it gathers."""
+    begin = FSDPState._root_pre_forward
+
+    def begin_and_call(state: Any, *arguments: Any) -> Any:
+        result = begin(state, *arguments)
+        if state._is_root:
+            callback(state._modules[0])
+        return result
+
+    FSDPState._root_pre_forward = untraced(begin_and_call)  # type: ignore[method-assign]
 
 
 def _follow(states: list[Any], followers: dict[str, Callable[[Any], None]]) -> Callable[[], None]:

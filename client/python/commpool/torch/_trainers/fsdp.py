@@ -159,6 +159,21 @@ def _spanning_group(units: list[_internals.fsdp.Unit]) -> dist.ProcessGroup | No
     return widest if nested else dist.group.WORLD
 
 
+def is_hooked(units: list[_internals.fsdp.Unit]) -> bool:
+    return any(
+        isinstance(comm, _AllGather | _ReduceScatter) for unit in units for comm in unit.comms
+    )
+
+
+def default_options(units: list[_internals.fsdp.Unit]) -> dict[str, Any]:
+    names = dict.fromkeys(label(group) for unit in units for group in unit.process_groups)
+    return {
+        "process_group": _spanning_group(units),
+        "device": units[0].device,
+        "name": "+".join(names).encode()[:256].decode(errors="ignore"),
+    }
+
+
 def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) -> Pool:
     units = _internals.fsdp.units(model)
     if not units:
@@ -167,20 +182,14 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
             "fully_shard(). FSDP1 has no allocator hook."
         )
     for unit in units:
-        if any(isinstance(comm, _AllGather | _ReduceScatter) for comm in unit.comms):
+        if is_hooked([unit]):
             raise commpool.InvalidArgument(f"cannot hook {unit.name}: install() has done so before")
         if unit.device != units[0].device:
             raise commpool.InvalidArgument(
                 f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
                 f"{unit.name} on {unit.device}: call install() on each part"
             )
-    names = dict.fromkeys(label(group) for unit in units for group in unit.process_groups)
-    defaults = {
-        "process_group": _spanning_group(units),
-        "device": units[0].device,
-        "name": "+".join(names).encode()[:256].decode(errors="ignore"),
-    }
-    pool = given or Pool(**defaults | options)
+    pool = given or Pool(**default_options(units) | options)
     if given:
         pool._take_over(units[0].device)
     stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))

@@ -1,5 +1,6 @@
 """The one line that a trainer adds."""
 
+import weakref
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,9 @@ from commpool.torch import _internals
 from commpool.torch._core.pool import Pool
 from commpool.torch._trainers.ddp import install_ddp
 from commpool.torch._trainers.fsdp import install_fsdp
+
+# The pools that COMMPOOL_AUTO has installed.
+automatic: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pool]] = weakref.WeakKeyDictionary()
 
 
 def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Pool:
@@ -23,6 +27,13 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
     """
     if pool is not None and options:
         raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")
-    if isinstance(inner := _internals.ddp.uncompiled(model), DistributedDataParallel):
+    inner = _internals.ddp.uncompiled(model)
+    if inner in automatic and pool is None and not options and (found := automatic[inner]()):
+        return found
+    if inner in automatic:
+        raise commpool.InvalidArgument(
+            "COMMPOOL_AUTO has already given this model a pool: turn it off to choose options"
+        )
+    if isinstance(inner, DistributedDataParallel):
         return install_ddp(inner, pool, options)
     return install_fsdp(model, pool, options)

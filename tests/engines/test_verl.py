@@ -1,0 +1,135 @@
+"""verl's own trainer with the settings of docs/verl.md, on two simulated GPUs with room for one side."""
+
+import inspect
+import re
+import shlex
+import sys
+import tempfile
+
+import pytest
+import transformers
+from engine_setup import SHARE, python, small_model
+
+from harness import REPO, Daemon, run, simulate, wait_until
+
+pytestmark = pytest.mark.timeout(1200)
+
+STEPS = 3
+SMALL = f"""
+    algorithm.adv_estimator=grpo
+    data.train_batch_size=2 data.max_prompt_length=16 data.max_response_length=4
+    data.dataloader_num_workers=0 data.filter_overlong_prompts=False
+    reward.num_workers=1 reward.custom_reward_function.name=reward
+    trainer.n_gpus_per_node=2 trainer.nnodes=1 trainer.logger=[console]
+    trainer.total_training_steps={STEPS} trainer.val_before_train=False trainer.test_freq=-1
+    trainer.save_freq=2
+    transfer_queue.backend.SimpleStorage.num_data_storage_units=1
+    ray_kwargs.ray_init.num_cpus=16 +ray_kwargs.ray_init.num_gpus=2
+    +ray_kwargs.ray_init.include_dashboard=False +ray_kwargs.ray_init.object_store_memory=100000000
+"""
+SMALL_MODELS = f"""
+    model.use_remove_padding=False model.enable_gradient_checkpointing=False
+    +model.override_config.attn_implementation=eager
+    actor.ppo_mini_batch_size=2 actor.ppo_micro_batch_size_per_gpu=2 actor.optim.lr=0.02
+    actor.use_kl_loss=True actor.use_torch_compile=False actor.fsdp_config.use_torch_compile=False
+    actor.fsdp_config.param_offload=True actor.fsdp_config.optimizer_offload=True
+    +actor.fsdp_config.mixed_precision.param_dtype=fp32
+    ref.log_prob_micro_batch_size_per_gpu=2 ref.fsdp_config.use_torch_compile=False
+    rollout.n=2 rollout.tensor_model_parallel_size=2 rollout.gpu_memory_utilization={SHARE}
+    rollout.dtype=float32 rollout.enforce_eager=True rollout.max_model_len=64
+    rollout.max_num_seqs=8 rollout.max_num_batched_tokens=64 rollout.agent.num_workers=1
+    rollout.log_prob_micro_batch_size_per_gpu=2 rollout.calculate_log_probs=True
+    +rollout.engine_kwargs.vllm.kv_cache_memory_bytes=32M
+"""
+
+
+def reward(solution_str, **_):
+    return sum(map(ord, solution_str)) % 97 / 97
+
+
+def from_the_manual():
+    """The variables and the settings of the page's first command."""
+    block = re.search(r"```sh\n(.*?)```", (REPO / "docs/verl.md").read_text(), re.DOTALL)[1]
+    words = shlex.split(block.replace("\\\n", ""), comments=True)
+    python = words.index("python")
+    return dict(word.split("=") for word in words[:python]), words[python + 1 : -1]
+
+
+def make_a_task(folder):
+    import pandas
+
+    tokenizer = transformers.ByT5Tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    small_model(0, len(tokenizer)).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"Say {number}"}],
+            "data_source": "sums",
+            "reward_model": {"ground_truth": ""},
+            "extra_info": {"index": number},
+        }
+        for number in range(2 * STEPS)
+    ]
+    pandas.DataFrame(rows).to_parquet(folder / "rows.parquet")
+    (folder / "reward.py").write_text(inspect.getsource(reward))
+    return [
+        f"actor_rollout_ref.model.path={folder}/model",
+        f"data.train_files={folder}/rows.parquet",
+        f"data.val_files={folder}/rows.parquet",
+        f"reward.custom_reward_function.path={folder}/reward.py",
+        f"trainer.default_local_dir={folder}/checkpoints",
+        *SMALL.split(),
+        *(re.sub(r"^\+?", r"\g<0>actor_rollout_ref.", each) for each in SMALL_MODELS.split()),
+    ]
+
+
+def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
+    variables, command = from_the_manual()
+    # Without this file, Ray asks each cloud's metadata address where it is, reports or no reports.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    variables |= {"HOME": str(tmp_path), "COMMPOOL_TRAINER_BYTES": "256MiB"}
+    with (
+        Daemon("--gpu-limit", "384MiB", sim=True) as daemon,
+        tempfile.TemporaryDirectory() as short,  # For Ray's sockets.
+    ):
+        env = daemon.env | simulate.torch_environment() | variables | {"RAY_TMPDIR": short}
+        done = run(
+            sys.executable, *command, *make_a_task(tmp_path), env=env, cwd=tmp_path, timeout=900
+        )
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-12000:]
+        wait_until(lambda: not daemon.leases())
+
+    def metric(name):
+        return [float(x) for x in re.findall(rf"{name}:(?:np\.\w+\()?([-+.e\d]+)", done.stdout)]
+
+    # The engine begins with random weights, and each step moves the policy far from the last.
+    differences = metric("training/rollout_probs_diff_max")
+    assert len(differences) == STEPS
+    assert max(differences) < 1e-3
+    assert metric("actor/kl_loss")[-1] > 0.1
+    assert list((tmp_path / "checkpoints/global_step_2/actor").glob("optim_*.pt"))
+
+
+def test_the_plug_in_does_nothing_until_it_is_turned_on_and_then_never_falls_back():
+    source = """
+import importlib, os, sys, pytest, verl
+assert "commpool.verl" in sys.modules and "commpool.torch" not in sys.modules
+
+os.environ["COMMPOOL_VERL"] = "1"
+release, verl.__version__ = verl.__version__, "0.9.2"
+with pytest.raises(SystemExit, match="0.9.1, and this is 0.9.2"):
+    importlib.reload(sys.modules["commpool.verl"])
+
+verl.__version__ = release
+import commpool.verl._register
+from verl.workers.config import RolloutConfig
+from verl.workers.rollout.base import get_rollout_class
+from types import SimpleNamespace
+model = SimpleNamespace(mtp=SimpleNamespace(enable=False))
+for name, words in ("sglang", "not with sglang"), ("vllm", "actor.strategy=fsdp2"):
+    with pytest.raises(commpool.Error, match=words):
+        get_rollout_class(name)(RolloutConfig(name=name), model)
+"""
+    with Daemon(sim=True) as daemon:
+        python(daemon, source)
