@@ -31,13 +31,25 @@ END
   mv ../commpool_*.deb "$out"
 }
 
+# The programs of the finished build, and the licence of each library that goes into the wheel.
+stage_programs() {
+  install -D --strip --target-directory "$work/bin" "$BUILD"/bin/{commpoold,commpoolctl}
+  local library package
+  for library in $(ldd "$work"/bin/* | awk '$2 == "=>" {print $3}' | sort -u); do
+    package=$(dpkg-query --search "*/$(basename "$(realpath "$library")")" | head -n1)
+    package=${package%%:*}
+    install -D --mode 644 "/usr/share/doc/$package/copyright" "$work/bin/licenses/$package"
+  done
+}
+
 make_wheel() {
-  # A build of its own, without the daemon or the tests, and kept for the next time.
+  # A build of its own for the library, which is kept for the next time.
   python -m pip wheel --no-deps --no-build-isolation --wheel-dir "$work" \
-    --config-settings build-dir="$BUILD/wheel" "$SOURCE"
-  # Adds the manylinux tag, by which pip refuses a system that is too old. It patches nothing, and
-  # so fails if the library has come to need more than the C and C++ runtimes.
-  auditwheel repair --patcher none --wheel-dir "$out" "$work"/commpool-*.whl
+    --config-settings build-dir="$BUILD/wheel" --config-settings cmake.define.COMMPOOL_DAEMON=OFF \
+    --config-settings cmake.define.COMMPOOL_PROGRAMS="$work/bin" "$SOURCE"
+  # Copies in gRPC and the programs' other libraries, and adds the manylinux tag, by which pip
+  # refuses a system that is too old.
+  auditwheel repair --wheel-dir "$out" "$work"/commpool-*.whl
 }
 
 rm -rf "$out"
@@ -46,5 +58,6 @@ mkdir -p "$out"
 exec 3>&1 4>&2 &>"$work/log"
 trap '(($? == 0)) || cat "$work/log" >&4; rm -rf "$work"' EXIT
 (make_deb)
+stage_programs
 make_wheel
 ls "$out"/* >&3

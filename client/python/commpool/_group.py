@@ -8,7 +8,7 @@ from typing import Self
 from commpool import _native
 from commpool._claim import Claim
 from commpool._native import Buffer
-from commpool._sizes import Size
+from commpool._sizes import Size, to_bytes
 from commpool._stats import PlanEntry, Stats
 
 Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
@@ -131,9 +131,9 @@ class Group:
             self.abandon()
 
 
-def dry_run(granularity: int = 2 << 20) -> Group:
+def dry_run(granularity: Size = 2 << 20) -> Group:
     """Return a group that places buffers as a real one would, but has no daemon and no memory.
 
     ``granularity`` is the pool's: 2 MiB on a GPU, the page size on the host.
     """
-    return Group(_native.open_dry_run(granularity), "cpu", lambda _: None)
+    return Group(_native.open_dry_run(to_bytes(granularity)), "cpu", lambda _: None)

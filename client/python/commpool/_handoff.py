@@ -6,6 +6,7 @@ from typing import Self
 from commpool import _native
 from commpool._errors import FailedPrecondition
 from commpool._native import Buffer
+from commpool._sizes import Size, to_bytes
 
 
 class _Side:
@@ -46,16 +47,16 @@ class Sender(_Side):
         self.note_format = note_format
         """The lowest that a reader gave to ``Session.receive``."""
 
-    def next(self, least: int, *, stream: int = 0) -> Buffer:
+    def next(self, least: Size, *, stream: int = 0) -> Buffer:
         """Wait for room for a parcel of at least ``least`` bytes, to be filled on ``stream``."""
-        return _native.sender_next(self._handle, self._device, least, stream)
+        return _native.sender_next(self._handle, self._device, to_bytes(least), stream)
 
-    def post(self, room: Buffer, size: int, note: bytes = b"", *, stream: int = 0) -> None:
+    def post(self, room: Buffer, size: Size, note: bytes = b"", *, stream: int = 0) -> None:
         """Hand the first ``size`` bytes of the latest room to every reader, and release it.
 
         It waits for the room's streams first. The note, of at most 60 KiB, says what is in it.
         """
-        _native.sender_post(self._handle, room, size, note, stream)
+        _native.sender_post(self._handle, room, to_bytes(size), note, stream)
         room.release()
 
     def finish(self) -> None:

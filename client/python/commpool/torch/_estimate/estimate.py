@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +22,7 @@ from commpool.torch._core import baselines
 from commpool.torch._estimate.recording import Shard, Step, rehearse
 from commpool.trace import Trace
 
-Units = type[nn.Module] | Iterable[type[nn.Module] | nn.Module]
+Units = type[nn.Module] | str | Iterable[type[nn.Module] | str | nn.Module]
 
 _GRANULARITY = {"cuda": 2 << 20, "cpu": mmap.PAGESIZE}
 
@@ -139,9 +141,10 @@ def estimate(
             That also suits a ``forward`` that cannot run without data.
         world_size: The ranks to shard over. Needed unless the model is sharded.
         mp_policy: As for ``fully_shard``.
-        units: The submodules to call ``fully_shard`` on, or their classes. The root is always one.
-            By default, the layers in each outermost ``ModuleList``, ``ModuleDict`` or
-            ``Sequential``.
+        units: The submodules to call ``fully_shard`` on, their classes, or the names of their
+            classes. The root is always one. By default, the layers in each outermost
+            ``ModuleList``, ``ModuleDict`` or ``Sequential``. For a Hugging Face model also the
+            embedding and the head, as under accelerate, unless they are tied.
         shard: In place of the last two, ``shard(copy, mesh)`` shards the copy as you would, given
             a one-dimensional CPU mesh of all the ranks. It may make other CPU meshes.
         step: ``step(forward)`` does one round of your loop, where ``forward()`` calls the copy on
@@ -164,7 +167,7 @@ def estimate(
         raise commpool.InvalidArgument("shard takes the place of units and mp_policy")
     world_size = _count("world_size", world_size)
     local = _count("ranks_per_node", world_size if ranks_per_node is None else ranks_per_node)
-    kind = str(device or "cuda").partition(":")[0]
+    kind = "cpu" if device == "host" else str(device or "cuda").partition(":")[0]
     if kind not in _GRANULARITY:
         raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
 
@@ -200,7 +203,7 @@ def _sharder(
     model: nn.Module, units: Units | None, mp_policy: MixedPrecisionPolicy
 ) -> Callable[[nn.Module, DeviceMesh], None]:
     # By name, because it is the copy that gets sharded.
-    wanted = set(_layers(model) if units is None else _matching(model, units))
+    wanted = {*_layers(model), *_embeddings(model)} if units is None else {*_matching(model, units)}
     names = [name for name, module in model.named_modules() if name and module in wanted]
 
     def shard(copy: nn.Module, mesh: DeviceMesh) -> None:
@@ -219,12 +222,24 @@ def _layers(module: nn.Module) -> Iterable[nn.Module]:
             yield child
 
 
+def _embeddings(model: nn.Module) -> list[nn.Module]:
+    found = []
+    for getter in "get_input_embeddings", "get_output_embeddings":
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            found.append(getattr(model, getter)())
+    modules = [module for module in found if isinstance(module, nn.Module)]
+    # FSDP2 needs all the users of a parameter in one unit.
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [module for module in modules if all(uses[each] == 1 for each in module.parameters())]
+
+
 def _matching(model: nn.Module, units: Units) -> Iterable[nn.Module]:
-    for unit in [units] if isinstance(units, type) else units:
+    for unit in [units] if isinstance(units, type | str) else units:
         found = [
             module
             for module in model.modules()
-            if module is unit or (isinstance(unit, type) and isinstance(module, unit))
+            if unit in (module, type(module).__name__)
+            or (isinstance(unit, type) and isinstance(module, unit))
         ]
         if not found:
             raise commpool.InvalidArgument(f"units names {unit!r}, which is not in the model")
