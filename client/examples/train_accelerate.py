@@ -1,6 +1,6 @@
-"""Train a model of distilgpt2's architecture under accelerate's FSDP2, with one added line.
+"""Train a model of distilgpt2's architecture under accelerate's FSDP2, with no change.
 
-    commpoolctl run -- torchrun --standalone --nproc-per-node 2 train_accelerate.py
+    commpoolctl run --auto -- torchrun --standalone --nproc-per-node 2 train_accelerate.py
 
 The weights are random and the text is made up, so nothing is downloaded. It needs GPUs, because
 accelerate does not shard on CPUs.
@@ -12,8 +12,6 @@ import sys
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin  # type: ignore[import-untyped]
 from transformers import GPT2Config, GPT2LMHeadModel
-
-import commpool.torch
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
@@ -57,7 +55,6 @@ def train(arguments: argparse.Namespace) -> list[float]:
     model = new_model(arguments)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
     model, optimizer = accelerator.prepare(model, optimizer)
-    pool = commpool.torch.install(model)  # The one added line.
 
     data = torch.Generator().manual_seed(accelerator.process_index)
     losses = []
@@ -72,7 +69,6 @@ def train(arguments: argparse.Namespace) -> list[float]:
         optimizer.zero_grad()
         losses.append(loss.item())
         accelerator.print(f"step {step:3}  loss {losses[-1]:.6f}")
-    pool.close()
     return losses
 
 

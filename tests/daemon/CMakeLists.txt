@@ -30,3 +30,5 @@ commpool_test(simulation_test SOURCES ledger/ledger_random_test.cc LIBRARIES com
 commpool_test(daemon_parsers_test UNIT
   SOURCES base/parsers_test.cc
   LIBRARIES commpool_engine)
+
+commpool_test(history_test UNIT SOURCES engine/history_test.cc LIBRARIES commpool_engine)

@@ -27,6 +27,7 @@ def stage():
             shutil.copy(REPO / file, stage)
         shutil.copy(HERE / "train.py", stage)
         shutil.copytree(HERE / "consumer", stage / "consumer")
+        (stage / "tutorial").mkdir()
         yield stage
 
 

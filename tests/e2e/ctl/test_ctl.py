@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -183,6 +184,15 @@ def test_watch_prints_each_event_as_it_happens_and_fails_when_the_daemon_goes(da
         daemon.stop()
         assert watch.wait(20) == 1
         assert "has gone away" in watch.stderr.read()
+
+
+def test_watch_has_the_time_to_the_millisecond(daemon):
+    with watching(daemon) as watch, Holder(daemon.client_socket) as holder:
+        before = datetime.now()
+        holder.lease(MiB)
+        after = datetime.now()
+        printed = datetime.fromisoformat(watch.stdout.readline()[:23])
+    assert before - timedelta(milliseconds=1) <= printed <= after + timedelta(seconds=5)
 
 
 def test_watch_gives_one_object_a_line_for_the_chosen_job(daemon):

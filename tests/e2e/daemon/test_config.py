@@ -158,7 +158,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(start_daemon, file, tex
         ("[limits]\nleases = 4294967297", 2, "expected a whole number"),
         ("[limits]\nttl = 0", 2, "above zero"),
         ("[metrics]\nlisten = 9464", 2, "expected an IP address and a port"),
-        ('[metrics]\nlisten = ":9464"', 2, "expected an IP address and a port"),
+        ('[metrics]\nlisten = "node1:9464"', 2, "expected an IP address and a port"),
         ('[metrics]\nlisten = "127.0.0.1:65536"', 2, "expected an IP address and a port"),
         (quota(tenant="alice"), 2, 'quota.tenant: "alice" is not a tenant'),
         (quota(pool="cuda:0"), 3, "is not a pool"),

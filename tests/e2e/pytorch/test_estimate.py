@@ -329,3 +329,26 @@ def calls(*script):
 )
 def test_the_model_keeps_to_the_rules_of_torchs_allocator(trace, mebibytes):
     assert baselines.mem_pool_bytes(trace) == mebibytes * MiB
+
+
+def test_a_hugging_face_model_is_sharded_as_accelerate_would():
+    import transformers
+
+    def llama(tied):
+        shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+        config = transformers.LlamaConfig(
+            vocab_size=128256, num_hidden_layers=4, tie_word_embeddings=tied, **shape
+        )
+        with torch.device("meta"):
+            return transformers.LlamaForCausalLM(config)
+
+    def gib(model, **options):
+        policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        size = estimate(model, world_size=8, mp_policy=policy, **options).commpool_bytes
+        return round(size / 2**30, 1)
+
+    assert gib(llama(False)) == 2.4
+    assert gib(llama(False), units=["LlamaDecoderLayer"]) == 3.9
+    assert gib(llama(True)) == gib(llama(True), units="LlamaDecoderLayer")
+    with pytest.raises(commpool.InvalidArgument, match="'LlamaLayer', which is not in the model"):
+        gib(llama(False), units=["LlamaLayer"])

@@ -1,8 +1,6 @@
 """commpool under the trainers that people use."""
 
-import os
 import re
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +11,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 
 import commpool.torch
 from harness import REPO
+from launching import with_and_without_auto
 from llama import Block, Llama
 from ranks import run_ranks
 from training import TINY, batches, compare_with_stock
@@ -21,42 +20,15 @@ EXAMPLE = REPO / "client/examples/train_accelerate.py"
 SMALL = "--layers 2 --width 24 --heads 3 --vocabulary 131 --length 8 --batch 2 --steps 4"
 
 
-def load(lines):
-    script = {"__name__": "example"}
-    exec(compile("\n".join(lines), EXAMPLE, "exec"), script)
-    return script
-
-
-def with_and_without_commpool():
-    os.environ.update(LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE="2", HF_HUB_OFFLINE="1")
-    lines = EXAMPLE.read_text().splitlines()
-    stock_lines = [line for line in lines if not re.search(r"commpool\.torch|pool\.close", line)]
-    assert len(lines) - len(stock_lines) == 3, "the import, install and close"
-    stock, example = load(stock_lines), load(lines)
-    arguments = example["parse_arguments"](SMALL.split())
-    pools, install = [], commpool.torch.install
-
-    def install_with_poison(model):
-        pools.append(install(model, poison=True))
-        return pools[-1]
-
-    with mock.patch("commpool.torch.install", install_with_poison):
-        losses = stock["train"](arguments), example["train"](arguments)
-    with torch.device("meta"):
-        full_size = example["new_model"](example["parse_arguments"]([])).num_parameters()
-    (pool,) = pools
-    return losses, pool.stats(), full_size
-
-
-def test_accelerate_trains_gpt2_as_it_does_without_the_added_line(gpus):
-    for (stock, ours), stats, full_size in run_ranks(gpus, 2, with_and_without_commpool):
-        assert ours == stock
-        assert len(set(ours)) == stats.steps == 4
-        # Each block is gathered twice and reduced; the tied embeddings stay gathered.
-        assert stats.acquires >= 4 * (2 * 3 + 2)
-        assert stats.planned_acquires == stats.acquires * 3 // 4
-        assert (stats.plans, stats.live_bytes) == (1, 0)
-        assert full_size == 81_912_576  # distilgpt2's.
+def test_accelerate_trains_gpt2_under_auto_as_it_does_without(gpus):
+    (stock, _), (ours, report) = with_and_without_auto(gpus, EXAMPLE, *SMALL.split())
+    assert ours == stock
+    assert len({line.split()[-1] for line in ours.splitlines()}) == 4
+    # Each block is gathered twice and reduced; the tied embeddings stay gathered.
+    planned, buffers = map(int, re.search(r"(\d+) of (\d+) buffers in 4 steps", report).groups())
+    assert buffers >= 4 * (2 * 3 + 2)
+    assert planned == buffers * 3 // 4
+    assert "plans 1," in report
 
 
 class Decoder(Llama):

@@ -59,6 +59,8 @@ def names_in(path):
 def test_only_one_folder_uses_torchs_private_names():
     files = {path: names_in(path) for path in PACKAGE.rglob("*.py")}
     ours = {"_discardable_parameters", "_place_kernel_tensors"}  # vLLM's, checked by its plug-in.
+    ours |= {"_ROLLOUT_REGISTRY", "_execute_method", "_has_server", "_is_lora"}  # verl's.
+    ours |= {"_qat_enabled", "_uses_fsdp2_cpu_offload_policy", "_commpool_auto"}
     ours |= {"_native", "_make", "_replace", "_asdict", "_fields"}  # The last are NamedTuple's.
     for path, (_, defined) in files.items():
         ours |= {path.stem, path.parent.name} | (

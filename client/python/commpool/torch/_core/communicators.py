@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -86,7 +87,13 @@ def _all_of(group: dist.ProcessGroup) -> list[Communicator]:
     return [communicator for (owner, _), communicator in _living.items() if owner is group]
 
 
+last_looks: list[Callable[[], None]] = []
+"""Called before any process group is destroyed, while its registrations still stand."""
+
+
 def _before_shutdown(group: dist.ProcessGroup) -> None:
+    for look in last_looks:
+        look()
     for communicator in _all_of(group):
         try:
             communicator._deregister()

@@ -1,6 +1,7 @@
 """The process groups whose collectives a pool serves."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -64,11 +65,14 @@ class Served:
     def exchange_over(self, group: dist.ProcessGroup) -> commpool.Exchange:
         """One that fails if a communicator is lost while it waits, since NCCL is called next."""
         through_store = StoreExchange(group.get_group_store(), group.rank(), group.size())
+        # The library holds the exchange where the garbage collector cannot see it, and this object
+        # leads to the model.
+        served = weakref.proxy(self)
 
         def exchange(round: int, mine: bytes, timeout: float) -> Votes:
-            was_intact = self.is_intact()
+            was_intact = served.is_intact()
             votes = through_store(round, mine, timeout)
-            if was_intact and not self.is_intact():
+            if was_intact and not served.is_intact():
                 raise commpool.FailedPrecondition("a process group failed while the ranks met")
             return votes
 

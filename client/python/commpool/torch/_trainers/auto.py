@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool
 from commpool.torch import _internals
+from commpool.torch._core import communicators
 from commpool.torch._core.pool import Pool
 from commpool.torch._trainers import fsdp
 from commpool.torch._trainers.ddp import install_ddp
@@ -38,7 +39,8 @@ class _Reporter(Pool):
 
     def leave_report(self) -> None:
         with contextlib.suppress(commpool.Error):  # It is closed, or this is a forked child.
-            _reports[self._number] = self.report()
+            if self._served.is_intact() or not _reports[self._number]:
+                _reports[self._number] = self.report()
 
     def __del__(self) -> None:
         if hasattr(self, "_number") and not sys.is_finalizing():
@@ -70,6 +72,7 @@ def _hook_torch() -> None:
 
     DistributedDataParallel.__init__ = make_and_install  # type: ignore[method-assign,assignment]
     _internals.fsdp.before_root_forward(_install_on_fsdp)
+    communicators.last_looks.append(_leave_reports)
 
 
 def _install_on_fsdp(model: nn.Module) -> None:
@@ -114,8 +117,12 @@ def _print_at_exit(_pid: int) -> None:
     multiprocessing.util.Finalize(None, _print_reports, exitpriority=1)
 
 
-def _print_reports() -> None:
+def _leave_reports() -> None:
     for pool in list(_pools):
         pool.leave_report()
+
+
+def _print_reports() -> None:
+    _leave_reports()
     nothing = "commpool: COMMPOOL_AUTO found no FSDP2 or DDP model to install itself on"
     print("\n".join(filter(None, _reports)) or nothing, file=sys.stderr, flush=True)
