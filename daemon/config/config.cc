@@ -45,9 +45,9 @@ constexpr std::array<Setting, 7> kSettings = {{
     {"gpu_limit", &Config::gpu_limit, "SIZE|PERCENT", "The most memory to lease out on each GPU",
      CheckedLimit},
     {"lease_ttl", &Config::lease_ttl, "DURATION",
-     "How long a holder may be silent before it is fenced", CheckedTtl},
-    {"warm_for", &Config::warm_for, "DURATION", "How long to keep a released slab; 0 keeps none",
-     CheckedDuration},
+     "How long a client may be silent before it counts as expired", CheckedTtl},
+    {"warm_for", &Config::warm_for, "DURATION",
+     "How long to cache freed host memory; 0 caches none", CheckedDuration},
     {"device_nodes", &Config::device_nodes, "DIR", "Where the GPUs' nvidiaN files are", CheckedDir},
     {"log_level", &Config::log_level, "LEVEL", "debug, info, warning or error", CheckedLevel},
 }};

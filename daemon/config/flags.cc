@@ -52,8 +52,7 @@ std::vector<std::string> PoolFlags::ToArguments() const {
 }
 
 std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
-  CLI::App app("Owns this node's pools of host and GPU memory, and leases slabs of them.",
-               "commpoold");
+  CLI::App app("Hands out this node's host and GPU memory, and tracks who holds it.", "commpoold");
   app.set_version_flag("--version", "commpoold " COMMPOOL_VERSION);
   AddFlag(app, *std::ranges::find(Settings(), &Config::dir, &Setting::value), flags.pools.source);
   flags.pools.AddTo(app);

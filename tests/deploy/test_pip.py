@@ -96,6 +96,8 @@ def test_a_build_without_grpc_has_the_client_and_commands_that_say_what_is_missi
 
 def test_a_build_without_protobuf_c_says_what_to_install(tmp_path):
     nowhere = [f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DCMAKE_FIND_ROOT_PATH_MODE_LIBRARY=ONLY"]
-    done = run("cmake", "-G", "Ninja", "-S", REPO, "-B", tmp_path, *nowhere)
+    done = run(
+        "cmake", "-G", "Ninja", "-S", REPO, "-B", tmp_path, "-DCOMMPOOL_DAEMON=AUTO", *nowhere
+    )
     assert done.returncode != 0
     assert "apt-get install protobuf-c-compiler libprotobuf-c-dev" in done.stderr

@@ -32,11 +32,12 @@ INTRODUCTION = """# Python reference
 
 @functools.cache
 def definitions(module):
-    stub = REPO / "client/python/commpool/_native.pyi"
-    path = (
-        stub if module in ("commpool", "commpool._native") else Path(sys.modules[module].__file__)
-    )
-    return {getattr(node, "name", None): node for node in ast.parse(path.read_text()).body}
+    package = REPO / "client/python/commpool"
+    paths = [package / "_native.pyi", package / "_errors.py"]  # These give another module's name.
+    if module not in ("commpool", "commpool._native"):
+        paths = [Path(sys.modules[module].__file__)]
+    nodes = (node for path in paths for node in ast.parse(path.read_text()).body)
+    return {getattr(node, "name", None): node for node in nodes}
 
 
 def prose(docstring):

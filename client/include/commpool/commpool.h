@@ -515,7 +515,7 @@ typedef struct commpool_turn_options {
   uint64_t extra;     /* Bytes to claim while the turn is held. Its regions may grow into them. */
   const char* device; /* Where `extra` is. */
   const char* job;    /* For operators. NULL means that of the first group or region. */
-  int32_t priority;   /* A higher one goes earlier in the line, and takes nothing from a holder. */
+  int32_t priority;   /* A higher one goes earlier in the queue. It takes no memory in use. */
 } commpool_turn_options;
 
 commpool_status commpool_turn_open(commpool_session* session, const commpool_turn_options* options,

@@ -77,11 +77,11 @@ class Session:
         """Open a group that holds no memory yet. Collective if it is given an exchange.
 
         Args:
-            name: What operators see it as.
+            name: Its label in commpoolctl.
             device: Whose pool its slabs come from.
             rank: This process's place among the group's ranks.
             size: How many ranks there are.
-            job: The job that operators see it under.
+            job: The job's label in commpoolctl.
             registration: How slabs are registered with NCCL. ``"local"`` by default on a GPU.
             check: Compare every request between the ranks.
             poison: Fill released buffers with NaN, so that a late reader shows.
@@ -145,11 +145,11 @@ class Session:
         """Open a region that holds no memory yet.
 
         Args:
-            name: What operators see it as.
+            name: Its label in commpoolctl.
             device: Whose pool its chunks come from.
             keep: Whether its bytes survive a suspend. If not, it comes back as zeros.
             frozen: A buffer does not change after its first suspend, so it is copied out only once.
-            job: The job that operators see it under. By default $COMMPOOL_JOB.
+            job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
         handle = self._call(_native.open_region, name, _named(device), job, not keep, frozen)
@@ -168,8 +168,8 @@ class Session:
         Args:
             extra: Room to claim while the turn is held, for what the caller allocates itself.
             device: Where that room is. By default on the first part's GPU, or else on the host.
-            priority: A higher one goes earlier in the line, and takes nothing from a holder.
-            job: The job that operators see it under. By default $COMMPOOL_JOB.
+            priority: A higher one goes earlier in the queue. It never takes memory that is in use.
+            job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         """
         for part in parts:
             if not isinstance(part, Region | Group):
@@ -246,7 +246,7 @@ class Session:
         return self._hold(_native.fetch, _named(device), name, timeout or 0.0, *bound)
 
     def unlink(self, name: str, device: object = "cpu") -> None:
-        """Take a name away, and the hold that publishing was. What is open stays valid."""
+        """Remove a name. The memory is freed once no process has it open."""
         self._call(_native.unlink, _named(device), name)
 
     def send(

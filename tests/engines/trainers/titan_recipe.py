@@ -3,6 +3,7 @@
 import importlib
 
 import torch.nn.functional as F
+from torchtitan.tools import utils
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 
@@ -14,7 +15,7 @@ def causal(q, k, v, *_, **__):
 
 attention = importlib.import_module("torchtitan.models.common.attention.attention")
 attention.varlen_attn = causal
-attention.get_cuda_flash_attention_impl = lambda: None
+utils.get_cuda_flash_attention_impl = lambda: None
 
 
 def small():

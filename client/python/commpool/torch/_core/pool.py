@@ -25,7 +25,7 @@ from commpool.torch._internals.groups import from_dlpack
 
 
 class Pool:
-    """Makes tensors for the collectives of a process group. Every rank makes one, together.
+    """Allocates registered tensors for a process group's collectives. Create it on every rank.
 
     Args:
         process_group: The ranks that use the pool alike. By default all of them, or this process
@@ -35,10 +35,10 @@ class Pool:
         check: Compare every request between the ranks, and raise ``RankMismatch`` at the first
             that differs. It costs a round trip to the store each time.
         registration: ``"local"`` (the default on a GPU), ``"symmetric"`` or ``"none"``.
-        poison: Fill released memory with NaN, so that a late reader shows. By default only if
+        poison: Fill freed memory with NaN, so that a use after free shows. By default only if
             $COMMPOOL_POISON is 1.
-        name: What operators see the pool as. By default the process group's description.
-        job: The job that operators see it under. By default $COMMPOOL_JOB.
+        name: Its label in commpoolctl. By default the process group's description.
+        job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
         timeout: The longest wait for a rank or a stream, in seconds. By default the group's.
     """
@@ -60,8 +60,8 @@ class Pool:
             process_group = dist.group.WORLD
         if process_group is not None and "fake" in dist.get_backend_config(process_group):
             raise commpool.Unsupported(
-                "the ranks of torch's fake backend do not exist, so no pool can meet them: leave "
-                "commpool out of a dry run, and ask commpool.torch.estimate for its memory"
+                "the ranks of torch's fake backend do not exist, so a pool cannot use them. For "
+                "a dry run, call commpool.torch.estimate instead."
             )
         self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
@@ -108,7 +108,7 @@ class Pool:
     def empty(
         self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, timeout: float = 0.0
     ) -> torch.Tensor:
-        """Like ``torch.empty``. The memory goes back when the tensor's storage dies.
+        """Like ``torch.empty``. The memory is freed when the tensor's storage is.
 
         If the daemon's pool is full and this one holds nothing, wait ``timeout`` seconds for room.
         ``Tensor.record_stream`` does nothing on this memory: use ``Pool.record_stream``.
@@ -126,7 +126,7 @@ class Pool:
         return from_dlpack(capsule)
 
     def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream | torch.Stream) -> None:
-        """Keep the tensor's memory from reuse until ``stream`` has done the work it has by then.
+        """Like ``Tensor.record_stream``: once the tensor is freed, reuse waits for ``stream``.
 
         The streams that are current when the tensor is made and when it dies need no recording.
         """
@@ -153,7 +153,7 @@ class Pool:
             self._handle.end_tensor_use(tensor.data_ptr(), self._current_stream())
 
     def reserve(self, size: int | str, *, timeout: float | None = None) -> None:
-        """Lease and register ``size`` bytes now to cut tensors from, unplanned. Collective."""
+        """Allocate and register ``size`` bytes now, for tensors that have no plan. Collective."""
         self._add_communicators(create=True)
         with as_torch_would(self.device):
             self._group.reserve(size, timeout=timeout)
@@ -176,12 +176,12 @@ class Pool:
         return self._acquires_seen != before
 
     def trim(self) -> None:
-        """Give back every slab that has no live tensor, and forget the plan. Collective."""
+        """Free every slab that has no live tensor, and forget the plan. Collective."""
         self._add_communicators(create=False)
         self._group.trim()
 
     def suspend(self) -> None:
-        """Give every slab back, so that another process can have its turn. Collective.
+        """Free all the pool's memory, so that another process can have its turn. Collective.
 
         The plan is kept. Raises ``FailedPrecondition``, which names it, if a tensor is still alive.
         Suspend first, and destroy the process group after.
@@ -288,7 +288,7 @@ class Pool:
         return _internals.groups.pluggable_allocator(*self._handle.allocator())
 
     def uninstall(self) -> None:
-        """Give the model its stock behaviour back, and the daemon the memory. Collective."""
+        """Restore the model's stock behaviour, and free the memory. Collective."""
         self._unhook()
         if self._registers and self._served.lost():
             self.close()
@@ -314,7 +314,7 @@ class Pool:
         return dataclasses.replace(self._group.stats(), process_groups=names)
 
     def report(self) -> str:
-        """Say in a few lines what the pool holds, how it plans and whether registration took.
+        """Say in a few lines what the pool holds, how it plans and what is registered.
 
         For each collective it says whether NCCL can use the registration, and if not, why not.
         After ``install``, it also says what stock FSDP2 and a MemPool would reserve for the same
@@ -331,7 +331,7 @@ class Pool:
         return "\n".join(lines)
 
     def close(self) -> None:
-        """Unhook the model if there is one, deregister and give the memory back. Collective.
+        """Unhook the model if there is one, deregister and free the memory. Collective.
 
         Tensors that are still alive stay valid. It is safe to exit without closing.
         """

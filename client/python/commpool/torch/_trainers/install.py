@@ -17,13 +17,13 @@ automatic: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pool]] = weakref.Wea
 
 
 def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Pool:
-    """Cut the operands of a model's collectives from leased memory. Call it on every rank.
+    """Make a model use registered buffers for its collectives. Call it on every rank.
 
     ``model`` holds FSDP2 units, which are all hooked, or is a ``DistributedDataParallel``. Steps
     are marked by themselves. ``options`` are those of ``Pool``. The model keeps the pool alive,
     until ``Pool.uninstall`` or ``Pool.close`` gives it back its stock behaviour.
 
-    In place of options, ``pool`` is one to use, with its plan. It leaves the model that it served.
+    In place of options, ``pool`` is one to use, with its plan. Its last model is uninstalled.
     """
     if pool is not None and options:
         raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")

@@ -37,18 +37,18 @@ def default_device(device: torch.device | str | None) -> torch.device:
 
 
 class Region:
-    """Addresses whose memory another process can have for a while.
+    """Tensors whose memory can be offloaded, and restored later at the same addresses.
 
     Tensors come into it in three ways: from a ``with region:`` block, from ``empty``, and by
-    ``adopt``. Whichever call raises, no byte that it was told to keep is lost.
+    ``adopt``. If a call raises, no data is lost, and you can retry it.
 
     Args:
-        name: What operators see it as.
+        name: Its label in commpoolctl.
         device: By default the current GPU, or the host if there is none.
         keep: Whether its bytes survive a suspend. If not, it comes back as zeros.
         frozen: A tensor does not change after its first suspend, as in a reference model. It is
             then copied out only once, and its copy stays on the host. A later write is lost.
-        job: The job that operators see it under. By default $COMMPOOL_JOB.
+        job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
     """
 
@@ -88,7 +88,7 @@ class Region:
         """
         if not self._on_gpu:
             raise commpool.Unsupported(
-                "torch cannot send a block's host tensors to a region: use empty() or adopt()"
+                "`with region:` works only on a GPU. On the host, use empty() or adopt()"
             )
         self._check("enter")
         self._blocks.trim()
@@ -118,7 +118,7 @@ class Region:
     def adopt(self, *things: object, timeout: float = 0.0) -> None:
         """Move the tensors of modules and optimizers, or tensors themselves, into the region.
 
-        They move one at a time, and objects, ties and views stay what they were. An optimizer's
+        They move one at a time, and references, ties and views stay valid. An optimizer's
         state follows when it is made, and anything else that is new, such as gradients, at the next
         suspend. Tensors of theirs that are on another device or in another region stay there.
 
@@ -209,11 +209,12 @@ class Region:
             )
 
     def suspend(self, keep: bool | None = None, *, timeout: float | None = None) -> None:
-        """Give the memory back. Nothing may touch the tensors until ``resume``. Twice does nothing.
+        """Offload the tensors and free their memory. Do not touch them until ``resume``.
 
         ``keep`` overrides the region's own setting, this once. What a GPU's region keeps is copied
         to the host pool, where it waits up to ``timeout`` seconds for room. A host region's
         memory stays where it is. The ranks of an adopted FSDP2 model suspend at the same point.
+        A second call does nothing.
         """
         self._prepare_to_suspend()
         with self._switching():
@@ -266,7 +267,7 @@ class Region:
         return self._region.stats()
 
     def close(self) -> None:
-        """End its waits, and take no more calls. Twice does nothing.
+        """Close the region, which also ends any wait of another thread on it.
 
         Tensors that are still alive stay valid, and their chunks go back with them. If it is
         suspended, its host copies go, and its tensors must never be touched again.

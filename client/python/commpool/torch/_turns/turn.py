@@ -23,19 +23,19 @@ _LEAST_WORTH_A_WARNING, _MOST_WITHOUT_A_WARNING = 32 << 20, 512 << 20
 
 
 class Turn:
-    """All that a job needs in order to run, taken in one wait and given up in one call.
+    """All the memory that a job needs in order to run, taken and released as a whole.
 
-    The parts begin as they were given, and can still be suspended and resumed one at a time. With a
+    Making a turn changes nothing. Its parts can still be suspended and resumed one by one. With a
     ``Pool`` among them, or a ``process_group``, every rank makes the turn and calls ``take`` and
     ``release`` at the same point, and all get it or none does.
 
     Args:
         parts: Regions and pools.
         extra: Room to claim while the turn is held, for what torch allocates besides.
-        priority: A higher one goes earlier in the line, and takes nothing from a holder.
+        priority: A higher one goes earlier in the queue. It never takes memory that is in use.
         process_group: The ranks that take the turn together. By default those of the first pool.
         device: Where ``extra`` is. By default on the first GPU among the parts' devices.
-        job: The job that operators see it under. By default $COMMPOOL_JOB.
+        job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default that of the first part.
     """
 
@@ -79,8 +79,8 @@ class Turn:
         """Wait up to ``timeout`` seconds for room, resume the parts and claim the extra room.
 
         If it raises, the parts are as they were. As a context manager it releases the turn on the
-        way out. After an exception that meets no other rank, so a pool of several ranks keeps its
-        slabs until the next ``release``.
+        way out. After an exception it does not wait for the other ranks, so a pool of several ranks
+        keeps its memory until the next ``release``.
         """
         for pool in self._pools:
             pool._prepare_to_resume(None)
