@@ -13,6 +13,8 @@ import urllib.request
 from harness import simulate, wait_until
 from tutorials import blocks
 
+KEY = "of-this-test"  # For a server that is started with one.
+
 
 @contextlib.contextmanager
 def serving(daemon, page, module, model, *flags, **variables):
@@ -32,6 +34,7 @@ def serving(daemon, page, module, model, *flags, **variables):
 
     def post(path, **body):
         url, headers = f"http://127.0.0.1:{port}/{path}", {"Content-Type": "application/json"}
+        headers["Authorization"] = f"Bearer {KEY}"
         with direct.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as answer:
             return json.loads(answer.read() or "null")
 

@@ -3,16 +3,18 @@
 import pytest
 import transformers
 from engine_setup import LENGTH, PROMPT, greedy, small_model
-from serving import serving
+from serving import KEY, serving
 
 import commpool.sglang
 from commpool.torch import publish
 from harness import Daemon
 from tutorials import blocks
 
-SMALL = """--mem-fraction-static 0.02 --dtype float32 --max-total-tokens 4096 --context-length 64
+SMALL = f"""--admin-api-key {KEY}
+    --mem-fraction-static 0.02 --dtype float32 --max-total-tokens 4096 --context-length 64
     --max-running-requests 8 --attention-backend torch_native --sampling-backend pytorch
-    --grammar-backend none --disable-cuda-graph --disable-overlap-schedule --sleep-on-idle""".split()
+    --grammar-backend none --disable-overlap-schedule --sleep-on-idle
+    --disable-decode-cuda-graph --disable-prefill-cuda-graph"""
 
 
 @pytest.mark.timeout(900)
@@ -23,7 +25,7 @@ def test_a_server_releases_resumes_and_loads_a_version(tmp_path):
     exec(blocks("sglang.md", "python")[0], names)
     with (
         Daemon(sim=True) as daemon,
-        serving(daemon, "sglang.md", "sglang.cli.main", tmp_path, *SMALL) as post,
+        serving(daemon, "sglang.md", "sglang.cli.main", tmp_path, *SMALL.split()) as post,
     ):
         post("release_memory_occupation")
         assert daemon.pools()[1]["leased_bytes"] == 0

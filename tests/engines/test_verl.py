@@ -1,4 +1,4 @@
-"""verl's own trainer with the settings of docs/verl.md, on two simulated GPUs with room for one side."""
+"""verl's own trainer with the settings of docs/verl.md, with room for one side."""
 
 import inspect
 import re

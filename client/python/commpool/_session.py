@@ -325,7 +325,7 @@ class Session:
 
 @functools.cache
 def _announce_a_childs_exit(_pid: int) -> None:
-    """A child that multiprocessing has forked ends with ``os._exit``, which runs no exit handler."""
+    """A forked child of multiprocessing ends with ``os._exit``, which runs no exit handler."""
     import multiprocessing.util
 
     def announce() -> None:

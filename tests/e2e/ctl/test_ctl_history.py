@@ -118,8 +118,8 @@ def test_refusals_and_timeouts_have_their_errors_and_repeats_are_one_entry(daemo
         ),
         *(
             (
-                "import multiprocessing as m\n"
-                f"m.get_context('fork').Process(target=exec, args=({HOLD + end!r}, globals())).start()",
+                "import multiprocessing; fork = multiprocessing.get_context('fork')\n"
+                f"fork.Process(target=exec, args=({HOLD + end!r}, globals())).start()",
                 bool(end),
             )
             for end in ("", "1 / 0")

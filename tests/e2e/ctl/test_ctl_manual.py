@@ -53,8 +53,9 @@ def test_man_page_of_commpoolctl_has_exactly_the_commands_and_options_of_its_hel
     # These two point to other text for their options.
     assert expected["quota",] == expected["quota", "list"]
     assert expected["share",] == expected["share", "list"]
-    assert expected["run",] <= options_described(page("commpoold.8"))
-    assert described == expected | {("quota",): set(), ("share",): set(), ("run",): set()}
+    own = {"--auto", "--timeline"}
+    assert expected["run",] - own <= options_described(page("commpoold.8"))
+    assert described == expected | {("quota",): set(), ("share",): set(), ("run",): own}
     assert options_described(general) == options_in(helps[()])
 
 

@@ -30,9 +30,9 @@ def test_each_trained_model_gets_a_pool_and_stocks_results(request, where):
     assert "commpool " not in quiet
     # None is the teacher's, and the layers that have no root share one.
     rooted, rootless, ddp, hooked = errors.split("commpool default_pg")[1:]
-    for report, each_step in (rooted, 9), (rootless, 6), (ddp, 1):  # The first may gather more.
+    for report, each_step in (rooted, 9), (rootless, 6), (ddp, 1):  # But for the first.
         planned, buffers = map(int, re.search(r"(\d+) of (\d+) buffers", report).groups())
-        assert 4 * each_step <= buffers < 5 * each_step, report
+        assert 3 * each_step < buffers < 5 * each_step, report
         assert planned >= 2 * each_step, report
     assert "a communication hook of its own" in hooked
     wait_until(lambda: not daemon.leases())

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 
-import commpool.torch
 from harness import REPO
 from launching import with_and_without_auto
 from llama import Block, Llama

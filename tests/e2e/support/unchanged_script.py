@@ -1,6 +1,7 @@
 """Trains models of many shapes, one after another. It uses only torch."""
 
 import gc
+import time
 import weakref
 
 import torch
@@ -47,8 +48,10 @@ def train(model, teacher=torch.sin):
 
 
 dropped = train(sharded(), teacher=sharded())
-gc.collect()
-assert dropped() is None
+deadline = time.monotonic() + 20  # The backward pass's thread may let go of it late.
+while dropped() is not None:
+    assert time.monotonic() < deadline
+    gc.collect()
 train(kept := sharded(root=False))
 train(DistributedDataParallel(layers()))
 hooked = DistributedDataParallel(layers())

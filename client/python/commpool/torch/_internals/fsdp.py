@@ -176,7 +176,7 @@ def before_root_forward(callback: Callable[[nn.Module], None]) -> None:
             callback(state._modules[0])
         return result
 
-    FSDPState._root_pre_forward = untraced(begin_and_call)  # type: ignore[method-assign]
+    FSDPState._root_pre_forward = untraced(begin_and_call)  # type: ignore[method-assign,arg-type]
 
 
 def _follow(states: list[Any], followers: dict[str, Callable[[Any], None]]) -> Callable[[], None]:
