@@ -212,8 +212,8 @@ class CommandLine {
     AddName(app, "--job", options_.job, "JOB", "Only this job");
   }
 
-  void AddPidFilter(CLI::App& app) {
-    app.add_option("--pid", options_.pid, "Only what this process holds")
+  void AddPidFilter(CLI::App& app, const char* help = "Only what this process holds") {
+    app.add_option("--pid", options_.pid, help)
         ->type_name("PID")
         ->check(Checked(CheckPositive<std::int32_t>));
   }
@@ -274,9 +274,7 @@ class CommandLine {
     AddJobFilters(history);
     history.add_option("--timeline", options_.timeline, "Write a timeline for Perfetto instead")
         ->type_name("FILE");
-    history.add_option("--pid", options_.pid, "Only this process")
-        ->type_name("PID")
-        ->check(Checked(CheckPositive<std::int32_t>));
+    AddPidFilter(history, "Only this process");
     OneOf(history.add_option("--kind", options_.kinds, "Only this kind; may be repeated")
               ->allow_extra_args(false),
           "wait|refusal|suspend|resume|death|hold");

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 
 from control import Control
 from ctl import LONG_WAIT, claim, wait_for_waiters
-from harness import Daemon, MiB
+from harness import Daemon, MiB, wait_until
 from raw_session import Holder, Session, group, message
 
 SERVICE = message("Pool").DESCRIPTOR.file.services_by_name["Allocator"]
@@ -20,7 +20,9 @@ def fields_of(method):
     return message(f"{method}Request").DESCRIPTOR.fields_by_name
 
 
-FILTERS = [(method, name) for method in LISTS for name in fields_of(method) if "page" not in name]
+# The history's last three are no plain matches, and test_ctl_history.py has them.
+OTHERS = {"page_size", "page_token", "kinds", "since", "min_duration"}
+FILTERS = [(method, name) for method in LISTS for name in fields_of(method) if name not in OTHERS]
 
 
 class Api:
@@ -30,10 +32,11 @@ class Api:
     def page(self, method, **request):
         """Its items, less what changes by itself, and the next token."""
         response = self._control.call(method, f"{method}Response", **request)
-        moving = {"ttl_remaining", "waited", "timeout_remaining", "explanation"}
+        moving = {"ttl_remaining", "waited", "timeout_remaining", "explanation", "duration"}
+        field = response.DESCRIPTOR.fields_by_number[1].name
         items = [
             json_format.MessageToDict(item, preserving_proto_field_name=True)
-            for item in getattr(response, method.removeprefix("List").lower())
+            for item in getattr(response, field)
         ]
         return [
             {k: v for k, v in item.items() if k not in moving} for item in items
@@ -82,12 +85,16 @@ def api():
         for pair in (("uid:1", "uid:2"), ("uid:2", "uid:3"), ("uid:1", "uid:4")):
             daemon.ctl("share", "add", *pair)
         daemon.ctl("drain", spare)
-        yield Api(stack.enter_context(Control(daemon)))
+        api = Api(stack.enter_context(Control(daemon)))
+        wait_until(
+            lambda: len(api.page("ListHistory", kinds=["HISTORY_KIND_WAIT"])[0]) == len(places)
+        )
+        yield api
 
 
 def values_of(method, item, name):
     """The values of the filter `name` that must match `item`."""
-    if name == "pid":
+    if name == "pid" and method == "ListLeases":
         return {holder["pid"] for holder in item.get("holders", [])}
     keys = {("ListPools", "pool"): ["name"], ("ListShares", "tenant"): ["tenant", "other_tenant"]}
     return {item[key] for key in keys.get((method, name), [name]) if key in item}
