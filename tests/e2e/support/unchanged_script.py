@@ -57,4 +57,5 @@ train(DistributedDataParallel(layers()))
 hooked = DistributedDataParallel(layers())
 hooked.register_comm_hook(None, fp16_compress_hook)
 train(hooked)
+dist.barrier()  # torch aborts if Python ends while a thread of gloo is still leaving the hook.
 dist.destroy_process_group()

@@ -36,6 +36,11 @@ class _Reporter(Pool):
         _reports.append("")
         _pools.add(self)
 
+    def mark_step(self) -> None:
+        for key in [key for key, pool in _in_first_step.items() if pool is self]:
+            del _in_first_step[key]
+        super().mark_step()
+
     def leave_report(self) -> None:
         with contextlib.suppress(commpool.Error):  # It is closed, or this is a forked child.
             if self._served.is_intact() or not _reports[self._number]:
@@ -49,6 +54,9 @@ class _Reporter(Pool):
 _pools: weakref.WeakSet[_Reporter] = weakref.WeakSet()
 _reports: list[str] = []
 _seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Roots that run in one step share a pool: a pipeline's stages, or layers with no root. These are
+# not held weakly, or the garbage collector could make the ranks differ on whether to share.
+_in_first_step: dict[tuple[object, torch.device], _Reporter] = {}
 
 
 def start(rank: int) -> None:
@@ -77,28 +85,25 @@ def _hook_torch() -> None:
 def _install_on_fsdp(model: nn.Module) -> None:
     if model in _seen or not torch.is_grad_enabled():
         return
-    units = _internals.fsdp.units(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return
     _seen.add(model)
-    if not units or fsdp.is_hooked(units):
-        return
     with _or_left_to_stock(model):
+        units = _internals.fsdp.units(model)
+        if not units or fsdp.is_hooked(units):
+            return
+        fsdp.check_one_device(units)
         options = fsdp.default_options(units)
         group = options["process_group"]
         if all(group is not unit.process_group for unit in units):
             raise commpool.Unsupported(
                 "none of its shard groups holds the others, so it needs a call to install()"
             )
-        # Roots that run in one step share a pool: a pipeline's stages, or layers with no root.
-        sharing = (
-            pool
-            for pool in _pools
-            if pool.models and group in list(pool._served) and not pool.stats().steps
-        )
-        pool = next(sharing, None) or _Reporter(**options)
+        key = group, options["device"]
+        pool = _in_first_step.get(key) or _Reporter(**options)
         pool._unhook()
         automatic[model] = weakref.ref(fsdp.install_fsdp(pool.models.append(model), pool, {}))
+        _in_first_step[key] = pool
 
 
 @contextlib.contextmanager

@@ -165,6 +165,15 @@ def is_hooked(units: list[_internals.fsdp.Unit]) -> bool:
     )
 
 
+def check_one_device(units: list[_internals.fsdp.Unit]) -> None:
+    for unit in units:
+        if unit.device != units[0].device:
+            raise commpool.InvalidArgument(
+                f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
+                f"{unit.name} on {unit.device}: call install() on each part"
+            )
+
+
 def default_options(units: list[_internals.fsdp.Unit]) -> dict[str, Any]:
     names = dict.fromkeys(label(group) for unit in units for group in unit.process_groups)
     return {
@@ -184,11 +193,7 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
     for unit in units:
         if is_hooked([unit]):
             raise commpool.InvalidArgument(f"cannot hook {unit.name}: install() has done so before")
-        if unit.device != units[0].device:
-            raise commpool.InvalidArgument(
-                f"one pool serves one device, but {units[0].name} is on {units[0].device} and "
-                f"{unit.name} on {unit.device}: call install() on each part"
-            )
+    check_one_device(units)
     pool = given or Pool(**default_options(units) | options)
     if given:
         pool._take_over(units[0].device)
