@@ -38,12 +38,21 @@ def record(chunks=128, pause=0.5):
             client(f"it = Filled(session, 'state', {chunks}, job={job!r})")
             if client is engine:
                 client("it.region.suspend()")
+        # The first switches also pin host memory, which a steady one does not.
+        for leaver, arriver in [(trainer, engine), (engine, trainer)] * 2:
+            arriver.begin("it.region.resume(60)")
+            wait_until(daemon.waiters)
+            leaver("it.region.suspend()")
+            arriver.result()
+        time.sleep(pause)
         engine.begin("it.region.resume(60)")
-        wait_until(lambda: any(each["kind"].endswith("WAIT") for each in history()))
+        wait_until(
+            lambda: any(each["kind"].endswith("WAIT") and each["ongoing"] for each in history())
+        )
         time.sleep(pause)
         trainer("it.region.suspend()")
         engine.result()
-        wait_until(lambda: any(each["kind"].endswith("RESUME") for each in history()))
+        wait_until(lambda: sum(each["kind"].endswith("RESUME") for each in history()) == 5)
         time.sleep(pause)
         return history()
 

@@ -14,7 +14,7 @@ from harness import BUILD, SIM, run, simulate
 from tutorials import blocks, save_files
 
 
-@pytest.fixture(params=["host", "gpus"])
+@pytest.fixture
 def follow(request, tmp_path):
     """Returns what each of a page's blocks of commands prints."""
     machine = tmp_path / "machine"
@@ -36,11 +36,11 @@ def follow(request, tmp_path):
             assert done.returncode == 0, block + done.stdout + done.stderr
             yield done.stdout + done.stderr
 
-    follow.on_gpus = request.param == "gpus"
     yield follow
     assert not simulate.violations(machine)
 
 
+@pytest.mark.parametrize("follow", ["gpus"], indirect=True)  # tests/deploy runs it on the host.
 def test_the_fsdp2_tutorial(follow):
     stock, ours, estimate = follow("tutorial-fsdp2.md")
     losses = re.findall(r"step \d: loss .*", stock)
@@ -50,10 +50,11 @@ def test_the_fsdp2_tutorial(follow):
         r"plan +\d+ of \d+ buffers in 5 steps", blocks("tutorial-fsdp2.md", "text")[0]
     )
     assert shown in ours
-    assert ("all-gather: yes" in ours) == follow.on_gpus
+    assert "all-gather: yes" in ours
     assert estimate.strip() in blocks("tutorial-fsdp2.md", "text")[1]
 
 
+@pytest.mark.parametrize("follow", ["host", "gpus"], indirect=True)
 def test_the_tutorial_of_a_trainer_and_an_engine(follow, tmp_path):
     (output,) = follow("tutorial-sharing.md")
     (shown,) = blocks("tutorial-sharing.md", "text")[:1]
