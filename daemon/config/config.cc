@@ -24,7 +24,7 @@ std::string CheckedTtl(std::string_view text) {
 std::string CheckedDir(std::string_view text) {
   if (text.starts_with('~') || text.find('\0') != std::string_view::npos) {
     throw Failure(Code::kInvalidArgument, Quoted(text),
-                  " is not a directory's path: expected one in full, as in /run/commpool");
+                  " is not a directory's path: expected a path with no ~, as in /run/commpool");
   }
   return std::string(text);
 }
@@ -45,7 +45,7 @@ constexpr std::array<Setting, 7> kSettings = {{
     {"gpu_limit", &Config::gpu_limit, "SIZE|PERCENT", "The most memory to lease out on each GPU",
      CheckedLimit},
     {"lease_ttl", &Config::lease_ttl, "DURATION",
-     "How long a client may be silent before it counts as expired", CheckedTtl},
+     "How long a process may miss heartbeats before its leases are marked expired", CheckedTtl},
     {"warm_for", &Config::warm_for, "DURATION",
      "How long to cache freed host memory; 0 caches none", CheckedDuration},
     {"device_nodes", &Config::device_nodes, "DIR", "Where the GPUs' nvidiaN files are", CheckedDir},

@@ -21,7 +21,7 @@ constexpr std::chrono::seconds kProbeTimeout(5);
 constexpr std::string_view kHostNamespace = "pid:[4026531836]";
 constexpr const char* kUseHostNamespace =
     "Run commpoold in the host's PID namespace (hostPID: true, or docker run --pid=host). Until "
-    "then it shows no pid for such a holder, and takes all of a user's jobs for one tenant.";
+    "then it shows no pid for such a holder, and treats all of a user's jobs as one tenant.";
 
 std::optional<mode_t> ModeOf(const fs::path& path) {
   struct stat status{};
@@ -105,7 +105,7 @@ void CheckPermissions(const fs::path& dir, Findings& findings) {
   }
   if (findings.size() > before) return;
   if (!ModeOf(client)) {
-    findings.push_back({check, kNote, "not checked: there is no socket in sight"});
+    findings.push_back({check, kNote, "not checked: no socket was found"});
   } else if (all_may_connect) {
     findings.push_back({check, kOk, "client.sock is open to every user, and nothing else is"});
   } else {
@@ -134,7 +134,7 @@ Finding CheckNamespace(const Reach& reach) {
               kUseHostNamespace};
     }
     if (reach.daemon->pid_namespace() == kHostNamespace) {
-      return {check, kOk, "the daemon is in the host's, and sees every process"};
+      return {check, kOk, "the daemon is in the host's PID namespace, and sees every process"};
     }
     return {check, kOk, "the daemon sees all its clients, from a namespace that is not the host's"};
   }
@@ -143,10 +143,10 @@ Finding CheckNamespace(const Reach& reach) {
   const pid_t pid = reach.session->daemon_pid();
   const std::ptrdiff_t depth =
       pid != 0 && NamespaceDepth("self") == 1 ? NamespaceDepth(Cat(pid)) : 0;
-  if (depth == 1) return {check, kOk, "this process and the daemon are in the same one"};
+  if (depth == 1) return {check, kOk, "this process and the daemon are in the same PID namespace"};
   if (depth > 1) return {check, kWarning, "the daemon cannot see this process", kUseHostNamespace};
-  return {check, kNote, "the daemon is out of this process's sight, as is usual in a container",
-          "Whether it sees your job shows when an operator runs doctor while the job runs."};
+  return {check, kNote, "this process cannot see the daemon's, as is usual in a container",
+          "To check that the daemon sees your job, have an operator run doctor while it runs."};
 }
 
 Finding CheckVersions(const Reach& reach) {

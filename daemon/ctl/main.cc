@@ -255,7 +255,7 @@ class CommandLine {
 
     CLI::App& watch =
         Add(app_, "watch", "Print each change of a lease's state", WatchEvents,
-            "One line an event, also with --json. It says on standard error when it has begun\n"
+            "One line per event, also with --json. It says on standard error when it has begun\n"
             "to listen, and exits with 1 if the daemon goes away.",
             "watch --tenant uid:1000 --json");
     AddJobFilters(watch);
@@ -267,9 +267,9 @@ class CommandLine {
   void AddHistory() {
     CLI::App& history =
         Add(app_, "history", "Show past waits, refusals, switches and deaths", ShowHistory,
-            "It goes back to the daemon's start, or as far as its memory for this reaches.\n"
-            "BEHIND is who held the most of the pool when a wait began. Holds, which say who\n"
-            "had each pool when, are shown only by --kind hold and in a timeline.",
+            "The daemon keeps the latest entries in memory, so a restart clears them.\n"
+            "BEHIND is the job that held the most memory when a wait began. A hold is a time\n"
+            "in which a job had memory in a pool: only --kind hold and a timeline show those.",
             "history --since 12h --kind wait --longer-than 10s");
     AddJobFilters(history);
     history.add_option("--timeline", options_.timeline, "Write a timeline for Perfetto instead")
@@ -289,9 +289,9 @@ class CommandLine {
   void AddReclaiming() {
     CLI::App& revoke =
         Add(app_, "revoke", "Ask processes to free their memory", Revoke,
-            "Give ids, or filters. Memory is never taken from a live process: the bytes\n"
-            "return when the holder lets go or dies. Exits with 3 if an id is refused, having\n"
-            "tried the others, and with 0 if the filters match nothing.",
+            "Give ids, or filters. Memory is never taken from a live process: it comes back\n"
+            "when the process frees it or dies. If one id is refused, the others are still\n"
+            "revoked and the exit status is 3. It is 0 if the filters match nothing.",
             "revoke --job rollout --pool gpu");
     revoke.add_option("ids", options_.ids, "The leases, as commpoolctl leases shows them")
         ->type_name("ID")
@@ -352,9 +352,10 @@ class CommandLine {
                          "share list --tenant uid:1000");
     for (CLI::App* level : {&share, &list}) AddTenantFilter(*level);
 
-    CLI::App& add = Add(share, "add", "Let two tenants use each other's named buffers", AddShare,
-                        "It holds in every pool, and lasts, across restarts, until share remove.",
-                        "share add uid:1000 uid:1001");
+    CLI::App& add =
+        Add(share, "add", "Let two tenants use each other's named buffers", AddShare,
+            "It applies in every pool, and survives restarts. Undo it with share remove.",
+            "share add uid:1000 uid:1001");
     CLI::App& remove = Add(share, "remove", "Undo share add", RemoveShare,
                            "What is open stays open. Exits with 3 if they share no names.",
                            "share remove uid:1000 uid:1001");
@@ -394,7 +395,7 @@ class CommandLine {
     };
     CLI::App& completion =
         Add(app_, "completion", "Print a shell's completion script", print,
-            "The package installs these. Without it, source one from your shell's profile.",
+            "The .deb installs these. Otherwise, save one and source it in your profile.",
             "completion bash > ~/.commpoolctl.bash");
     OneOf(completion.add_option("shell", shell_, "The shell")->required(), "bash|fish|zsh");
   }

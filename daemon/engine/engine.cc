@@ -59,7 +59,8 @@ void Engine::Restore() {
       slabs_.Adopt(slab, from.Recognize(std::move(fd->second), saved.lease.size, saved.inode));
       saved.lease.has_slab = true;
     } catch (const Failure& failure) {
-      Log(Level::kWarning, "systemd's fd of lease ", Number(id), " is of no use: ", failure.what());
+      Log(Level::kWarning, "systemd's fd of lease ", Number(id),
+          " cannot be used: ", failure.what());
     }
   }
   for (const LeaseId id : ledger_.Restore(accounts)) {

@@ -13,13 +13,13 @@ LogEntry Describe(const Event& event, const std::string& pool) {
                                    "it was let go",
                                    "its TTL passed",
                                    "its holder's socket closed",
-                                   "its holder spoke again",
+                                   "its holder sent a heartbeat again",
                                    "an operator revoked it",
                                    "its holder died",
                                    "its group's other ranks are gone",
                                    "its slab was lost in the restart",
-                                   "it has less room now",
-                                   "it has more room now",
+                                   "it has shrunk",
+                                   "it has grown",
                                    "its holder exited"};
   const Lease& lease = event.lease;
   const char* kind = kKindNames.at(IndexOf(lease.kind));

@@ -21,7 +21,7 @@ std::string DescribeVersions(const Context& context, const Lease& request) {
     text += Cat(". Version ", lease->version.value().number, " of ", Quoted(lease->name), " (",
                 FormatBytes(lease->size), ") is ");
     if (lease->published) {
-      text += "the latest, and stays until the next is whole";
+      text += "the latest, and stays until the next one is published";
       continue;
     }
     text += lease->draft ? "being written by pid " : "still kept by pid ";

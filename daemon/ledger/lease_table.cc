@@ -206,7 +206,7 @@ const Lease& LeaseTable::Join(SessionId session, const Name& name, LeaseId draft
     throw Failure(Code::kNotFound, "cannot write to ", Quoted(name), " on ",
                   context_.pool(name.pool).spec().name, ": tenant ", Printable(name.tenant),
                   " has no draft ", Number(draft), " of it. Its first writer has published it, ",
-                  "let go or died, or the daemon has restarted.");
+                  "released it or died, or the daemon has restarted.");
   }
   Lease& lease = found->second;
   if (FindHold(lease, session) != lease.holds.end()) {

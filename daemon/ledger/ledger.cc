@@ -353,7 +353,8 @@ void Ledger::TimeOut(LeaseId id) {
   if (const std::optional<std::string> stall = context_.PoolOf(request).DescribeStall(request)) {
     Withdraw(id, Failure(Code::kTimeout, what, *stall, "."));
   } else if (waiter == waiters().end()) {
-    Withdraw(id, Failure(Code::kTimeout, what, "it has its room, but the daemon has been creating ",
+    Withdraw(id, Failure(Code::kTimeout, what,
+                         "the memory is granted, but the daemon has been creating ",
                          "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
                          ". The driver may be hung."));
   } else {

@@ -164,7 +164,8 @@ std::string NameTable::Explain(const Lease& request) const {
     return Cat("its latest version is ", lease->version.value().number,
                ", which is not newer than ", request.version.value().number);
   }
-  if (lease->published) return "no holder has handed its slab back since the daemon restarted";
+  if (lease->published)
+    return "the daemon has restarted, and no holder has reconnected and handed its slab back yet";
   return Cat("its writer (pid ", lease->holder->pid, ") has not published it");
 }
 

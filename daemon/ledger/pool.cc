@@ -210,8 +210,8 @@ std::optional<std::string> Pool::DescribeStall(const Lease& request) const {
   }
   const Mappings::Stalled stalled = mappings_.FindStalled(now_, "");
   if (FitsBeside(stalled.bytes, request)) return std::nullopt;
-  return Cat("pid ", stalled.pid, " has not let go of idle slabs that it has mapped, ",
-             FormatBytes(stalled.bytes), " in all. See whether it is stopped");
+  return Cat("pid ", stalled.pid, " has not unmapped its idle slabs, ", FormatBytes(stalled.bytes),
+             " in all. See whether it is stopped");
 }
 
 const Lease* Pool::FindOverdue() const {

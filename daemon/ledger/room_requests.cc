@@ -88,8 +88,8 @@ void RoomRequests::Check(const SessionRequest& request) const {
     throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
   }
   if (request.gang.size > std::max(request.group.size, 1U)) {
-    throw Failure(Code::kInvalidArgument, "a party of ", request.gang.size,
-                  " is larger than its group");
+    throw Failure(Code::kInvalidArgument, "the request says that ", request.gang.size,
+                  " ranks ask together, but its group has fewer");
   }
   if (HasOwnTtl(request.kind) &&
       (request.ttl <= Duration() || request.ttl > context_.tenants.limits.ttl)) {
@@ -112,7 +112,7 @@ void RoomRequests::Check(const SessionRequest& request) const {
   }
   if (claim.kind == Kind::kPromise && request.gang.size > 1) {
     throw Failure(Code::kInvalidArgument,
-                  "a party cannot draw on a promise: each rank has its own");
+                  "ranks that ask together cannot use one promise: each rank has its own");
   }
 }
 
@@ -213,7 +213,7 @@ void RoomRequests::MakeTopUpsGiveWay(PoolId pool) {
     if (queue_.ObstacleOf(requests_.at(id)) == Obstacle::kTurn ||
         std::ranges::any_of(waiters_.all(), is_rival)) {
       Withdraw(id, Failure(Code::kFailedPrecondition,
-                           "another waiter may need the slabs that this rank holds: give them up "
+                           "another waiter may need the slabs that this rank holds: free them "
                            "before waiting"));
     }
   }

@@ -311,7 +311,8 @@ bool SessionCalls::ResizeClaim(std::uint64_t id, const v1::ResizeClaim& resize) 
         [&](Ledger& ledger) { ledger.Shrink(*session_, claim.id, size, resize.leaving()); });
     return true;
   }
-  if (resize.leaving()) throw Failure(Code::kInvalidArgument, "a claim cannot grow as it leaves");
+  if (resize.leaving())
+    throw Failure(Code::kInvalidArgument, "a claim that is being released cannot grow");
   if (size > pool.limit) {
     throw Failure(Code::kOutOfMemory, "cannot grow to ", FormatBytes(size), " on ", pool.name,
                   ": that is more than the pool's limit of ", FormatBytes(pool.limit),
@@ -408,7 +409,8 @@ void SessionCalls::PublishBuffer(const v1::PublishBuffer& publish, Fd& door) {
   engine_.Apply([&](Ledger& ledger) {
     const Lease& lease = ledger.FindHeld(*session_, LeaseId{publish.lease_id()});
     const bool needs_door = lease.kind == Kind::kHandoff && !lease.published;
-    if (needs_door && !door) throw Failure(Code::kInvalidArgument, "a hand-off needs a door");
+    if (needs_door && !door)
+      throw Failure(Code::kInvalidArgument, "publishing a hand-off needs its socket attached");
     ledger.Publish(*session_, lease.id, publish.writable() && !lease.version);
     if (needs_door) engine_.slabs().AdoptDoor(lease.slab, std::move(door));
   });

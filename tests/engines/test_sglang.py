@@ -108,7 +108,7 @@ class Story:
             self.engine.resume_memory_occupation(["weights"])
             assert words in self.update(version)
             assert not any(self.on_gpus())
-            with pytest.raises(commpool.Unavailable, match="no whole weights"):
+            with pytest.raises(commpool.Unavailable, match="weights are incomplete"):
                 self.engine.resume_memory_occupation()
         assert "resume its weights first" in self.update(5)
         self.engine.resume_memory_occupation(["weights"])

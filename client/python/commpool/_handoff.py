@@ -48,13 +48,14 @@ class Sender(_Side):
         """The lowest that a reader gave to ``Session.receive``."""
 
     def next(self, least: Size, *, stream: int = 0) -> Buffer:
-        """Wait for room for a parcel of at least ``least`` bytes, to be filled on ``stream``."""
+        """Wait for a free buffer of at least ``least`` bytes, to be filled on ``stream``."""
         return _native.sender_next(self._handle, self._device, to_bytes(least), stream)
 
     def post(self, room: Buffer, size: Size, note: bytes = b"", *, stream: int = 0) -> None:
-        """Hand the first ``size`` bytes of the latest room to every reader, and release it.
+        """Hand the first ``size`` bytes of ``room`` to every reader, and release it.
 
-        It waits for the room's streams first. The note, of at most 60 KiB, says what is in it.
+        ``room`` is the buffer that ``next`` returned last. This waits for its streams first.
+        The note, of at most 60 KiB, says what is in it.
         """
         _native.sender_post(self._handle, room, to_bytes(size), note, stream)
         room.release()

@@ -40,7 +40,7 @@ struct Agreement::Vote {
       case Operation::kRegister:
         return Cat("registering a slab of ", bytes);
       case Operation::kQuiesce:
-        return Cat("closing or giving back ", bytes, " of registered slabs");
+        return Cat("closing or freeing ", bytes, " of registered slabs");
       case Operation::kDeregister:
         return Cat("deregistering ", bytes);
       case Operation::kAdmit:

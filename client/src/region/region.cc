@@ -159,8 +159,8 @@ Bytes Region::Take(Bytes size, void* stream, Seconds timeout) {
   const std::optional<Range> range = arena_.Take(RoundUp(size, kAlignment));
   if (!range) {
     throw Failure(Code::kOutOfMemory, "cannot allocate ", FormatBytes(size), " in region ", name,
-                  ": it has ", FormatBytes(chunks_.Count().all),
-                  ", and its device could not hold both");
+                  ": with the ", FormatBytes(chunks_.Count().all),
+                  " that it already has, that is more than its device holds");
   }
   const MutexLock lock(mutex_);
   try {

@@ -123,7 +123,8 @@ std::optional<int> Sender::FindRoom(Bytes least) {
 void Sender::Post(View& room, Bytes size, std::string_view note, void* stream) {
   CheckUnfinished();
   if (&room != room_ || &room.slab() != slab_.get()) {
-    throw Failure(Code::kInvalidArgument, "only the sender's latest room can be posted, and once");
+    throw Failure(Code::kInvalidArgument,
+                  "a sender can post only the buffer that it took last, and only once");
   }
   if (size > room.size() || note.size() > COMMPOOL_MAX_NOTE_BYTES) {
     throw Failure(Code::kInvalidArgument, "cannot post ", size, " bytes with a note of ",

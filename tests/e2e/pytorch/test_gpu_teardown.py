@@ -149,7 +149,7 @@ def aborting_while_the_ranks_meet():
     commpool.torch._core.exchange.StoreExchange._leave = lambda *a: [leave(*a), backend.abort()][0]
     with pytest.raises(commpool.Error) as raised:
         pool.trim()
-    assert "failed while the ranks met" in str(raised.value.__cause__)
+    assert "failed while the ranks were synchronizing" in str(raised.value.__cause__)
     pool.close()
     return count("ncclCommDeregister")
 

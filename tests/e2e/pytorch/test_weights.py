@@ -132,7 +132,7 @@ def test_what_arrives_can_be_used_as_any_tensor():
     [
         *REFUSED,
         (lambda: ("fine", torch.ones(1)), "'fine': the name comes twice"),
-        (lambda: ("__metadata__", torch.ones(1)), "the header needs that name"),
+        (lambda: ("__metadata__", torch.ones(1)), "that name is reserved for the header"),
     ],
 )
 def test_an_entry_that_cannot_be_published_is_named_and_the_version_before_stays(make, words):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import commpool
 from commpool.torch._engines.memory import EngineMemory
 from commpool.torch._engines.share import size_from
-from commpool.torch._engines.versions import Loader, no_whole_weights
+from commpool.torch._engines.versions import Loader, incomplete_weights
 from commpool.torch._handoff.fetch import Weights
 
 # Most of SGLang's models have these, and do not say so.
@@ -56,7 +56,7 @@ class Rank:
 
     def check_weights(self) -> None:
         if self.fault is not None:
-            raise no_whole_weights(self.fault)
+            raise incomplete_weights(self.fault)
 
     def load(self, model: torch.nn.Module, names: list[str]) -> None:
         try:

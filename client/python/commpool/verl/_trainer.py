@@ -34,8 +34,8 @@ class State:
             self.share.take()
         except commpool.OutOfMemory as error:
             raise commpool.OutOfMemory(
-                f"the trainer's turn does not fit. Set COMMPOOL_TRAINER_BYTES lower, or give the "
-                f"pool more: {error}"
+                f"the trainer's turn does not fit. Set COMMPOOL_TRAINER_BYTES lower, or raise the "
+                f"pool's limit: {error}"
             ) from None
 
 

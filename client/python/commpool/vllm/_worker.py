@@ -7,7 +7,7 @@ from typing import Any
 import commpool
 import commpool.vllm
 from commpool.torch._engines.memory import EngineMemory, parameter_addresses
-from commpool.torch._engines.versions import no_whole_weights
+from commpool.torch._engines.versions import incomplete_weights
 from commpool.torch._turns.region import Region
 from commpool.vllm._release import IS_OLD, require
 from commpool.vllm._transfer import Transfer, ranks_of
@@ -130,7 +130,7 @@ class Worker(gpu_worker.Worker):
 
     def _check_weights(self) -> None:
         if self._fault is not None:
-            raise no_whole_weights(self._fault)
+            raise incomplete_weights(self._fault)
 
     @contextlib.contextmanager
     def _one_answer(self) -> Iterator[None]:

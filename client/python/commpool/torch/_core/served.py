@@ -73,7 +73,9 @@ class Served:
             was_intact = served.is_intact()
             votes = through_store(round, mine, timeout)
             if was_intact and not served.is_intact():
-                raise commpool.FailedPrecondition("a process group failed while the ranks met")
+                raise commpool.FailedPrecondition(
+                    "a process group failed while the ranks were synchronizing"
+                )
             return votes
 
         return exchange

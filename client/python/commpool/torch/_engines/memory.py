@@ -44,7 +44,7 @@ class EngineMemory:
         except commpool.OutOfMemory as error:
             raise commpool.OutOfMemory(
                 f"{engine} is set to use {fraction:g} of {device}, and needs {format_bytes(size)}. "
-                f"Give it less, or the pool more: {error}"
+                f"Lower that, or raise the pool's limit: {error}"
             ) from None
 
     @property

@@ -63,9 +63,9 @@ class Loader:
         self.half_loaded, self.version = False, weights.version
 
 
-def no_whole_weights(cause: str) -> commpool.Error:
+def incomplete_weights(cause: str) -> commpool.Error:
     return commpool.FailedPrecondition(
-        f"the engine has no whole weights until an update succeeds. The cause: {cause}"
+        f"the engine's weights are incomplete until an update succeeds. The cause: {cause}"
     )
 
 
@@ -76,7 +76,8 @@ def _fetch_together(team: Team, name: str, version: int | None, where: dict[str,
         with team.attempt():
             if not isinstance(name, str) or not isinstance(version, int | None):
                 raise commpool.InvalidArgument(
-                    f"an update has a name and a whole number, not {name!r:.80} and {version!r:.80}"
+                    f"an update needs a name and an integer version, "
+                    f"not {name!r:.80} and {version!r:.80}"
                 )
             older = None if version is None else version - 1
             weights = fetch(name, newer_than=older, **where)

@@ -164,7 +164,9 @@ def estimate(
     elif shard is None:
         shard = _sharder(model, units, mp_policy or MixedPrecisionPolicy())
     elif units is not None or mp_policy is not None:
-        raise commpool.InvalidArgument("shard takes the place of units and mp_policy")
+        raise commpool.InvalidArgument(
+            "shard takes the place of units and mp_policy: pass either shard, or those"
+        )
     world_size = _count("world_size", world_size)
     local = _count("ranks_per_node", world_size if ranks_per_node is None else ranks_per_node)
     kind = "cpu" if device == "host" else str(device or "cuda").partition(":")[0]

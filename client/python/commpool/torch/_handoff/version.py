@@ -29,7 +29,11 @@ class Layout:
     ) -> int | None:
         """Return where the tensor starts, or None if it is tied to one that has a place."""
         if name in self._entries:
-            why = "the header needs that name" if name == _METADATA else "the name comes twice"
+            why = (
+                "that name is reserved for the header"
+                if name == _METADATA
+                else "the name comes twice"
+            )
             raise items.refusal(name, why)
         if entry := self._by_identity.get(identity):
             self._entries[name] = entry

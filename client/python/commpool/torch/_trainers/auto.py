@@ -97,7 +97,7 @@ def _install_on_fsdp(model: nn.Module) -> None:
         group = options["process_group"]
         if all(group is not unit.process_group for unit in units):
             raise commpool.Unsupported(
-                "none of its shard groups holds the others, so it needs a call to install()"
+                "none of its shard groups contains all the others: call install() on it"
             )
         key = group, options["device"]
         pool = _in_first_step.get(key) or _Reporter(**options)

@@ -26,7 +26,9 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
     In place of options, ``pool`` is one to use, with its plan. Its last model is uninstalled.
     """
     if pool is not None and options:
-        raise commpool.InvalidArgument(f"a pool that exists takes no options: {', '.join(options)}")
+        raise commpool.InvalidArgument(
+            f"install() was given a pool, so it takes no options: {', '.join(options)}"
+        )
     inner = _internals.ddp.uncompiled(model)
     if inner in automatic and pool is None and not options and (found := automatic[inner]()):
         return found
