@@ -1,5 +1,6 @@
 """What the engines need in order to run on the simulated GPU, and a model that is quick there."""
 
+import contextlib
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+import commpool
 from harness import COMMPOOLCTL, run, simulate
 
 PROMPT, LENGTH = [1, 5, 9, 200], 4
@@ -61,6 +63,16 @@ def leased():
     return [pool["leased_bytes"] for pool in status()["pools"][1:]]
 
 
+@contextlib.contextmanager
+def a_full_host():
+    host = status()["pools"][0]
+    with (
+        commpool.connect() as other,
+        other.claim(host["limit_bytes"] - host["leased_bytes"], timeout=10),
+    ):
+        yield
+
+
 def python(daemon, source, *arguments):
     """Runs it to a clean exit, with this folder's modules."""
     path = os.pathsep.join([os.environ["PYTHONPATH"], *filter(None, sys.path)])
@@ -85,6 +97,22 @@ def small_model(seed, vocabulary=512):
         initializer_range=0.3,
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def small_mixture(seed):
+    torch.manual_seed(seed)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=512,
+        hidden_size=128,
+        moe_intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        initializer_range=0.3,
+    )
+    return transformers.Qwen3MoeForCausalLM(config).eval()
 
 
 def greedy(model, prompt, length):

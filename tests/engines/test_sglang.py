@@ -1,10 +1,11 @@
 """SGLang's own engine and schedulers with the plug-in, on simulated GPUs."""
 
 import importlib.metadata
+from pathlib import Path
 
 import pytest
 import torch
-from engine_setup import LENGTH, PROMPT, SHARE, greedy, leased, python, small_model, status
+from engine_setup import LENGTH, PROMPT, SHARE, a_full_host, greedy, leased, python, small_model
 
 import commpool
 import commpool.sglang
@@ -23,7 +24,7 @@ class Story:
         from sglang.srt.entrypoints.engine import Engine
 
         small_model(0).save_pretrained(folder)
-        self.ranks = ranks
+        self.folder, self.ranks = folder, ranks
         self.engine = Engine(
             model_path=folder,
             tp_size=ranks,
@@ -85,6 +86,11 @@ class Story:
             assert self.serves(seed)
         assert not self.serves(2)
 
+    def each_rank_reads_only_its_slice(self):
+        size = sum(parameter.nbytes for parameter in small_model(0).parameters())
+        copied = [int(path.read_text()) for path in Path(self.folder).glob("*.copied")]
+        assert copied == pytest.approx([size / self.ranks] * self.ranks, rel=0.15), (copied, size)
+
     def an_awake_engine_keeps_its_weights_if_a_version_is_refused(self):
         state = small_model(4).state_dict()
         del state["model.layers.1.mlp.down_proj.weight"]
@@ -125,15 +131,16 @@ class Story:
         self.engine.resume_memory_occupation()
 
     def a_release_that_finds_no_room_on_the_host_loses_nothing(self):
-        host = status()["pools"][0]
-        with (
-            commpool.connect() as other,
-            other.claim(host["limit_bytes"] - host["leased_bytes"], timeout=10),
-            pytest.raises(commpool.Unavailable, match="timed out"),
-        ):
+        with a_full_host(), pytest.raises(commpool.Unavailable, match="timed out"):
             self.engine.release_memory_occupation()
         self.engine.resume_memory_occupation()
         assert self.serves(0)
+
+    def a_release_with_no_backup_needs_nothing_of_the_host(self):
+        with a_full_host():
+            self.engine.release_memory_occupation()
+        assert not any(self.on_gpus())
+        self.engine.resume_memory_occupation()
 
     def it_can_exit_while_asleep(self):
         self.engine.release_memory_occupation()
@@ -148,9 +155,11 @@ def tell(folder, ranks):
         assert story.serves(0)
         story.a_release_that_finds_no_room_on_the_host_loses_nothing()
     story.three_updates()
+    story.each_rank_reads_only_its_slice()
     story.an_awake_engine_keeps_its_weights_if_a_version_is_refused()
     if ranks == 2:
         story.a_failed_load_leaves_it_asleep_until_one_succeeds()
+        story.a_release_with_no_backup_needs_nothing_of_the_host()
     story.a_resume_that_finds_no_room_on_one_gpu_can_be_tried_again()
     story.it_can_exit_while_asleep()
 
@@ -158,7 +167,7 @@ def tell(folder, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_engine_releases_resumes_and_loads_versions(tmp_path, ranks):
     settings = {"COMMPOOL_SGLANG": "1", "COMMPOOL_SGLANG_EXTRA": "16MiB"}
-    settings["COMMPOOL_TURN_TIMEOUT"] = "3"
+    settings |= {"COMMPOOL_TURN_TIMEOUT": "3", "NOTE_COPIES_IN": str(tmp_path)}
     with Daemon("--gpu-limit", "384MiB", "--host-limit", "1GiB", sim=True, env=settings) as daemon:
         python(daemon, f"import test_sglang; test_sglang.tell({str(tmp_path)!r}, {ranks})")
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})

@@ -1,8 +1,22 @@
 """vLLM's own engine and GPU worker under commpool's flags, on simulated GPUs."""
 
+import importlib.metadata
+
 import pytest
+import safetensors.torch
 import torch
-from engine_setup import LENGTH, OPTIONS, PROMPT, SHARE, greedy, leased, python, small_model, status
+from engine_setup import (
+    LENGTH,
+    OPTIONS,
+    PROMPT,
+    SHARE,
+    a_full_host,
+    greedy,
+    leased,
+    python,
+    small_mixture,
+    small_model,
+)
 
 import commpool
 from commpool.torch import publish
@@ -10,15 +24,17 @@ from harness import Daemon, MiB, wait_until
 
 pytestmark = pytest.mark.timeout(1200)
 
+IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
+
 
 class Story:
     """One engine goes through every step, since it takes long to start."""
 
-    def __init__(self, folder, ranks):
+    def __init__(self, folder, ranks, model=small_model):
         from vllm import LLM
 
-        small_model(0).save_pretrained(folder)
-        self.ranks = ranks
+        model(0).save_pretrained(folder)
+        self.ranks, self.model = ranks, model
         self.llm = LLM(
             folder,
             skip_tokenizer_init=True,
@@ -45,7 +61,7 @@ class Story:
 
         how = SamplingParams(temperature=0, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
         (output,) = self.llm.generate({"prompt_token_ids": PROMPT}, how, use_tqdm=False)
-        return list(output.outputs[0].token_ids) == greedy(small_model(seed), PROMPT, LENGTH)
+        return list(output.outputs[0].token_ids) == greedy(self.model(seed), PROMPT, LENGTH)
 
     def update(self, version):
         self.llm.start_weight_update()
@@ -108,7 +124,7 @@ class Story:
             with pytest.raises(Exception, match=words):
                 self.update(version)
             assert not any(self.on_gpus())
-            with pytest.raises(Exception, match="no whole weights"):
+            with pytest.raises(Exception, match="weights are incomplete"):
                 self.llm.wake_up(tags=["kv_cache"])
         self.update(None)
         self.llm.wake_up(tags=["kv_cache"])
@@ -125,15 +141,33 @@ class Story:
         assert self.serves(5)
 
     def a_sleep_that_finds_no_room_on_the_host_loses_nothing(self):
-        host = status()["pools"][0]
-        with (
-            commpool.connect() as other,
-            other.claim(host["limit_bytes"] - host["leased_bytes"], timeout=10),
-            pytest.raises(Exception, match="timed out"),
-        ):
+        with a_full_host(), pytest.raises(Exception, match="timed out"):
             self.llm.sleep(level=1)
         self.llm.wake_up()
         assert self.serves(5)
+
+    def at_level_2_it_then_needs_an_update(self):
+        with a_full_host(), pytest.raises(Exception, match="timed out"):
+            self.llm.sleep(level=2)
+        with pytest.raises(Exception, match="weights are incomplete"):
+            self.llm.collective_rpc("wake_up")
+        self.update(5)
+        self.llm.wake_up()
+        assert self.serves(5)
+
+    def an_awake_engine_never_serves_a_half_loaded_version(self):
+        state = small_model(6).state_dict()
+        broken = state | {"model.norm.weight": torch.ones(3)}
+        for repaired in True, False:
+            publish("policy", broken, version=6)
+            with pytest.raises(Exception, match=r"\[3\]|size"):
+                self.update(6)
+            if repaired:
+                publish("policy", state, version=6)
+                self.update(6)
+                assert self.serves(6)
+        with pytest.raises(Exception, match="weights are incomplete"):
+            self.serves(6)
 
     def it_can_exit_while_asleep(self):
         self.llm.sleep(level=2)
@@ -148,6 +182,10 @@ def tell(folder, ranks):
     story.a_failed_load_leaves_it_asleep_until_one_succeeds()
     story.a_wake_up_that_finds_no_room_on_one_gpu_can_be_tried_again()
     story.a_sleep_that_finds_no_room_on_the_host_loses_nothing()
+    if not IS_OLD:  # There a sleep at level 2 keeps nothing in the host pool.
+        story.at_level_2_it_then_needs_an_update()
+    if story.ranks == 1:  # An error in a request ends the workers that are other processes.
+        story.an_awake_engine_never_serves_a_half_loaded_version()
     story.it_can_exit_while_asleep()
 
 
@@ -159,6 +197,35 @@ def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
         source = "import sys, test_vllm; test_vllm.tell(*sys.argv[1:])"
         python(daemon, source, tmp_path, str(ranks))
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
+
+
+def tell_of_experts(folder):
+    story = Story(folder, 1, small_mixture)
+    publish("policy", small_mixture(3).state_dict(), version=3)  # This has the experts stacked.
+    if IS_OLD:  # Its loader skips them, and says nothing.
+        with pytest.raises(Exception, match=r"lacks '[^']*experts"):
+            story.update(3)
+    else:
+        story.update(3)
+        assert story.serves(3)
+
+    small_mixture(4).save_pretrained(f"{folder}/next")  # A checkpoint has them one by one.
+    state = safetensors.torch.load_file(f"{folder}/next/model.safetensors")
+    publish("policy", state, version=4)
+    story.llm.sleep(level=2)
+    story.llm.wake_up(tags=["weights"])
+    story.update(4)
+    story.llm.wake_up(tags=["kv_cache"])
+    for gone in "layers.1.mlp.experts.2.up_proj", "layers.0.mlp.experts.0.", "experts.3.":
+        publish("policy", {key: x for key, x in state.items() if gone not in key}, version=5)
+        with pytest.raises(Exception, match=f"lacks '[^']*{gone}"):
+            story.update(5)
+    assert story.serves(4)
+
+
+def test_a_mixture_of_experts_loads_in_both_layouts_and_a_missing_expert_is_named(tmp_path):
+    with Daemon("--gpu-limit", "384MiB", sim=True) as daemon:
+        python(daemon, "import sys, test_vllm; test_vllm.tell_of_experts(sys.argv[1])", tmp_path)
 
 
 def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():

@@ -5,8 +5,10 @@ so it gets stand-ins for them. Every other package still sees that they are miss
 """
 
 import importlib.machinery
+import os
 import sys
 import types
+from pathlib import Path
 
 MISSING = {"sgl_kernel", "cutlass", "flashinfer"}
 
@@ -49,6 +51,18 @@ class Finder:
             torch.library.define("sgl_kernel::moe_fused_gate", "() -> ()")
 
 
+def note_what_each_load_copies(folder):
+    import commpool.sglang
+    from switching import host_work
+
+    def load(*arguments, load=commpool.sglang.load):
+        before = host_work()["staged"]
+        load(*arguments)
+        Path(folder, f"{os.getpid()}.copied").write_text(str(host_work()["staged"] - before))
+
+    commpool.sglang.load = load
+
+
 def prepare():
     """SGLang calls this as a plug-in."""
     import sglang
@@ -76,6 +90,8 @@ def prepare():
     # The loop has a stream of its own, and counts on the work of the start-up being done by then.
     loop = "sglang.srt.managers.scheduler.Scheduler.run_event_loop"
     HookRegistry.register(loop, lambda _: torch.cuda.synchronize(), HookType.BEFORE)
+    if folder := os.environ.get("NOTE_COPIES_IN"):
+        note_what_each_load_copies(folder)
 
 
 sys.meta_path.append(Finder())

@@ -17,8 +17,9 @@ def prepare():
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker import gpu_worker
 
-    from simulated_vllm import pointers
+    from simulated_vllm import experts, pointers
 
+    experts.replace_the_kernels()
     pointers.let_the_interpreter_follow_them()
     topk_topp_sampler.HAS_TRITON = False  # That kernel asks about its compiled form.
     gpu_worker.kernel_warmup = lambda *_: None

@@ -1,5 +1,6 @@
 """Loads the same version on all ranks of an engine, and checks that it is complete."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from commpool.torch._handoff.fetch import Weights, fetch
 from commpool.torch._handoff.team import Team
 
 _MOST_NAMED = 5
+_OF_ONE_EXPERT = re.compile(r"(.*\.experts\.)\d+(\..*weight)")
 
 
 class Loader:
@@ -101,6 +103,7 @@ class Needs:
         }
         self._needed_unfused = self._unfused(self.parameters)
         self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
+        self._experts = _count_experts(model)
 
     def check_before_loading(self, weights: Weights) -> None:
         """Refuse what can be told from the names alone, while the old weights are still whole."""
@@ -117,6 +120,10 @@ class Needs:
             for other in parts
         }
         _refuse(weights, (siblings & self._known) - given)
+        # All of a layer's experts are one fused parameter too.
+        kinds = {found.groups() for found in map(_OF_ONE_EXPERT.fullmatch, given) if found}
+        experts = {f"{layer}{n}{part}" for layer, part in kinds for n in range(self._experts)}
+        _refuse(weights, experts - given)
 
     def check_loaded(self, weights: Weights, loaded: Collection[str] | None) -> None:
         if loaded is not None:  # Some models do not say.
@@ -133,6 +140,16 @@ class Needs:
             ]
             found.update(parts or [name])
         return found
+
+
+def _count_experts(model: torch.nn.Module) -> int:
+    """Of each layer, by the model's Hugging Face config. It is 0 if that gives no one number."""
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", config)
+    for key in "n_routed_experts", "num_local_experts", "num_experts":
+        if isinstance(count := getattr(config, key, None), int):
+            return count
+    return 0
 
 
 def _refuse(weights: Weights, missing: set[str]) -> None:
