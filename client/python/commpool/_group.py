@@ -94,7 +94,7 @@ class Group:
         self._handle.rebind(exchange, exchange_communicator)
 
     def unpin(self, stream: int = 0) -> None:
-        """Let go of the buffers of CUDA graphs, whose last launches are on ``stream``."""
+        """Free the buffers of CUDA graphs. Their last launches must be on ``stream``."""
         self._handle.unpin(stream)
 
     def stats(self) -> Stats:

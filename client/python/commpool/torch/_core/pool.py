@@ -272,7 +272,7 @@ class Pool:
         self._served.start_again(group)
 
     def unpin(self) -> None:
-        """Let go of the tensors made while CUDA graphs were captured. Call it on every rank.
+        """Free the tensors made while CUDA graphs were captured. Call it on every rank.
 
         The graphs must not be replayed again, and their last replays be on the current stream.
         """

@@ -43,7 +43,7 @@ class Weights(Mapping[str, torch.Tensor]):
         self.close()
 
     def close(self) -> None:
-        """Let go of the tensors, but for those that the caller keeps."""
+        """Release the version. Tensors that you still have stay valid."""
         self._tensors = None
 
     def _open(self) -> dict[str, torch.Tensor]:
