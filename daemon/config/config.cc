@@ -23,8 +23,9 @@ std::string CheckedTtl(std::string_view text) {
 
 std::string CheckedDir(std::string_view text) {
   if (text.starts_with('~') || text.find('\0') != std::string_view::npos) {
-    throw Failure(Code::kInvalidArgument, Quoted(text),
-                  " is not a directory's path: expected a path with no ~, as in /run/commpool");
+    throw Failure(
+        Code::kInvalidArgument, Quoted(text),
+        " is not a directory's path: expected one in full, with no ~, as in /run/commpool");
   }
   return std::string(text);
 }

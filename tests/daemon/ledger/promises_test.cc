@@ -183,7 +183,7 @@ TEST_F(Switches, SlabsThatATenantDoesNotUnmapCountAgainstItsQuota) {
   Give(alice_, Park(alice_));
   const LeaseId claim = Claim(bob_, 80);
   Pass(Mappings::kAnswerLimit);
-  EXPECT_THAT(Message(claim), HasSubstr("pid 101 has not let go"));
+  EXPECT_THAT(Message(claim), HasSubstr("pid 101 has not unmapped"));
   EXPECT_THAT(Message(Park(alice_)), HasSubstr("holds 40.0 MiB of its quota"));
 }
 

@@ -197,7 +197,7 @@ def test_idle_slabs_of_a_stopped_process_stay_counted(start_card):
     only, other = card.side("only", 16), card.client()
     only("region.suspend(); region.resume()")
     with stopped(only.pid):
-        with refused("Timeout", f"pid {only.pid} has not let go"):
+        with refused("Timeout", f"pid {only.pid} has not unmapped"):
             other(f"session.claim({16 * CHUNK}, timeout=0.1)")
         assert card.chunks("idle_bytes") == [16, 0]
     other(f"session.claim({16 * CHUNK}, timeout=30)")

@@ -147,7 +147,7 @@ def shares_and_returns_chunks():
     assert (region.nbytes, status("leases")["leases"]) == (0, [])
     with pytest.raises(commpool.OutOfMemory, match="more than the pool's limit"):
         region.empty(300 * MiB, dtype=torch.uint8)
-    with pytest.raises(commpool.OutOfMemory, match="its device could not hold"):
+    with pytest.raises(commpool.OutOfMemory, match="more than its device holds"):
         region.empty(1 << 46, dtype=torch.uint8)
 
 
