@@ -358,6 +358,7 @@ def together(with_pool):
         claim = session.claim(size, where) if dist.get_rank() == 1 else None
         dist.barrier()
         before = region.suspended, leased()
+        dist.barrier()  # The ranks share the host pool, and the call leases from it.
         with pytest.raises(errors):
             call()
         dist.barrier()
