@@ -7,6 +7,7 @@
 #include "commpool/commpool.hpp"
 #include "tests/support/daemon_process.h"
 #include "tests/support/errors.h"
+#include "tests/support/wait.h"
 
 namespace commpool::testing {
 namespace {
@@ -110,6 +111,7 @@ TEST_F(Handles, LetAProcessExitFromItsExchange) {
             }));
     group.MarkStep();
   };
+  ASSERT_TRUE(WaitUntilOtherThreadsSleep());
   EXPECT_EXIT(exit_in_exchange(), ::testing::ExitedWithCode(3), "");
 }
 
@@ -120,6 +122,7 @@ TEST_F(Handles, LetAProcessExitFromItsInterruptHandler) {
     commpool_set_interrupt_handler([]() -> int { std::exit(3); });
     group.Reserve(1, Seconds(3600));
   };
+  ASSERT_TRUE(WaitUntilOtherThreadsSleep());
   EXPECT_EXIT(exit_in_wait(), ::testing::ExitedWithCode(3), "");
 }
 

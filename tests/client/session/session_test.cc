@@ -13,6 +13,7 @@
 #include "tests/client/group/workload.h"
 #include "tests/support/daemon_process.h"
 #include "tests/support/errors.h"
+#include "tests/support/wait.h"
 
 extern "C" commpool_status OpenFromC(commpool_session* session, size_t struct_size,
                                      int registration);
@@ -100,6 +101,7 @@ TEST(SessionLife, HeartbeatsOutliveALeaseThatNobodyRenews) {
   const DaemonProcess daemon({"--lease-ttl", "1s"});
   Group group = Session::Connect(daemon.dir()).OpenGroup({.name = "beating"});
   const Buffer buffer = group.Acquire(kMiB);
+  ASSERT_TRUE(WaitUntilOtherThreadsSleep());
   const pid_t stopped = ::fork();
   if (stopped == 0) {
     Group other = Session::Connect(daemon.dir()).OpenGroup({.name = "stopped"});
@@ -140,6 +142,7 @@ TEST(SessionLife, AForkedChildHasNoSlabAndCannotReleaseOne) {
   Group group = session.OpenGroup({.name = "g", .poison = true});
   Buffer buffer = group.Acquire(kMiB);
   std::memset(buffer.data(), 7, kMiB);
+  ASSERT_TRUE(WaitUntilOtherThreadsSleep());
   const pid_t child = ::fork();
   if (child == 0) {
     std::ifstream maps("/proc/self/maps");
