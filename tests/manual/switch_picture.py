@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 
 from client_process import Client
-from harness import COMMPOOLCTL, REPO, Daemon, MiB, run, wait_until
+from harness import COMMPOOLCTL, REPO, Daemon, run, wait_until
 
 HISTORY = REPO / "docs/images/switch.json"
 PICTURE = HISTORY.with_suffix(".svg")
@@ -20,7 +20,7 @@ ROWS = [
 
 def record(chunks=128, pause=0.5):
     """Returns the entries of the history, once the engine has taken the GPU from the trainer."""
-    link = {"COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND": str(200 * MiB)}
+    link = {"COMMPOOL_SIM_COSTS": "to_gpu_speed=200MiB,to_host_speed=200MiB"}
     limit = f"{2 * chunks + 8}MiB"
     with (
         Daemon("--gpu-limit", limit, "--host-limit", "1GiB", sim=True, env=link) as daemon,

@@ -16,15 +16,20 @@ commpool_sim_library(commpool_sim_cuda cuda 1
   driver/capture.cc
   driver/copies.cc
   driver/core.cc
+  driver/costs.cc
   driver/devices.cc
   driver/gpus.cc
   driver/graphs.cc
-  driver/host_link.cc
+  driver/links.cc
+  driver/machine_file.cc
   driver/memory.cc
+  driver/pinning.cc
   driver/poison.cc
   driver/runtime_entry.cc
   driver/scheduler.cc
-  driver/streams.cc)
+  driver/settings.cc
+  driver/streams.cc
+  driver/traffic.cc)
 commpool_sim_library(commpool_sim_nccl nccl 2
   nccl/allocator.cc
   nccl/collectives.cc
@@ -50,5 +55,5 @@ if(COMMPOOL_PYTHON)
 endif()
 
 commpool_test(sim_test
-  SOURCES driver_test.cc nccl_test.cc
+  SOURCES costs_test.cc driver_test.cc nccl_test.cc traffic_test.cc
   LIBRARIES commpool_test_support commpool_sim_cuda commpool_sim_nccl)

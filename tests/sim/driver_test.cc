@@ -134,29 +134,6 @@ TEST_F(SimulatedDriver, TakesFaultsFromTheEnvironment) {
               ElementsAre(0));
 }
 
-// Lower bounds only, which no load on the machine can break.
-TEST_F(SimulatedMemory, CrossesTheHostLinkSlowerIfPageableAndTakesTimeToPin) {
-  using Clock = std::chrono::steady_clock;
-  using std::chrono::milliseconds;
-  constexpr std::size_t kBytes = 1 << 20;
-  std::vector<std::byte> host(kBytes);
-  const auto time_of_a_copy = [&] {
-    const Clock::time_point start = Clock::now();
-    cuMemcpyDtoHAsync(host.data(), reinterpret_cast<CUdeviceptr>(memory_.data()), kBytes,
-                      stream_.get());
-    stream_.Synchronize();
-    return Clock::now() - start;
-  };
-  ::setenv("COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND", "52428800", 1);  // 20 ms for a MiB.
-  EXPECT_GE(time_of_a_copy(), milliseconds(59));
-  const Clock::time_point start = Clock::now();
-  EXPECT_EQ(cuMemHostRegister(host.data(), kBytes, 0), CUDA_SUCCESS);
-  EXPECT_GE(Clock::now() - start, milliseconds(47));
-  EXPECT_GE(time_of_a_copy(), milliseconds(19));
-  EXPECT_EQ(cuMemHostUnregister(host.data()), CUDA_SUCCESS);
-  ::unsetenv("COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND");
-}
-
 TEST_F(SimulatedDriver, KeepsUuidsWhenTheVisibleDevicesChange) {
   const std::string second = InRank() ? "" : FindGpu(1).uuid;
   EXPECT_THAT(RunRanks(1, {{"CUDA_VISIBLE_DEVICES", "1"}, {"SECOND_UUID", second}},

@@ -7,6 +7,7 @@
 
 #include "tests/sim/driver/core.h"
 #include "tests/sim/driver/gpus.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
@@ -104,7 +105,7 @@ int nvmlDeviceGetMinorNumber(void* device, unsigned int* minor) {
 int nvmlDeviceGetMemoryInfo(void* device, MemoryInfo* memory) {
   return EnterNvml(__func__, [&] {
     const std::size_t used = UsedBytes(GpuOf(device));
-    *memory = {.total = TotalBytes(), .free = TotalBytes() - used, .used = used};
+    *memory = {.total = GpuBytes(), .free = GpuBytes() - used, .used = used};
   });
 }
 

@@ -3,6 +3,11 @@
 
 #include <gmock/gmock.h>
 
+#include <cstdlib>
+#include <map>
+#include <optional>
+#include <string>
+
 #include "tests/sim/control.h"
 #include "tests/support/gpu.h"
 
@@ -21,6 +26,16 @@ class SimTest : public ::testing::Test {
   void TearDown() override {
     sim::ClearFaults();
     EXPECT_EQ(sim::TakeViolations(), "");
+    for (const auto& [name, value] : replaced_) {
+      value ? ::setenv(name.c_str(), value->c_str(), 1) : ::unsetenv(name.c_str());
+    }
+  }
+
+  // Sets an environment variable until the test ends.
+  void Set(const char* name, const std::string& value) {
+    const char* old = std::getenv(name);
+    replaced_.emplace(name, old != nullptr ? std::optional<std::string>(old) : std::nullopt);
+    ::setenv(name, value.c_str(), 1);
   }
 
   const Gpu& gpu() const { return context_.gpu(); }
@@ -29,6 +44,9 @@ class SimTest : public ::testing::Test {
   Context::Scope scope_{context_};
   DeviceMapping memory_{gpu(), kSize};
   Stream stream_{context_};
+
+ private:
+  std::map<std::string, std::optional<std::string>> replaced_;
 };
 
 }  // namespace commpool::testing

@@ -158,7 +158,8 @@ def test_a_card_that_is_full_outside_the_pool_is_waited_for(start_card):
 
 @pytest.mark.parametrize("host_is_full", [False, True])
 def test_a_waiter_whose_leaver_stalls_keeps_every_byte(start_card, host_is_full):
-    card = start_card(40, COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=20 * CHUNK)
+    speed = 20 * CHUNK
+    card = start_card(40, COMMPOOL_SIM_COSTS=f"to_gpu_speed={speed},to_host_speed={speed}")
     first, second = card.pair(GPU_CHUNKS, 16)
     hog = card.client()
     second.begin("region.resume(1)")

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "tests/sim/driver/core.h"
-#include "tests/sim/driver/host_link.h"
 #include "tests/sim/driver/kernel.h"
+#include "tests/sim/driver/settings.h"
 #include "tests/sim/driver/streams.h"
 
 namespace commpool::sim {
@@ -20,50 +20,58 @@ Range RangeOf(const Operand& operand) {
   return {reinterpret_cast<CUdeviceptr>(operand.address), operand.size};
 }
 
+// The card that an address is mapped on, if it is not the host's.
+std::optional<int> GpuHolding(const void* address) {
+  const Mapping* mapping = FindMapping({reinterpret_cast<CUdeviceptr>(address), 1});
+  return mapping != nullptr ? std::optional(mapping->allocation->gpu()) : std::nullopt;
+}
+
 // The view stays valid until the work has run: memory with queued work cannot be unmapped. With no
 // `gpu` it is for a copy engine, which reaches every card.
 std::byte* ViewOf(const Operand& operand, std::optional<int> gpu) {
   if (IsPinned(operand.address)) return static_cast<std::byte*>(const_cast<void*>(operand.address));
-  const Range range = RangeOf(operand);
-  if (const Mapping* first = FindMapping({range.address, 1}); !gpu && first != nullptr) {
-    gpu = first->allocation->gpu();
-  }
+  if (!gpu) gpu = GpuHolding(operand.address);
   const auto needed =
       operand.written ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
-  return Access(gpu.value_or(0), range, needed).data();
+  return Access(gpu.value_or(0), RangeOf(operand), needed).data();
 }
 
-// A copy between a card and the host.
-struct Crossing {
-  Direction direction;
-  std::size_t size;
-  bool pinned;
+// What a copy moves. A fill counts as a copy onto itself.
+struct Move {
+  const void* to = nullptr;
+  const void* from = nullptr;
+  std::size_t size = 0;
 };
 
+Transfer TransferOf(const Move& move) {
+  const std::optional<int> to = GpuHolding(move.to);
+  const std::optional<int> from = GpuHolding(move.from);
+  if (to && from) return {*from, to == from ? Route::kWithinGpu : Route::kBetweenGpus, move.size};
+  if (to) return {*to, Route::kToGpu, move.size, !IsPinned(move.from)};
+  if (from) return {*from, Route::kToHost, move.size, !IsPinned(move.to)};
+  return {};
+}
+
 Marker Defer(CUstream stream, std::optional<int> gpu, std::vector<Operand> operands, Kernel body,
-             std::optional<Crossing> crossing = std::nullopt) {
+             Move move = {}) {
+  if (IsHollow(move.size)) body = [](Views /*untouched*/) {};
   const auto kernel = std::make_shared<const Kernel>(std::move(body));
-  const int card = StreamOf(stream).gpu;
-  return Submit(StreamOf(stream), [gpu, card, kernel, crossing, operands = std::move(operands)] {
+  return Submit(StreamOf(stream), [gpu, kernel, move, operands = std::move(operands)] {
     Work work;
     std::vector<std::byte*> views;
     for (const Operand& operand : operands) {
       views.push_back(ViewOf(operand, gpu));
       if (operand.size > 0) work.touches.push_back(RangeOf(operand));
     }
-    std::chrono::steady_clock::time_point end;
-    if (crossing) {
-      end = BookCopy(card, crossing->direction, crossing->size, crossing->pinned);
-      if (!crossing->pinned) Counter("staged_bytes") += static_cast<std::int64_t>(crossing->size);
-    }
-    work.run = [kernel, end, views = std::move(views), begun = false]() mutable {
+    work.transfer = TransferOf(move);
+    work.run = [kernel, views = std::move(views)] {
       try {
-        if (!std::exchange(begun, true)) (*kernel)(views);
+        (*kernel)(views);
       } catch (const std::exception& error) {
         const std::string_view what = error.what();
         NoteViolation(Cat("a kernel failed: ", what.substr(0, what.find('\n'))));
       }
-      return std::chrono::steady_clock::now() >= end;
+      return true;
     };
     return work;
   });
@@ -71,33 +79,25 @@ Marker Defer(CUstream stream, std::optional<int> gpu, std::vector<Operand> opera
 
 Marker Copy(const void* to, const void* from, std::size_t size, CUstream stream,
             std::optional<int> gpu) {
-  std::optional<Crossing> crossing;
-  if (IsPinned(to) != IsPinned(from)) {
-    crossing = {IsPinned(to) ? Direction::kToHost : Direction::kToGpu, size, /*pinned=*/true};
-  }
-  return Defer(
-      stream, gpu, {{to, size, true}, {from, size}},
-      [size](Views views) { std::memmove(views[0], views[1], size); }, crossing);
+  return Defer(stream, gpu, {{to, size, true}, {from, size}},
+               [size](Views views) { std::memmove(views[0], views[1], size); }, {to, from, size});
 }
 
 // A source that is not pinned is staged before the call returns.
 Marker CopyIn(const void* to, const void* from, std::size_t size, CUstream stream) {
   if (IsPinned(from)) return Copy(to, from, size, stream, CurrentGpu());
   const auto* bytes = static_cast<const std::byte*>(from);
-  return Defer(
-      stream, CurrentGpu(), {{to, size, true}},
-      [staged = std::vector(bytes, bytes + size)](Views views) {
-        std::ranges::copy(staged, views[0]);
-      },
-      Crossing{Direction::kToGpu, size, /*pinned=*/false});
+  return Defer(stream, CurrentGpu(), {{to, size, true}},
+               [staged = std::vector(bytes, bytes + (IsHollow(size) ? 0 : size))](Views views) {
+                 std::ranges::copy(staged, views[0]);
+               },
+               {to, from, size});
 }
 
 Marker CopyOut(void* to, const void* from, std::size_t size, CUstream stream) {
   if (IsPinned(to)) return Copy(to, from, size, stream, CurrentGpu());
-  return Defer(
-      stream, CurrentGpu(), {{from, size}},
-      [to, size](Views views) { std::memcpy(to, views[0], size); },
-      Crossing{Direction::kToHost, size, /*pinned=*/false});
+  return Defer(stream, CurrentGpu(), {{from, size}},
+               [to, size](Views views) { std::memcpy(to, views[0], size); }, {to, from, size});
 }
 
 }  // namespace
@@ -113,8 +113,9 @@ extern "C" {
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
   return EnterCuda(__func__, [&] {
-    Defer(hStream, CurrentGpu(), {{Pointer(dstDevice), N, true}},
-          [uc, N](Views views) { std::memset(views[0], uc, N); });
+    const void* to = Pointer(dstDevice);
+    Defer(hStream, CurrentGpu(), {{to, N, true}},
+          [uc, N](Views views) { std::memset(views[0], uc, N); }, {to, to, N});
   });
 }
 

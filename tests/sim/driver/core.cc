@@ -5,8 +5,10 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 #include <map>
 #include <sstream>
 #include <thread>
@@ -15,6 +17,7 @@
 
 #include "common/posix.h"
 #include "tests/sim/control_abi.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
@@ -36,8 +39,12 @@ std::vector<Fault> FaultsFromEnvironment() {
     std::istringstream fields(entry);
     Fault& fault = faults.emplace_back(Fault{"", 0, COMMPOOL_SIM_SOME_ERROR});
     std::getline(fields, fault.function, ':');
-    if (std::string field; std::getline(fields, field, ':')) fault.call = std::stoll(field);
-    if (std::string field; std::getline(fields, field, ':')) fault.result = std::stoi(field);
+    if (std::string field; std::getline(fields, field, ':')) {
+      fault.call = ParseInteger("a call in COMMPOOL_SIM_FAIL", field);
+    }
+    if (std::string field; std::getline(fields, field)) {
+      fault.result = static_cast<int>(ParseInteger("a result in COMMPOOL_SIM_FAIL", field));
+    }
   }
   return faults;
 }
@@ -50,6 +57,21 @@ struct Core {
 };
 
 thread_local std::string_view current_function = "a collective";
+
+using Seconds = std::chrono::duration<double>;
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+// A sleep may end this late, which is longer than most driver calls take.
+constexpr double kOversleep = 200e-6;
+
+thread_local double charged = 0;  // For the current call.
+thread_local double next_question = kNever;
+
+void PassTimeUntil(double time) {
+  std::this_thread::sleep_for(Seconds(time - kOversleep - Now()));
+  while (Now() < time) {
+  }
+}
 
 // Adds a line to the file that the environment variable `name` names, if it is set.
 void Append(const char* name, std::string_view function, const auto& outcome) {
@@ -92,16 +114,6 @@ std::mutex& Lock() {
   return Immortal<std::mutex>();
 }
 
-std::string_view Setting(const char* name, std::string_view otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? text : otherwise;
-}
-
-double Setting(const char* name, double otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::strtod(text, nullptr) : otherwise;
-}
-
 void NoteViolation(const std::string& what) {
   const std::string line = Cat(current_function, ": ", what);
   ++Counter("violations");
@@ -120,14 +132,22 @@ int NotSimulated(std::string_view function, int result) {
 
 int Enter(Library library, std::string_view function, const std::function<void()>& body) noexcept {
   function = function.substr(0, function.find("_v"));
-  const std::lock_guard lock(Lock());
+  const double start = Now();
+  charged = 0;
+  std::unique_lock lock(Lock());
   current_function = function;
   if (library == Library::kCuda) ++Counter("cuda_calls");
   if (library == Library::kNccl) ++Counter("nccl_calls");
   const int result = Run(library, function, body);
   Append("COMMPOOL_SIM_TRACE", function, result);
+  lock.unlock();
+  if (charged > 0) PassTimeUntil(start + charged);
   return result;
 }
+
+double Now() { return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void Charge(double seconds) { charged += seconds * Slowdown(); }
 
 std::int64_t& Counter(std::string_view name) {
   auto& counters = Immortal<Core>().counters;
@@ -138,16 +158,23 @@ std::int64_t& Counter(std::string_view name) {
 std::uintptr_t NewId() { return Immortal<Core>().last_id += 16; }
 
 void Await(const std::function<bool()>& done, int result, std::string_view what) {
-  using Clock = std::chrono::steady_clock;
-  const std::chrono::duration<double> patience(Setting("COMMPOOL_SIM_PATIENCE", 60.0));
-  const Clock::time_point start = Clock::now();
-  for (std::chrono::microseconds nap(50); !done(); nap = std::min(nap * 2, decltype(nap)(1000))) {
-    Require(Clock::now() - start < patience, result, "would wait for ever for ", what);
+  double since = Now();
+  for (double nap = 50e-6;; nap = std::min(2 * nap, 1e-3)) {
+    next_question = kNever;
+    if (done()) return;
+    if (next_question != kNever) since = Now();
+    Require(Now() - since < Patience(), result, "would wait for ever for ", what);
     Lock().unlock();
-    std::this_thread::sleep_for(nap);
+    if (next_question < Now() + nap + kOversleep) {
+      PassTimeUntil(next_question);
+    } else {
+      std::this_thread::sleep_for(Seconds(nap));
+    }
     Lock().lock();
   }
 }
+
+void AskAgainAt(double time) { next_question = std::min(next_question, time); }
 
 }  // namespace commpool::sim
 

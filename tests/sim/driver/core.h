@@ -1,7 +1,6 @@
 // What every simulated call goes through: one lock, the counters, injected faults and violations.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <mutex>
@@ -21,10 +20,6 @@ State& Immortal() {
   static State* const state = new State;
   return *state;
 }
-
-// An environment variable, read anew each time so that a test can change it.
-std::string_view Setting(const char* name, std::string_view otherwise = {});
-double Setting(const char* name, double otherwise);
 
 // Ends a call with `result`. By itself it is an answer that a correct caller may get.
 struct Refusal {
@@ -52,6 +47,13 @@ enum class Library { kCuda, kNccl, kNvml };
 // result.
 int Enter(Library library, std::string_view function, const std::function<void()>& body) noexcept;
 
+// Real time in seconds, which is the same in every process.
+double Now();
+
+// Makes the current call last that much longer, times COMMPOOL_SIM_SLOWDOWN. The simulation's own
+// work counts towards it, and the rest passes once the call has let go of the lock.
+void Charge(double seconds);
+
 std::int64_t& Counter(std::string_view name);
 
 // Counts its owner among the live objects of one kind.
@@ -76,5 +78,8 @@ Handle NewHandle() {
 // Polls `done`, letting go of the lock in between. Where the real call would hang, this one gives
 // up after COMMPOOL_SIM_PATIENCE seconds, as a violation with `result`.
 void Await(const std::function<bool()>& done, int result, std::string_view what);
+
+// For a `done` that waits for a known time. Await() then wakes on time, and sees no hang.
+void AskAgainAt(double time);
 
 }  // namespace commpool::sim

@@ -6,11 +6,12 @@
 #include <array>
 #include <cstdio>
 #include <sstream>
-#include <utility>
 #include <vector>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/costs.h"
 #include "tests/sim/driver/gpus.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
@@ -19,6 +20,7 @@ struct Context {
   int references = 0;
   int residents = 0;
   bool kept_by_runtime = false;
+  MemoryFd memory;  // Even if empty, it shows NVML that this process is on the card.
 };
 
 struct Devices {
@@ -98,13 +100,20 @@ int CurrentGpu() {
 void UseDevice(std::optional<CUdevice> device) {
   if (!device && stack.depth > 0) return;
   const int gpu = GpuOf(device.value_or(0));
-  if (!std::exchange(TheDevices().contexts.at(gpu).kept_by_runtime, true)) RetainContext(gpu);
+  bool& kept = TheDevices().contexts.at(gpu).kept_by_runtime;
+  if (!kept) RetainContext(gpu);
+  kept = true;
   if (stack.depth > 0) --stack.depth;
   PushContext(HandleOf(gpu));
 }
 
 void RetainContext(int gpu) {
-  if (TheDevices().contexts.at(gpu).references++ == 0) ++Counter("contexts");
+  Context& context = TheDevices().contexts.at(gpu);
+  if (context.references == 0) {
+    context.memory = NewMemory(gpu, ContextBytes());
+    ++Counter("contexts");
+  }
+  ++context.references;
 }
 
 void ReleaseContext(int gpu) {
@@ -112,7 +121,9 @@ void ReleaseContext(int gpu) {
   Require(context.references > 0, CUDA_ERROR_INVALID_CONTEXT, "the context was not retained");
   Require(context.references > 1 || context.residents == 0, CUDA_ERROR_INVALID_CONTEXT,
           "the context still has ", context.residents, " streams, events or allocations");
-  if (--context.references == 0) --Counter("contexts");
+  if (--context.references > 0) return;
+  context.memory = {};
+  --Counter("contexts");
 }
 
 ContextResident::ContextResident(int gpu) : gpu_(gpu) { ++TheDevices().contexts[gpu_].residents; }
@@ -124,6 +135,8 @@ extern "C" {
 CUresult cuInit(unsigned int Flags) {
   return static_cast<CUresult>(Enter(Library::kCuda, __func__, [&] {
     Require(Flags == 0, CUDA_ERROR_INVALID_VALUE, "flags must be 0");
+    CheckSettings();
+    TheCosts();
     if (TheDevices().initialised_in == ::getpid()) return;
     if (TheDevices().initialised_in != 0) throw Refusal{CUDA_ERROR_NOT_INITIALIZED};
     TheDevices().visible = VisibleGpus();
@@ -195,7 +208,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
         *pi = 1;
         break;
       case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
-        *pi = Setting("COMMPOOL_SIM_MULTICAST") == "1" ? 1 : 0;
+        *pi = HasMulticast() ? 1 : 0;
         break;
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         *pi = 9;
@@ -220,7 +233,7 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice dev) {
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice dev) {
   return EnterCuda(__func__, [&] {
     GpuOf(dev);
-    *bytes = TotalBytes();
+    *bytes = GpuBytes();
   });
 }
 
@@ -280,8 +293,8 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return EnterCuda(__func__, [&] {
-    *free = TotalBytes() - UsedBytes(CurrentGpu());
-    *total = TotalBytes();
+    *free = GpuBytes() - UsedBytes(CurrentGpu());
+    *total = GpuBytes();
   });
 }
 

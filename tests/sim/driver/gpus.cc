@@ -2,24 +2,41 @@
 
 #include <fcntl.h>
 #include <glob.h>
-#include <sys/file.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <set>
 #include <span>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/machine_file.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
 
-std::string MemfdName(int gpu) {
+// The pid of its maker follows.
+std::string MemfdPrefix(int gpu) {
   return Cat("simulated-gpu", gpu, '-',
              std::hash<std::string_view>()(Setting("COMMPOOL_SIM_MACHINE")), '.');
 }
+
+struct MemoryFds {
+  std::set<int> open;
+};
+
+// The numbers stay taken, since the objects that own them live on in the child.
+void DropMemoryFds() {
+  const Fd nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+  for (const int fd : Immortal<MemoryFds>().open) ::dup3(nothing.get(), fd, O_CLOEXEC);
+}
+
+// As the library loads: registering under the lock could deadlock with another thread's fork.
+[[maybe_unused]] const int kDropsAtFork = ::pthread_atfork(nullptr, nullptr, DropMemoryFds);
 
 }  // namespace
 
@@ -37,49 +54,58 @@ CUuuid Uuid(int gpu) {
   return uuid;
 }
 
-std::size_t TotalBytes() {
-  return static_cast<std::size_t>(Setting("COMMPOOL_SIM_GPU_BYTES", 16.0 * (1 << 30)));
+MemoryFd::MemoryFd(Fd fd) : fd_(std::move(fd)) {
+  if (fd_) Immortal<MemoryFds>().open.insert(fd_.get());
+}
+
+MemoryFd::~MemoryFd() {
+  if (fd_) Immortal<MemoryFds>().open.erase(fd_.get());
+}
+
+// Counting is slow, so the machine keeps a figure that is never too low, and the count is taken
+// only when that says no. Its lock keeps two processes from taking the same room.
+MemoryFd NewMemory(int gpu, std::size_t size) {
+  const MachineFile file(Cat("gpu", gpu));
+  std::vector<std::size_t> used = file.Read<std::size_t>();
+  used.resize(1);
+  if (size > 0 && (!file.shared() || used[0] + size > GpuBytes())) used[0] = UsedBytes(gpu);
+  if (size > GpuBytes() - used[0]) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  const std::string name = Cat(MemfdPrefix(gpu), ::getpid());
+  Fd memory(CheckErrno(::memfd_create(name.c_str(), MFD_CLOEXEC), "memfd_create"));
+  CheckErrno(::ftruncate(memory.get(), static_cast<off_t>(kHeaderBytes + size)), "ftruncate");
+  used[0] += size;
+  file.Write(used);
+  return MemoryFd(std::move(memory));
+}
+
+std::size_t UsedBytes(int gpu) {
+  std::size_t used = 0;
+  for (const auto& [pid, bytes] : UsedBytesByProcess(gpu)) used += bytes;
+  return std::min(used, GpuBytes());
 }
 
 // The kernel already counts references across processes, also those of a process that is killed.
-std::size_t UsedBytes(int gpu) {
-  const std::string prefix = "/memfd:" + MemfdName(gpu);
-  std::set<ino_t> seen;
-  std::size_t used = 0;
+std::map<pid_t, std::size_t> UsedBytesByProcess(int gpu) {
+  const std::string prefix = "/memfd:" + MemfdPrefix(gpu);
+  std::map<pid_t, std::size_t> used;
+  std::map<ino_t, std::pair<pid_t, std::size_t>> pieces;
   glob_t fds{};
   ::glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, nullptr, &fds);
   for (const char* path : std::span(fds.gl_pathv, fds.gl_pathc)) {
     std::error_code gone;
+    const std::string name = std::filesystem::read_symlink(path, gone);
     struct stat file{};
-    if (std::filesystem::read_symlink(path, gone).native().starts_with(prefix) &&
-        ::stat(path, &file) == 0 && file.st_size > 0 && seen.insert(file.st_ino).second) {
-      used += static_cast<std::size_t>(file.st_size) - kHeaderBytes;
+    if (!name.starts_with(prefix) || ::stat(path, &file) != 0 || file.st_size == 0) continue;
+    const pid_t holder = std::stoi(path + std::strlen("/proc/"));
+    const pid_t maker = std::stoi(name.substr(prefix.size()));
+    used.try_emplace(holder);
+    if (holder == maker || !pieces.contains(file.st_ino)) {
+      pieces[file.st_ino] = {holder, static_cast<std::size_t>(file.st_size) - kHeaderBytes};
     }
   }
   ::globfree(&fds);
-  return std::min(used, TotalBytes());
-}
-
-// Counting is slow, so a file in the machine's directory keeps a figure that is never too low, and
-// the count is taken only when that says no. Its lock keeps two processes from taking the same
-// room.
-Fd NewMemory(int gpu, std::size_t size) {
-  const std::string_view machine = Setting("COMMPOOL_SIM_MACHINE");
-  Fd file;
-  if (!machine.empty()) {
-    file = Fd(::open(Cat(machine, "/gpu", gpu).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-    ::flock(file.get(), LOCK_EX);
-  }
-  std::size_t used = 0;
-  if (::pread(file.get(), &used, sizeof used, 0) < 0 || used + size > TotalBytes()) {
-    used = UsedBytes(gpu);
-  }
-  if (size > TotalBytes() - used) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
-  Fd memory(CheckErrno(::memfd_create(MemfdName(gpu).c_str(), MFD_CLOEXEC), "memfd_create"));
-  CheckErrno(::ftruncate(memory.get(), static_cast<off_t>(kHeaderBytes + size)), "ftruncate");
-  used += size;
-  if (file) CheckErrno(::pwrite(file.get(), &used, sizeof used, 0), "pwrite");
-  return memory;
+  for (const auto& [inode, piece] : pieces) used[piece.first] += piece.second;
+  return used;
 }
 
 }  // namespace commpool::sim

@@ -11,9 +11,11 @@
 #include "common/bytes.h"
 #include "tests/sim/driver/capture.h"
 #include "tests/sim/driver/core.h"
-#include "tests/sim/driver/host_link.h"
+#include "tests/sim/driver/costs.h"
+#include "tests/sim/driver/pinning.h"
 #include "tests/sim/driver/poison.h"
 #include "tests/sim/driver/scheduler.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
@@ -21,7 +23,6 @@ namespace {
 constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
 
 constexpr int kNoMemory = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-constexpr std::size_t kPage = 4096;
 
 // A range of addresses that nothing else in the process can get. As many again come after it, at
 // which the simulation reaches the bytes.
@@ -99,7 +100,14 @@ Mapping& AddMapping(Range range, std::shared_ptr<Allocation> allocation) {
   mapping.allocation = std::move(allocation);
   mapping.bytes = bytes;
   ++Counter("mappings");
+  Charge(TheCosts().map_seconds + TheCosts().map_seconds_per_gib * InGib(range.size));
   return mapping;
+}
+
+void SetAccess(Mapping& mapping, int gpu, CUmemAccess_flags flags) {
+  mapping.access.at(gpu) = flags;
+  Charge(TheCosts().set_access_seconds +
+         TheCosts().set_access_seconds_per_gib * InGib(mapping.range.size));
 }
 
 std::vector<Mapping*> WholeMappings(Range range) {
@@ -122,6 +130,7 @@ void Unmap(const Mapping& mapping) {
   std::ignore = ::mmap(mapping.bytes, range.size, PROT_NONE, kNoMemory | MAP_FIXED, -1, 0);
   TheMemory().mappings.erase(range.address);
   --Counter("mappings");
+  Charge(TheCosts().unmap_seconds + TheCosts().unmap_seconds_per_gib * InGib(range.size));
 }
 
 int GpuAt(const CUmemLocation& location) {
@@ -156,6 +165,7 @@ std::span<std::byte> Access(int gpu, Range range, CUmemAccess_flags needed) {
 
 // A page that was never touched holds nothing, and filling gigabytes of those would be slow.
 void Poison(Range range) {
+  if (IsHollow(range.size)) return;
   for (CUdeviceptr at = range.address; at < range.end();) {
     const Mapping* part = FindMapping({at, 1});
     if (part == nullptr) return;
@@ -204,11 +214,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     Require(flags == 0 && prop->type == CU_MEM_ALLOCATION_TYPE_PINNED, kInvalid,
             "the allocation must be pinned, with no flags");
     RequireGranular(size);
-    const int types = prop->requestedHandleTypes;
-    if ((types & CU_MEM_HANDLE_TYPE_FABRIC) != 0 && !HasImexChannel()) {
-      throw Refusal{CUDA_ERROR_NOT_PERMITTED};
-    }
-    *handle = AddHandle(Allocation::Create(GpuAt(prop->location), size, types));
+    *handle =
+        AddHandle(Allocation::Create(GpuAt(prop->location), size, prop->requestedHandleTypes));
   });
 }
 
@@ -217,6 +224,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     AllocationOf(handle);
     TheMemory().handles.erase(handle);
     --Counter("handles");
+    Charge(TheCosts().release_seconds);
   });
 }
 
@@ -315,7 +323,7 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* des
     RequireNoCapture();
     for (Mapping* mapping : WholeMappings({ptr, size})) {
       for (const CUmemAccessDesc& access : std::span(desc, count)) {
-        mapping->access.at(GpuAt(access.location)) = access.flags;
+        SetAccess(*mapping, GpuAt(access.location), access.flags);
       }
     }
   });
@@ -328,8 +336,8 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
     Require(bytesize > 0, kInvalid, "the size is zero");
     auto allocation = Allocation::Create(gpu, bytesize, CU_MEM_HANDLE_TYPE_NONE);
     Mapping& mapping = AddMapping(Reserve(bytesize, kPage), std::move(allocation));
-    std::memset(mapping.bytes, 0xff, std::min(bytesize, kGranularity));
-    mapping.access.at(gpu) = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    if (!IsHollow(bytesize)) std::memset(mapping.bytes, 0xff, std::min(bytesize, kGranularity));
+    SetAccess(mapping, gpu, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
     mapping.legacy.emplace(gpu);
     *dptr = mapping.range.address;
   });
@@ -344,6 +352,7 @@ CUresult cuMemFree(CUdeviceptr dptr) {
             "the address did not come from cuMemAlloc");
     Unmap(found->second);
     TheMemory().reservations.erase(dptr);
+    Charge(TheCosts().release_seconds);
   });
 }
 
@@ -366,7 +375,7 @@ CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int /*Flags*/) {
     }
     TheMemory().pinned.emplace(range.address, range);
     Counter("pinned_bytes") += static_cast<std::int64_t>(bytesize);
-    PayForPinning(bytesize);
+    ChargeForPinning(p, bytesize);
   });
 }
 

@@ -33,7 +33,8 @@ class Allocation {
   static std::shared_ptr<Allocation> Create(int gpu, std::size_t size, int handle_types);
   static std::shared_ptr<Allocation> Import(int fd);
 
-  Allocation(Fd fd, bool imported);
+  Allocation(MemoryFd fd, bool imported);
+  ~Allocation();
 
   int fd() const { return fd_.get(); }
   int gpu() const { return header_.gpu; }
@@ -51,13 +52,10 @@ class Allocation {
     int handle_types;
   };
 
-  Fd fd_;
+  MemoryFd fd_;
   bool imported_;
   Header header_{};
 };
-
-// Whether this process may use fabric handles: COMMPOOL_SIM_IMEX.
-bool HasImexChannel();
 
 struct Mapping {
   Range range;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/settings.h"
 
 namespace commpool::sim {
 namespace {
@@ -21,7 +22,7 @@ struct Scheduler {
   std::uint64_t tickets = 0;
   double host_time = 0;
   double link_time = 0;
-  const std::uint64_t seed = static_cast<std::uint64_t>(Setting("COMMPOOL_SIM_SEED", 0.0));
+  const std::uint64_t seed = Seed();
   std::mt19937_64 random{seed};
   std::weak_ptr<Queue> favourite;
 };
@@ -89,15 +90,32 @@ void Time(Queue& queue, const Work& work) {
   if (work.on_link) scheduler.link_time = queue.time;
 }
 
+void BookTransfer(Queue& queue, Work& work) {
+  for (const Marker& marker : work.after) {
+    queue.last_copy =
+        std::ranges::max(queue.last_copy, marker.last_copy, {}, &Booking::earliest_end);
+  }
+  work.booking = Book(work.transfer, queue.last_copy);
+  if (work.booking.id != 0) queue.last_copy = work.booking;
+}
+
+// Returns whether the work is done.
+bool Attempt(Work& work) {
+  if (work.run && !work.run()) return false;
+  work.run = nullptr;
+  return HasEnded(work.booking);
+}
+
 }  // namespace
 
 bool Marker::Passed() const { return queue == nullptr || queue->done >= count; }
 
 Marker EndOf(const std::shared_ptr<Queue>& queue) {
-  return {queue, queue->done + queue->pending.size(), queue->time};
+  return {queue, queue->done + queue->pending.size(), queue->time, queue->last_copy};
 }
 
 Marker Push(const std::shared_ptr<Queue>& queue, Work work) {
+  BookTransfer(*queue, work);
   if (queue->pending.empty()) TheScheduler().busy.push_back(queue);
   work.ticket = ++TheScheduler().tickets;
   Time(*queue, work);
@@ -109,11 +127,11 @@ Marker Push(const std::shared_ptr<Queue>& queue, Work work) {
 
 bool Advance(const Marker& marker) {
   auto needs = Needs(marker);
-  std::set<const Queue*> waiting_for_peers;
+  std::set<const Queue*> waiting;
   while (!marker.Passed()) {
     Queues runnable;
     for (const std::shared_ptr<Queue>& queue : TheScheduler().busy) {
-      if (!waiting_for_peers.contains(queue.get()) &&
+      if (!waiting.contains(queue.get()) &&
           std::ranges::all_of(queue->pending.front().after, &Marker::Passed)) {
         runnable.push_back(queue);
       }
@@ -122,8 +140,8 @@ bool Advance(const Marker& marker) {
     if (std::ranges::none_of(runnable, needed)) return false;
     const std::shared_ptr<Queue> next =
         TheScheduler().seed == 0 ? MostHostile(std::move(runnable)) : AtRandom(runnable);
-    if (!next->pending.front().run()) {
-      waiting_for_peers.insert(next.get());
+    if (!Attempt(next->pending.front())) {
+      waiting.insert(next.get());
       continue;
     }
     next->pending.pop_front();

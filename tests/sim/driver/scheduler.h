@@ -7,6 +7,9 @@
 //
 // Apart from that, each piece of work is given the virtual time at which a GPU would end it, if the
 // host were always ahead: that of all it waits for, plus its own cost.
+//
+// A copy also takes real time. That starts when it is queued, or when the copies that it waits for
+// end, however late its bytes are moved.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +18,7 @@
 #include <memory>
 #include <vector>
 
+#include "tests/sim/driver/links.h"
 #include "tests/sim/driver/memory.h"
 
 namespace commpool::sim {
@@ -25,20 +29,24 @@ struct Queue;
 struct Marker {
   std::shared_ptr<Queue> queue;
   std::uint64_t count = 0;
-  double time = 0;  // In virtual seconds.
+  double time = 0;    // In virtual seconds.
+  Booking last_copy;  // Of those before it, the one that should end last.
 
   bool Passed() const;
 };
 
 struct Work {
-  // Returns false if it waits for a peer or the host link, and is then tried again. Must not block.
+  // Returns false if it waits for a peer, and is then tried again. Must not block.
   std::function<bool()> run = [] { return true; };
   std::vector<Range> touches;
   std::vector<Marker> after;
   double seconds = 0;
   bool on_link = false;  // It also waits for the earlier work on the link between the ranks.
   std::function<void(const Marker&)> queued;  // Is told the marker just behind it.
-  std::uint64_t ticket = 0;                   // Set by Push().
+  Transfer transfer;
+  // These two are set by Push().
+  std::uint64_t ticket = 0;
+  Booking booking;
 };
 
 struct Queue {
@@ -46,6 +54,7 @@ struct Queue {
   std::uint64_t done = 0;
   std::uint64_t polls = 0;
   double time = 0;
+  Booking last_copy;
 };
 
 Marker EndOf(const std::shared_ptr<Queue>& queue);
@@ -53,7 +62,7 @@ Marker EndOf(const std::shared_ptr<Queue>& queue);
 // Returns the marker just behind `work`.
 Marker Push(const std::shared_ptr<Queue>& queue, Work work);
 
-// Runs work until `marker` is passed or waits for a peer. Returns whether it is passed.
+// Runs work until `marker` is passed or waits for a peer or a copy. Returns whether it is passed.
 bool Advance(const Marker& marker);
 
 // Advance(), except that the first poll does nothing: one query is no wait.

@@ -74,6 +74,8 @@ void Init(ncclComm_t* handle, int size, const ncclUniqueId& id, int rank, bool b
   const auto connect = [raw = communicator.get()] { return raw->mesh->Connect(); };
   // A blocking call that fails leaves no communicator.
   if (blocking) Complete(*communicator, connect, "the other ranks");
+  communicator->memory =
+      InDriver([&] { return NewMemory(communicator->gpu, CommunicatorBytes()); });
   RetainContext(communicator->gpu);
   [[maybe_unused]] static const int flushes = std::atexit(FlushAtExit);
   communicator->helper = std::thread(HelpWaitingPeers, communicator);
@@ -89,7 +91,9 @@ void LeakMappings(Communicator& communicator) {
     Immortal<std::vector<std::shared_ptr<Allocation>>>().push_back(registration.retained);
   }
   for (Mesh::Peer& peer : communicator.mesh->Receive()) {
-    for (auto& [key, memory] : peer.mapped) memory.Release();
+    for (auto& [key, memory] : peer.mapped) {
+      Immortal<std::vector<MemoryFd>>().push_back(std::move(memory));
+    }
   }
 }
 
@@ -121,6 +125,7 @@ ncclResult_t End(const char* function, ncclComm_t handle, bool abort) {
     --Counter("communicators");
     helper = std::move(communicator->helper);
     communicator->mesh.reset();
+    communicator->memory = {};
     communicator->in_progress = nullptr;
     communicator->registrations.clear();
     communicator->unfinished.clear();
@@ -131,8 +136,6 @@ ncclResult_t End(const char* function, ncclComm_t handle, bool abort) {
 }
 
 }  // namespace
-
-int NcclVersion() { return static_cast<int>(Setting("COMMPOOL_SIM_NCCL_VERSION", 23007.0)); }
 
 CUmemAllocationHandleType NcclHandleType() {
   return HasImexChannel() ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -171,7 +174,7 @@ Work Operation(const std::shared_ptr<Communicator>& communicator, std::size_t by
   };
   // NCCL orders a communicator's operations, also across streams.
   if (!communicator->unfinished.empty()) work.after.push_back(communicator->unfinished.back());
-  work.seconds = static_cast<double>(bytes) / Setting("COMMPOOL_SIM_LINK_BYTES_PER_SECOND", 1e11);
+  work.seconds = static_cast<double>(bytes) / CollectiveSpeed();
   work.on_link = true;
   work.queued = [raw = communicator.get()](const Marker& end) { raw->unfinished.push_back(end); };
   return work;

@@ -12,13 +12,11 @@
 #include <thread>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/settings.h"
 #include "tests/sim/driver/streams.h"
 #include "tests/sim/nccl/mesh.h"
 
 namespace commpool::sim {
-
-// COMMPOOL_SIM_NCCL_VERSION, as ncclGetVersion gives it.
-int NcclVersion();
 
 // The kind of handle that NCCL exports memory as. With an IMEX channel it takes that of multi-node
 // NVLink.
@@ -43,6 +41,7 @@ struct Communicator {
   // False where the ranks pose as hosts of their own, as they must to share a GPU, and so talk
   // through sockets.
   bool peer_access = true;
+  MemoryFd memory;           // What it takes of the card.
   std::optional<Mesh> mesh;  // Empty once destroyed or aborted.
   ncclResult_t async_error = ncclSuccess;
   std::function<bool()> in_progress;  // Completes a non-blocking call.

@@ -62,7 +62,7 @@ void File(Mesh::Peer& peer, const Message& message, Fd attached) {
   if (message.kind == kReceive) ++peer.sends_awaited;
   if (message.kind == kGoodbye) peer.said_goodbye = true;
   if (message.kind == kUnmap) peer.mapped.erase(message.key);
-  if (message.kind == kMap) peer.mapped[message.key] = std::move(attached);
+  if (message.kind == kMap) peer.mapped[message.key] = MemoryFd(std::move(attached));
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common/posix.h"
+#include "tests/sim/driver/gpus.h"
 
 namespace commpool::sim {
 
@@ -82,8 +83,8 @@ class Mesh {
     std::deque<Message> windows;
     std::deque<Input> inputs;
     std::deque<Input> sends;
-    std::int64_t sends_awaited = 0;     // Its receives, less this rank's sends to it.
-    std::map<std::int64_t, Fd> mapped;  // Its registered memory.
+    std::int64_t sends_awaited = 0;           // Its receives, less this rank's sends to it.
+    std::map<std::int64_t, MemoryFd> mapped;  // Its registered memory.
     std::uint64_t collectives_done = 0;
   };
 
