@@ -19,6 +19,7 @@ import time
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import commpool.torch
 from commpool.torch import Region, Turn, fetch, publish
 from train_fsdp2 import RANKS, join, say
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 PROMPTS = ["The capital of France is", "Once upon a time there"]
 GROUP, LENGTH = 4, 6  # Samples of each prompt, and new tokens in each.
@@ -69,7 +73,7 @@ def learn(
 
 
 def engine(options: argparse.Namespace, flags: list[str]) -> None:
-    from vllm import LLM, EngineArgs, SamplingParams
+    from vllm import LLM, EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     os.setpgid(0, 0)  # So that its workers can be ended with it.
@@ -78,7 +82,16 @@ def engine(options: argparse.Namespace, flags: list[str]) -> None:
     ours += ["--gpu-memory-utilization", "0.6", "--max-model-len", "64", "--dtype", "float32"]
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     llm = LLM(**vars(EngineArgs.from_cli_args(parser.parse_args([*ours, *flags]))))
-    llm.sleep(level=2)
+    try:
+        llm.sleep(level=2)
+        sample_each_version(llm, options)
+    finally:
+        # The engine core is a child process, and multiprocessing waits for those before it exits.
+        llm.llm_engine.engine_core.shutdown()
+
+
+def sample_each_version(llm: "LLM", options: argparse.Namespace) -> None:
+    from vllm import SamplingParams
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompts = [{"prompt_token_ids": tokenizer(text).input_ids[:5]} for text in PROMPTS]
