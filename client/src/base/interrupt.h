@@ -42,10 +42,24 @@ class Closable {
   const Closable* const outer_;
 };
 
+// While it lives, this thread's waits do not call the application's handler. It is for code that the
+// application calls with a lock of its own, since Python's handler waits for the interpreter's lock.
+class NoInterruptHandler {
+ public:
+  NoInterruptHandler() { ++depth; }
+  NoInterruptHandler(const NoInterruptHandler&) = delete;
+  ~NoInterruptHandler() { --depth; }
+
+  static bool InForce() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 // Throws if this thread's wait is to end. The handler may make any call, so hold no lock.
 inline void CheckInterrupt() {
   const auto handler = interrupt_handler.load();
-  if (handler != nullptr && Closable::Apart(handler) != 0) {
+  if (handler != nullptr && !NoInterruptHandler::InForce() && Closable::Apart(handler) != 0) {
     throw Failure(Code::kTimeout, "the wait was interrupted");
   }
   Closable::Check();

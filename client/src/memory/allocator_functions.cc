@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "client/src/base/interrupt.h"
 #include "client/src/base/process.h"
 #include "common/failure.h"
 #include "common/mutex.h"
@@ -26,6 +27,7 @@ struct SegmentFunctions {
   }
 
   static void* AllocateFrom(std::size_t slot, std::size_t size, int device, void* stream) noexcept {
+    const NoInterruptHandler under_the_callers_lock;
     SegmentFunctions& all = Get();
     try {
       const MutexLock lock(all.mutex);
@@ -42,6 +44,7 @@ struct SegmentFunctions {
 
   static void Free(void* data, std::size_t /*size*/, int /*device*/, void* stream) noexcept {
     if (data == nullptr || Exiting()) return;
+    const NoInterruptHandler under_the_callers_lock;
     SegmentFunctions& all = Get();
     decltype(all.live)::node_type entry;
     {

@@ -1,9 +1,8 @@
 """Finds the tensors of modules and optimizers, and follows those that a region has adopted."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -14,11 +13,9 @@ from torch.utils.hooks import RemovableHandle
 import commpool
 from commpool.torch._internals import memory
 from commpool.torch._internals.groups import untraced
+from commpool.torch._turns import graphs
 
 Adoptable = nn.Module | Optimizer | torch.Tensor
-
-# The CUDA graphs that have been captured since a GPU's region first adopted something.
-_graphs: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def flatten(things: Iterable[object]) -> Iterator[Adoptable]:
@@ -52,18 +49,6 @@ def tensors_of(thing: Adoptable) -> list[torch.Tensor]:
     return [plain for tensor in tensors for plain in memory.plain_tensors(tensor)]
 
 
-@functools.cache
-def _follow_graphs() -> None:
-    begin = torch.cuda.CUDAGraph.capture_begin
-
-    @functools.wraps(begin)
-    def note_and_begin(graph: torch.cuda.CUDAGraph, *arguments: Any, **options: Any) -> None:
-        _graphs.add(graph)
-        begin(graph, *arguments, **options)
-
-    torch.cuda.CUDAGraph.capture_begin = note_and_begin  # type: ignore[method-assign,assignment]
-
-
 class Adopted:
     """The modules and optimizers of one region. It keeps none of them alive."""
 
@@ -80,7 +65,7 @@ class Adopted:
             return
         self._things.add(thing)
         if self._on_gpu:
-            _follow_graphs()
+            graphs.follow()
         if not isinstance(thing, Optimizer):
             return
         seen = -1
@@ -99,7 +84,7 @@ class Adopted:
 
     def latecomers(self) -> list[torch.Tensor]:
         """Their tensors now, such as gradients. None if a graph may have the address of one."""
-        if self._on_gpu and _graphs:
+        if self._on_gpu and graphs.captured:
             return []
         return [tensor for thing in list(self._things) for tensor in tensors_of(thing)]
 

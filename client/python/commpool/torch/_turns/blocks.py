@@ -1,7 +1,9 @@
 """Sends what torch allocates in a block to a region, through MemPools."""
 
+import atexit
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,11 +15,16 @@ import commpool
 from commpool import _native
 from commpool.torch._core import backends
 from commpool.torch._internals import memory
+from commpool.torch._turns import graphs
+
+_SWEEP_SECONDS = 0.5
 
 # Each thread's open blocks on each device, outermost first.
 _open: dict[tuple[int, torch.device], list["Blocks"]] = collections.defaultdict(list)
 # Those that have MemPools. torch remembers their segments even if the region has been dropped.
 _all: set["Blocks"] = set()
+# Guards their lists of pools, which the sweeper changes too.
+_lock = threading.RLock()
 
 
 class Blocks:
@@ -37,22 +44,37 @@ class Blocks:
         self._current: dict[int, torch.cuda.MemPool] = {}  # By thread.
         self._retired: list[torch.cuda.MemPool] = []
         self._routes: dict[int, Any] = {}  # By thread: the use_mem_pool that is in force.
+        self._abandoned = False
 
     def is_open(self) -> bool:
         return any(self in stack for stack in list(_open.values()))
 
-    def enter(self) -> None:
+    def enter(self, *, may_compute: bool) -> None:
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise commpool.Unsupported(
+                f"a region cannot take tensors from torch's {backend} allocator: take `backend` "
+                "out of PYTORCH_CUDA_ALLOC_CONF, or make them with the region's empty()"
+            )
         thread = threading.get_ident()
         if thread not in self._current:
             functions = _native.region_allocator(self._region._handle)
             self._current[thread] = memory.new_mem_pool(self._device, *functions)
             memory.around_new_groups(_while_making_a_group)
+            graphs.follow()
+            _start_sweeper()
             _all.add(self)
         # Releases differ in which of two pools wins, and none lets one be entered twice.
         if stack := _open[thread, self._device]:
             stack[-1]._stop(thread)
-        stack.append(self)
-        self._start(thread)
+        try:
+            if may_compute:
+                _make_workspaces(
+                    threading.current_thread(), torch.cuda.current_stream(self._device)
+                )
+            stack.append(self)
+        finally:
+            if stack:
+                stack[-1]._start(thread)
 
     def exit(self) -> None:
         thread = threading.get_ident()
@@ -72,21 +94,44 @@ class Blocks:
     def _stop(self, thread: int) -> None:
         self._routes.pop(thread).__exit__(None, None, None)
 
-    def trim(self, *, for_good: bool = False) -> None:
-        """Have torch give the region its empty segments. ``for_good`` retires every pool."""
-        if self not in _all or self.is_open() or torch.cuda.is_current_stream_capturing():
+    def abandon(self) -> None:
+        """There will be no more blocks, and nobody to call ``trim``, so the sweeper does."""
+        self._abandoned = True
+
+    def trim(self) -> None:
+        """Have torch give the region its empty segments."""
+        if self in _all and not self.is_open() and not torch.cuda.is_current_stream_capturing():
+            with _lock:
+                self._trim()
+
+    def sweep(self) -> None:
+        if not self._abandoned or self.is_open():
             return
+        segments = (
+            [] if self._current else [s for pool in self._retired for s in memory.segments_of(pool)]
+        )
+        if segments and all(used for _, used in segments):
+            return
+        # Freeing a segment waits for the whole GPU, which would break another thread's capture.
+        with graphs.none_beginning() as capturing:
+            if not capturing:
+                torch.cuda.set_device(self._device)
+                torch.cuda.synchronize()  # Here it keeps no other thread from allocating.
+                self.trim()
+
+    def _trim(self) -> None:
         for thread, pool in list(self._current.items()):
             segments = memory.segments_of(pool)
             size, used = sum(size for size, _ in segments), sum(used for _, used in segments)
             spent = size and 8 * used >= 7 * size
-            if for_good or spent or any(not used for _, used in segments):
+            if self._abandoned or spent or any(not used for _, used in segments):
                 memory.retire(self._device, self._current.pop(thread))
                 self._retired.append(pool)
         left = {pool: memory.segments_of(pool) for pool in self._retired}
         self._retired = [pool for pool, segments in left.items() if segments]
         if any(not used for segments in left.values() for _, used in segments):
             torch.cuda.empty_cache()
+            self._retired = [pool for pool in self._retired if memory.segments_of(pool)]
         if not self._retired and not self._current:
             _all.discard(self)
 
@@ -100,7 +145,10 @@ class Blocks:
         for backend in found:
             for pool in [*self._current.values(), *self._retired]:
                 # It deregisters only a pool that it was asked to register.
-                with contextlib.suppress(dist.DistBackendError):  # It has no communicator yet.
+                with (
+                    _lock,
+                    contextlib.suppress(dist.DistBackendError),
+                ):  # It has no communicator yet.
                     backend.register_mem_pool(pool)
                     backend.deregister_mem_pool(pool)
 
@@ -126,10 +174,37 @@ def segment_bytes(device: torch.device) -> int:
     return sum(b._region.stats().segment_bytes for b in list(_all) if b._device == device)
 
 
+@functools.lru_cache(maxsize=256)
+def _make_workspaces(_thread: threading.Thread, stream: torch.cuda.Stream) -> None:
+    """torch makes a workspace for cuBLAS, and one for cuBLASLt, at the first product on each thread
+    and stream, and keeps them. In a region they would be gone for every later product."""
+    square = torch.zeros(16, 16, dtype=torch.float16, device=stream.device)
+    torch.addmm(square[0], square, square @ square)
+
+
+@functools.cache
+def _start_sweeper() -> None:
+    """torch only caches a segment when its last tensor dies, and tells nobody. So a thread looks
+    for such segments in the regions that have been closed or dropped."""
+    ending = threading.Event()
+
+    def sweep() -> None:
+        while not ending.wait(_SWEEP_SECONDS):
+            for blocks in list(_all):
+                # The GPU has failed, which the application's own next call will tell it.
+                with contextlib.suppress(RuntimeError):
+                    blocks.sweep()
+
+    sweeper = threading.Thread(target=sweep, name="commpool-sweeper", daemon=True)
+    sweeper.start()
+    # A thread that is inside torch when the interpreter ends would abort the process.
+    atexit.register(lambda: (ending.set(), sweeper.join(timeout=5)))
+
+
 @contextlib.contextmanager
 def _while_making_a_group(made: list[object]) -> Iterator[None]:
     """NCCL refuses to register addresses with nothing behind them, which would fail the group."""
-    with contextlib.ExitStack() as covers:
+    with _lock, contextlib.ExitStack() as covers:
         for blocks in list(_all):
             if blocks._region.suspended:
                 covers.callback(_native.region_cover, blocks._region._handle, False)

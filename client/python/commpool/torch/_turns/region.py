@@ -77,6 +77,7 @@ class Region:
         stats = self._region.stats()
         self._addresses = range(stats.base, stats.base + stats.address_bytes)
         self._blocks = Blocks(self._region, self.device)
+        weakref.finalize(self, self._blocks.abandon)
         self._adopted = adoption.Adopted(name, self.device)
         self._closed = False
         _regions.add(self)
@@ -92,7 +93,7 @@ class Region:
             )
         self._check("enter")
         self._blocks.trim()
-        self._blocks.enter()
+        self._blocks.enter(may_compute=True)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -186,7 +187,7 @@ class Region:
                 "make the tensors with empty()"
             )
         elif storage.resizable():
-            self._blocks.enter()
+            self._blocks.enter(may_compute=False)
             try:
                 with torch.cuda.device(self.device):
                     storage.resize_(storage.nbytes())  # It allocates anew, and copies.
@@ -275,4 +276,5 @@ class Region:
         self._closed = True
         self._region.close()
         self._adopted.stop_following()
-        self._blocks.trim(for_good=True)
+        self._blocks.abandon()
+        self._blocks.trim()
