@@ -9,8 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import transformers
-from engine_setup import FLAGS, PRETRAINED, greedy, small_model
+from engine_setup import PRETRAINED, Notes, greedy, small_model
 
 import commpool
 from commpool.torch import fetch
@@ -19,6 +20,11 @@ from harness import REPO, Daemon, simulate, wait_until
 pytestmark = pytest.mark.timeout(1200)
 
 PROMPT, LENGTH = 5, 6
+# The prefix cache holds whole blocks, so one must fit in a prompt. Few graphs start sooner.
+FLAGS = [
+    *("--kv-cache-memory-bytes", "32M", "--max-num-seqs", "8", "--max-num-batched-tokens", "64"),
+    *("--block-size", "4", "--cudagraph-capture-sizes", "8", "16"),
+]
 
 
 class Run:
@@ -28,12 +34,14 @@ class Run:
         self.model, self.steps, self.log = model, steps, log
         self._where = {"dir": daemon.dir, "namespace": log.stem}
         self._over = False
+        self._notes = Notes(log.with_suffix(".notes"))
+        env = daemon.env | simulate.torch_environment() | self._notes.env
         threads = stack.enter_context(ThreadPoolExecutor())
         self._seen = [threads.submit(self._watch, name) for name in ("policy", "samples")]
         command = [sys.executable, REPO / "client/examples/rl_loop.py", "--model", model]
         self.process = subprocess.Popen(
             [*command, "--steps", str(steps), *FLAGS, *flags],
-            env=daemon.env | simulate.torch_environment() | {"COMMPOOL_NAMESPACE": log.stem},
+            env=env | {"COMMPOOL_NAMESPACE": log.stem},
             stdout=stack.enter_context(log.open("w")),
             stderr=subprocess.STDOUT,
         )
@@ -70,6 +78,8 @@ class Run:
             for tokens in said[-1]:
                 assert tokens[PROMPT:] == greedy(model, tokens[:PROMPT], LENGTH), version
         assert said[0] != said[-1], "an engine that kept its first weights would pass"
+        # The example asks for float32. In bfloat16, rounding could choose a trained model's token.
+        self._notes.check_defaults(torch.float32)
         return said
 
 

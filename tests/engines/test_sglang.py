@@ -164,7 +164,8 @@ def tell(folder, ranks):
     story.it_can_exit_while_asleep()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+# The story on two GPUs reaches all that the plug-in does differently for the older SGLang.
+@pytest.mark.parametrize("ranks", [2] if IS_OLD else [1, 2])
 def test_an_engine_releases_resumes_and_loads_versions(tmp_path, ranks):
     settings = {"COMMPOOL_SGLANG": "1", "COMMPOOL_SGLANG_EXTRA": "16MiB"}
     settings |= {"COMMPOOL_TURN_TIMEOUT": "3", "NOTE_COPIES_IN": str(tmp_path)}

@@ -7,8 +7,10 @@ import sys
 import tempfile
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
-from engine_setup import SHARE, python, small_model
+from engine_setup import SHARE, Notes, python, small_model
 
 from harness import REPO, Daemon, run, simulate, wait_until
 
@@ -17,12 +19,12 @@ pytestmark = pytest.mark.timeout(1200)
 STEPS = 3
 SMALL = f"""
     algorithm.adv_estimator=grpo
-    data.train_batch_size=2 data.max_prompt_length=16 data.max_response_length=4
+    data.train_batch_size=2 data.max_prompt_length=24 data.max_response_length=4
     data.dataloader_num_workers=0 data.filter_overlong_prompts=False
     reward.num_workers=1 reward.custom_reward_function.name=reward
     trainer.n_gpus_per_node=2 trainer.nnodes=1 trainer.logger=[console]
     trainer.total_training_steps={STEPS} trainer.val_before_train=False trainer.test_freq=-1
-    trainer.save_freq=2
+    trainer.save_freq=1
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1
     ray_kwargs.ray_init.num_cpus=16 +ray_kwargs.ray_init.num_gpus=2
     +ray_kwargs.ray_init.include_dashboard=False +ray_kwargs.ray_init.object_store_memory=100000000
@@ -33,11 +35,10 @@ SMALL_MODELS = f"""
     actor.ppo_mini_batch_size=2 actor.ppo_micro_batch_size_per_gpu=2 actor.optim.lr=0.02
     actor.use_kl_loss=True actor.use_torch_compile=False actor.fsdp_config.use_torch_compile=False
     actor.fsdp_config.param_offload=True actor.fsdp_config.optimizer_offload=True
-    +actor.fsdp_config.mixed_precision.param_dtype=fp32
     ref.log_prob_micro_batch_size_per_gpu=2 ref.fsdp_config.use_torch_compile=False
     rollout.n=2 rollout.tensor_model_parallel_size=2 rollout.gpu_memory_utilization={SHARE}
-    rollout.dtype=float32 rollout.enforce_eager=True rollout.max_model_len=64
-    rollout.max_num_seqs=8 rollout.max_num_batched_tokens=64 rollout.agent.num_workers=1
+    rollout.cudagraph_capture_sizes=[4,64] rollout.max_model_len=64 rollout.max_num_seqs=4
+    rollout.max_num_batched_tokens=64 rollout.agent.num_workers=1
     rollout.log_prob_micro_batch_size_per_gpu=2 rollout.calculate_log_probs=True
     +rollout.engine_kwargs.vllm.kv_cache_memory_bytes=32M
 """
@@ -64,7 +65,7 @@ def make_a_task(folder):
     tokenizer.save_pretrained(folder / "model")
     rows = [
         {
-            "prompt": [{"role": "user", "content": f"Say {number}"}],
+            "prompt": [{"role": "user", "content": f"Say what follows {number}"}],  # Over a block.
             "data_source": "sums",
             "reward_model": {"ground_truth": ""},
             "extra_info": {"index": number},
@@ -84,11 +85,22 @@ def make_a_task(folder):
     ]
 
 
+def weights_of_each_step(folder):
+    """The first model's tensors, and then the shards in each of verl's checkpoints."""
+    yield safetensors.torch.load_file(folder / "model/model.safetensors").values()
+    for step in range(1, STEPS + 1):
+        files = (folder / f"checkpoints/global_step_{step}/actor").glob("model_*.pt")
+        states = [torch.load(file, "cpu", weights_only=False) for file in files]
+        tied = "lm_head.weight"
+        yield [x._local_tensor for state in states for name, x in state.items() if name != tied]
+
+
 def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
     variables, command = from_the_manual()
     # Without this file, Ray asks each cloud's metadata address where it is, reports or no reports.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    variables |= {"HOME": str(tmp_path), "COMMPOOL_TRAINER_BYTES": "256MiB"}
+    notes = Notes(tmp_path / "notes")
+    variables |= notes.env | {"HOME": str(tmp_path), "COMMPOOL_TRAINER_BYTES": "256MiB"}
     with (
         Daemon("--gpu-limit", "384MiB", sim=True) as daemon,
         tempfile.TemporaryDirectory() as short,  # For Ray's sockets.
@@ -106,9 +118,22 @@ def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
     # The engine begins with random weights, and each step moves the policy far from the last.
     differences = metric("training/rollout_probs_diff_max")
     assert len(differences) == STEPS
-    assert max(differences) < 1e-3
+    assert max(differences) < 0.1
     assert metric("actor/kl_loss")[-1] > 0.1
     assert list((tmp_path / "checkpoints/global_step_2/actor").glob("optim_*.pt"))
+    notes.check_defaults()
+
+    # That comparison allows for bfloat16's rounding. This one is exact.
+    first, second = (
+        [note["sums"] for note in notes.having("sums") if note["rank"] == rank] for rank in (0, 1)
+    )
+    for step, weights in enumerate(weights_of_each_step(tmp_path)):
+        sums = [0, 0]
+        for weight in weights:
+            sums[weight.dim() > 1] += weight.bfloat16().view(torch.int16).sum().item()
+        # Each of the engine's ranks has all of the vectors, and half of each matrix.
+        assert sums == [first[step][0], first[step][1] + second[step][1]], step
+        assert second[step][0] == first[step][0]
 
 
 def test_the_plug_in_does_nothing_until_it_is_turned_on_and_then_never_falls_back():

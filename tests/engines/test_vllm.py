@@ -1,17 +1,19 @@
 """vLLM's own engine and GPU worker under commpool's flags, on simulated GPUs."""
 
+import functools
 import importlib.metadata
 
 import pytest
 import safetensors.torch
 import torch
 from engine_setup import (
+    BLOCK,
     LENGTH,
     OPTIONS,
-    PROMPT,
     SHARE,
+    Notes,
     a_full_host,
-    greedy,
+    clear_case,
     leased,
     python,
     small_mixture,
@@ -33,8 +35,9 @@ class Story:
     def __init__(self, folder, ranks, model=small_model):
         from vllm import LLM
 
-        model(0).save_pretrained(folder)
-        self.ranks, self.model = ranks, model
+        model(0).bfloat16().save_pretrained(folder)  # The versions are a trainer's, in float32.
+        self.ranks = ranks
+        self.case = functools.cache(lambda seed: clear_case(model(seed)))
         self.llm = LLM(
             folder,
             skip_tokenizer_init=True,
@@ -56,17 +59,25 @@ class Story:
             self.on_gpus()
         )
 
-    def serves(self, seed):
+    def serves(self, seed, *, cached=False):
+        """Whether it answers as that model does. `cached` is whether the prefix cache must hit."""
         from vllm import SamplingParams
 
+        prompt, answer = self.case(seed)
         how = SamplingParams(temperature=0, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
-        (output,) = self.llm.generate({"prompt_token_ids": PROMPT}, how, use_tqdm=False)
-        return list(output.outputs[0].token_ids) == greedy(self.model(seed), PROMPT, LENGTH)
+        (output,) = self.llm.generate({"prompt_token_ids": prompt}, how, use_tqdm=False)
+        assert output.num_cached_tokens == (BLOCK if cached else 0), output.num_cached_tokens
+        return list(output.outputs[0].token_ids) == answer
 
     def update(self, version):
         self.llm.start_weight_update()
         self.llm.update_weights({"update_info": {"name": "policy", "version": version}})
         self.llm.finish_weight_update()
+
+    def load_half_of(self, state, version):
+        publish("policy", state | {"model.norm.weight": torch.ones(3)}, version=version)
+        with pytest.raises(Exception, match=r"\[3\]|size"):
+            self.update(version)
 
     def a_sleep_at_level_1_keeps_the_weights(self):
         assert min(self.on_gpus()) >= 256 * MiB
@@ -87,7 +98,7 @@ class Story:
             self.llm.wake_up(tags=["kv_cache"])
             assert self.serves(seed)
             assert self.llm.collective_rpc("weights_version") == [seed] * self.ranks
-        assert not self.serves(2)
+        assert not self.serves(2, cached=True)
 
     def each_rank_reads_only_its_slice(self):
         before = self.llm.collective_rpc("bytes_from_the_host")
@@ -103,7 +114,7 @@ class Story:
         publish("policy", state, version=4)
         with pytest.raises(Exception, match=r"lacks 'model\.layers\.1\.mlp\.down_proj\.weight'"):
             self.update(4)
-        assert self.serves(3)
+        assert self.serves(3, cached=True)
 
     def a_failed_load_leaves_it_asleep_until_one_succeeds(self):
         self.llm.sleep(level=2)
@@ -155,19 +166,20 @@ class Story:
         self.llm.wake_up()
         assert self.serves(5)
 
-    def an_awake_engine_never_serves_a_half_loaded_version(self):
+    def an_awake_engine_that_is_half_loaded_can_be_repaired(self):
         state = small_model(6).state_dict()
-        broken = state | {"model.norm.weight": torch.ones(3)}
-        for repaired in True, False:
-            publish("policy", broken, version=6)
-            with pytest.raises(Exception, match=r"\[3\]|size"):
-                self.update(6)
-            if repaired:
-                publish("policy", state, version=6)
-                self.update(6)
-                assert self.serves(6)
-        with pytest.raises(Exception, match="weights are incomplete"):
-            self.serves(6)
+        self.load_half_of(state, 6)
+        publish("policy", state, version=6)
+        self.update(6)
+        self.llm.reset_prefix_cache()
+        assert self.serves(6)
+
+    def a_request_stops_an_engine_that_is_half_loaded(self, state):
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        self.load_half_of(state, 6)
+        with pytest.raises(EngineDeadError):
+            self.serves(4)
 
     def it_can_exit_while_asleep(self):
         self.llm.sleep(level=2)
@@ -184,19 +196,22 @@ def tell(folder, ranks):
     story.a_sleep_that_finds_no_room_on_the_host_loses_nothing()
     if not IS_OLD:  # There a sleep at level 2 keeps nothing in the host pool.
         story.at_level_2_it_then_needs_an_update()
-    if story.ranks == 1:  # An error in a request ends the workers that are other processes.
-        story.an_awake_engine_never_serves_a_half_loaded_version()
+    story.an_awake_engine_that_is_half_loaded_can_be_repaired()
     story.it_can_exit_while_asleep()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+# The older vLLM has one way to reload, and its mixture of experts below is on one GPU.
+@pytest.mark.parametrize("ranks", [2] if IS_OLD else [1, 2])
 def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
     # Where vLLM has two ways to reload, each is used once.
     settings = {"COMMPOOL_TURN_TIMEOUT": "3", "VLLM_RELOAD_MODE": ["layerwise", "auto"][ranks - 1]}
+    notes = Notes(tmp_path / "notes")
+    settings |= notes.env
     with Daemon("--gpu-limit", "384MiB", "--host-limit", "1GiB", sim=True, env=settings) as daemon:
         source = "import sys, test_vllm; test_vllm.tell(*sys.argv[1:])"
         python(daemon, source, tmp_path, str(ranks))
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
+    notes.check_defaults()
 
 
 def tell_of_experts(folder):
@@ -216,16 +231,22 @@ def tell_of_experts(folder):
     story.llm.wake_up(tags=["weights"])
     story.update(4)
     story.llm.wake_up(tags=["kv_cache"])
+    assert story.serves(4)
     for gone in "layers.1.mlp.experts.2.up_proj", "layers.0.mlp.experts.0.", "experts.3.":
         publish("policy", {key: x for key, x in state.items() if gone not in key}, version=5)
         with pytest.raises(Exception, match=f"lacks '[^']*{gone}"):
             story.update(5)
-    assert story.serves(4)
+    assert story.serves(4, cached=True)
+    story.a_request_stops_an_engine_that_is_half_loaded(state)
 
 
 def test_a_mixture_of_experts_loads_in_both_layouts_and_a_missing_expert_is_named(tmp_path):
-    with Daemon("--gpu-limit", "384MiB", sim=True) as daemon:
-        python(daemon, "import sys, test_vllm; test_vllm.tell_of_experts(sys.argv[1])", tmp_path)
+    notes = Notes(tmp_path / "notes")
+    with Daemon("--gpu-limit", "384MiB", sim=True, env=notes.env) as daemon:
+        source = "import sys, test_vllm; test_vllm.tell_of_experts(sys.argv[1])"
+        log = python(daemon, source, tmp_path)
+    assert "weights are incomplete" in log, log[-6000:]  # Why the engine core has stopped.
+    notes.check_defaults()
 
 
 def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():

@@ -25,6 +25,8 @@ def main(folder, quick):
     llm = vllm.LLM(
         folder,
         skip_tokenizer_init=True,
+        dtype="float32",
+        enforce_eager=True,  # It never generates.
         kv_cache_memory_bytes=32 << 20,
         gpu_memory_utilization=0.1,
         worker_cls="commpool.vllm.Worker",
@@ -58,6 +60,6 @@ def main(folder, quick):
 
 
 if __name__ == "__main__":
-    os.environ.update(SETTINGS)
+    os.environ.update(SETTINGS, VLLM_ENABLE_V1_MULTIPROCESSING="0")  # No IPC in either time.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         main(scratch, "--quick" in sys.argv)

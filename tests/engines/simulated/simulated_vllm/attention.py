@@ -1,6 +1,5 @@
 """Attention over a paged cache, in plain torch."""
 
-import itertools
 from typing import ClassVar
 
 import torch
@@ -37,23 +36,14 @@ class Backend(backend.AttentionBackend):
 
 
 class Requests(backend.AttentionMetadataBuilder):
+    _cudagraph_support = backend.AttentionCGSupport.ALWAYS
+
     def __init__(self, *arguments, **options):  # It is abstract there.
         super().__init__(*arguments, **options)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
-        """For each new token: where its request is cached, its place there, and what it sees."""
-        batch, size = common_attn_metadata, self.kv_cache_spec.block_size
-        lengths = batch.seq_lens.tolist()[: batch.num_reqs]
-        spans = itertools.pairwise(batch.query_start_loc.tolist())
-        new = [
-            (request, place)
-            for request, (length, (start, end)) in enumerate(zip(lengths, spans, strict=False))
-            for place in range(length - (end - start), length)
-        ]
-        requests, places = torch.tensor(new, device=self.device).T
-        past = torch.arange(max(lengths), device=self.device)
-        blocks = batch.block_table_tensor[requests][:, past // size].long()
-        return blocks, past % size, places, past <= places[:, None]
+        """A graph holds addresses, and the model runner's own buffers keep theirs."""
+        return common_attn_metadata
 
 
 class Attention(backend.AttentionImpl):
@@ -62,16 +52,29 @@ class Attention(backend.AttentionImpl):
         self.num_kv_heads = num_kv_heads
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
+        """Every token against every request's cache, under a mask, so that a graph can hold it."""
         if attn_metadata is None:  # A run that measures memory.
             return output.zero_()
-        blocks, offsets, places, visible = attn_metadata
-        count = len(places)
-        own = blocks.gather(1, places[:, None])[:, 0]
-        kv_cache[own, :, offsets[places]] = torch.cat((key[:count], value[:count]), -1)
-        seen = kv_cache[blocks, :, offsets].where(visible[:, :, None, None], 0)
-        keys, values = seen.transpose(1, 2).chunk(2, -1)
-        mask = visible[:, None, None]
+        batch, block_size = attn_metadata, kv_cache.shape[2]
+        count, requests = batch.num_actual_tokens, batch.num_reqs
+        slots = batch.slot_mapping[:count].clamp(min=0)  # Padding has -1, and block 0 is spare.
+        new = torch.cat((key[:count], value[:count]), -1)
+        kv_cache[slots // block_size, :, slots % block_size] = new
+
+        # [request, place, head, key then value]. What lies past a request's end may be NaN.
+        cached = kv_cache[batch.block_table_tensor[:requests]].transpose(2, 3).flatten(1, 2)
+        places = torch.arange(cached.shape[1], device=query.device)
+        lengths = batch.seq_lens[:requests, None]
+        cached = cached.masked_fill((places >= lengths)[:, :, None, None], 0)
+        keys, values = cached.flatten(0, 1).transpose(0, 1).float().chunk(2, -1)
+
+        # [token, request, place]
+        tokens = torch.arange(count, device=query.device)[:, None, None]
+        bounds = batch.query_start_loc[: requests + 1, None]
+        starts, ends = bounds[:-1], bounds[1:]
+        visible = (starts <= tokens) & (tokens < ends) & (places <= tokens + lengths - ends)
+        queries = query[:count].transpose(0, 1).float()
         output[:count] = scaled_dot_product_attention(
-            query[:count, :, None], keys, values, mask, scale=self.scale, enable_gqa=True
-        )[:, :, 0]
+            queries, keys, values, visible.flatten(1), scale=self.scale, enable_gqa=True
+        ).transpose(0, 1)
         return output
