@@ -15,7 +15,7 @@ ENGINES = harness.REPO / "tests/engines"
 
 def engine(quick):
     folders = harness.BUILD / "engines/vllm-new", ENGINES, ENGINES / "simulated"
-    path = os.pathsep.join(map(str, [*folders, harness.REPO / "tests/bench"]))
+    path = os.pathsep.join(map(str, [*folders, harness.SUPPORT, harness.REPO / "tests/bench"]))
     with Daemon("--host-limit", "4GiB", sim=True) as daemon:
         with mock.patch.dict(os.environ, PYTHONPATH=path):
             env = daemon.env | harness.simulate.torch_environment()
