@@ -12,8 +12,8 @@ from allocator import MemPool, mem_pool_bytes, new_streams, replay
 from fsdp_step import on_ranks, step_row, time_steps
 from handoff import GiB, device_row
 from idle import idle_row
-from layout import TRACES, Daemon
-from table import Row, Table, Target, at_most, size
+from layout import TRACES, Daemon, answers
+from table import Row, Target, at_most, record_table, size
 from tensors import compare_empty
 
 import commpool.torch
@@ -51,18 +51,21 @@ def _reserved(path, device, with_peer):
         yield Row("The same", size, ours, MemPool.name, mem_pool_bytes(trace, device), below)
 
 
-def compare(device, trace, rounds):
-    """Runs on every rank."""
+def _compare(device, trace, rounds):
     obstacle = MemPool.obstacle(dist.group.WORLD, device)
-    rows = list(_reserved(trace, device, with_peer=not obstacle))
+    yield from _reserved(trace, device, with_peer=not obstacle)
     if obstacle:
         if dist.get_rank() == 0:
-            print(f"Skipped: {obstacle}, so the rows that need one are missing.\n", flush=True)
-        return Table.of(rows)
+            answers.record("checks", "the rows beside a registered MemPool", f"skipped: {obstacle}")
+        times = time_steps(device, rounds, {"stock": lambda model: None})
+        yield step_row(
+            "FSDP2 step", times["commpool"], "stock FSDP2", times["stock"], at_most(1.02)
+        )
+        return
 
     peer = MemPool(dist.group.WORLD, device)
     with commpool.torch.Pool(device=device) as pool:
-        rows.append(compare_empty(pool, 10 * rounds, peer.name, at_most(1.5), peer.scope))
+        yield compare_empty(pool, 10 * rounds, peer.name, at_most(1.5), peer.scope)
     peer.close()
 
     peers = []
@@ -72,38 +75,37 @@ def compare(device, trace, rounds):
         _hook(model, peers[0])
 
     times = time_steps(device, rounds, {"peer": set_up})
-    rows.append(step_row("FSDP2 step", times["commpool"], peer.name, times["peer"], at_most(1)))
+    yield step_row("FSDP2 step", times["commpool"], peer.name, times["peer"], at_most(1))
     peers[0].close()
-    return Table.of(rows)
 
 
-def gpu(quick=False, daemon_flags=()):
-    """Returns None where there is no GPU."""
-    if not torch.cuda.is_available():
-        print("Skipped: torch sees no GPU.\n")
-        return None
-    trace = TRACES / "llama3_8b_default.csv"
-    work = functools.partial(compare, trace=trace, rounds=2 if quick else 150)
+def _record(title, rows):
+    """Records the table again with each row, since a later one may fail."""
+    known = []
+    for row in rows:
+        known.append(row)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            record_table(title, known)
+
+
+def _on_each_rank(device, rounds):
+    _record("Buffers", _compare(device, TRACES / "llama3_8b_default.csv", rounds))
+
+
+def _others(daemon_flags, small):
     with Daemon(*daemon_flags) as daemon:
-        table = on_ranks(daemon, work, gpu=True)
-        idle = idle_row(daemon)
+        on_ranks(daemon, functools.partial(_on_each_rank, rounds=2 if small else 150), gpu=True)
+        yield idle_row(daemon)
     # The source and the peer's target are both on the card, so a small one gets less than 8 GiB.
-    total = GiB // 64 if quick else min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
+    total = GiB // 64 if small else min(8 * GiB, torch.cuda.mem_get_info()[0] // 3 // GiB * GiB)
     with Daemon(*daemon_flags) as daemon:
-        rows = [idle, device_row(daemon, torch.device("cuda:0"), total, 2 if quick else 21)]
+        yield device_row(daemon, torch.device("cuda:0"), total, 2 if small else 21)
         with mock.patch.dict(os.environ, daemon.settings):
-            rows.append(switch.step_row("cuda:0", 2 if quick else 300))
-    # Four times as much is on the card at once, and six times on the host.
-    total = 16 << 20 if quick else min(4 * GiB, torch.cuda.mem_get_info()[0] // 5 // GiB * GiB)
-    rows += switch.switch_rows(switch.measure(daemon_flags, total, 1 if quick else 3))
-    lines = [*table.lines, *(row.cells() for row in rows)]
-    missed = table.missed + sum(row.missed for row in rows)
-    return Table(table.header, lines, missed, torch.cuda.get_device_name())
+            yield switch.step_row("cuda:0", 2 if small else 300)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the daemon.")
-    parser.add_argument("--quick", action="store_true", help="only show that it runs")
+    parser.add_argument("--small", action="store_true", help="for the simulated GPU")
     options, flags = parser.parse_known_args()
-    if table := gpu(options.quick, flags):
-        print(table.markdown())
+    _record("The daemon, hand-offs and regions", _others(flags, options.small))

@@ -25,14 +25,14 @@ def _used_bytes(nvml, uuids):
 
 
 def _settled(read):
-    """The driver frees the memory of a process some time after its exit."""
+    """The driver frees the memory of a process some time after its exit. None if it never rests."""
     last = None
     for _ in range(10):
         if (now := read()) == last:
             return now
         last = now
         time.sleep(0.5)
-    raise RuntimeError("the GPU's used memory keeps changing: run this on an idle one")
+    return None
 
 
 def idle_row(daemon):
@@ -47,5 +47,7 @@ def idle_row(daemon):
     read = functools.partial(_used_bytes, ctypes.CDLL("libnvidia-ml.so.1"), uuids)
     running = _settled(read)
     daemon.stop()
-    nothing = Target("0", lambda row: row.value == 0)
-    return Row("The idle daemon's device memory", size, running - _settled(read), target=nothing)
+    measure, stopped = "The idle daemon's device memory", _settled(read)
+    if None in (running, stopped):
+        return Row(measure, str, "unknown: another job is using the card")
+    return Row(measure, size, running - stopped, target=Target("0", lambda row: row.value == 0))

@@ -8,8 +8,10 @@ REPO = Path(__file__).resolve().parents[2]
 TRACES = REPO / "tests" / "traces"
 
 sys.path.append(str(REPO / "tests/e2e/support"))
+sys.path.append(str(REPO / "tests/gpu"))
 sys.path.append(str(REPO / "client" / "examples"))
 
+answers = importlib.import_module("answers")
 harness = importlib.import_module("harness")
 Daemon = harness.Daemon
 PROGRAMS = harness.BUILD / "tests" / "bin"

@@ -5,12 +5,12 @@ import pkgutil
 import time
 from pathlib import Path
 
-from layout import REPO, harness
+from layout import REPO, answers, harness
 from table import splice
 
 PAGE = REPO / "docs" / "performance.md"
 
-# By name, since importing torch is slow. The GPU is last, since nothing may fork after it.
+# By name, since importing torch is slow.
 BENCHMARKS = {
     "reserved": "memory:reserved",
     "captured": "memory:captured",
@@ -28,7 +28,6 @@ BENCHMARKS = {
     "engine": "engine:engine",
     "switch": "switch:switch",
     "reliability": "reliability:reliability",
-    "gpu": "gpu:gpu",
 }
 
 
@@ -51,13 +50,15 @@ def main():
     options = parser.parse_args()
     output = options.output or (harness.BUILD / PAGE.name if options.quick else PAGE)
 
-    page, missed = PAGE.read_text(), 0
+    # Only the GPU bundle measures these.
+    recorded = [
+        f"### {title}\n\n" + "\n".join(lines) for title, lines in answers.read()["tables"].items()
+    ]
+    page, missed = splice(PAGE.read_text(), "gpu", "\n\n".join(recorded)), 0
     for name in filter(options.only.__contains__, BENCHMARKS):
         print(f"## {name}", flush=True)
         start = time.monotonic()
         table = pkgutil.resolve_name(BENCHMARKS[name])(options.quick)
-        if table is None:
-            continue
         missed += table.missed
         text = table.markdown()
         print(f"{text}\nTook {time.monotonic() - start:.0f} s.\n", flush=True)

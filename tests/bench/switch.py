@@ -3,206 +3,181 @@
 import contextlib
 import functools
 import importlib.util
-import multiprocessing
 import os
-import re
 import statistics
-from pathlib import Path
 from unittest import mock
 
 import on_simulated_gpus
 import torch
-from layout import Daemon, example, harness
+from layout import Daemon, answers, example, harness
+from sides import PEER, Cache, InPeer, InRegion, Remote
 from table import Row, Table, Target, at_most, faster, seconds, size
 from turns import paired_ratio, seconds_of, take_turns
 
 import commpool.torch
 
 GiB, MiB = harness.GiB, harness.MiB
-PEER = "torch_memory_saver"
-# A chunk of a small pool then takes as long as one of an 80 GB card does at 24 GiB/s. At that speed
-# the simulation's own copying would be the slower.
-SIMULATED_LINK = 200 * MiB
 
 
-class Side:
-    """A process of its own, with `total` bytes in a region and as many in the peer's."""
-
-    def __init__(self, total, with_peer):
-        self.region = commpool.torch.Region("side", "cuda:0")
-        self._tensors = [self.region.empty(total, dtype=torch.uint8)]
-        if with_peer:
-            self._peer = importlib.import_module(PEER).torch_memory_saver
-            self._peer.hook_mode = "torch"
-            self._peer.retain_cpu_backup = True
-            with self._peer.region(enable_cpu_backup=True):
-                self._tensors.append(torch.empty(total, dtype=torch.uint8, device="cuda:0"))
-
-    def suspend(self):
-        self.region.suspend()
-
-    def resume(self):
-        self.region.resume(timeout=600)
-
-    def pause_peer(self):
-        self._peer.pause()
-
-    def resume_peer(self):
-        self._peer.resume()
-
-    def copy_seconds(self):
-        """Of the slower direction, from pinned memory and with nothing else going on."""
-        gpu = self._tensors[0]
-        host = torch.empty(gpu.shape, dtype=gpu.dtype, pin_memory=True).copy_(gpu)
-        return max(
-            seconds_of(functools.partial(to.copy_, source))
-            for to, source in [(host, gpu), (gpu, host)]
-        )
-
-    def host_slabs(self):
-        """A page can be faulted in, pinned or copied only through a mapping."""
-        return set(
-            re.findall(
-                r"(?m)^(\S+) .* (\d+) +/memfd:commpool-slab", Path("/proc/self/maps").read_text()
-            )
-        )
-
-    def chunk_bytes(self):
-        return self.region.stats().chunk_bytes
-
-    def touched_bytes(self):
-        return 1024 * int(re.search(r"RssShmem:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+def _there_and_back(switch, first, second):
+    return statistics.mean([switch(first, second), switch(second, first)])
 
 
-def _serve(pipe, settings, *arguments):
-    os.environ.update(settings)
-    side = Side(*arguments)
-    pipe.send(None)
-    while name := pipe.recv():
-        pipe.send(getattr(side, name)())
-
-
-class Remote:
-    def __init__(self, stack, daemon, *arguments):
-        self._pipe, theirs = multiprocessing.Pipe()
-        process = multiprocessing.get_context("spawn").Process(
-            target=_serve, args=(theirs, daemon.settings, *arguments)
-        )
-        process.start()
-        theirs.close()
-        stack.callback(process.join)
-        stack.callback(process.kill)
-        self.end()
-
-    def begin(self, name):
-        self._pipe.send(name)
-
-    def end(self):
-        return self._pipe.recv()
-
-    def __call__(self, name):
-        self.begin(name)
-        return self.end()
+def _one_after_the_other(leaver, arriver):
+    took = seconds_of(lambda: (leaver("suspend"), arriver("resume")))
+    arriver("check")
+    return took
 
 
 class Pair:
-    """Two sides under a daemon whose GPU fits one. The first is resident between calls."""
+    """Two sides under a daemon whose pool has room for one. The first is resident between calls."""
 
-    def __init__(self, stack, flags, total, limit=None, with_peer=False):
-        limits = ["--gpu-limit", limit or total, "--host-limit", 3 * (limit or total)]
-        self.daemon = stack.enter_context(Daemon(*limits, *flags))
-        if limit and limit > total:  # The same chunks, and fewer of them.
-            stack.enter_context(commpool.connect(self.daemon.dir)).claim(limit - total, "cuda:0")
-        self.second = Remote(stack, self.daemon, total, with_peer)
-        self.second("suspend")
-        if with_peer:
-            self.second("pause_peer")
-        self.first = Remote(stack, self.daemon, total, with_peer)
-
-    def _there_and_back(self, switch):
-        return statistics.mean([switch(self.first, self.second), switch(self.second, self.first)])
-
-    def ours(self):
-        def switch(leaver, arriver):
-            arriver.begin("resume")
-            harness.wait_until(self.daemon.waiters)
-            return seconds_of(lambda: (leaver("suspend"), arriver.end()))
-
-        return self._there_and_back(switch)
-
-    def peers(self):
-        return self._there_and_back(
-            lambda leaver, arriver: seconds_of(
-                lambda: (leaver("pause_peer"), arriver("resume_peer"))
-            )
+    def __init__(self, stack, flags, total):
+        self.daemon = stack.enter_context(Daemon(*flags))
+        self.first, self.second = (
+            Remote(stack, self.daemon.settings, InRegion, total) for _ in range(2)
         )
+        self.second.start()
+        self.first_suspend = seconds_of(lambda: self.second("suspend"))
+        self.first.start()
+        gpus = (pool for pool in self.daemon.pools() if pool["name"] != "host")
+        self._limit = next(pool["limit_bytes"] for pool in gpus if pool["leased_bytes"])
+        self._rest = stack.enter_context(commpool.connect(self.daemon.dir)).claim(1, "cuda:0")
+        self.leave_room_for(total)
 
-    def one_after_the_other(self):
-        return self._there_and_back(
-            lambda leaver, arriver: seconds_of(lambda: (leaver("suspend"), arriver("resume")))
-        )
+    def leave_room_for(self, size):
+        self._rest.resize((self._limit - size) // (2 * MiB) * 2 * MiB)
+
+    def _arrival(self, arriver, leave):
+        """From `leave` until a resume that was already waiting returns."""
+        arriver.begin("resume")
+        harness.wait_until(self.daemon.waiters)
+        took = seconds_of(lambda: (leave(), arriver.end()))
+        arriver("check")
+        return took
+
+    def switch(self, leaver, arriver):
+        return self._arrival(arriver, lambda: leaver("suspend"))
+
+    def there_and_back(self):
+        return _there_and_back(self.switch, self.first, self.second)
+
+    def kill_the_first(self):
+        return self._arrival(self.second, self.first.process.kill)
+
+    def copy_both_ways(self):
+        self.first.begin("copy_out")
+        self.second("copy_in")
+        self.first.end()
+
+
+def _ours(stack, flags, total, rounds):
+    pair = Pair(stack, flags, total)
+    first, second = sides = pair.first, pair.second
+    yield "sizes", "each side of the switch", total
+    yield "sizes", "a chunk", first("chunk_bytes")
+    yield "times", "the first suspend", pair.first_suspend
+    # On a card that is nearly full, a new chunk has to wait for the driver to clear an old one.
+    free = torch.cuda.mem_get_info()[0]
+    ballast = torch.empty(max(free - 2 * GiB, 0), dtype=torch.uint8, device="cuda:0")
+    yield "times", "the first switch", pair.switch(first, second)
+    yield "times", "the second switch", pair.switch(second, first)
+    pair.there_and_back()  # After which each side has met every host slab.
+    before = [side("host_slabs") for side in sides]
+    rivals = {
+        "a later switch": pair.there_and_back,
+        "two plain copies at once": lambda: seconds_of(pair.copy_both_ways),
+        "a plain copy out": lambda: seconds_of(lambda: first("copy_out")),
+        "a plain copy in": lambda: seconds_of(lambda: second("copy_in")),
+    }
+    for name, times in take_turns(rivals, rounds).items():
+        yield "times", name, statistics.median(times)
+    new = sum(len(side("host_slabs") - old) for side, old in zip(sides, before, strict=True))
+    yield "sizes", "host memory newly mapped in later switches", new * first("chunk_bytes")
+    host = pair.daemon.pool()  # An idle slab stays, so this is also the most that there was.
+    yield "sizes", "the host's peak", host["leased_bytes"] + host["idle_bytes"]
+
+    cache = Remote(stack, pair.daemon.settings, Cache, total * 3 // 2)
+    yield "times", "a resume, from the kill of the other side", pair.kill_the_first()
+    del ballast
+    torch.cuda.empty_cache()
+    pair.leave_room_for(total * 3 // 2)
+    second("suspend")
+    cache.start()
+    times = [(pair.switch(cache, second), pair.switch(second, cache)) for _ in range(rounds)]
+    back, away = map(statistics.median, zip(*times, strict=True))
+    yield "times", "a switch from a cache", back
+    yield "times", "a switch to a cache", away
+
+
+def _peers(stack, total, rounds):
+    first, second = (Remote(stack, {}, InPeer, total) for _ in range(2))
+    second.start()
+    second("suspend")
+    first.start()
+    times = [_there_and_back(_one_after_the_other, first, second) for _ in range(1 + rounds)]
+    yield "times", PEER, statistics.median(times[1:])
 
 
 def measure(flags, total, rounds):
-    """On whichever GPU this process sees. `flags` are for the daemon."""
-    with_peer = importlib.util.find_spec(PEER) is not None
+    """Yields each result as it is known, with its section of answers.json and its name.
+
+    It uses whichever GPU this process sees. `flags` are for the daemon.
+    """
     with contextlib.ExitStack() as stack:
-        pair = Pair(stack, flags, total, with_peer=with_peer)
-        sides = pair.first, pair.second
-        for _ in range(2):  # After which each side has met every host slab.
-            pair.ours()
-        before = [side("host_slabs") for side in sides]
-        ours = statistics.median(pair.ours() for _ in range(rounds))
-        new = sum(len(side("host_slabs") - old) for side, old in zip(sides, before, strict=True))
-        host = pair.daemon.pool()  # An idle slab stays, so this is also the most that there was.
-        peer = pair.peers if with_peer else pair.one_after_the_other
-        peer()
-        return {
-            "total": total,
-            "chunk": pair.first("chunk_bytes"),
-            "ours": ours,
-            "new_slabs": new,
-            "host_bytes": host["leased_bytes"] + host["idle_bytes"],
-            "peer": PEER if with_peer else "our own regions, one after the other",
-            "peer_seconds": statistics.median(peer() for _ in range(rounds)),
-            "copy": pair.first("copy_seconds"),
-        }
+        yield from _ours(stack, flags, total, rounds)
+    if importlib.util.find_spec(PEER):
+        with contextlib.ExitStack() as stack:
+            yield from _peers(stack, total, rounds)
 
 
-def switch_rows(found):
-    what = f"A switch of two kept regions of {size(found['total'])}"
-    bound = found["total"] + 4 * found["chunk"]
+def measured(*arguments):
+    return {name: value for _, name, value in measure(*arguments)}
+
+
+def rows(found):
+    def row(measure, name, peer, target=None):
+        return Row(measure, seconds, found[name], peer, found[peer], target)
+
+    total, later = found["each side of the switch"], "a later switch"
+    cache = f"a `keep=False` region of {size(total * 3 // 2)}"
+    bound = "one side and 4 chunks", total + 4 * found["a chunk"], at_most(1)
     none = Target("none", lambda row: row.value == 0)
+    new = found["host memory newly mapped in later switches"]
     return [
-        Row(what, seconds, found["ours"], "the slower copy alone", found["copy"], at_most(1.15)),
-        Row("The same", seconds, found["ours"], found["peer"], found["peer_seconds"], faster(1)),
-        Row(
-            "Host memory newly mapped in those switches",
-            size,
-            found["new_slabs"] * found["chunk"],
-            target=none,
+        row(
+            f"A switch of two kept regions of {size(total)}",
+            later,
+            "two plain copies at once",
+            at_most(1.1),
         ),
-        Row(
-            "The host's peak", size, found["host_bytes"], "one side and 4 chunks", bound, at_most(1)
+        row("The same", later, "a plain copy out"),
+        *([row("The same", later, PEER, faster(2))] if PEER in found else []),
+        row(f"A switch from one of them to {cache}", "a switch to a cache", "a plain copy out"),
+        row("The switch back", "a switch from a cache", "a plain copy in"),
+        row(
+            "The first suspend, which makes and pins the host memory",
+            "the first suspend",
+            "a plain copy out",
         ),
+        row("The first switch, in which the other side pins it", "the first switch", later),
+        row(
+            "A resume, from a `kill -9` of the other side",
+            "a resume, from the kill of the other side",
+            "a plain copy in",
+        ),
+        Row("Host memory newly mapped in later switches", size, new, target=none),
+        Row("The host's peak", size, found["the host's peak"], *bound),
     ]
 
 
-def own_seconds(flags, totals, rounds):
-    """REQUIRES: a simulated GPU whose copies and fills do nothing."""
-    with contextlib.ExitStack() as stack:
-        trial = Pair(stack, flags, 64 * MiB)
-        touched = trial.first("touched_bytes")
-        trial.ours()
-        if max(touched, trial.first("touched_bytes")) > 16 * MiB:
-            raise RuntimeError(
-                "a switch touches its memory, and `totals` may be more than there is"
-            )
+def later_switches(flags, totals, rounds):
+    """The seconds of a switch of each size, in chunks of one size."""
     times = []
     for total in totals:
         with contextlib.ExitStack() as stack:
-            pair = Pair(stack, flags, total, limit=max(totals))
-            times.append(statistics.median([pair.ours() for _ in range(2 + rounds)][2:]))
+            pair = Pair(stack, flags, total)
+            times.append(statistics.median([pair.there_and_back() for _ in range(2 + rounds)][2:]))
     return times
 
 
@@ -244,38 +219,43 @@ def host_step_row(rounds):
         return step_row("cpu", rounds)
 
 
-def switch(quick):
-    flags = ["--device-nodes", str(harness.SIM / "dev")]
-    rounds = 1 if quick else 5
-    total, link = (16 * MiB, 24 * GiB) if quick else (256 * MiB, SIMULATED_LINK)
-    found = on_simulated_gpus.call(
-        "switch:measure", flags, total, rounds, COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=link
-    )
-    totals = [16 * MiB, 32 * MiB] if quick else [16 * GiB, 64 * GiB]
-    few, many = on_simulated_gpus.call(
-        "switch:own_seconds",
+def _hollow(function, *arguments, **settings):
+    """On a simulated card of 80 GiB, whose copies take their time and move nothing."""
+    flags = ["--device-nodes", str(harness.SIM / "dev"), "--host-limit", "80GiB"]
+    return on_simulated_gpus.call(
+        function,
         flags,
-        totals,
-        3 * rounds,
-        COMMPOOL_SIM_FAIL="cuMemcpyDtoHAsync:0:0,cuMemcpyHtoDAsync:0:0,cuMemsetD8Async:0:0",
-        COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND=1e18,
-        COMMPOOL_SIM_GPU_BYTES=2048 * GiB,
+        *arguments,
+        COMMPOOL_SIM_HOLLOW=1,
+        COMMPOOL_SIM_GPU_BYTES=80 * GiB,
+        **settings,
     )
-    times = totals[1] // totals[0]
+
+
+def _beside_the_card(rounds):
+    card = answers.read()
+    total = card["sizes"]["each side of the switch"]
+    (took,) = _hollow(
+        "switch:later_switches", [total], rounds, COMMPOOL_SIM_COSTS=answers.costs(card)
+    )
+    near = Target("0.80x to 1.20x", lambda row: 0.8 <= row.ratio <= 1.2)
+    measure = f"A switch of {size(total)}, with the costs that were measured on a real card"
+    return Row(measure, seconds, took, "that card", card["times"]["a later switch"], near)
+
+
+def switch(quick):
+    rounds = 1 if quick else 3
+    free = {"COMMPOOL_SIM_SLOWDOWN": 0}
+    found = _hollow("switch:measured", 40 * GiB, rounds, **(free if quick else {}))
+    few, many = _hollow("switch:later_switches", [16 * GiB, 64 * GiB], 3 * rounds, **free)
     quickly = Target("under 100 ms", lambda row: row.value < 0.1)
-    own = f"A switch of {size(totals[1])} each way, copies aside"
+    own = "A switch of 64 GiB each way, if the driver and the link took no time"
     return Table.of(
         [
-            *switch_rows(found),
+            *rows(found),
+            _beside_the_card(rounds),
             Row(own, seconds, many, target=quickly),
-            Row(
-                "The same",
-                seconds,
-                many,
-                f"{times} times a switch of {size(totals[0])}",
-                times * few,
-                at_most(1.2),
-            ),
+            Row("The same", seconds, many, "4 times a switch of 16 GiB", 4 * few, at_most(1.2)),
             host_step_row(2 if quick else 600),
         ],
         on_simulated_gpus.DEVICE,

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from layout import answers
+
 HEADER = ("Measure", "commpool", "Peer", "Peer's figure", "Ratio", "Target", "Result")
 
 
@@ -92,6 +94,14 @@ class Table:
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         hardware = ", ".join(filter(None, [self.device, _machine()]))
         return f"{table}\n\n{datetime.date.today()}: {hardware}."
+
+
+def record_table(title, rows):
+    """For the GPU bundle's answers.json."""
+    import torch
+
+    table = Table.of(rows, torch.cuda.get_device_name())
+    answers.record("tables", title, table.markdown().splitlines())
 
 
 def _machine():

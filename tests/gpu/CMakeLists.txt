@@ -8,17 +8,22 @@ set_target_properties(collectives PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN/../lib)
 
-add_executable(gpu_probe probe.cc probe_memory.cc probe_nccl.cc probe_tools.cc)
-target_link_libraries(gpu_probe PRIVATE commpool_test_support)
+find_package(nlohmann_json REQUIRED)
+add_executable(gpu_probe
+  probe.cc probe_calls.cc probe_costs.cc probe_link.cc probe_memory.cc probe_nccl.cc probe_tools.cc)
+target_compile_options(gpu_probe PRIVATE -O0)
+target_link_libraries(gpu_probe PRIVATE commpool_test_support nlohmann_json::nlohmann_json)
 
 foreach(reexport allow refuse)
   set(environment LD_LIBRARY_PATH=${COMMPOOL_SIM_DIR} COMMPOOL_SIM_REEXPORT=${reexport})
 
-  add_test(NAME probe.sim.reexport_${reexport} COMMAND gpu_probe)
+  # Its answer follows the driver's. test_bundle.py runs the whole probe.
+  add_test(NAME probe.sim.reexport_${reexport} COMMAND gpu_probe reexport)
+  string(COMPARE EQUAL ${reexport} allow allowed)
   set_tests_properties(probe.sim.reexport_${reexport} PROPERTIES
     ENVIRONMENT "${environment}"
-    PASS_REGULAR_EXPRESSION "finding: exporting imported memory again: ${reexport}"
-    FAIL_REGULAR_EXPRESSION "FAILED")
+    PASS_REGULAR_EXPRESSION "can be exported again\",$<IF:${allowed},true,false>"
+    FAIL_REGULAR_EXPRESSION "cannot rely on")
 
   foreach(mode local symmetric)
     set(test example.sim.reexport_${reexport}.${mode})

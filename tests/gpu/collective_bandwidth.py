@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 
+import answers
 import nccl_log
 import torch
 import torch.distributed as dist
@@ -121,10 +122,14 @@ def measure(device: torch.device, log: nccl_log.Log | None, arguments: argparse.
     else:
         say(f"{size} ranks on gloo and the host pool. NOT A GPU RESULT: nothing is registered.")
     table = [row for m in arguments.modes for row in rows(m, device, log, arguments)]
-    say("\n| Collective | MiB | Registration | us | Bus GB/s | Registration used | Algorithm |")
-    say("|---" * 7 + "|")
-    for row in sorted(table, key=lambda row: (row[0], int(row[1]))):
-        say(f"| {' | '.join(row)} |")
+    lines = [
+        "| Collective | MiB | Registration | us | Bus GB/s | Registration used | Algorithm |",
+        "|---" * 7 + "|",
+        *(f"| {' | '.join(row)} |" for row in sorted(table, key=lambda row: (row[0], int(row[1])))),
+    ]
+    say("\n".join(["", *lines]))
+    if arguments.record and dist.get_rank() == 0:
+        answers.record("tables", "Collective bandwidth", lines)
 
 
 def positive(text: str) -> int:
@@ -142,6 +147,7 @@ def main() -> None:
     add("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
     add("--logs", type=Path, metavar="DIR", help="keep NCCL's logs here")
     add("--no-log", action="store_true", help="prove nothing, and time no logging")
+    add("--record", action="store_true", help="also print the table for the GPU bundle")
     arguments = parser.parse_args()
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         parser.error("start this with torchrun, on two or more ranks")

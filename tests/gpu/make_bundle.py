@@ -23,22 +23,18 @@ PROGRAMS = [
     "tests/bin/contract_test",
 ]
 
-# What the GPU benchmark reads, besides tests/bench.
+# What the scripts of tests/bench and tests/gpu read.
 BENCH_FILES = [
     "tests/e2e/support/harness.py",
     "tests/sim/simulate.py",
     "tests/traces/llama3_8b_default.csv",
 ]
 
-SCRIPTS = [
-    "tests/gpu/torch_checks.py",
-    "tests/gpu/torch_features.py",
-    "tests/gpu/torch_cuda_features.py",
-    "tests/gpu/torch_regions.py",
-    "tests/gpu/torch_sharing.py",
-    "tests/gpu/collective_bandwidth.py",
-    "tests/gpu/nccl_log.py",
-]
+RUN = """#!/usr/bin/env python3
+import pathlib, runpy, sys
+sys.path[0] = str(pathlib.Path(__file__).resolve().parent / "tests/gpu")
+runpy.run_module("run_bundle", run_name="__main__")
+"""
 
 # These must be the GPU machine's own: its C and C++ runtimes, its driver and its NCCL.
 NOT_CARRIED = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cuda|nccl))\.so")
@@ -75,11 +71,12 @@ def pack(build: Path, out: Path) -> None:
     caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(build / "python", out / "python", ignore=caches)
     shutil.copytree(REPO / "client/examples", out / "examples", ignore=caches)
-    named = [REPO / name for name in BENCH_FILES + SCRIPTS]
-    for file in [*(REPO / "tests/bench").glob("*.py"), *named]:
+    scripts = [*REPO.glob("tests/bench/*.py"), *REPO.glob("tests/gpu/*.py")]
+    for file in [*scripts, *(REPO / name for name in BENCH_FILES)]:
         (out / file.parent.relative_to(REPO)).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, out / file.relative_to(REPO))
-    shutil.copy(REPO / "tests/gpu/run_bundle.py", out / "run")
+    (out / "run").write_text(RUN)
+    (out / "run").chmod(0o755)
 
     describe = ["git", "-C", REPO, "describe", "--always", "--dirty"]
     commit = subprocess.run(describe, capture_output=True, text=True).stdout.strip()

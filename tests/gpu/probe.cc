@@ -1,35 +1,44 @@
-// Asks a driver the questions that commpool's design rests on, and logs every result code.
+// Asks a driver the questions that commpool's design and the simulated GPU rest on.
 //
 //   gpu_probe [EXPERIMENT]
 //
-// Whatever a finding says, it is no failure. The probe fails if something that commpool relies on
+// Whatever an answer says, it is no failure. The probe fails if something that commpool relies on
 // does not hold. Each experiment has a process of its own, so a hang or a crash ends only that one.
+#include <algorithm>
+
 #include "tests/gpu/probe_tools.h"
 
 namespace commpool::probe {
 namespace {
 
+Roles AllRoles() {
+  Roles all;
+  for (const Roles& some : {MemoryRoles(), NcclRoles(), CallRoles(), LinkRoles(), CostRoles()}) {
+    all.insert(all.end(), some.begin(), some.end());
+  }
+  return all;
+}
+
 int RunAll() {
-  using std::string_view_literals::operator""sv;
   int status = 0;
-  for (const char* experiment : {"card", "reexport", "no-context", "recognize", "orphan", "zeroed",
-                                 "read-only", "window", "imported-window", "two-ranks"}) {
-    // Two ask what a driver does with a call that the simulated one counts as a mistake.
-    const bool provokes = experiment == "read-only"sv || experiment == "imported-window"sv;
-    const testing::Environment excused = {{"COMMPOOL_SIM_VIOLATIONS", "/dev/null"}};
-    if (Child(experiment, provokes ? excused : testing::Environment()).Succeeds()) continue;
-    Finding("experiment ", experiment, " FAILED");
+  for (const Role& role : AllRoles()) {
+    testing::Environment for_the_simulation;
+    if (role.kind == Kind::kHelper) continue;
+    if (role.kind == Kind::kMistake) for_the_simulation["COMMPOOL_SIM_VIOLATIONS"] = "/dev/null";
+    if (role.kind == Kind::kTiming) for_the_simulation["COMMPOOL_SIM_HOLLOW"] = "1";
+    if (Child(role.name, for_the_simulation).Succeeds()) continue;
+    Record("checks", "probe: " + role.name, "FAILED");
     status = 1;
   }
   return status;
 }
 
 void RunRole(const std::string& name) {
-  Roles roles = MemoryRoles();
-  roles.merge(NcclRoles());
-  if (!roles.contains(name)) throw Failure(Code::kInvalidArgument, "no experiment named ", name);
+  const Roles roles = AllRoles();
+  const auto role = std::ranges::find(roles, name, &Role::name);
+  if (role == roles.end()) throw Failure(Code::kInvalidArgument, "no experiment named ", name);
   Log("== ", name);
-  roles.at(name)();
+  role->run();
 }
 
 }  // namespace

@@ -3,18 +3,12 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <chrono>
 
 #include "tests/gpu/probe_tools.h"
-#include "tests/sim/control.h"
 #include "tests/support/wait.h"
 
 namespace commpool::probe {
 namespace {
-
-constexpr std::int64_t kSizeMiB = kSize >> 20;
-
-const char* YesOrNo(bool yes) { return yes ? "yes" : "no"; }
 
 void Card() {
   std::array<char, 256> name{};
@@ -23,10 +17,30 @@ void Card() {
   PROBE_MUST(cuDeviceGetName, name.data(), name.size(), 0);
   PROBE_MUST(cuDriverGetVersion, &version);
   PROBE_MUST(cuDeviceTotalMem, &bytes, 0);
-  Finding("driver: ", sim::Present() ? "simulated" : "real", ", CUDA ", version / 1000, '.',
-          version % 1000 / 10);
-  Finding("card: ", testing::GpuCount(), " x ", name.data(), ", ", bytes >> 20,
-          " MiB, granularity ", FindGpu(0).granularity >> 10, " KiB");
+  Record("machine", "card", name.data());
+  Record("machine", "cards", testing::GpuCount());
+  Record("machine", "CUDA", Cat(version / 1000, '.', version % 1000 / 10));
+  Record("sizes", "the card", bytes);
+  Answer("granularity", FindGpu(0).granularity);
+
+  // All that commpool or the simulated driver reads.
+  const auto note = [](const char* attribute_name, CUdevice_attribute attribute) {
+    int value = 0;
+    PROBE_TRY(cuDeviceGetAttribute, &value, attribute, 0);
+    Record("attributes", attribute_name, value);
+  };
+#define NOTE(name) note(#name, CU_DEVICE_ATTRIBUTE_##name)
+  NOTE(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  NOTE(HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+  NOTE(HANDLE_TYPE_FABRIC_SUPPORTED);
+  NOTE(GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  NOTE(MULTICAST_SUPPORTED);
+  NOTE(COMPUTE_CAPABILITY_MAJOR);
+  NOTE(MULTIPROCESSOR_COUNT);
+  NOTE(READ_ONLY_HOST_REGISTER_SUPPORTED);
+  NOTE(ASYNC_ENGINE_COUNT);
+  NOTE(HOST_NUMA_ID);
+#undef NOTE
 }
 
 // P: what the daemon does. It has no context, and lives until it is killed.
@@ -58,9 +72,9 @@ bool ExportsToFabric(Handle handle) {
 void Reexporter() {
   UseContext();
   const Handle imported = Import(Parent().Receive().fd);
-  Finding("an imported handle itself can be exported: ", YesOrNo(!!TryExport(imported)));
-  Finding("a fabric handle can be had for imported memory: ", YesOrNo(ExportsToFabric(imported)),
-          "; for the trainer's own: ", YesOrNo(ExportsToFabric(Create())));
+  Answer("an imported handle can be exported", !!TryExport(imported));
+  Answer("imported memory has a fabric handle", ExportsToFabric(imported));
+  Answer("a process's own memory has a fabric handle", ExportsToFabric(Create()));
   Parent().Send("imported", FillAndExport(imported));
   Parent().Send("control", FillAndExport(Create()));
   Parent().Receive();
@@ -85,26 +99,25 @@ void Reexport() {
   trainer.line().Send("import", created);
   const Fd again = trainer.line().Receive().fd;
   const Fd control = trainer.line().Receive().fd;
-  Finding("exporting imported memory again: ", again ? "allowed" : "refused");
+  Answer("mapped, imported memory can be exported again", !!again);
   // commpool takes a successful export at its word.
   Rely(!again || PeerSeesPattern(again), "memory that was exported again being the same");
   Rely(control && PeerSeesPattern(control), "exporting memory that the trainer created");
-  Finding("control: a peer sees memory that the trainer created and exported");
 
   struct stat first{};
   struct stat second{};
   ::fstat(created.get(), &first);
   ::fstat(control.get(), &second);
-  Finding("exported fds share an inode: ", YesOrNo(first.st_ino == second.st_ino),
-          "; fstat gives a size of ", first.st_size);
+  Answer("exported fds share an inode", first.st_ino == second.st_ino);
+  Answer("fstat gives an exported fd a size", first.st_size > 0);
 }
 
 void NoContext() {
-  const std::int64_t start = UsedMiB();
+  const std::int64_t start = SettledBytes();
   const Handle handle = Create();
   const Fd fd = TryExport(handle);
   PROBE_MUST(cuMemRelease, handle);
-  const std::int64_t holding = UsedMiB();
+  const std::int64_t holding = UsedBytes();
   unsigned flags = 0;
   int active = 1;
   Logged(testing::MoreCuda().cuDevicePrimaryCtxGetState(0, &flags, &active),
@@ -112,10 +125,10 @@ void NoContext() {
   Rely(fd && active == 0, "creating and exporting without a context");
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
-  Finding("with no context, an exported slab of ", kSizeMiB, " MiB takes ", holding - start,
-          " MiB of the card, in a process of ", usage.ru_maxrss >> 10, " MiB resident");
+  Record("sizes", "the card's memory for a slab of 256 MiB, with no context", holding - start);
+  Record("sizes", "resident host memory of a process with no context", usage.ru_maxrss << 10);
   UseContext();
-  Finding("a context takes ", UsedMiB() - holding, " MiB more");
+  Record("sizes", "a context", UsedBytes() - holding);
 }
 
 // The daemon checks a deposit's device with no context, and `doctor` maps with none. The creator
@@ -126,16 +139,12 @@ void Recognize() {
   const Handle handle = Import(creator.line().Receive().fd);
   CUmemAllocationProp properties{};
   PROBE_MUST(cuMemGetAllocationPropertiesFromHandle, &properties, handle);
-  Finding("with no context, memory that its creator had on device 0 is imported on device ",
-          properties.location.id, ", and should be on ", last.device);
   Rely(properties.location.id == last.device, "the importer's own number for the device");
 
-  CUdeviceptr address = 0;
+  const CUdeviceptr address = Reserve();
   Handle retained = 0;
-  PROBE_MUST(cuMemAddressReserve, &address, kSize, last.granularity, 0, 0);
   PROBE_MUST(cuMemMap, address, kSize, 0, handle, 0);
   PROBE_MUST(cuMemRetainAllocationHandle, &retained, reinterpret_cast<void*>(address));
-  Finding("with no context, imported memory can be mapped");
 }
 
 // Fills new memory, hands it over, and lives until it is killed.
@@ -150,23 +159,13 @@ void Orphan() {
   Fd fd = writer.line().Receive().fd;
   writer.Kill();
   Rely(PeerSeesPattern(fd), "an fd alone keeping memory");
-  Finding("an fd alone keeps memory and its data after the creator is killed");
 
-  // The dead processes' contexts must be gone first, or their bytes would be taken for the slab's.
-  std::int64_t held = UsedMiB();
-  const auto changed = [&] {
-    const std::int64_t before = std::exchange(held, UsedMiB());
-    return held != before;
-  };
-  for (int i = 0; i < 10 && testing::WaitUntil(changed, testing::Seconds(0.3));) ++i;
-  const auto start = std::chrono::steady_clock::now();
-  fd = Fd();
-  if (testing::WaitUntil([&] { return UsedMiB() <= held - kSizeMiB; }, testing::Seconds(5))) {
-    const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
-    Finding("the memory is seen free ", took.count(), " ms after the last close");
-  } else {
-    Finding("the memory is not seen free 5 s after the last close");
-  }
+  const std::int64_t without = SettledBytes() - static_cast<std::int64_t>(kSize);
+  Record("times", "from the last close until the memory is free", SecondsOf([&] {
+           fd = Fd();
+           Rely(testing::WaitUntil([&] { return UsedBytes() <= without; }, testing::Seconds(5)),
+                "the last close freeing the memory");
+         }));
 }
 
 void Zeroed() {
@@ -181,27 +180,44 @@ void Zeroed() {
     Unmap(data);
     PROBE_MUST(cuMemRelease, handle);
   }
-  Finding("new memory read as zero ", zeroed, " times of ", kRounds, ", after filling and freeing");
+  Answer("new memory reads as zero, after other memory was filled and freed", zeroed == kRounds);
 }
 
 // A refused write may poison the context, so nothing follows it.
 void ReadOnly() {
   const Child writer("writer");
   UseContext();
-  const std::byte* data = Map(Import(writer.line().Receive().fd), CU_MEM_ACCESS_FLAGS_PROT_READ);
-  Finding("a read-only mapping can be read: ", YesOrNo(Holds(data, kPattern)));
+  const std::byte* data =
+      Map(Import(writer.line().Receive().fd), kSize, CU_MEM_ACCESS_FLAGS_PROT_READ);
+  Answer("a read-only mapping can be read", Holds(data, kPattern));
   const bool wrote = PROBE_TRY(cuMemsetD8Async, testing::Address(data), 0, 4096, nullptr) &&
                      PROBE_TRY(cuStreamSynchronize, nullptr);
-  Finding("a read-only mapping refuses a write: ", YesOrNo(!wrote));
+  Answer("a read-only mapping refuses a write", !wrote);
+}
+
+// The library's own calls, in its order: it lets go of the handle before anyone retains it.
+void AsTheLibraryDoes() {
+  const testing::DeviceMapping mapping(UseContext().gpu(), kSize);
+  Fill(mapping.data(), kPattern);
+  Rely(PeerSeesPattern(GpuAllocation::Retain(mapping.data()).Export()),
+       "retaining and exporting memory whose handle was released");
 }
 
 }  // namespace
 
 Roles MemoryRoles() {
-  return {{"card", Card},       {"reexport", Reexport},     {"no-context", NoContext},
-          {"orphan", Orphan},   {"zeroed", Zeroed},         {"read-only", ReadOnly},
-          {"creator", Creator}, {"reexporter", Reexporter}, {"reader", Reader},
-          {"writer", Writer},   {"recognize", Recognize}};
+  return {{"card", Card},
+          {"library", AsTheLibraryDoes},
+          {"reexport", Reexport},
+          {"no-context", NoContext},
+          {"recognize", Recognize},
+          {"orphan", Orphan},
+          {"zeroed", Zeroed},
+          {"read-only", ReadOnly, Kind::kMistake},
+          {"creator", Creator, Kind::kHelper},
+          {"reexporter", Reexporter, Kind::kHelper},
+          {"reader", Reader, Kind::kHelper},
+          {"writer", Writer, Kind::kHelper}};
 }
 
 }  // namespace commpool::probe

@@ -13,21 +13,14 @@ using testing::Nccl;
 using testing::NcclCommunicator;
 
 bool Logged(ncclResult_t result, const char* call) {
-  Log("  ", call, " -> ", result, ' ', Nccl().ncclGetErrorString(result));
+  if (result != ncclSuccess) Log("  ", call, " -> ", Nccl().ncclGetErrorString(result));
   return result == ncclSuccess;
-}
-
-double Milliseconds(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-      .count();
 }
 
 enum class Window { kRefused, kNull, kRegistered };
 
 const char* Name(Window window) {
-  if (window == Window::kNull) return "null, as NCCL has no windows here";
+  if (window == Window::kNull) return "null";
   return window == Window::kRefused ? "refused" : "registered";
 }
 
@@ -43,29 +36,32 @@ Window RegisterWindow(const NcclCommunicator& communicator, std::byte* data) {
 void OneRankWindow() {
   int version = 0;
   Rely(Logged(Nccl().ncclGetVersion(&version), "ncclGetVersion"), "NCCL");
-  Finding("NCCL: ", version / 10000, '.', version / 100 % 100, '.', version % 100);
+  Record("machine", "NCCL", Cat(version / 10000, '.', version / 100 % 100, '.', version % 100));
+  UseContext();
+  const std::int64_t before = SettledBytes();
   const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
+  Record("sizes", "a process's first communicator, of one rank", UsedBytes() - before);
   const Handle handle = Create();
   std::byte* data = Map(handle);
   const Window window = RegisterWindow(communicator, data);
   Rely(window != Window::kRefused, "a window over new memory");
-  Finding("a one-rank window: ", Name(window));
+  Answer("a one-rank window", Name(window));
   if (window == Window::kNull) return;
-  const std::int64_t registered = UsedMiB();
+  const std::int64_t registered = UsedBytes();
   Unmap(data);
   PROBE_MUST(cuMemRelease, handle);
   const bool freed = testing::WaitUntil(
-      [&] { return UsedMiB() <= registered - static_cast<std::int64_t>(kSize >> 20); },
+      [&] { return UsedBytes() <= registered - static_cast<std::int64_t>(kSize); },
       testing::Seconds(0.5));
-  Finding("a one-rank window retains its memory: ", freed ? "no" : "yes");
+  Answer("a one-rank window retains its memory", !freed);
 }
 
+// One rank exports nothing, so a yes does not show that it would work among several.
 void ImportedWindow() {
   const Child creator("creator");
   const NcclCommunicator communicator(UseContext(), testing::NewNcclId(), 0, 1);
   const Window window = RegisterWindow(communicator, Map(Import(creator.line().Receive().fd)));
-  Finding("a one-rank window over imported memory: ", Name(window),
-          " (one rank exports nothing, so a real NCCL's yes proves nothing)");
+  Answer("a one-rank window over imported memory", Name(window));
 }
 
 // The starter passes each rank's note to the other, so this is a barrier too.
@@ -94,31 +90,31 @@ void OneOfTwo(int rank) {
   Swap("ready");
   if (rank == 1) std::this_thread::sleep_for(kLateness);
   Window window{};
-  const double waited = Milliseconds([&] { window = RegisterWindow(communicator, shard); });
+  const double waited = SecondsOf([&] { window = RegisterWindow(communicator, shard); });
   Rely(window != Window::kRefused, "asking for a two-rank window");
 
   stream.Write(shard, std::vector<float>(kCount, static_cast<float>(rank + 1)));
   communicator.AllGather(shard, whole, kCount, stream);
   const std::vector<float> gathered = stream.Read<float>(whole, 2 * kCount);
   Rely(gathered.front() == 1 && gathered.back() == 2, "a two-rank all-gather");
-  const double took = Milliseconds([&] {
+  const double took = SecondsOf([&] {
     for (int i = 0; i < kRounds; ++i) communicator.AllGather(shard, whole, kCount, stream);
     stream.Synchronize();
   });
 
   if (rank == 0) {
-    Finding("two ranks on one GPU all-gather 256 KiB each in ", took / kRounds, " ms");
-    Finding("a two-rank window: ", Name(window), "; the call waited ", waited,
-            " ms for a rank that was ", kLateness.count(), " ms late");
+    Record("times", "an all-gather of 256 KiB each, by two ranks on one card", took / kRounds);
+    Answer("a window of two ranks on one card", Name(window));
+    Record("times", "asking for that window, with the other rank 0.5 s late", waited);
     communicator.AllGather(shard, whole, kCount, stream);
     const auto idle = [&] { return Cuda().cuStreamQuery(stream.get()) != CUDA_ERROR_NOT_READY; };
     Rely(!testing::WaitUntil(idle, testing::Seconds(0.2)), "a collective waiting for its peer");
-    const double freed = Milliseconds([&] {
+    const double freed = SecondsOf([&] {
       communicator.Abort();
       Rely(testing::WaitUntil(idle, testing::Seconds(10)), "an abort freeing the stream");
     });
     PROBE_MUST(cuStreamQuery, stream.get());
-    Finding("an abort frees a stream that waits for its peer in ", freed, " ms");
+    Record("times", "an abort, until the stream that waited for its peer is free", freed);
   }
   Swap("done");
 }
@@ -138,10 +134,10 @@ void TwoRanks() {
 
 Roles NcclRoles() {
   return {{"window", OneRankWindow},
-          {"imported-window", ImportedWindow},
+          {"imported-window", ImportedWindow, Kind::kMistake},
           {"two-ranks", TwoRanks},
-          {"rank-0", [] { OneOfTwo(0); }},
-          {"rank-1", [] { OneOfTwo(1); }}};
+          {"rank-0", [] { OneOfTwo(0); }, Kind::kHelper},
+          {"rank-1", [] { OneOfTwo(1); }, Kind::kHelper}};
 }
 
 }  // namespace commpool::probe

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstring>
 
 #include "common/packet_socket.h"
+#include "tests/sim/control.h"
 #include "tests/support/wait.h"
 
 namespace commpool::probe {
@@ -16,10 +18,9 @@ constexpr int kParentFd = 200;
 constexpr std::size_t kChecked = 2 << 20;
 constexpr CUmemAllocationHandleType kFdHandle = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-int Attribute(CUdevice_attribute attribute) {
+bool Supports(CUdevice_attribute attribute) {
   int value = 0;
-  PROBE_TRY(cuDeviceGetAttribute, &value, attribute, 0);
-  return value;
+  return Cuda().cuDeviceGetAttribute(&value, attribute, 0) == CUDA_SUCCESS && value != 0;
 }
 
 // NVML's header is not among those that the build needs.
@@ -59,28 +60,45 @@ void Rely(bool holds, const std::string& what) {
   if (!holds) throw Failure(Code::kInternal, "cannot rely on ", what);
 }
 
-bool Logged(CUresult result, const char* call) {
+void Record(const char* section, const std::string& name, const nlohmann::json& value) {
+  LogLine("result: " + nlohmann::json::array({section, name, value}).dump());
+}
+
+std::string NameOf(CUresult result) {
   const char* name = nullptr;
-  Cuda().cuGetErrorName(result, &name);
-  Log("  ", call, " -> ", result, ' ', name != nullptr ? name : "");
+  if (Cuda().cuGetErrorName(result, &name) != CUDA_SUCCESS) return Cat(result);
+  return name + std::strlen(result == CUDA_SUCCESS ? "CUDA_" : "CUDA_ERROR_");
+}
+
+double SecondsOf(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return testing::Seconds(std::chrono::steady_clock::now() - start).count();
+}
+
+int Repeats(int on_hardware) { return sim::Present() ? 2 : on_hardware; }
+
+bool Logged(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) Log("  ", call, " -> ", NameOf(result));
   return result == CUDA_SUCCESS;
 }
 
-Handle Create() {
+CUmemAllocationProp Properties(bool fabric) {
   CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                 .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+                                 .requestedHandleTypes = static_cast<CUmemAllocationHandleType>(
+                                     fabric ? kFdHandle | CU_MEM_HANDLE_TYPE_FABRIC : kFdHandle),
+                                 .location = kReadWrite.location};
   properties.allocFlags.gpuDirectRDMACapable =
-      Attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+      Supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
+  return properties;
+}
+
+Handle Create(std::size_t size) {
   Handle handle = 0;
-  if (Attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) != 0) {
-    properties.requestedHandleTypes =
-        static_cast<CUmemAllocationHandleType>(kFdHandle | CU_MEM_HANDLE_TYPE_FABRIC);
-    if (Logged(Cuda().cuMemCreate(&handle, kSize, &properties, 0), "cuMemCreate with FABRIC")) {
-      return handle;
-    }
-  }
-  properties.requestedHandleTypes = kFdHandle;
-  PROBE_MUST(cuMemCreate, &handle, kSize, &properties, 0);
+  CUmemAllocationProp properties = Properties(/*fabric=*/true);
+  if (Cuda().cuMemCreate(&handle, size, &properties, 0) == CUDA_SUCCESS) return handle;
+  properties = Properties(/*fabric=*/false);
+  PROBE_MUST(cuMemCreate, &handle, size, &properties, 0);
   return handle;
 }
 
@@ -96,16 +114,53 @@ Fd TryExport(Handle handle) {
   return PROBE_TRY(cuMemExportToShareableHandle, &fd, handle, kFdHandle, 0) ? Fd(fd) : Fd();
 }
 
-std::byte* Map(Handle handle, CUmemAccess_flags access) {
+CUdeviceptr Reserve(std::size_t size) {
   CUdeviceptr address = 0;
-  const CUmemAccessDesc description{{CU_MEM_LOCATION_TYPE_DEVICE, 0}, access};
-  PROBE_MUST(cuMemAddressReserve, &address, kSize, FindGpu(0).granularity, 0, 0);
-  PROBE_MUST(cuMemMap, address, kSize, 0, handle, 0);
-  PROBE_MUST(cuMemSetAccess, address, kSize, &description, 1);
+  PROBE_MUST(cuMemAddressReserve, &address, size, FindGpu(0).granularity, 0, 0);
+  return address;
+}
+
+std::byte* Map(Handle handle, std::size_t size, CUmemAccess_flags access) {
+  const CUdeviceptr address = Reserve(size);
+  const CUmemAccessDesc description{kReadWrite.location, access};
+  PROBE_MUST(cuMemMap, address, size, 0, handle, 0);
+  PROBE_MUST(cuMemSetAccess, address, size, &description, 1);
   return reinterpret_cast<std::byte*>(address);
 }
 
 void Unmap(std::byte* data) { PROBE_MUST(cuMemUnmap, testing::Address(data), kSize); }
+
+void FillCard(std::size_t spare) {
+  const CUmemAllocationProp properties = Properties(/*fabric=*/false);
+  const Handle kept_free = spare > 0 ? Create(spare) : 0;
+  for (std::size_t size = std::size_t{8} << 30; size >= FindGpu(0).granularity; size /= 8) {
+    for (Handle handle = 0; Cuda().cuMemCreate(&handle, size, &properties, 0) == CUDA_SUCCESS;) {
+    }
+  }
+  if (spare > 0) PROBE_MUST(cuMemRelease, kept_free);
+}
+
+Fd NewMemfd(std::size_t size) {
+  Fd fd(CheckErrno(::memfd_create("probe", MFD_CLOEXEC), "memfd_create"));
+  CheckErrno(::ftruncate(fd.get(), static_cast<off_t>(size)), "ftruncate");
+  return fd;
+}
+
+std::byte* MapOnHost(const Fd& fd, std::size_t size, int protection, int sharing) {
+  void* data = ::mmap(nullptr, size, protection, sharing, fd.get(), 0);
+  Rely(data != MAP_FAILED, "mapping shared memory");
+  return static_cast<std::byte*>(data);
+}
+
+CUresult Pin(void* host, std::size_t size, unsigned flags) {
+  return Cuda().cuMemHostRegister(host, size, CU_MEMHOSTREGISTER_PORTABLE | flags);
+}
+
+std::byte* NewPinned(std::size_t size) {
+  std::byte* host = MapOnHost(NewMemfd(size), size);
+  Rely(Logged(Pin(host, size), "cuMemHostRegister"), "pinning shared memory");
+  return host;
+}
 
 void Fill(std::byte* data, std::uint8_t value) {
   PROBE_MUST(cuMemsetD8Async, testing::Address(data), value, kChecked, nullptr);
@@ -126,9 +181,20 @@ const testing::Context& UseContext() {
   return *context;
 }
 
-std::int64_t UsedMiB() {
+std::int64_t UsedBytes() {
   static const Nvml nvml;
-  return static_cast<std::int64_t>(nvml.Used() >> 20);
+  return static_cast<std::int64_t>(nvml.Used());
+}
+
+std::int64_t SettledBytes() {
+  std::int64_t used = UsedBytes();
+  const auto changed = [&] {
+    const std::int64_t before = std::exchange(used, UsedBytes());
+    return used != before;
+  };
+  const testing::Seconds quiet(sim::Present() ? 0 : 0.3);
+  for (int i = 0; i < 10 && testing::WaitUntil(changed, quiet);) ++i;
+  return used;
 }
 
 void Line::Send(const std::string& text, const Fd& fd) const {

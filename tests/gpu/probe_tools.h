@@ -2,9 +2,12 @@
 // again in a role, and what a role maps goes with its process.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <functional>
-#include <map>
+#include <nlohmann/json.hpp>
 #include <string>
+#include <vector>
 
 #include "common/posix.h"
 #include "tests/support/gpu.h"
@@ -13,11 +16,26 @@
 namespace commpool::probe {
 
 using Handle = CUmemGenericAllocationHandle;
-using Roles = std::map<std::string, std::function<void()>>;
 
-// The experiments, and the roles that they start.
+enum class Kind {
+  kExperiment,
+  kMistake,  // An experiment with calls that the simulated driver may count as violations.
+  kTiming,   // One that reads none of the bytes that it copies.
+  kHelper,   // An experiment starts it.
+};
+
+struct Role {
+  std::string name;
+  std::function<void()> run;
+  Kind kind = Kind::kExperiment;
+};
+using Roles = std::vector<Role>;
+
 Roles MemoryRoles();
 Roles NcclRoles();
+Roles CallRoles();
+Roles LinkRoles();
+Roles CostRoles();
 
 inline constexpr std::size_t kSize = 256 << 20;  // Large enough to stand out in NVML's figures.
 inline constexpr std::uint8_t kPattern = 0x5a;
@@ -29,11 +47,21 @@ void Log(const Parts&... parts) {
   LogLine(Cat(parts...));
 }
 
-// An answer. The bundle's report collects these lines.
-template <typename... Parts>
-void Finding(const Parts&... parts) {
-  Log("finding: ", parts...);
+// Prints a result, for a section of answers.json. See answers.py.
+void Record(const char* section, const std::string& name, const nlohmann::json& value);
+
+// What the simulated driver must answer too.
+inline void Answer(const std::string& name, const nlohmann::json& value) {
+  Record("answers", name, value);
 }
+
+// "SUCCESS", "INVALID_VALUE" and so on.
+std::string NameOf(CUresult result);
+
+double SecondsOf(const std::function<void()>& work);
+
+// How often to repeat a measurement: `on_hardware` times, and twice on the simulated driver.
+int Repeats(int on_hardware);
 
 // Throws unless what commpool relies on holds.
 void Rely(bool holds, const std::string& what);
@@ -44,12 +72,30 @@ bool Logged(CUresult result, const char* call);
 #define PROBE_TRY(name, ...) ::commpool::probe::Logged(Cuda().name(__VA_ARGS__), #name)
 #define PROBE_MUST(name, ...) ::commpool::probe::Rely(PROBE_TRY(name, __VA_ARGS__), #name)
 
-// As commpoold does these, on device 0, of kSize bytes.
-Handle Create();
+// What commpool asks cuMemCreate for on device 0, with or without fabric handles.
+CUmemAllocationProp Properties(bool fabric);
+inline constexpr CUmemAccessDesc kReadWrite{{CU_MEM_LOCATION_TYPE_DEVICE, 0},
+                                            CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+
+// As commpoold does these, on device 0.
+Handle Create(std::size_t size = kSize);
 Handle Import(const Fd& fd);
 Fd TryExport(Handle handle);  // Empty if refused.
-std::byte* Map(Handle handle, CUmemAccess_flags access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+CUdeviceptr Reserve(std::size_t size = kSize);
+std::byte* Map(Handle handle, std::size_t size = kSize,
+               CUmemAccess_flags access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 void Unmap(std::byte* data);
+
+// Takes the card's memory for the rest of this process's life, but for about `spare` bytes.
+void FillCard(std::size_t spare);
+
+// Shared memory with no pages yet, as a new slab of the host pool is.
+Fd NewMemfd(std::size_t size = kSize);
+std::byte* MapOnHost(const Fd& fd, std::size_t size = kSize,
+                     int protection = PROT_READ | PROT_WRITE, int sharing = MAP_SHARED);
+CUresult Pin(void* host, std::size_t size = kSize, unsigned flags = 0);
+// A new slab, mapped and pinned.
+std::byte* NewPinned(std::size_t size = kSize);
 
 // Of the first 2 MiB of the memory.
 void Fill(std::byte* data, std::uint8_t value);
@@ -58,8 +104,10 @@ bool Holds(const std::byte* data, std::uint8_t value);
 // This process's context on device 0, made at the first call and current from then on.
 const testing::Context& UseContext();
 
-// Device 0's used memory in MiB, by NVML, which needs no context. Other jobs on the card show too.
-std::int64_t UsedMiB();
+// Device 0's used memory, by NVML, which needs no context. Other jobs on the card show too.
+std::int64_t UsedBytes();
+// The same once it has stopped changing. The driver frees a dead process's memory a moment late.
+std::int64_t SettledBytes();
 
 // One end of the line between a role and the process that started it.
 class Line {

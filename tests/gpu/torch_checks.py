@@ -23,6 +23,7 @@ import torch_cuda_features
 import torch_features
 import torch_regions
 import torch_sharing
+from answers import record
 
 import commpool
 from train_fsdp2 import RANKS, join
@@ -123,7 +124,7 @@ def main() -> None:
             while names:
                 name, start = names.pop(0), time.monotonic()
                 verdict = verdict_of(name, pipes, arguments.seconds)
-                print(f"check: {name}: {verdict} ({time.monotonic() - start:.1f} s)", flush=True)
+                record("checks", name, f"{verdict} ({time.monotonic() - start:.1f} s)")
                 if verdict.startswith("FAILED"):
                     failed = True
                     break

@@ -9,7 +9,6 @@ from harness import REPO
 
 BENCH = REPO / "tests" / "bench"
 PAGE = REPO / "docs" / "performance.md"
-TRACES = REPO / "tests" / "traces"
 
 
 def python(*arguments, env=None):
@@ -29,51 +28,19 @@ def sections(page):
     return dict(re.findall(r"<!-- bench (\w+) -->\n(.*?)<!-- end \1 -->", page, re.DOTALL))
 
 
-def rows(text):
-    return [line for line in text.splitlines() if line.startswith("|")][2:]
-
-
-def test_a_quick_run_yields_every_row_and_leaves_the_docs_alone(tmp_path):
-    page = PAGE.read_text()
-    expected = {
-        "reserved": len(list(TRACES.glob("*.csv"))),
-        "captured": 1,
-        "overlap": 6,
-        "packing": 2,
-        "planning": 4,
-        "acquire": 2,
-        "empty": 1,
-        "step": 2,
-        "lease": 4,
-        "warm": 3,
-        "grant": 1,
-        "handoff": 6,
-        "weights": 7,
-        "switch": 7,
-        "reliability": 7,
-    }
-    output = tmp_path / "page.md"
-    printed = python(BENCH / "run.py", "--quick", "--only", *expected, "--output", output)
+def test_the_benchmarks_that_use_no_clock_meet_their_targets_and_leave_the_docs_alone(tmp_path):
+    """They count bytes and virtual time. The others run only in ./dev bench."""
+    page, output = PAGE.read_text(), tmp_path / "page.md"
+    printed = python(
+        BENCH / "run.py", "--quick", "--only", "captured", "overlap", "--output", output
+    )
 
     written = sections(output.read_text())
-    assert {name: len(rows(written[name])) for name in expected} == expected
-    for name in expected:
+    for name, rows in {"captured": 1, "overlap": 6}.items():
         assert written[name] in printed
-        assert name == "packing" or re.search(r"\| (met|\*\*missed\*\*)", written[name])
-    # No clock is in these: they are counted in bytes and in virtual time.
-    assert "missed" not in written["captured"] + written["overlap"]
-    assert written.keys() - expected.keys() == {"engine", "gpu"}
-    assert written["gpu"] == sections(page)["gpu"]
+        assert (written[name].count("| met |"), written[name].count("missed")) == (rows, 0)
+    assert written["gpu"] == sections(page)["gpu"], "the page is not of tests/gpu/answers.json"
     assert PAGE.read_text() == page
-
-
-def test_a_result_follows_from_the_figures():
-    printed = script("""
-        from table import Row, at_most, faster, seconds
-        for value, target in (2, at_most(2)), (2.1, at_most(2)), (0.25, faster(4)), (1, faster(4)):
-            print(Row("it", seconds, value, "peer", 1, target).cells()[-1])
-    """)
-    assert printed.split() == ["met", "**missed**", "met", "**missed**"]
 
 
 def test_the_idle_row_sees_a_slab_that_a_simulated_daemon_keeps(start_daemon):

@@ -1,28 +1,22 @@
 """The GPU bundle, run on the simulated driver as if on a machine that has nothing of ours."""
 
+import importlib
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run, simulate
+from harness import BUILD, COMMPOOLD, REPO, SIM, MiB, run, simulate, wait_until
+
+sys.path.append(str(REPO / "tests/gpu"))
+answers, runner = map(importlib.import_module, ["answers", "run_bundle"])
 
 MAKE_BUNDLE = REPO / "tests/gpu/make_bundle.py"
-STEPS = [
-    "probe",
-    "example-local",
-    "example-symmetric",
-    "demo",
-    "turns",
-    "pytorch",
-    "bench",
-    "contract",
-]
 
 # Covers each path before "--" in a private mount namespace, then runs the rest.
 HIDE = """
@@ -75,8 +69,12 @@ def out_of_reach():
     return [*unshare, "sh", "-ec", HIDE, "hide", *hidden, "--"]
 
 
-def verdicts(report):
-    return dict(re.findall(r"^\| (\S+) \| (.+) \| [\d.]+ \|$", report, re.M))
+def results(directory):
+    return answers.read(directory / "answers.json")
+
+
+def verdicts(directory):
+    return {step: said.partition(" (")[0] for step, said in results(directory)["steps"].items()}
 
 
 def test_bundle_is_small_and_has_no_links_driver_or_runtime(bundle):
@@ -87,48 +85,45 @@ def test_bundle_is_small_and_has_no_links_driver_or_runtime(bundle):
     assert not [path for path in files if foreign.match(path.name)]
 
 
-@pytest.mark.timeout(1300)
-def test_every_step_passes_on_one_card_with_the_build_and_the_system_grpc_out_of_reach(
-    bundle, one_gpu, tmp_path
+@pytest.mark.oldest
+@pytest.mark.timeout(900)
+def test_the_pytorch_checks_pass_with_the_build_and_the_system_grpc_out_of_reach(
+    bundle, two_gpus, one_gpu, tmp_path
 ):
+    """On one card under the oldest torch, and on two under the newest."""
     hide = out_of_reach()
     unbundled = shutil.copy(COMMPOOLD, tmp_path)
     assert run(*hide, unbundled, "--help").returncode == 127, "the libraries are not hidden"
 
-    command = [*hide, sys.executable, bundle / "run", "--report", "out", "--seconds", "1200"]
-    done = subprocess.run(command, cwd=tmp_path, env=one_gpu, capture_output=True, text=True)
-    assert (tmp_path / "out").exists(), done.stderr
-    assert done.returncode == 0, (tmp_path / "out/log.txt").read_text()
-    report = (tmp_path / "out/report.md").read_text()
-    assert verdicts(report) == dict.fromkeys(STEPS, "passed") | {
-        "bandwidth": "skipped: it needs 2 GPUs",
-        "rl-loop": "skipped: it needs vllm",
-    }
-    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", report)) == 25
-    for words in ["SIMULATED", "1 x Simulated GPU", "NCCL: 2.", "torch: 2.", "window: null"]:
-        assert words in report
-    assert "| FSDP2 step" in report
-    assert re.search(r"PASSED: [1-9]\d+ tests", report)
-    assert sorted(os.listdir(tmp_path / "out")) == ["log.txt", "report.md"]
+    env = one_gpu if torch.__version__ < "2.12" else two_gpus
+    command = [*hide, sys.executable, bundle / "run", "--only", "pytorch", "--seconds", "800"]
+    done = run(*command, cwd=tmp_path, env=env, timeout=None)
+    out = tmp_path / "report"
+    assert out.exists(), done.stderr
+    assert done.returncode == 0, (out / "log.txt").read_text()
+    checks = results(out)["checks"].values()
+    assert [said.partition(" (")[0] for said in checks] == 25 * ["passed on nccl"]
+    assert "SIMULATED" in (out / "report.md").read_text()
+    assert sorted(os.listdir(out)) == ["answers.json", "log.txt", "report.md"]
 
 
-@pytest.mark.timeout(900)
-def test_the_pytorch_steps_pass_on_two_cards(bundle, two_gpus, tmp_path):
-    """ctest runs the other steps on two, and the benchmark needs only one."""
-    steps = ["demo", "turns", "pytorch", "bandwidth"]
-    command = [sys.executable, bundle / "run", "--report", tmp_path, "--seconds", "800", "--only"]
-    done = subprocess.run([*command, *steps], env=two_gpus, capture_output=True, text=True)
-    log = (tmp_path / "log.txt").read_text()
-    assert verdicts(done.stdout) == dict.fromkeys(steps, "passed"), log
-    assert len(re.findall(r"(?m)^- \S+: passed on nccl ", done.stdout)) == 25
-    assert done.stdout.count("| reduce-scatter (AVG) |") == 3
-    for words in ["NCCL are SIMULATED", "2 ranks, nccl, cuda", "all-gather: yes", "bit for bit"]:
-        assert words in log
+def test_the_simulated_driver_answers_the_probe_as_a_real_card_did(bundle, one_gpu, tmp_path):
+    card = answers.read()
+    assert not card["machine"]["simulated"]
+    major, minor, patch = map(int, card["machine"]["NCCL"].split("."))
+    env = one_gpu | {"COMMPOOL_SIM_NCCL_VERSION": f"{major}{minor:02}{patch:02}"}
+    done = run(sys.executable, bundle / "run", "--report", tmp_path, "--only", "answers", env=env)
+    assert done.returncode == 0, (tmp_path / "log.txt").read_text()
+    ours = results(tmp_path)
+    assert ours["machine"]["simulated"]
+    assert ours["answers"] == card["answers"] | answers.DIFFERENT_ON_PURPOSE
+    assert not answers.DIFFERENT_ON_PURPOSE.items() & card["answers"].items()
 
 
-def test_the_daemons_libraries_stay_out_of_the_trainer(bundle):
-    environment = runpy.run_path(str(bundle / "run"))["environment"]()
-    code = "import commpool.torch; print(open('/proc/self/maps').read())"
+def test_the_daemons_libraries_stay_out_of_the_trainer(bundle, monkeypatch):
+    monkeypatch.setattr(runner, "ROOT", bundle)
+    environment = runner.environment()
+    code = "import commpool; print(open('/proc/self/maps').read())"
     maps = run(sys.executable, "-c", code, env=environment, check=True).stdout
     assert f"{bundle}/python/commpool/libcommpool.so" in maps
     assert f"{bundle}/lib/" not in maps
@@ -140,11 +135,38 @@ def test_a_failed_step_fails_the_run_but_not_the_steps_after_it(bundle, two_gpus
     only = ["--only", "example-local", "example-symmetric"]
     done = run(sys.executable, bundle / "run", "--report", tmp_path, *only, env=broken)
     assert done.returncode == 1
-    assert verdicts((tmp_path / "report.md").read_text()) == {
+    assert verdicts(tmp_path) == {
         "example-local": "FAILED with status 1",
         "example-symmetric": "passed",
     }
     assert "ncclCommRegister failed" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_later_run_adds_to_the_results_unless_they_are_another_machines(
+    bundle, two_gpus, tmp_path
+):
+    command = [sys.executable, bundle / "run", "--report", tmp_path, "--only"]
+    for step in "example-local", "malloc-async":
+        run(*command, step, env=two_gpus, check=True)
+    both = {"example-local": "passed", "malloc-async": "skipped: it needs a real GPU"}
+    assert verdicts(tmp_path) == both
+    refused = run(*command, "example-local", env={"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": ""})
+    assert "has results with another 'simulated'" in refused.stderr
+    assert (refused.returncode, verdicts(tmp_path)) == (1, both)
+
+
+def test_results_are_written_while_their_step_runs_and_survive_its_end(bundle, one_gpu, tmp_path):
+    # Its first pin then takes days, and the answers about the card come before that.
+    env = one_gpu | {"COMMPOOL_SIM_COSTS": "first_pin_speed=1,later_pin_speed=1"}
+    command = [sys.executable, bundle / "run", "--report", tmp_path, "--only", "probe"]
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            wait_until(lambda: (tmp_path / "answers.json").exists(), 60)
+            wait_until(lambda: "granularity" in results(tmp_path).get("answers", {}), 60)
+        finally:
+            process.terminate()
+    assert verdicts(tmp_path) == {"probe": "UNFINISHED"}
+    assert results(tmp_path)["answers"]["granularity"] == 2 * MiB
 
 
 def test_steps_are_stopped_when_the_time_is_up(bundle, one_gpu, tmp_path):
@@ -152,16 +174,26 @@ def test_steps_are_stopped_when_the_time_is_up(bundle, one_gpu, tmp_path):
     limits = ["--only", "probe", "demo", "--seconds", "0.4"]
     done = run(sys.executable, bundle / "run", "--report", tmp_path, *limits, env=one_gpu)
     assert done.returncode == 1
-    found = verdicts(done.stdout)
-    assert [found[step].startswith("FAILED to ") for step in ("probe", "demo")] == [True, True]
+    assert [said.startswith("FAILED to ") for said in verdicts(tmp_path).values()] == [True, True]
 
 
-def test_steps_that_all_hang_each_get_their_share_and_no_more_than_the_total():
-    runner = runpy.run_path(str(REPO / "tests/gpu/run_bundle.py"))
-    plan, left = runner["steps"](None), runner["TOTAL_SECONDS"]
-    assert runner["limit_of"](plan[1:], left, 1) == plan[0].seconds + plan[1].seconds
+def test_contract_tests_are_counted_even_if_the_program_dies_before_its_totals():
+    output = "[       OK ] A.B (3 ms)\n[  FAILED  ] Each/A.C/Local, where it = 1 (4 ms)\n"
+    runner.add_contract_results(found := {}, output)
+    assert found["checks"] == {
+        "contract": "1 passed, 0 skipped",
+        "contract: Each/A.C/Local": "FAILED",
+    }
+
+
+@pytest.mark.parametrize("stage", ["sizes", "checks"])
+def test_steps_that_all_hang_each_get_their_share_and_a_stage_ends_in_ten_minutes(stage):
+    plan = runner.stages(None)[stage]
+    left = sum(step.seconds for step in plan)
+    assert left + len(plan) * runner.GRACE_SECONDS < 600
+    assert runner.limit_of(plan[1:], left, 1) == plan[0].seconds + plan[1].seconds
     for index, step in enumerate(plan):
-        limit = runner["limit_of"](plan[index:], left, 1)
+        limit = runner.limit_of(plan[index:], left, 1)
         assert limit == pytest.approx(step.seconds)
         left -= limit
     assert left == pytest.approx(0)

@@ -17,5 +17,5 @@ def test_a_failed_check_fails_the_run_but_not_the_checks_after_it(start_daemon):
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     first, second = done.stdout.splitlines()
-    assert re.match(r"check: all-gather-out: FAILED on rank \d .*OutOfMemory", first)
-    assert second.startswith("check: two-mem-pools: skipped: it needs CUDA")
+    assert re.search(r'"all-gather-out", "FAILED on rank \d .*OutOfMemory', first)
+    assert '"two-mem-pools", "skipped: it needs CUDA' in second

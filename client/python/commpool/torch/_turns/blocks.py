@@ -198,7 +198,8 @@ def _start_sweeper() -> None:
     sweeper = threading.Thread(target=sweep, name="commpool-sweeper", daemon=True)
     sweeper.start()
     # A thread that is inside torch when the interpreter ends would abort the process.
-    atexit.register(lambda: (ending.set(), sweeper.join(timeout=5)))
+    atexit.register(sweeper.join, timeout=5)
+    atexit.register(ending.set)  # The last to be registered runs first.
 
 
 @contextlib.contextmanager
