@@ -20,6 +20,9 @@ commpool_sim_library(commpool_sim_cuda cuda 1
   driver/devices.cc
   driver/gpus.cc
   driver/graphs.cc
+  driver/ipc.cc
+  driver/ipc_event.cc
+  driver/ipc_memory.cc
   driver/links.cc
   driver/machine_file.cc
   driver/memory.cc
@@ -55,5 +58,5 @@ if(COMMPOOL_PYTHON)
 endif()
 
 commpool_test(sim_test
-  SOURCES costs_test.cc driver_test.cc nccl_test.cc traffic_test.cc
-  LIBRARIES commpool_test_support commpool_sim_cuda commpool_sim_nccl)
+  SOURCES costs_test.cc driver_test.cc ipc_test.cc nccl_test.cc traffic_test.cc used_memory_test.cc
+  LIBRARIES commpool_test_support commpool_sim_cuda commpool_sim_nccl commpool_sim_nvml)

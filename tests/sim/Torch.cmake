@@ -4,7 +4,8 @@
 set(torch_dir ${sim_dir}/torch)
 
 commpool_sim_library(commpool_sim_runtime cudart 13
-  runtime/devices.cc runtime/graphs.cc runtime/kernels.cc runtime/memory.cc runtime/streams.cc)
+  runtime/devices.cc runtime/graphs.cc runtime/ipc.cc runtime/kernels.cc runtime/memory.cc
+  runtime/streams.cc)
 target_link_libraries(commpool_sim_runtime PRIVATE commpool_sim_cuda)
 target_link_options(commpool_sim_runtime PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/runtime/exports.map)

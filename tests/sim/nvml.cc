@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <cstdio>
 #include <functional>
+#include <map>
 #include <string_view>
+#include <utility>
 
 #include "tests/sim/driver/core.h"
 #include "tests/sim/driver/gpus.h"
@@ -16,11 +18,36 @@ constexpr int kUninitialized = 1;
 constexpr int kInvalidArgument = 2;
 constexpr int kNotSupported = 3;
 constexpr int kNotFound = 6;
+constexpr int kInsufficientSize = 7;
+constexpr int kVersionMismatch = 25;
 
 struct MemoryInfo {
   unsigned long long total;
   unsigned long long free;
   unsigned long long used;
+};
+
+struct MemoryInfoV2 {
+  unsigned int version;
+  unsigned long long total;
+  unsigned long long reserved;
+  unsigned long long free;
+  unsigned long long used;
+};
+
+constexpr unsigned int kMemoryInfoV2 = sizeof(MemoryInfoV2) | 2U << 24;
+
+struct ProcessInfo {
+  unsigned int pid;
+  unsigned long long used;
+};
+
+// That of the functions _v2 and _v3.
+struct ProcessInfoV2 {
+  unsigned int pid;
+  unsigned long long used;
+  unsigned int gpu_instance = ~0U;  // There is no MIG.
+  unsigned int compute_instance = ~0U;
 };
 
 int initialisations = 0;
@@ -39,6 +66,15 @@ int GpuOf(void* device) {
   return static_cast<int>(value - 1);
 }
 
+// `count` comes in as the room in `processes`, and goes out as the room that is needed.
+template <typename Info>
+void ListProcesses(void* device, unsigned int* count, Info* processes) {
+  const std::map<pid_t, std::size_t> used = UsedBytesByProcess(GpuOf(device));
+  if (count == nullptr || (*count > 0 && processes == nullptr)) throw Refusal{kInvalidArgument};
+  if (std::exchange(*count, used.size()) < used.size()) throw Refusal{kInsufficientSize};
+  for (const auto& [pid, bytes] : used) *processes++ = {static_cast<unsigned int>(pid), bytes};
+}
+
 }  // namespace
 
 extern "C" {
@@ -48,6 +84,9 @@ int nvmlInit_v2() {
 }
 
 int nvmlInit() { return nvmlInit_v2(); }
+int nvmlInitWithFlags(unsigned int /*flags*/) { return nvmlInit_v2(); }
+
+const char* nvmlErrorString(int /*result*/) { return "an error of the simulated NVML"; }
 
 int nvmlDeviceGetCount_v2(unsigned int* count) {
   return EnterNvml(__func__, [&] { *count = kGpus; });
@@ -71,12 +110,44 @@ int nvmlDeviceGetUUID(void* device, char* uuid, unsigned int length) {
                    [&] { std::snprintf(uuid, length, "%s", UuidText(GpuOf(device)).c_str()); });
 }
 
+int nvmlDeviceGetIndex(void* device, unsigned int* index) {
+  return EnterNvml(__func__, [&] { *index = GpuOf(device); });
+}
+
+int nvmlDeviceGetName(void* device, char* name, unsigned int length) {
+  return EnterNvml(__func__,
+                   [&] { std::snprintf(name, length, "%s", GpuName(GpuOf(device)).c_str()); });
+}
+
+int nvmlDeviceGetCudaComputeCapability(void* device, int* major, int* minor) {
+  return EnterNvml(__func__, [&] {
+    GpuOf(device);
+    *major = kComputeCapability;
+    *minor = 0;
+  });
+}
+
+// The first branch that has CUDA 13.
+int nvmlSystemGetDriverVersion(char* version, unsigned int length) {
+  return EnterNvml(__func__, [&] { std::snprintf(version, length, "580.0"); });
+}
+
 int nvmlSystemGetCudaDriverVersion_v2(int* version) {
   return EnterNvml(__func__, [&] { *version = CUDA_VERSION; });
 }
 
-int nvmlDeviceGetComputeRunningProcesses(void* /*device*/, unsigned int* count) {
-  return EnterNvml(__func__, [&] { *count = 0; });
+int nvmlDeviceGetComputeRunningProcesses(void* device, unsigned int* count, ProcessInfo* infos) {
+  return EnterNvml(__func__, [&] { ListProcesses(device, count, infos); });
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v2(void* device, unsigned int* count,
+                                            ProcessInfoV2* infos) {
+  return EnterNvml(__func__, [&] { ListProcesses(device, count, infos); });
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void* device, unsigned int* count,
+                                            ProcessInfoV2* infos) {
+  return nvmlDeviceGetComputeRunningProcesses_v2(device, count, infos);
 }
 
 // torch sets the answer to "no fabric" before it asks.
@@ -106,6 +177,15 @@ int nvmlDeviceGetMemoryInfo(void* device, MemoryInfo* memory) {
   return EnterNvml(__func__, [&] {
     const std::size_t used = UsedBytes(GpuOf(device));
     *memory = {.total = GpuBytes(), .free = GpuBytes() - used, .used = used};
+  });
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void* device, MemoryInfoV2* memory) {
+  return EnterNvml(__func__, [&] {
+    if (memory->version != kMemoryInfoV2) throw Refusal{kVersionMismatch};
+    const std::size_t used = UsedBytes(GpuOf(device));
+    *memory = {
+        .version = kMemoryInfoV2, .total = GpuBytes(), .free = GpuBytes() - used, .used = used};
   });
 }
 

@@ -211,7 +211,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
         *pi = HasMulticast() ? 1 : 0;
         break;
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-        *pi = 9;
+        *pi = kComputeCapability;
         break;
       case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         *pi = 132;
@@ -223,7 +223,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
-  return EnterCuda(__func__, [&] { std::snprintf(name, len, "Simulated GPU %d", GpuOf(dev)); });
+  return EnterCuda(__func__, [&] { std::snprintf(name, len, "%s", GpuName(GpuOf(dev)).c_str()); });
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice dev) {

@@ -54,6 +54,8 @@ CUuuid Uuid(int gpu) {
   return uuid;
 }
 
+std::string GpuName(int gpu) { return Cat("Simulated GPU ", gpu); }
+
 MemoryFd::MemoryFd(Fd fd) : fd_(std::move(fd)) {
   if (fd_) Immortal<MemoryFds>().open.insert(fd_.get());
 }

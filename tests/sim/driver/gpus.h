@@ -14,6 +14,7 @@
 namespace commpool::sim {
 
 inline constexpr int kGpus = 2;
+inline constexpr int kComputeCapability = 9;
 inline constexpr std::size_t kGranularity = 2 << 20;
 inline constexpr std::size_t kPage = 4096;
 // A piece of a card's memory is a memfd: one page that describes it, then its bytes.
@@ -22,6 +23,7 @@ inline constexpr std::size_t kHeaderBytes = kPage;
 // "GPU-5130000N-0000-4000-8000-00000000000N".
 std::string UuidText(int gpu);
 CUuuid Uuid(int gpu);
+std::string GpuName(int gpu);
 
 // The driver's own fd of a piece of memory, or none. A forked child does not inherit it, and so
 // keeps no memory alive. REQUIRES: the lock, also to destroy one that has an fd.

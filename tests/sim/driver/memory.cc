@@ -145,6 +145,23 @@ void RequireGranular(std::size_t size) {
 
 }  // namespace
 
+const Mapping& MapLegacy(std::shared_ptr<Allocation> allocation, int gpu) {
+  const Range range = Reserve(allocation->size(), kPage);
+  Mapping& mapping = AddMapping(range, std::move(allocation));
+  SetAccess(mapping, gpu, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  // torch takes an opened handle's memory to be on the card that has it.
+  mapping.access.at(mapping.allocation->gpu()) = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  mapping.legacy.emplace(gpu);
+  return mapping;
+}
+
+void UnmapLegacy(const Mapping& mapping) {
+  const CUdeviceptr address = mapping.range.address;
+  Unmap(mapping);
+  TheMemory().reservations.erase(address);
+  Charge(TheCosts().release_seconds);
+}
+
 const Mapping* FindMapping(Range range) {
   const Mapping* mapping = AtOrBelow(TheMemory().mappings, range.address);
   return mapping != nullptr && mapping->range.Contains(range) ? mapping : nullptr;
@@ -334,11 +351,9 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
     RequireNoCapture();
     const int gpu = CurrentGpu();
     Require(bytesize > 0, kInvalid, "the size is zero");
-    auto allocation = Allocation::Create(gpu, bytesize, CU_MEM_HANDLE_TYPE_NONE);
-    Mapping& mapping = AddMapping(Reserve(bytesize, kPage), std::move(allocation));
+    const Mapping& mapping =
+        MapLegacy(Allocation::Create(gpu, bytesize, CU_MEM_HANDLE_TYPE_NONE), gpu);
     if (!IsHollow(bytesize)) std::memset(mapping.bytes, 0xff, std::min(bytesize, kGranularity));
-    SetAccess(mapping, gpu, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-    mapping.legacy.emplace(gpu);
     *dptr = mapping.range.address;
   });
 }
@@ -348,11 +363,10 @@ CUresult cuMemFree(CUdeviceptr dptr) {
     RequireNoCapture();
     CurrentGpu();
     const auto found = TheMemory().mappings.find(dptr);
-    Require(found != TheMemory().mappings.end() && found->second.legacy, kInvalid,
-            "the address did not come from cuMemAlloc");
-    Unmap(found->second);
-    TheMemory().reservations.erase(dptr);
-    Charge(TheCosts().release_seconds);
+    Require(found != TheMemory().mappings.end() && found->second.legacy &&
+                !found->second.allocation->imported(),
+            kInvalid, "the address did not come from cuMemAlloc");
+    UnmapLegacy(found->second);
   });
 }
 

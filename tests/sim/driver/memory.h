@@ -39,6 +39,7 @@ class Allocation {
   int fd() const { return fd_.get(); }
   int gpu() const { return header_.gpu; }
   std::size_t size() const { return header_.size; }
+  bool imported() const { return imported_; }
   int handle_types() const { return header_.handle_types; }
 
   // Whether it was created for that type and, if it was imported, COMMPOOL_SIM_REEXPORT allows it.
@@ -62,8 +63,13 @@ struct Mapping {
   std::shared_ptr<Allocation> allocation;
   std::byte* bytes = nullptr;  // Mappings that touch on the device touch here too.
   std::array<CUmemAccess_flags, kGpus> access{};
-  std::optional<ContextResident> legacy;  // Set for memory from cuMemAlloc.
+  std::optional<ContextResident> legacy;  // Set by MapLegacy().
 };
+
+// Maps all of an allocation at a new address, for the context of `gpu`, as cuMemAlloc and CUDA IPC
+// do. It is a violation to unmap it under queued work.
+const Mapping& MapLegacy(std::shared_ptr<Allocation> allocation, int gpu);
+void UnmapLegacy(const Mapping& mapping);
 
 // The one mapping that holds all of `range`, or null.
 const Mapping* FindMapping(Range range);

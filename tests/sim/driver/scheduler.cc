@@ -161,7 +161,7 @@ bool Poll(const Marker& marker) {
 }
 
 void Finish(const Marker& marker) {
-  Await([&] { return Advance(marker); }, CUDA_ERROR_LAUNCH_TIMEOUT, "a peer's collective");
+  Await([&] { return Advance(marker); }, CUDA_ERROR_LAUNCH_TIMEOUT, "a peer's collective or event");
   TheScheduler().host_time = std::max(TheScheduler().host_time, marker.time);
 }
 

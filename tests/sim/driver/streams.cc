@@ -4,16 +4,18 @@
 #include <thread>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/ipc_event.h"
 #include "tests/sim/driver/poison.h"
 
 namespace commpool::sim {
 namespace {
 
 struct Event {
-  explicit Event(int gpu) : resident(gpu) {}
+  Event(int gpu, std::shared_ptr<IpcEvent> ipc) : resident(gpu), ipc(std::move(ipc)) {}
 
   ContextResident resident;
-  // Shared with the graphs that record it.
+  // These two are shared with the graphs that use it.
+  std::shared_ptr<IpcEvent> ipc;  // Null unless it is an interprocess event.
   std::shared_ptr<Marker> marker = std::make_shared<Marker>();
   CapturePoint captured;
   Tally tally{"events"};
@@ -33,13 +35,25 @@ Event& EventOf(CUevent handle) {
   return TheStreams().events.at(handle);
 }
 
+CUevent AddEvent(std::shared_ptr<IpcEvent> ipc) {
+  return TheStreams()
+      .events.try_emplace(NewHandle<CUevent>(), CurrentGpu(), std::move(ipc))
+      .first->first;
+}
+
+// An event's marker, brought up to date with what other processes have recorded.
+const Marker& Latest(Marker& marker, IpcEvent* ipc) {
+  if (ipc != nullptr) marker = ipc->TakeNewRecord().value_or(marker);
+  return marker;
+}
+
 // The marker that the host waits for when it waits for an event.
 Marker HostMarker(CUevent handle) {
   RequireNoCapture();
   const Event& event = EventOf(handle);
   Require(!event.captured.capture, CUDA_ERROR_CAPTURED_EVENT,
           "the event was recorded during capture");
-  return *event.marker;
+  return Latest(*event.marker, event.ipc.get());
 }
 
 Marker HostMarker(CUstream handle) {
@@ -57,7 +71,14 @@ void Record(CUevent handle, CUstream stream_handle, bool external) {
           "the event and the stream are of different contexts");
   event.captured = external ? CapturePoint() : stream.captured;
   if (event.captured.capture) return;
-  Submit(stream, Work{.queued = [marker = event.marker](const Marker& now) { *marker = now; }});
+  Submit(stream, [marker = event.marker, ipc = event.ipc] {
+    Work work = ipc ? ipc->Record() : Work();
+    work.queued = [marker, offer = std::move(work.queued)](const Marker& now) {
+      *marker = now;
+      if (offer) offer(now);
+    };
+    return work;
+  });
 }
 
 }  // namespace
@@ -155,15 +176,32 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int Flags)
     if (Flags != CU_EVENT_WAIT_EXTERNAL && event.marker->queue != nullptr) {
       RequireNotCapturing(stream, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     }
-    Submit(stream, [marker = event.marker] { return Work{.after = {*marker}}; });
+    Submit(stream, [marker = event.marker, ipc = event.ipc] {
+      return Work{.after = {Latest(*marker, ipc.get())}};
+    });
   });
 }
 
-CUresult cuEventCreate(CUevent* phEvent, unsigned int /*Flags*/) {
+CUresult cuEventCreate(CUevent* phEvent, unsigned int Flags) {
   return EnterCuda(__func__, [&] {
-    const int gpu = CurrentGpu();
-    *phEvent = TheStreams().events.try_emplace(NewHandle<CUevent>(), gpu).first->first;
+    const bool shared = (Flags & CU_EVENT_INTERPROCESS) != 0;
+    Require(!shared || (Flags & CU_EVENT_DISABLE_TIMING) != 0, CUDA_ERROR_INVALID_VALUE,
+            "an interprocess event must have its timing disabled");
+    *phEvent = AddEvent(shared ? std::make_shared<IpcEvent>() : nullptr);
   });
+}
+
+CUresult cuIpcGetEventHandle(CUipcEventHandle* pHandle, CUevent event) {
+  return EnterCuda(__func__, [&] {
+    Require(EventOf(event).ipc != nullptr, CUDA_ERROR_INVALID_HANDLE,
+            "the event was not made for other processes");
+    EventOf(event).ipc->name().PutIn(*pHandle);
+  });
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* phEvent, CUipcEventHandle handle) {
+  return EnterCuda(__func__,
+                   [&] { *phEvent = AddEvent(std::make_shared<IpcEvent>(IpcName::In(handle))); });
 }
 
 CUresult cuEventDestroy(CUevent hEvent) {

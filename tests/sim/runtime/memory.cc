@@ -11,8 +11,6 @@
 namespace commpool::sim {
 namespace {
 
-CUdeviceptr AddressOf(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-
 // The sizes of what cudaHostAlloc has given out. REQUIRES: the lock.
 std::map<void*, std::size_t>& HostBlocks() { return Immortal<std::map<void*, std::size_t>>(); }
 

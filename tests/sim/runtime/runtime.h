@@ -9,6 +9,8 @@
 
 namespace commpool::sim {
 
+inline CUdeviceptr AddressOf(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
 // Keeps a failure for cudaGetLastError.
 cudaError_t Remember(int result);
 

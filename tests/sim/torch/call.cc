@@ -59,11 +59,11 @@ at::Tensor Layout::EmptyOn(c10::Device gpu) const {
   return at::detail::empty_strided_cuda(sizes_, strides_, type_, gpu);
 }
 
-void Layout::AppendTo(std::string& key) const {
-  key += {'T', static_cast<char>(type_), static_cast<char>(sizes_.size())};
+void Layout::AppendTo(std::ostream& key) const {
+  key << static_cast<char>(type_) << static_cast<char>(sizes_.size());
   for (const std::vector<std::int64_t>* numbers : {&sizes_, &strides_}) {
-    key.append(reinterpret_cast<const char*>(numbers->data()),
-               numbers->size() * sizeof(std::int64_t));
+    key << std::string_view(reinterpret_cast<const char*>(numbers->data()),
+                            numbers->size() * sizeof(std::int64_t));
   }
 }
 
@@ -115,23 +115,25 @@ at::Tensor Call::StandIn(const at::Tensor& tensor, bool written, std::vector<at:
 }
 
 std::string Call::Key() const {
-  std::ostringstream others;
-  others << op_.operator_name() << c10::get_default_dtype();
-  std::string key;
-  for (const c10::IValue& argument : arguments_) {
-    if (!argument.isTensor() && !argument.isTensorList() && !argument.isOptionalTensorList()) {
-      others << std::hexfloat << argument << ',';
-      continue;
-    }
-    MapTensors(argument, [&](const at::Tensor& tensor) {
-      const std::size_t index = IndexOf(tensor, stand_ins_);
-      (index < stand_ins_.size() ? layouts[index] : Layout(tensor)).AppendTo(key);
-      key += tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 'n' : 't';
-      return tensor;
-    });
-    key += ',';
+  std::ostringstream key;
+  key << op_.operator_name() << c10::get_default_dtype() << std::hexfloat;
+  for (const c10::IValue& argument : arguments_) AppendTo(key, argument);
+  return key.str();
+}
+
+// An outcome lists the distinct tensors, so it matters which arguments are one tensor. It also
+// matters where one is left out, as in x[:, i].
+void Call::AppendTo(std::ostream& key, const c10::IValue& argument) const {
+  if (argument.isTensorList() || argument.isOptionalTensorList()) {
+    for (const c10::IValue& element : argument.toListRef()) AppendTo(key, element);
+  } else if (!argument.isTensor()) {
+    key << argument;
+  } else if (const at::Tensor& tensor = argument.toTensor(); tensor.defined()) {
+    const std::size_t index = IndexOf(tensor, stand_ins_);
+    key << index << (tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 'n' : 't');
+    (index < stand_ins_.size() ? layouts[index] : Layout(tensor)).AppendTo(key);
   }
-  return key + others.str();
+  key << ',';
 }
 
 torch::jit::Stack Call::Run(const std::vector<at::Tensor>& hosts, std::uint64_t seed) const {

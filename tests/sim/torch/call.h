@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <optional>
+#include <ostream>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,7 @@ class Layout {
   at::Tensor Over(void* data) const;
   at::Tensor EmptyOn(c10::Device gpu) const;
 
-  void AppendTo(std::string& key) const;
+  void AppendTo(std::ostream& key) const;
 
  private:
   std::vector<std::int64_t> sizes_;
@@ -66,6 +67,7 @@ class Call {
 
  private:
   at::Tensor StandIn(const at::Tensor& tensor, bool written, std::vector<at::Tensor>& on_gpu);
+  void AppendTo(std::ostream& key, const c10::IValue& argument) const;
 
   c10::OperatorHandle op_;
   torch::jit::Stack arguments_;

@@ -16,6 +16,7 @@
 #include <unordered_map>
 
 #include "tests/sim/driver/poison.h"
+#include "tests/sim/driver/settings.h"
 #include "tests/sim/torch/call.h"
 
 namespace commpool::sim {
@@ -147,9 +148,22 @@ void RunOnHost(const Call& call, std::size_t inputs, Views views, std::uint64_t 
   }
 }
 
+// Queues a hollow fill in place of a large fill or copy, if the simulation is hollow.
+bool FillsHollow(const c10::FunctionSchema& schema, const Stack& arguments) {
+  const std::string& name = schema.name();
+  if (name != "aten::fill_" && name != "aten::zero_" && name != "aten::copy_") return false;
+  const at::Tensor& to = arguments[0].toTensor();
+  const std::size_t size = std::min(to.nbytes(), Layout(to).bytes());
+  if (!to.is_cuda() || !IsHollow(size)) return false;
+  const c10::cuda::CUDAGuard guard(to.device());
+  C10_CUDA_CHECK(cudaMemsetAsync(to.data_ptr(), 0, size, c10::cuda::getCurrentCUDAStream()));
+  return true;
+}
+
 void Route(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+  if (FillsHollow(schema, arguments)) return stack->push_back(arguments[0]);
   const NoModes no_modes;
   std::vector<at::Tensor> on_gpu;
   const auto call = std::make_shared<Call>(op, arguments, on_gpu);
@@ -183,7 +197,8 @@ void Route(const c10::OperatorHandle& op, Stack* stack) {
   });
 }
 
-// A copy that is a memcpy, or that involves the host, is torch's own code.
+// A copy that is a memcpy, or that involves the host, is torch's own code. That also
+// chooses where to cast: on the CPU, unless the copy is non-blocking.
 void RouteCopy(const c10::OperatorHandle& op, Stack* stack) {
   at::Tensor to = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor from = torch::jit::peek(*stack, 1, 3).toTensor();
@@ -191,15 +206,13 @@ void RouteCopy(const c10::OperatorHandle& op, Stack* stack) {
                      to.is_contiguous() && from.is_contiguous() && to.is_conj() == from.is_conj() &&
                      to.is_neg() == from.is_neg();
   const bool non_blocking = stack->back().toBool();
-  if (plain) {
+  if (plain || !to.is_cuda() || !from.is_cuda()) {
     at::native::copy_(to, from, non_blocking);
   } else if (to.device() == from.device()) {
     return Route(op, stack);
-  } else if (from.is_cuda()) {
+  } else {
     const at::Tensor dense = from.expand_as(to).to(to.scalar_type()).resolve_conj().contiguous();
     to.copy_(to.is_contiguous() ? dense : dense.to(to.device()), non_blocking);
-  } else {
-    to.copy_(from.resolve_conj().contiguous().to(to.device(), non_blocking));
   }
   torch::jit::drop(*stack, 2);
 }

@@ -57,9 +57,25 @@ def _avoid_kernels_that_only_cuda_has() -> None:
         mask = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(1 - p)
         return tensor * mask * (0 if p == 1 else 1 / (1 - p)), mask
 
+    # The CPU's products have no `out_dtype`. To widen the factors first loses nothing.
+    def with_out_dtype(product):
+        def kernel(*arguments, out=None, **scales):
+            *tensors, dtype = arguments
+            *added, left, right = (tensor.dtype for tensor in tensors)
+            widens = dtype == torch.float32 and left in (torch.float16, torch.bfloat16)
+            if left != right or not (dtype == left or widens) or not {*added} <= {left, dtype}:
+                given = ", ".join(str(tensor.dtype) for tensor in tensors)
+                raise RuntimeError(f"{product.__name__} of {given} cannot have out_dtype {dtype}")
+            return product(*(tensor.to(dtype) for tensor in tensors), **scales, out=out)
+
+        return kernel
+
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for key in ("AutogradCUDA", "CUDA"):
             library.impl("_fused_rms_norm", rms_norm, key)
         library.impl("native_dropout", dropout, "CUDA")
+        for name in ("mm", "addmm", "bmm", "baddbmm"):
+            for overload in ("dtype", "dtype_out"):
+                library.impl(f"{name}.{overload}", with_out_dtype(getattr(torch, name)), "CUDA")
     _kept.append(library)
