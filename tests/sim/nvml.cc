@@ -114,9 +114,12 @@ int nvmlDeviceGetIndex(void* device, unsigned int* index) {
   return EnterNvml(__func__, [&] { *index = GpuOf(device); });
 }
 
+// Without the card's index, or vLLM would warn that the cards are of different models.
 int nvmlDeviceGetName(void* device, char* name, unsigned int length) {
-  return EnterNvml(__func__,
-                   [&] { std::snprintf(name, length, "%s", GpuName(GpuOf(device)).c_str()); });
+  return EnterNvml(__func__, [&] {
+    GpuOf(device);
+    std::snprintf(name, length, "Simulated GPU");
+  });
 }
 
 int nvmlDeviceGetCudaComputeCapability(void* device, int* major, int* minor) {

@@ -223,7 +223,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
-  return EnterCuda(__func__, [&] { std::snprintf(name, len, "%s", GpuName(GpuOf(dev)).c_str()); });
+  return EnterCuda(__func__, [&] { std::snprintf(name, len, "Simulated GPU %d", GpuOf(dev)); });
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice dev) {

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <filesystem>
 #include <set>
@@ -23,6 +24,12 @@ namespace {
 std::string MemfdPrefix(int gpu) {
   return Cat("simulated-gpu", gpu, '-',
              std::hash<std::string_view>()(Setting("COMMPOOL_SIM_MACHINE")), '.');
+}
+
+pid_t PidAtStartOf(std::string_view text) {
+  pid_t pid = 0;
+  std::from_chars(text.begin(), text.end(), pid);
+  return pid;
 }
 
 struct MemoryFds {
@@ -53,8 +60,6 @@ CUuuid Uuid(int gpu) {
   }
   return uuid;
 }
-
-std::string GpuName(int gpu) { return Cat("Simulated GPU ", gpu); }
 
 MemoryFd::MemoryFd(Fd fd) : fd_(std::move(fd)) {
   if (fd_) Immortal<MemoryFds>().open.insert(fd_.get());
@@ -98,8 +103,8 @@ std::map<pid_t, std::size_t> UsedBytesByProcess(int gpu) {
     const std::string name = std::filesystem::read_symlink(path, gone);
     struct stat file{};
     if (!name.starts_with(prefix) || ::stat(path, &file) != 0 || file.st_size == 0) continue;
-    const pid_t holder = std::stoi(path + std::strlen("/proc/"));
-    const pid_t maker = std::stoi(name.substr(prefix.size()));
+    const pid_t holder = PidAtStartOf(path + std::strlen("/proc/"));
+    const pid_t maker = PidAtStartOf(name.substr(prefix.size()));
     used.try_emplace(holder);
     if (holder == maker || !pieces.contains(file.st_ino)) {
       pieces[file.st_ino] = {holder, static_cast<std::size_t>(file.st_size) - kHeaderBytes};

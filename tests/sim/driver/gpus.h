@@ -23,7 +23,6 @@ inline constexpr std::size_t kHeaderBytes = kPage;
 // "GPU-5130000N-0000-4000-8000-00000000000N".
 std::string UuidText(int gpu);
 CUuuid Uuid(int gpu);
-std::string GpuName(int gpu);
 
 // The driver's own fd of a piece of memory, or none. A forked child does not inherit it, and so
 // keeps no memory alive. REQUIRES: the lock, also to destroy one that has an fd.
