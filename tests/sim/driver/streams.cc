@@ -35,10 +35,8 @@ Event& EventOf(CUevent handle) {
   return TheStreams().events.at(handle);
 }
 
-CUevent AddEvent(std::shared_ptr<IpcEvent> ipc) {
-  return TheStreams()
-      .events.try_emplace(NewHandle<CUevent>(), CurrentGpu(), std::move(ipc))
-      .first->first;
+CUevent AddEvent(const std::shared_ptr<IpcEvent>& ipc) {
+  return TheStreams().events.try_emplace(NewHandle<CUevent>(), CurrentGpu(), ipc).first->first;
 }
 
 // An event's marker, brought up to date with what other processes have recorded.
