@@ -211,7 +211,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
         *pi = HasMulticast() ? 1 : 0;
         break;
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-        *pi = 9;
+        *pi = kComputeCapability;
         break;
       case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         *pi = 132;

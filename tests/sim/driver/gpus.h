@@ -14,6 +14,7 @@
 namespace commpool::sim {
 
 inline constexpr int kGpus = 2;
+inline constexpr int kComputeCapability = 9;
 inline constexpr std::size_t kGranularity = 2 << 20;
 inline constexpr std::size_t kPage = 4096;
 // A piece of a card's memory is a memfd: one page that describes it, then its bytes.
