@@ -21,4 +21,16 @@ std::string Piece::Join(std::initializer_list<Piece> pieces) {
   return std::move(text).str();
 }
 
+Failure Failure::WithAdvice(std::string_view advice) const {
+  Failure advised(code_, cause(), advice.empty() ? "" : " ", advice);
+  advised.cause_size_ = cause_size_;
+  advised.device_full_ = device_full_;
+  return advised;
+}
+
+std::string_view Failure::advice() const {
+  const std::string_view rest = what() + cause_size_;
+  return rest.empty() ? rest : rest.substr(1);
+}
+
 }  // namespace commpool

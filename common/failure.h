@@ -6,6 +6,7 @@
 #include <ostream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace commpool {
@@ -58,12 +59,18 @@ std::string Cat(const Parts&... parts) {
 
 class Failure : public std::runtime_error {
  public:
-  // The message is the parts, joined. It says what failed, with numbers, and what to do.
+  // The message is the parts, joined. It says what failed, with numbers.
   template <typename... Parts>
   explicit Failure(Code code, const Parts&... parts)
-      : std::runtime_error(Cat(parts...)), code_(code) {}
+      : std::runtime_error(Cat(parts...)), code_(code), cause_size_(std::string_view(what()).size()) {}
 
   Code code() const { return code_; }
+
+  // A copy that also says what to do, in place of any advice that this has. Its what() is the cause
+  // and then the advice, so both are whole sentences.
+  Failure WithAdvice(std::string_view advice) const;
+  std::string_view cause() const { return {what(), cause_size_}; }
+  std::string_view advice() const;
 
   // Whether it was the GPU's driver that had no memory, and not a pool's limit or a quota.
   bool device_full() const { return device_full_; }
@@ -74,6 +81,7 @@ class Failure : public std::runtime_error {
 
  private:
   Code code_;
+  std::size_t cause_size_;
   bool device_full_ = false;
 };
 

@@ -27,7 +27,8 @@ v1::SessionReply ErrorReply(std::uint64_t id, const Failure& failure) {
   v1::SessionReply reply;
   reply.set_id(id);
   reply.mutable_error()->set_code(static_cast<v1::ErrorCode>(failure.code()));
-  reply.mutable_error()->set_message(Printable(failure.what()));
+  reply.mutable_error()->set_message(Printable(failure.cause()));
+  reply.mutable_error()->set_advice(std::string(failure.advice()));
   reply.mutable_error()->set_device_full(failure.device_full());
   return reply;
 }

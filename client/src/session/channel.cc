@@ -67,6 +67,7 @@ Reply Channel::Call(Request& request, Wait wait, int fd) {
   }
   if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
     throw Failure(ToCode(reply.message->error->code), reply.message->error->message)
+        .WithAdvice(reply.message->error->advice)
         .SetDeviceFull(reply.message->error->device_full != 0);
   }
   return reply;
