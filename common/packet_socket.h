@@ -13,8 +13,8 @@
 
 namespace commpool {
 
-// The newest version of session.proto that this build speaks.
-inline constexpr std::uint32_t kProtocolVersion = 1;
+// The version of session.proto. It rises whenever a client comes to need something new of a daemon.
+inline constexpr std::uint32_t kProtocolVersion = 2;
 inline constexpr std::size_t kMaxPacketBytes = 64 << 10;
 // The longest name of a group, job, communicator or lease.
 inline constexpr std::size_t kMaxLabelBytes = 256;

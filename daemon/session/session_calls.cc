@@ -164,17 +164,13 @@ bool SessionCalls::Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing&
 
 void SessionCalls::Hello(const v1::Hello& hello, v1::Welcome& welcome) {
   if (!peer_) throw Failure(Code::kFailedPrecondition, "a connection says hello only once");
-  if (hello.protocol_version() == 0) {
-    throw Failure(Code::kUnsupported, "there is no protocol version 0: commpoold ",
-                  COMMPOOL_VERSION, " speaks version ", kProtocolVersion);
-  }
   CheckLabel("the namespace", hello.namespace_());
   CheckLabel("the job's name", hello.job());
   space_ = hello.namespace_();
   job_ = hello.job();
   session_ = registry_.Join(*std::exchange(peer_, std::nullopt), hello.session_token(),
                             hello.exec_lock(), evict_);
-  welcome.set_protocol_version(std::min(hello.protocol_version(), kProtocolVersion));
+  welcome.set_protocol_version(kProtocolVersion);
   welcome.set_daemon_version(COMMPOOL_VERSION);
   welcome.set_lease_ttl_ms(engine_.ledger().lease_ttl() / std::chrono::milliseconds(1));
   welcome.set_has_regions(true);

@@ -20,13 +20,13 @@ def session(daemon):
         yield session
 
 
-def test_handshake_comes_first_and_settles_the_version(daemon):
+@pytest.mark.parametrize("version", [1, 2, 99])
+def test_handshake_comes_first_and_gives_the_daemons_own_version(daemon, version):
     with Session(daemon.client_socket, hello=False) as session:
         with refused("FAILED_PRECONDITION", "hello"):
             session.lease(MiB)
-        with refused("UNSUPPORTED", "version"):
-            session.call(hello={})
-        assert session.call(hello={"protocol_version": 99}).welcome.protocol_version == 1
+        welcome = session.call(hello={"protocol_version": version}).welcome
+        assert (welcome.protocol_version, welcome.has_regions, welcome.has_versions) == (2, 1, 1)
         with refused("FAILED_PRECONDITION", "once"):
             session.call(hello={"protocol_version": 1})
         session.call(goodbye={})

@@ -53,7 +53,7 @@ class Session:
         self._last_id = 0
         self._fds = set()
         if hello:
-            self.welcome = self.call(hello={"protocol_version": 1}).welcome
+            self.welcome = self.call(hello={"protocol_version": 2}).welcome
 
     def __enter__(self):
         return self
