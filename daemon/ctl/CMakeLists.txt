@@ -40,8 +40,14 @@ install(FILES ${completions}/commpoolctl.fish
   DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d COMPONENT daemon)
 install(FILES ${completions}/commpoolctl.zsh RENAME _commpoolctl
   DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions COMPONENT daemon)
-foreach(page commpoolctl.1 commpool.toml.5 commpoold.8)
+
+# The commands in its man page are those of --help.
+set(man ${PROJECT_SOURCE_DIR}/daemon/man)
+set_property(TARGET commpoolctl APPEND PROPERTY LINK_DEPENDS ${man}/commpoolctl.1.in)
+add_custom_command(TARGET commpoolctl POST_BUILD
+  COMMAND commpoolctl __manual < ${man}/commpoolctl.1.in > commpoolctl.1
+  VERBATIM)
+foreach(page ${CMAKE_CURRENT_BINARY_DIR}/commpoolctl.1 ${man}/commpool.toml.5 ${man}/commpoold.8)
   string(REGEX MATCH "[0-9]$" section ${page})
-  install(FILES ${PROJECT_SOURCE_DIR}/daemon/man/${page}
-    DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
+  install(FILES ${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
 endforeach()

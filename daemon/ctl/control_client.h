@@ -10,7 +10,30 @@
 #include "commpool/v1/allocator.pb.h"
 #include "daemon/base/units.h"
 
+namespace grpc {
+class Channel;
+class Status;
+}  // namespace grpc
+
 namespace commpool::daemon::ctl {
+
+// What answers each request. These are only declared, for decltype.
+v1::ListPoolsResponse ResponseTo(const v1::ListPoolsRequest&);
+v1::ListLeasesResponse ResponseTo(const v1::ListLeasesRequest&);
+v1::ListWaitersResponse ResponseTo(const v1::ListWaitersRequest&);
+v1::ListGroupsResponse ResponseTo(const v1::ListGroupsRequest&);
+v1::ListRegionsResponse ResponseTo(const v1::ListRegionsRequest&);
+v1::ListHistoryResponse ResponseTo(const v1::ListHistoryRequest&);
+v1::ListQuotasResponse ResponseTo(const v1::ListQuotasRequest&);
+v1::ListSharesResponse ResponseTo(const v1::ListSharesRequest&);
+v1::Daemon ResponseTo(const v1::GetDaemonRequest&);
+v1::Lease ResponseTo(const v1::RevokeLeaseRequest&);
+v1::Quota ResponseTo(const v1::SetQuotaRequest&);
+v1::Share ResponseTo(const v1::CreateShareRequest&);
+v1::Pool ResponseTo(const v1::DrainPoolRequest&);
+v1::Pool ResponseTo(const v1::UndrainPoolRequest&);
+google::protobuf::Empty ResponseTo(const v1::DeleteQuotaRequest&);
+google::protobuf::Empty ResponseTo(const v1::DeleteShareRequest&);
 
 // Every call throws Refusal if the daemon says no, and Failure, saying what to do, if the daemon is
 // missing or silent.
@@ -19,34 +42,43 @@ class Control {
   // `timeout` is the deadline of each call. A request on `stop` ends the call in progress.
   explicit Control(const std::filesystem::path& dir, Duration timeout = std::chrono::seconds(10),
                    std::stop_token stop = {});
-  ~Control();
 
-  // Each of these joins every page.
-  v1::ListPoolsResponse List(v1::ListPoolsRequest request) const;
-  v1::ListLeasesResponse List(v1::ListLeasesRequest request) const;
-  v1::ListWaitersResponse List(v1::ListWaitersRequest request) const;
-  v1::ListGroupsResponse List(v1::ListGroupsRequest request) const;
-  v1::ListRegionsResponse List(v1::ListRegionsRequest request) const;
-  v1::ListHistoryResponse List(v1::ListHistoryRequest request) const;
-  v1::ListQuotasResponse List(v1::ListQuotasRequest request) const;
-  v1::ListSharesResponse List(v1::ListSharesRequest request) const;
+  template <typename Request>
+  auto Call(const Request& request) const {
+    decltype(ResponseTo(request)) response;
+    Invoke(request, response);
+    return response;
+  }
 
-  v1::Daemon Call(const v1::GetDaemonRequest& request) const;
-  v1::Lease Call(const v1::RevokeLeaseRequest& request) const;
-  v1::Quota Call(const v1::SetQuotaRequest& request) const;
-  v1::Share Call(const v1::CreateShareRequest& request) const;
-  void Call(const v1::DrainPoolRequest& request) const;
-  void Call(const v1::UndrainPoolRequest& request) const;
-  void Call(const v1::DeleteQuotaRequest& request) const;
-  void Call(const v1::DeleteShareRequest& request) const;
+  // Joins every page.
+  template <typename Request>
+  auto List(Request request) const {
+    request.set_page_size(kPageSize);
+    decltype(ResponseTo(request)) all;
+    do {
+      const auto page = Call(request);
+      all.MergeFrom(page);
+      request.set_page_token(page.next_page_token());
+    } while (!request.page_token().empty());
+    all.clear_next_page_token();
+    return all;
+  }
 
   // Calls `started` once no event can be missed, then `handle` until that returns false.
   void Watch(const v1::WatchEventsRequest& request, const std::function<void()>& started,
              const std::function<bool(const v1::Event&)>& handle) const;
 
  private:
-  class Channel;
-  std::unique_ptr<Channel> channel_;
+  // Small, because the daemon answers no trainer while it fills a page.
+  static constexpr int kPageSize = 1000;
+
+  void Invoke(const google::protobuf::Message& request, google::protobuf::Message& response) const;
+  void Check(const grpc::Status& status) const;
+
+  std::filesystem::path socket_;
+  Duration timeout_;
+  std::stop_token stop_;
+  std::shared_ptr<grpc::Channel> channel_;
 };
 
 }  // namespace commpool::daemon::ctl

@@ -56,32 +56,26 @@ std::string OutcomeOf(const v1::HistoryEntry& entry) {
   return Word(entry.error()) + (entry.count() > 1 ? Cat(" x", entry.count()) : "");
 }
 
+Row HistoryRow(const v1::HistoryEntry& entry) {
+  const auto who = [](std::string* out, const v1::Blocker& blocker) { *out += WhoIs(blocker); };
+  const bool instant = entry.kind() == v1::HISTORY_KIND_DEATH ||
+                       (entry.kind() == v1::HISTORY_KIND_REFUSAL && entry.count() == 1);
+  return {{"BEGAN", LocalTime(entry.start_time())},
+          {"KIND", Word(entry.kind())},
+          {"TOOK", instant ? "" : Precisely(entry.duration()), Cell::kNumber},
+          {"OUTCOME", OutcomeOf(entry)},
+          {"POOL", ShortName(entry.pool())},
+          {"SIZE", entry.size_bytes() > 0 ? FormatBytes(entry.size_bytes()) : "", Cell::kNumber},
+          {"PID", entry.pid() != 0 ? Cat(entry.pid()) : "", Cell::kNumber},
+          {"TENANT", entry.tenant()},
+          {"JOB", entry.job()},
+          {"NAME", entry.name()},
+          {"BEHIND", absl::StrJoin(entry.behind(), ", ", who)}};
+}
+
 std::string HistoryTable(const v1::ListHistoryResponse& history) {
   if (history.entries().empty()) return "nothing in the history\n";
-  std::vector<Row> rows;
-  for (const v1::HistoryEntry& entry : history.entries()) {
-    const auto who = [](std::string* out, const v1::Blocker& blocker) { *out += WhoIs(blocker); };
-    const bool instant = entry.kind() == v1::HISTORY_KIND_DEATH ||
-                         (entry.kind() == v1::HISTORY_KIND_REFUSAL && entry.count() == 1);
-    rows.push_back({LocalTime(entry.start_time()), Word(entry.kind()),
-                    instant ? "" : Precisely(entry.duration()), OutcomeOf(entry),
-                    ShortName(entry.pool()),
-                    entry.size_bytes() > 0 ? FormatBytes(entry.size_bytes()) : "",
-                    entry.pid() != 0 ? Cat(entry.pid()) : "", entry.tenant(), entry.job(),
-                    entry.name(), absl::StrJoin(entry.behind(), ", ", who)});
-  }
-  const std::vector<std::string> lines = Align({{"BEGAN"},
-                                                {"KIND"},
-                                                {"TOOK", Column::kNumber},
-                                                {"OUTCOME"},
-                                                {"POOL"},
-                                                {"SIZE", Column::kNumber},
-                                                {"PID", Column::kNumber},
-                                                {"TENANT"},
-                                                {"JOB"},
-                                                {"NAME"},
-                                                {"BEHIND"}},
-                                               std::move(rows));
+  const std::vector<std::string> lines = Align(history.entries(), kAnyWidth, HistoryRow);
   std::string text = lines.front() + "\n";
   for (int i = 0; i < history.entries_size(); ++i) {
     const v1::HistoryEntry& entry = history.entries(i);

@@ -1,4 +1,6 @@
 // commpoolctl: the operator's command line.
+#include <absl/strings/str_replace.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
@@ -80,6 +82,29 @@ Grammar GrammarOf(const CLI::App& app) {
   return grammar;
 }
 
+// The man page's section for each command below `app`, with what its --help says.
+std::string ManualOf(const CLI::App& root, const CLI::App& app, const std::string& path) {
+  std::string text;
+  for (const CLI::App* command : app.get_subcommands({})) {
+    const std::string name = path + command->get_name();
+    const std::string notes = absl::StrReplaceAll(command->get_footer(),
+                                                  {{"\n\nExample:\n  ", "\n.PP\nExample:\n.br\n"}});
+    text += Cat(".SS ", name, "\n", command->get_description(), ".\n", notes, "\n");
+    for (const CLI::Option* option : command->get_options()) {
+      if (root.get_option_no_throw(option->get_name()) != nullptr) continue;  // Under OPTIONS.
+      const std::string type = option->get_items_expected_max() > 0 ? option->get_type_name() : "";
+      const std::string term = option->get_positional()
+                                   ? Cat(".I ", type.empty() ? option->get_name() : type)
+                                   : Cat(".BI ", option->get_name(), " \" ", type, "\"");
+      const std::string& fallback = option->get_default_str();
+      text += Cat(".TP\n", term, "\n", option->get_description(), ".\n",
+                  fallback.empty() ? "" : Cat("Default: ", fallback, ".\n"));
+    }
+    text += ManualOf(root, *command, name + " ");
+  }
+  return text;
+}
+
 // Without CLI11's remark on how many subcommands may be given, which it words as being of options.
 class HelpFormatter : public CLI::Formatter {
  public:
@@ -115,6 +140,12 @@ class CommandLine {
     char** const end = argv + argc;
     if (argc > 1 && argv[1] == std::string_view("__complete")) {
       std::cout << Complete(GrammarOf(app_), {argv + 2, end});
+      return kDone;
+    }
+    // For the build, which makes the man page from its template.
+    if (argc > 1 && argv[1] == std::string_view("__manual")) {
+      const std::string commands = absl::StrReplaceAll(ManualOf(app_, app_, ""), {{"-", "\\-"}});
+      std::cout << absl::StrReplaceAll(Cat(std::cin.rdbuf()), {{"@COMMANDS@\n", commands}});
       return kDone;
     }
     // What follows run's "--" is the command's, and no parser may touch it.
@@ -221,7 +252,7 @@ class CommandLine {
   void AddViews() {
     AddPoolOption(
         Add(app_, "status", "Show the pools, who holds them and who waits", ShowStatus,
-            "Under the pools come the largest holders of each, then every waiter and why.",
+            "Under the pools come the five largest holders of each, then every waiter and why.",
             "status --pool gpu"));
 
     CLI::App& leases =
@@ -236,8 +267,8 @@ class CommandLine {
 
     AddJobFilters(
         Add(app_, "waiters", "Show each request that is waiting, and why", ShowWaiters,
-            "FOR says what it waits for: room in the pool, its tenant's quota, its turn in the\n"
-            "queue, its peers (the other ranks of its group), or a name to be published.",
+            "FOR says what it waits for: room in the pool, its tenant's quota, an earlier request\n"
+            "(turn), its peers (the other ranks of its group), or a name to be published.",
             "waiters --job trainer"));
 
     AddHistory();
@@ -248,7 +279,7 @@ class CommandLine {
             "section. With --json, or without a terminal, it prints once and exits.",
             "top --interval 250ms");
     AddPoolOption(top);
-    top.add_option("--interval", options_.interval, "How often to ask the daemon")
+    top.add_option("--interval", options_.interval, "How often to ask the daemon; at least 100ms")
         ->type_name("DURATION")
         ->capture_default_str()
         ->check(Checked(CheckInterval));

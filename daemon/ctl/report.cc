@@ -12,28 +12,106 @@
 namespace commpool::daemon::ctl {
 namespace {
 
-using enum Column::Kind;
+using enum Cell::Kind;
 
 constexpr std::size_t kHoldersOfAPool = 5;
 
-std::string PoolsTable(const v1::ListPoolsResponse& pools) {
-  std::vector<Row> rows;
-  for (const v1::Pool& pool : pools.pools()) {
-    rows.push_back({pool.name(), FormatBytes(pool.limit_bytes()), FormatBytes(pool.leased_bytes()),
-                    FormatBytes(pool.draining_bytes()), FormatBytes(pool.idle_bytes()),
-                    Cat(pool.lease_count()), Cat(pool.waiter_count()), Word(pool.state()),
-                    pool.description()});
-  }
-  return JoinLines(Align({{"POOL"},
-                          {"LIMIT", kNumber},
-                          {"LEASED", kNumber},
-                          {"DRAINING", kNumber},
-                          {"IDLE", kNumber},
-                          {"LEASES", kNumber},
-                          {"WAITING", kNumber},
-                          {"STATE"},
-                          {"DEVICE"}},
-                         std::move(rows)));
+Row PoolRow(const v1::Pool& pool) {
+  return {{"POOL", pool.name()},
+          {"LIMIT", FormatBytes(pool.limit_bytes()), kNumber},
+          {"LEASED", FormatBytes(pool.leased_bytes()), kNumber},
+          {"DRAINING", FormatBytes(pool.draining_bytes()), kNumber},
+          {"IDLE", FormatBytes(pool.idle_bytes()), kNumber},
+          {"LEASES", Cat(pool.lease_count()), kNumber},
+          {"WAITING", Cat(pool.waiter_count()), kNumber},
+          {"STATE", Word(pool.state())},
+          {"DEVICE", pool.description()}};
+}
+
+Row HolderRow(const Holding& holding) {
+  const v1::Lease& lease = holding.first;
+  return {{"POOL", ShortName(lease.pool())},
+          {"HELD", FormatBytes(holding.reserved), kNumber},
+          {"LIVE", holding.live ? FormatBytes(*holding.live) : "", kNumber},
+          {"STATE", Word(holding.state)},
+          {"KIND", Word(lease.kind())},
+          {"PID", Join(Pids(lease)), kNumber},
+          {"TENANT", lease.tenant()},
+          {"JOB", lease.job()},
+          {"GROUP/NAME", holding.Name()},
+          {"RANK", RankOf(lease.rank(), lease.group_size()), kNumber}};
+}
+
+Row RegionRow(const v1::Region& region) {
+  return {{"POOL", ShortName(region.pool())},
+          {"SIZE", FormatBytes(region.size_bytes()), kNumber},
+          {"PARKED", FormatBytes(region.parked_bytes()), kNumber},
+          {"STATE", region.suspended() ? "suspended" : "resident"},
+          {"WAITED", WaitTime(region), kNumber},
+          {"COPIED IN", CopyTime(region), kNumber},
+          {"PID", Join({region.pid()}), kNumber},
+          {"JOB", region.job()},
+          {"REGION", region.name()}};
+}
+
+Row VersionRow(const v1::Lease& lease) {
+  return {{"POOL", ShortName(lease.pool())},
+          {"VERSION", Cat(lease.version().number()), kNumber},
+          {"SIZE", FormatBytes(lease.size_bytes()), kNumber},
+          {"AGE", AgeOf(lease), kNumber},
+          {"STATE", StateOf(lease)},
+          {"JOB", lease.job()},
+          {"NAME", NameOf(lease)},
+          {"READERS", ReadersOf(lease)}};
+}
+
+Row LeaseRow(const v1::Lease& lease) {
+  return {{"ID", Cat(lease.id()), kNumber},
+          {"POOL", ShortName(lease.pool())},
+          {"SIZE", FormatBytes(lease.size_bytes()), kNumber},
+          {"STATE", Word(lease.state())},
+          {"KIND", Word(lease.kind())},
+          {"PID", Join(Pids(lease)), kNumber},
+          {"TENANT", lease.tenant()},
+          {"JOB", lease.job()},
+          {"GROUP/NAME", lease.group().empty() ? NameOf(lease) : lease.group()},
+          {"RANK", RankOf(lease.rank(), lease.group_size()), kNumber},
+          {"ORIGIN", Word(lease.origin())},
+          {"REGISTERED", Word(lease.registration())}};
+}
+
+Row WaiterRow(const v1::Waiter& waiter) {
+  const bool in_group = !waiter.group().empty();
+  return {{"POOL", ShortName(waiter.pool())},
+          {"WANTS", waiter.size_bytes() > 0 ? FormatBytes(waiter.size_bytes()) : "", kNumber},
+          {"FOR", Word(waiter.reason())},
+          {"WAITED", Roughly(waiter.waited()), kNumber},
+          {"LEFT", Roughly(waiter.timeout_remaining()), kNumber},
+          {"PID", Join({waiter.pid()}), kNumber},
+          {"TENANT", waiter.tenant()},
+          {"JOB", waiter.job()},
+          {"GROUP/NAME", in_group ? waiter.group() : NameOf(waiter)},
+          {"RANK", in_group ? Cat(waiter.rank()) : "", kNumber}};
+}
+
+const char* Source(bool from_config) { return from_config ? "config" : "live"; }
+
+Row QuotaRow(const v1::Quota& quota) {
+  return {{"POOL", ShortName(quota.pool())},
+          {"TENANT", quota.tenant()},
+          {"QUOTA", FormatBytes(quota.limit_bytes()), kNumber},
+          {"USED", quota.tenant() == "*" ? "" : FormatBytes(quota.used_bytes()), kNumber},
+          {"SOURCE", Source(quota.from_config())}};
+}
+
+Row ShareRow(const v1::Share& share) {
+  return {{"TENANT", share.tenant()},
+          {"SHARES WITH", share.other_tenant()},
+          {"SOURCE", Source(share.from_config())}};
+}
+
+std::string TableOf(const auto& items, auto row_of, const char* if_none = "") {
+  return items.empty() ? if_none : JoinLines(Align(items, kAnyWidth, row_of));
 }
 
 std::string HoldersTable(const Snapshot& snapshot) {
@@ -43,161 +121,52 @@ std::string HoldersTable(const Snapshot& snapshot) {
     std::size_t seen = 0;
     Bytes left_out = 0;
     for (const Holding& holding : snapshot.holdings) {
-      const v1::Lease& lease = holding.first;
-      if (lease.pool() != pool.name()) continue;
+      if (holding.first.pool() != pool.name()) continue;
       if (++seen > kHoldersOfAPool) {
         left_out += holding.reserved;
-        continue;
+      } else {
+        rows.push_back(HolderRow(holding));
       }
-      rows.push_back({ShortName(lease.pool()), FormatBytes(holding.reserved),
-                      holding.live ? FormatBytes(*holding.live) : "", Word(holding.state),
-                      Word(lease.kind()), Join(Pids(lease)), lease.tenant(), lease.job(),
-                      holding.Name(), RankOf(lease.rank(), lease.group_size())});
     }
     if (seen > kHoldersOfAPool) {
       rest += Cat("and ", seen - kHoldersOfAPool, " more in ", ShortName(pool.name()), ", with ",
                   FormatBytes(left_out), ": see commpoolctl leases\n");
     }
   }
-  return JoinLines(Align({{"POOL"},
-                          {"HELD", kNumber},
-                          {"LIVE", kNumber},
-                          {"STATE"},
-                          {"KIND"},
-                          {"PID", kNumber},
-                          {"TENANT"},
-                          {"JOB"},
-                          {"GROUP/NAME"},
-                          {"RANK", kNumber}},
-                         std::move(rows))) +
-         rest;
+  return JoinLines(Align(std::move(rows))) + rest;
 }
-
-std::string RegionsTable(const v1::ListRegionsResponse& regions) {
-  std::vector<Row> rows;
-  for (const v1::Region& region : regions.regions()) {
-    rows.push_back({ShortName(region.pool()), FormatBytes(region.size_bytes()),
-                    FormatBytes(region.parked_bytes()),
-                    region.suspended() ? "suspended" : "resident", WaitTime(region),
-                    CopyTime(region), Join({region.pid()}), region.job(), region.name()});
-  }
-  return JoinLines(Align({{"POOL"},
-                          {"SIZE", kNumber},
-                          {"PARKED", kNumber},
-                          {"STATE"},
-                          {"WAITED", kNumber},
-                          {"COPIED IN", kNumber},
-                          {"PID", kNumber},
-                          {"JOB"},
-                          {"REGION"}},
-                         std::move(rows)));
-}
-
-std::string VersionsTable(const std::vector<v1::Lease>& versions) {
-  std::vector<Row> rows;
-  rows.reserve(versions.size());
-  for (const v1::Lease& lease : versions) {
-    rows.push_back({ShortName(lease.pool()), Cat(lease.version().number()),
-                    FormatBytes(lease.size_bytes()), AgeOf(lease), StateOf(lease), lease.job(),
-                    NameOf(lease), ReadersOf(lease)});
-  }
-  return JoinLines(Align({{"POOL"},
-                          {"VERSION", kNumber},
-                          {"SIZE", kNumber},
-                          {"AGE", kNumber},
-                          {"STATE"},
-                          {"JOB"},
-                          {"NAME"},
-                          {"READERS"}},
-                         std::move(rows)));
-}
-
-const char* Source(bool from_config) { return from_config ? "config" : "live"; }
 
 }  // namespace
 
 std::string Table(const Snapshot& snapshot) {
-  std::string text = PoolsTable(snapshot.pools);
+  const auto& regions = snapshot.regions.regions();
+  std::string text = TableOf(snapshot.pools.pools(), PoolRow);
   if (!snapshot.holdings.empty()) text += "\nHolders:\n" + HoldersTable(snapshot);
-  if (!snapshot.regions.regions().empty()) text += "\nRegions:\n" + RegionsTable(snapshot.regions);
-  if (!snapshot.versions.empty()) text += "\nVersions:\n" + VersionsTable(snapshot.versions);
+  if (!regions.empty()) text += "\nRegions:\n" + TableOf(regions, RegionRow);
+  if (!snapshot.versions.empty()) text += "\nVersions:\n" + TableOf(snapshot.versions, VersionRow);
   if (!snapshot.waiters.waiters().empty()) text += "\nWaiters:\n" + Table(snapshot.waiters);
   return text;
 }
 
 std::string Table(const v1::ListLeasesResponse& leases) {
-  if (leases.leases().empty()) return "no leases\n";
-  std::vector<Row> rows;
-  for (const v1::Lease& lease : leases.leases()) {
-    rows.push_back({Cat(lease.id()), ShortName(lease.pool()), FormatBytes(lease.size_bytes()),
-                    Word(lease.state()), Word(lease.kind()), Join(Pids(lease)), lease.tenant(),
-                    lease.job(), lease.group().empty() ? NameOf(lease) : lease.group(),
-                    RankOf(lease.rank(), lease.group_size()), Word(lease.origin()),
-                    Word(lease.registration())});
-  }
-  return JoinLines(Align({{"ID", kNumber},
-                          {"POOL"},
-                          {"SIZE", kNumber},
-                          {"STATE"},
-                          {"KIND"},
-                          {"PID", kNumber},
-                          {"TENANT"},
-                          {"JOB"},
-                          {"GROUP/NAME"},
-                          {"RANK", kNumber},
-                          {"ORIGIN"},
-                          {"REGISTERED"}},
-                         std::move(rows)));
+  return TableOf(leases.leases(), LeaseRow, "no leases\n");
 }
 
 std::string Table(const v1::ListWaitersResponse& waiters) {
   if (waiters.waiters().empty()) return "no waiters\n";
-  std::vector<Row> rows;
-  for (const v1::Waiter& waiter : waiters.waiters()) {
-    const bool in_group = !waiter.group().empty();
-    rows.push_back(
-        {ShortName(waiter.pool()), waiter.size_bytes() > 0 ? FormatBytes(waiter.size_bytes()) : "",
-         Word(waiter.reason()), Roughly(waiter.waited()), Roughly(waiter.timeout_remaining()),
-         Join({waiter.pid()}), waiter.tenant(), waiter.job(),
-         in_group ? waiter.group() : NameOf(waiter), in_group ? Cat(waiter.rank()) : ""});
-  }
-  const std::vector<std::string> lines = Align({{"POOL"},
-                                                {"WANTS", kNumber},
-                                                {"FOR"},
-                                                {"WAITED", kNumber},
-                                                {"LEFT", kNumber},
-                                                {"PID", kNumber},
-                                                {"TENANT"},
-                                                {"JOB"},
-                                                {"GROUP/NAME"},
-                                                {"RANK", kNumber}},
-                                               std::move(rows));
-  std::string text = lines.front() + "\n";
+  std::vector<std::string> lines = Align(waiters.waiters(), kAnyWidth, WaiterRow);
   for (int i = 0; i < waiters.waiters_size(); ++i) {
-    text += Cat(lines[i + 1], "\n  ", Printable(waiters.waiters(i).explanation()), "\n");
+    lines[i + 1] += "\n  " + Printable(waiters.waiters(i).explanation());
   }
-  return text;
+  return JoinLines(lines);
 }
 
 std::string Table(const v1::ListQuotasResponse& quotas) {
-  if (quotas.quotas().empty()) return "no quotas\n";
-  std::vector<Row> rows;
-  for (const v1::Quota& quota : quotas.quotas()) {
-    rows.push_back({ShortName(quota.pool()), quota.tenant(), FormatBytes(quota.limit_bytes()),
-                    quota.tenant() == "*" ? "" : FormatBytes(quota.used_bytes()),
-                    Source(quota.from_config())});
-  }
-  return JoinLines(Align({{"POOL"}, {"TENANT"}, {"QUOTA", kNumber}, {"USED", kNumber}, {"SOURCE"}},
-                         std::move(rows)));
+  return TableOf(quotas.quotas(), QuotaRow, "no quotas\n");
 }
 
 std::string Table(const v1::ListSharesResponse& shares) {
-  if (shares.shares().empty()) return "no shares\n";
-  std::vector<Row> rows;
-  for (const v1::Share& share : shares.shares()) {
-    rows.push_back({share.tenant(), share.other_tenant(), Source(share.from_config())});
-  }
-  return JoinLines(Align({{"TENANT"}, {"SHARES WITH"}, {"SOURCE"}}, std::move(rows)));
+  return TableOf(shares.shares(), ShareRow, "no shares\n");
 }
 
 std::string Line(const v1::Event& event) {

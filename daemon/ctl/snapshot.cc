@@ -5,7 +5,6 @@
 #include <map>
 #include <tuple>
 
-#include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
 
@@ -44,17 +43,6 @@ void AddLiveBytes(const v1::ListGroupsResponse& groups, std::vector<Holding>& ho
   }
 }
 
-v1::ListRegionsResponse SelectRegions(const Control& control, const PoolSelection& pools) {
-  v1::ListRegionsResponse regions;
-  try {
-    regions = control.List(v1::ListRegionsRequest());
-  } catch (const Refusal& refusal) {
-    if (refusal.code() != Code::kUnsupported) throw;  // An older daemon has none.
-  }
-  pools.Narrow(*regions.mutable_regions());
-  return regions;
-}
-
 }  // namespace
 
 std::string Holding::Name() const {
@@ -68,7 +56,8 @@ Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& po
   Snapshot snapshot{.pools = selection.pools(),
                     .leases = SelectLeases(control, selection, {}),
                     .waiters = SelectWaiters(control, selection, {}),
-                    .regions = SelectRegions(control, selection)};
+                    .regions = control.List(v1::ListRegionsRequest())};
+  selection.Narrow(*snapshot.regions.mutable_regions());
   std::ranges::copy_if(snapshot.leases.leases(), std::back_inserter(snapshot.versions),
                        &v1::Lease::has_version);
   snapshot.holdings = AddUp(snapshot.leases);

@@ -34,12 +34,11 @@ Extent Fit(std::string_view text, std::size_t width) {
 }
 
 // Narrows the widest label, a cell at a time, until `widths` add up to `room` or none can give.
-void Squeeze(const std::vector<Column>& columns, std::vector<std::size_t>& widths,
-             std::size_t room) {
+void Squeeze(const Row& columns, std::vector<std::size_t>& widths, std::size_t room) {
   for (std::size_t total = std::reduce(widths.begin(), widths.end()); total > room; --total) {
     std::size_t* widest = nullptr;
     for (std::size_t i = 0; i < columns.size(); ++i) {
-      if (columns[i].kind != Column::kLabel || widths[i] <= Width(columns[i].title)) continue;
+      if (columns[i].kind != Cell::kLabel || widths[i] <= Width(columns[i].title)) continue;
       if (widest == nullptr || widths[i] > *widest) widest = &widths[i];
     }
     if (widest == nullptr) return;
@@ -72,16 +71,17 @@ std::vector<std::string> Wrap(const std::string& text, std::size_t indent, std::
   return lines;
 }
 
-std::vector<std::string> Align(const std::vector<Column>& columns, std::vector<Row> rows,
-                               std::size_t width) {
-  Row& titles = *rows.emplace(rows.begin());
-  for (const Column& column : columns) titles.emplace_back(column.title);
+std::vector<std::string> Align(std::vector<Row> rows, std::size_t width) {
+  if (rows.empty()) return {};
+  Row columns = rows.front();
+  for (Cell& cell : columns) cell.text = cell.title;
+  rows.insert(rows.begin(), columns);
 
   std::vector<std::size_t> widths(columns.size());
   for (Row& row : rows) {
     for (std::size_t i = 0; i < columns.size(); ++i) {
-      row[i] = row[i].empty() ? "-" : Printable(row[i]);
-      widths[i] = std::max(widths[i], Width(row[i]));
+      row[i].text = row[i].text.empty() ? "-" : Printable(row[i].text);
+      widths[i] = std::max(widths[i], Width(row[i].text));
     }
   }
   const std::size_t gaps = columns.size() - 1;
@@ -92,9 +92,9 @@ std::vector<std::string> Align(const std::vector<Column>& columns, std::vector<R
   for (const Row& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < columns.size(); ++i) {
-      const std::string cell = Clip(row[i], widths[i]);
+      const std::string cell = Clip(row[i].text, widths[i]);
       const std::string padding(widths[i] - std::min(widths[i], Width(cell)), ' ');
-      line += columns[i].kind == Column::kNumber ? padding + cell : cell + padding;
+      line += columns[i].kind == Cell::kNumber ? padding + cell : cell + padding;
       line.append(gap, ' ');
     }
     line.erase(line.find_last_not_of(' ') + 1);

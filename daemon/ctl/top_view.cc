@@ -11,7 +11,7 @@
 namespace commpool::daemon::ctl {
 namespace {
 
-using enum Column::Kind;
+using enum Cell::Kind;
 using Lines = std::vector<ScreenLine>;
 
 // "2.4G", "300M": every cell counts at 80 columns.
@@ -70,16 +70,20 @@ ScreenLine Bar(const v1::Pool& pool, std::size_t cells) {
   return bar;
 }
 
+Row PoolFigures(const v1::Pool& pool) {
+  return {{"LEASED", Compact(pool.leased_bytes()), kNumber},
+          {"LIMIT", Compact(pool.limit_bytes()), kNumber},
+          {"USE", Percent(pool.leased_bytes(), pool.limit_bytes()), kNumber},
+          {"STATE", Word(pool.state())}};
+}
+
 void AddPools(const v1::ListPoolsResponse& pools, std::size_t width, Lines& lines) {
-  std::vector<Row> figures;
+  if (pools.pools().empty()) return;
   std::size_t name_width = Width("POOL");
   for (const v1::Pool& pool : pools.pools()) {
     name_width = std::max(name_width, ShortName(pool.name()).size());
-    figures.push_back({Compact(pool.leased_bytes()), Compact(pool.limit_bytes()),
-                       Percent(pool.leased_bytes(), pool.limit_bytes()), Word(pool.state())});
   }
-  const std::vector<std::string> right = Align(
-      {{"LEASED", kNumber}, {"LIMIT", kNumber}, {"USE", kNumber}, {"STATE"}}, std::move(figures));
+  const std::vector<std::string> right = Align(pools.pools(), kAnyWidth, PoolFigures);
   std::size_t taken = 0;
   for (const std::string& text : right) taken = std::max(taken, name_width + 4 + Width(text));
   const std::size_t cells = std::max(width, taken + 4) - taken;
@@ -102,127 +106,92 @@ void AddPools(const v1::ListPoolsResponse& pools, std::size_t width, Lines& line
   }
 }
 
-// Starts a section, and returns the lines of its rows.
-std::vector<std::string> Begin(const std::vector<Column>& columns, std::vector<Row> rows,
-                               std::size_t width, Lines& lines) {
-  if (rows.empty()) return {};
-  std::vector<std::string> table = Align(columns, std::move(rows), width);
+Row WaiterCells(const v1::Waiter& waiter) {
+  return {{"WAITER", waiter.job(), kLabel},
+          {"PID", Join({waiter.pid()}), kNumber},
+          {"POOL", ShortName(waiter.pool())},
+          {"WANTS", waiter.size_bytes() > 0 ? Compact(waiter.size_bytes()) : "", kNumber},
+          {"FOR", Word(waiter.reason())},
+          {"WAITED", Roughly(waiter.waited()), kNumber},
+          {"LEFT", Roughly(waiter.timeout_remaining()), kNumber},
+          {"TENANT", waiter.tenant(), kLabel}};
+}
+
+Row HolderCells(const Holding& holding) {
+  const v1::Lease& lease = holding.first;
+  const std::string name = holding.Name();
+  return {{"HOLDER", lease.job(), kLabel},
+          {"GROUP", name.empty() ? Cat("(", Word(lease.kind()), ")") : name, kLabel},
+          {"RANK", RankOf(lease.rank(), lease.group_size()), kNumber},
+          {"PID", FirstPid(lease), kNumber},
+          {"POOL", ShortName(lease.pool())},
+          {"LIVE", holding.live ? Compact(*holding.live) : "", kNumber},
+          {"RESERVED", Compact(holding.reserved), kNumber},
+          {"TENANT", lease.tenant(), kLabel}};
+}
+
+Row RegionCells(const v1::Region& region) {
+  return {{"REGION", region.name(), kLabel},
+          {"PID", Join({region.pid()}), kNumber},
+          {"POOL", ShortName(region.pool())},
+          {"SIZE", Compact(region.size_bytes()), kNumber},
+          {"PARKED", Compact(region.parked_bytes()), kNumber},
+          {"STATE", region.suspended() ? "suspended" : "resident"},
+          {"WAIT", WaitTime(region), kNumber},
+          {"COPY", CopyTime(region), kNumber}};
+}
+
+Row VersionCells(const v1::Lease& lease) {
+  return {{"PUBLISHED", NameOf(lease), kLabel},
+          {"VERSION", Cat(lease.version().number()), kNumber},
+          {"POOL", ShortName(lease.pool())},
+          {"SIZE", Compact(lease.size_bytes()), kNumber},
+          {"AGE", AgeOf(lease), kNumber},
+          {"STATE", StateOf(lease)},
+          {"READERS", Cat(lease.version().reader_pids_size()), kNumber},
+          {"JOB", lease.job(), kLabel}};
+}
+
+Row LeaseCells(const v1::Lease& lease) {
+  return {{"LEASE", Cat(lease.id())},
+          {"POOL", ShortName(lease.pool())},
+          {"SIZE", Compact(lease.size_bytes()), kNumber},
+          {"STATE", Word(lease.state())},
+          {"KIND", Word(lease.kind())},
+          {"ORIGIN", Word(lease.origin())},
+          {"REGISTERED", Word(lease.registration())},
+          {"PID", FirstPid(lease), kNumber},
+          {"NAME", lease.group().empty() ? NameOf(lease) : lease.group(), kLabel}};
+}
+
+// Adds a section, unless there are no items. `show(item, text)` adds the lines of one.
+void AddSection(const auto& items, auto cells_of, std::size_t width, Lines& lines, auto show) {
+  const std::vector<std::string> table = Align(items, width, cells_of);
+  if (table.empty()) return;
   lines.emplace_back();
   lines.push_back({{table.front(), Style::kTitle}});
-  table.erase(table.begin());
-  return table;
+  auto text = table.begin();
+  for (const auto& item : items) show(item, *++text);
 }
 
-void AddWaiters(const v1::ListWaitersResponse& waiters, std::size_t width, Lines& lines) {
-  std::vector<Row> rows;
-  for (const v1::Waiter& waiter : waiters.waiters()) {
-    rows.push_back({waiter.job(), Join({waiter.pid()}), ShortName(waiter.pool()),
-                    waiter.size_bytes() > 0 ? Compact(waiter.size_bytes()) : "",
-                    Word(waiter.reason()), Roughly(waiter.waited()),
-                    Roughly(waiter.timeout_remaining()), waiter.tenant()});
-  }
-  const std::vector<std::string> table = Begin({{"WAITER", kLabel},
-                                                {"PID", kNumber},
-                                                {"POOL"},
-                                                {"WANTS", kNumber},
-                                                {"FOR"},
-                                                {"WAITED", kNumber},
-                                                {"LEFT", kNumber},
-                                                {"TENANT", kLabel}},
-                                               std::move(rows), width, lines);
-  for (int i = 0; i < waiters.waiters_size(); ++i) {
-    lines.push_back({{table[i], Style::kWarning}});
-    for (const std::string& text : Wrap(waiters.waiters(i).explanation(), 2, width)) {
-      lines.push_back({{text}});
-    }
-  }
-}
-
-void AddHolders(const std::vector<Holding>& holdings, std::size_t width, Lines& lines) {
-  std::vector<Row> rows;
-  for (const Holding& holding : holdings) {
-    const v1::Lease& lease = holding.first;
-    const std::string name = holding.Name();
-    rows.push_back({lease.job(), name.empty() ? Cat("(", Word(lease.kind()), ")") : name,
-                    RankOf(lease.rank(), lease.group_size()), FirstPid(lease),
-                    ShortName(lease.pool()), holding.live ? Compact(*holding.live) : "",
-                    Compact(holding.reserved), lease.tenant()});
-  }
-  const std::vector<std::string> table = Begin({{"HOLDER", kLabel},
-                                                {"GROUP", kLabel},
-                                                {"RANK", kNumber},
-                                                {"PID", kNumber},
-                                                {"POOL"},
-                                                {"LIVE", kNumber},
-                                                {"RESERVED", kNumber},
-                                                {"TENANT", kLabel}},
-                                               std::move(rows), width, lines);
-  for (std::size_t i = 0; i < table.size(); ++i) {
-    lines.push_back({{table[i], StyleOf(holdings[i].state)}});
-  }
-}
-
-void AddRegions(const v1::ListRegionsResponse& regions, std::size_t width, Lines& lines) {
-  std::vector<Row> rows;
-  for (const v1::Region& region : regions.regions()) {
-    rows.push_back({region.name(), Join({region.pid()}), ShortName(region.pool()),
-                    Compact(region.size_bytes()), Compact(region.parked_bytes()),
-                    region.suspended() ? "suspended" : "resident", WaitTime(region),
-                    CopyTime(region)});
-  }
-  const std::vector<std::string> table = Begin({{"REGION", kLabel},
-                                                {"PID", kNumber},
-                                                {"POOL"},
-                                                {"SIZE", kNumber},
-                                                {"PARKED", kNumber},
-                                                {"STATE"},
-                                                {"WAIT", kNumber},
-                                                {"COPY", kNumber}},
-                                               std::move(rows), width, lines);
-  for (const std::string& text : table) lines.push_back({{text}});
-}
-
-void AddVersions(const std::vector<v1::Lease>& versions, std::size_t width, Lines& lines) {
-  std::vector<Row> rows;
-  rows.reserve(versions.size());
-  for (const v1::Lease& lease : versions) {
-    rows.push_back({NameOf(lease), Cat(lease.version().number()), ShortName(lease.pool()),
-                    Compact(lease.size_bytes()), AgeOf(lease), StateOf(lease),
-                    Cat(lease.version().reader_pids_size()), lease.job()});
-  }
-  const std::vector<std::string> table = Begin({{"PUBLISHED", kLabel},
-                                                {"VERSION", kNumber},
-                                                {"POOL"},
-                                                {"SIZE", kNumber},
-                                                {"AGE", kNumber},
-                                                {"STATE"},
-                                                {"READERS", kNumber},
-                                                {"JOB", kLabel}},
-                                               std::move(rows), width, lines);
-  for (const std::string& text : table) lines.push_back({{text}});
-}
-
-void AddLeases(const v1::ListLeasesResponse& leases, std::size_t width, Lines& lines) {
-  std::vector<Row> rows;
-  for (const v1::Lease& lease : leases.leases()) {
-    rows.push_back({Cat(lease.id()), ShortName(lease.pool()), Compact(lease.size_bytes()),
-                    Word(lease.state()), Word(lease.kind()), Word(lease.origin()),
-                    Word(lease.registration()), FirstPid(lease),
-                    lease.group().empty() ? NameOf(lease) : lease.group()});
-  }
-  const std::vector<std::string> table = Begin({{"LEASE"},
-                                                {"POOL"},
-                                                {"SIZE", kNumber},
-                                                {"STATE"},
-                                                {"KIND"},
-                                                {"ORIGIN"},
-                                                {"REGISTERED"},
-                                                {"PID", kNumber},
-                                                {"NAME", kLabel}},
-                                               std::move(rows), width, lines);
-  for (int i = 0; i < leases.leases_size(); ++i) {
-    lines.push_back({{table[i], StyleOf(leases.leases(i).state())}});
-  }
+void AddSections(const Snapshot& snapshot, std::size_t width, Lines& lines) {
+  const auto plain = [&](const auto&, const std::string& text) { lines.push_back({{text}}); };
+  const auto waiting = [&](const v1::Waiter& waiter, const std::string& text) {
+    lines.push_back({{text, Style::kWarning}});
+    for (const std::string& why : Wrap(waiter.explanation(), 2, width)) lines.push_back({{why}});
+  };
+  const auto holding = [&](const Holding& each, const std::string& text) {
+    lines.push_back({{text, StyleOf(each.state)}});
+  };
+  const auto lease = [&](const v1::Lease& each, const std::string& text) {
+    lines.push_back({{text, StyleOf(each.state())}});
+  };
+  AddPools(snapshot.pools, width, lines);
+  AddSection(snapshot.waiters.waiters(), WaiterCells, width, lines, waiting);
+  AddSection(snapshot.holdings, HolderCells, width, lines, holding);
+  AddSection(snapshot.regions.regions(), RegionCells, width, lines, plain);
+  AddSection(snapshot.versions, VersionCells, width, lines, plain);
+  AddSection(snapshot.leases.leases(), LeaseCells, width, lines, lease);
 }
 
 }  // namespace
@@ -236,12 +205,7 @@ View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t wid
                                   Count(snapshot.leases.leases_size(), "lease"), ", "),
                               width)},
                         {Cat(waiting, " waiting"), waiting > 0 ? Style::kWarning : Style::kPlain}}};
-  AddPools(snapshot.pools, width, view.body);
-  AddWaiters(snapshot.waiters, width, view.body);
-  AddHolders(snapshot.holdings, width, view.body);
-  AddRegions(snapshot.regions, width, view.body);
-  AddVersions(snapshot.versions, width, view.body);
-  AddLeases(snapshot.leases, width, view.body);
+  AddSections(snapshot, width, view.body);
   return view;
 }
 

@@ -11,6 +11,10 @@ from harness import BUILD, COMMPOOLCTL, COMMPOOLD, REPO, MiB, run
 from raw_session import Session
 
 MAN = REPO / "daemon" / "man"
+PAGES = {
+    path.name: path
+    for path in (BUILD / "daemon/ctl/commpoolctl.1", MAN / "commpool.toml.5", MAN / "commpoold.8")
+}
 COMMON = {"--help", "--dir", "--json"}
 
 
@@ -20,7 +24,7 @@ def helps():
 
 
 def page(name):
-    return (MAN / name).read_text().replace("\\-", "-")
+    return PAGES[name].read_text().replace("\\-", "-")
 
 
 def options_described(text):
@@ -50,12 +54,7 @@ def test_man_page_of_commpoolctl_has_exactly_the_commands_and_options_of_its_hel
     sections = commands.partition("\n.SH ")[0].split(".SS ")[1:]
     described = {tuple(text.split("\n")[0].split()): options_described(text) for text in sections}
     expected = {path: options_in(help) - COMMON for path, help in helps.items() if path}
-    # These two point to other text for their options.
-    assert expected["quota",] == expected["quota", "list"]
-    assert expected["share",] == expected["share", "list"]
-    own = {"--auto", "--timeline"}
-    assert expected["run",] - own <= options_described(page("commpoold.8"))
-    assert described == expected | {("quota",): set(), ("share",): set(), ("run",): own}
+    assert described == expected
     assert options_described(general) == options_in(helps[()])
 
 
@@ -100,7 +99,7 @@ def test_docs_name_every_command_and_option(helps):
 
 
 def test_man_pages_are_well_formed():
-    done = run("mandoc", "-T", "lint", "-W", "warning", *MAN.iterdir())
+    done = run("mandoc", "-T", "lint", "-W", "warning", *PAGES.values())
     assert (done.returncode, done.stdout) == (0, "")
 
 
@@ -116,7 +115,7 @@ def test_pages_and_completions_are_installed_where_man_and_the_shells_look(tmp_p
     )
     assert done.returncode == 0, done.stderr
     share = tmp_path / "share"
-    for source in MAN.iterdir():
+    for source in PAGES.values():
         assert (share / "man" / f"man{source.suffix[1:]}" / source.name).is_file()
     for shell, path in [
         ("bash", "bash-completion/completions/commpoolctl"),
