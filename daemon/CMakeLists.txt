@@ -4,8 +4,7 @@ include(Protos.cmake)
 add_library(commpool_ledger STATIC
   ledger/drains.cc
   ledger/explain.cc
-  ledger/holders.cc
-  ledger/holdings.cc
+  ledger/holder_index.cc
   ledger/lease_table.cc
   ledger/ledger.cc
   ledger/mappings.cc
@@ -17,6 +16,7 @@ add_library(commpool_ledger STATIC
   ledger/room_requests.cc
   ledger/session_table.cc
   ledger/tenants.cc
+  ledger/usage_totals.cc
   ledger/warm_slabs.cc
   base/text.cc
   base/units.cc)

@@ -24,7 +24,8 @@ void MakeDirectory(const fs::path& dir) {
   ::umask(mask);
   if (error) {
     throw Failure(Code::kInvalidArgument, "cannot create the directory ", dir, ": ",
-                  error.message(), ". Choose another with --dir.");
+                  error.message(), ".")
+        .WithAdvice("Choose another with --dir.");
   }
 }
 
@@ -39,8 +40,8 @@ Fd Lock(const fs::path& dir) {
     int pid = 0;
     std::ifstream(path) >> pid;
     throw Failure(Code::kFailedPrecondition, "another commpoold",
-                  pid > 0 ? Cat(" (pid ", pid, ")") : "", " is already running in ", dir,
-                  ". Stop it, or choose another directory with --dir.");
+                  pid > 0 ? Cat(" (pid ", pid, ")") : "", " is already running in ", dir, ".")
+        .WithAdvice("Stop it, or choose another directory with --dir.");
   }
   const std::string pid = Cat(::getpid(), "\n");
   CheckErrno(::ftruncate(lock.get(), 0), "cannot write ", path);
@@ -52,7 +53,8 @@ void RemoveStaleSocket(const fs::path& path) {
   const fs::file_status status = fs::symlink_status(path);
   if (!fs::exists(status)) return;
   if (!fs::is_socket(status)) {
-    throw Failure(Code::kFailedPrecondition, path, " exists and is not a socket. Move it away.");
+    throw Failure(Code::kFailedPrecondition, path, " exists and is not a socket.")
+        .WithAdvice("Move it away.");
   }
   CheckErrno(::unlink(path.c_str()), "cannot remove ", path);
 }

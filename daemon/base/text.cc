@@ -8,7 +8,6 @@
 #include <iomanip>
 #include <optional>
 
-#include "common/failure.h"
 #include "common/packet_socket.h"
 
 namespace commpool::daemon {

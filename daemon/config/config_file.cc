@@ -100,8 +100,8 @@ bool ParserSurvives(const std::string& text) {
 toml::table Parse(const fs::path& path) {
   const std::string text = ReadText(path);
   if (!ParserSurvives(text)) {
-    throw Failure(Code::kInvalidArgument, path.native(),
-                  ": this cannot be read as TOML. Look for a key with very many dots.");
+    throw Failure(Code::kInvalidArgument, path.native(), ": this cannot be read as TOML.")
+        .WithAdvice("Look for a key with very many dots.");
   }
   try {
     return toml::parse(text, path.native());

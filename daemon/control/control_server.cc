@@ -199,8 +199,8 @@ class AllocatorService final : public v1::Allocator::CallbackService {
     loop_.Post([this, stream, request] {
       try {
         if (const int most = engine_.ledger().limits().watchers; std::ssize(streams_) >= most) {
-          throw Failure(Code::kOutOfMemory, "the daemon is at its limit of ", most,
-                        " watchers. End one, or raise limits.watchers.");
+          throw Failure(Code::kOutOfMemory, "the daemon is at its limit of ", most, " watchers.")
+              .WithAdvice("End one, or raise limits.watchers.");
         }
         stream->Open(PoolFilter(engine_.ledger(), request->pool()),
                      TenantFilter(request->tenant()));

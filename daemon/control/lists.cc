@@ -94,14 +94,15 @@ Duration DurationFilter(const char* field, const google::protobuf::Duration& dur
   return std::min(seconds, kLongest) + Duration(duration.nanos());
 }
 
-// The filters that leases, waiters and groups have in common.
+// The filters that leases, waiters, groups and regions have in common.
 template <typename Request>
 auto FilterOf(const Ledger& ledger, const Request& request) {
-  return [&request, pool = PoolFilter(ledger, request.pool()),
-          tenant = TenantFilter(request.tenant())](const Lease& lease) {
-    return lease.pool == pool.value_or(lease.pool) && Matches(tenant, lease.tenant) &&
-           Matches(request.job(), lease.group.job);
-  };
+  return
+      [&request, only = PoolFilter(ledger, request.pool()), whose = TenantFilter(request.tenant())](
+          PoolId pool, const std::string& tenant, const GroupLabel& label) {
+        return pool == only.value_or(pool) && Matches(whose, tenant) &&
+               Matches(request.job(), label.job);
+      };
 }
 
 }  // namespace
@@ -128,8 +129,8 @@ void ListLeases(Engine& engine, const v1::ListLeasesRequest& request,
     const auto& [id, lease] = *it;
     const bool held =
         request.pid() == 0 || std::ranges::count(lease.holds, request.pid(), &Hold::pid) > 0;
-    if (!wanted(lease) || !held || !Matches(request.state(), lease.state) ||
-        !Matches(request.kind(), lease.kind)) {
+    if (!wanted(lease.pool, lease.tenant, lease.group) || !held ||
+        !Matches(request.state(), lease.state) || !Matches(request.kind(), lease.kind)) {
       continue;
     }
     if (!page.Offer(Key(Number(id)), ToProto(ledger, lease))) return;
@@ -144,7 +145,8 @@ void ListWaiters(Engine& engine, const v1::ListWaitersRequest& request,
   const auto& waiters = ledger.waiters();
   for (auto it = waiters.upper_bound(LeaseId{page.After()}); it != waiters.end(); ++it) {
     const auto& [id, waiter] = *it;
-    if (wanted(waiter.request) && !page.Offer(Key(Number(id)), ToProto(ledger, waiter))) return;
+    if (!wanted(waiter.name.pool, waiter.name.tenant, waiter.group)) continue;
+    if (!page.Offer(Key(Number(id)), ToProto(ledger, waiter))) return;
   }
 }
 
@@ -155,7 +157,9 @@ void ListGroups(Engine& engine, const v1::ListGroupsRequest& request,
   Page page(request, response, response.mutable_groups());
   std::map<std::array<std::uint64_t, 4>, v1::Group> groups;
   for (const auto& [id, lease] : ledger.leases()) {
-    if (lease.kind != Kind::kGroup || lease.holds.empty() || !wanted(lease)) continue;
+    if (lease.kind != Kind::kGroup || lease.holds.empty() ||
+        !wanted(lease.pool, lease.tenant, lease.group))
+      continue;
     const GroupLabel& label = lease.group;
     const SessionId session = lease.holder->session;
     v1::Group& out = groups[{Number(session), Number(lease.pool), label.id, label.rank}];
@@ -191,8 +195,7 @@ void ListRegions(Engine& engine, const v1::ListRegionsRequest& request,
   std::map<std::string, std::pair<const Ledger::Session*, const RegionUse*>> regions;
   for (const auto& [id, session] : ledger.sessions()) {
     for (const RegionUse& region : session.regions) {
-      if (!wanted({.pool = region.pool, .tenant = session.process.tenant, .group = region.label}))
-        continue;
+      if (!wanted(region.pool, session.process.tenant, region.label)) continue;
       regions[Key(Number(id)) + Key(region.label.id)] = {&session, &region};
     }
   }

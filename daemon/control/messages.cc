@@ -11,7 +11,7 @@ namespace {
 
 using google::protobuf::util::TimeUtil;
 
-static_assert(Number(Kind::kVersion) == v1::LeaseKind_MAX);
+static_assert(kKinds.size() == v1::LeaseKind_MAX);
 static_assert(Number(LeaseState::kReleased) == v1::LeaseState_MAX);
 static_assert(Number(Cause::kHolderExited) == v1::EventCause_MAX);
 static_assert(Number(Origin::kClient) == v1::SlabOrigin_MAX);
@@ -43,16 +43,16 @@ v1::Lease Describe(const Ledger& ledger, const Lease& lease) {
   for (const std::string& name : lease.communicators) out.add_communicators(name);
   *out.mutable_ttl() = ToProto(lease.ttl);
   out.set_kind(static_cast<v1::LeaseKind>(lease.kind));
-  out.set_published(lease.published);
+  out.set_published(lease.published());
   out.set_namespace_(lease.space);
   if (lease.version) {
     v1::LeaseVersion& version = *out.mutable_version();
     version.set_number(lease.version->number);
     *version.mutable_create_time() = TimeUtil::MillisecondsToTimestamp(
         static_cast<std::int64_t>(lease.version->created_unix_ms));
-    version.set_draft(lease.draft);
+    version.set_draft(lease.draft());
     for (const Hold& hold : lease.holds) {
-      if (!lease.draft && (!lease.IsWriters(hold) || hold.count > 1)) {
+      if (!lease.draft() && (!lease.IsWriters(hold) || hold.count > 1)) {
         version.add_reader_pids(hold.pid);
       }
     }
@@ -108,22 +108,20 @@ v1::Lease ToProto(const Ledger& ledger, const Lease& lease) {
 }
 
 v1::Waiter ToProto(const Ledger& ledger, const Waiter& waiter) {
-  const Lease& request = waiter.request;
-  const Obstacle obstacle = ledger.ObstacleOf(waiter);
   v1::Waiter out;
-  out.set_id(Number(request.id));
-  out.set_pool(ledger.pool(request.pool).spec().name);
-  out.set_size_bytes(request.size);
-  out.set_tenant(request.tenant);
-  out.set_pid(request.holder->pid);
-  out.set_job(request.group.job);
-  out.set_group(request.group.name);
-  out.set_rank(request.group.rank);
-  out.set_name(request.name);
-  out.set_namespace_(request.space);
-  out.set_priority(request.priority);
-  if (obstacle != Obstacle::kName) out.set_kind(static_cast<v1::LeaseKind>(request.kind));
-  out.set_reason(static_cast<v1::WaitReason>(obstacle));
+  out.set_id(Number(waiter.id));
+  out.set_pool(ledger.pool(waiter.name.pool).spec().name);
+  out.set_size_bytes(waiter.size);
+  out.set_tenant(waiter.name.tenant);
+  out.set_pid(waiter.holder.pid);
+  out.set_job(waiter.group.job);
+  out.set_group(waiter.group.name);
+  out.set_rank(waiter.group.rank);
+  out.set_name(waiter.name.text);
+  out.set_namespace_(waiter.name.space);
+  out.set_priority(waiter.priority);
+  if (waiter.kind) out.set_kind(static_cast<v1::LeaseKind>(*waiter.kind));
+  out.set_reason(static_cast<v1::WaitReason>(ledger.ObstacleOf(waiter)));
   out.set_explanation(ledger.Explain(waiter));
   *out.mutable_waited() = Milliseconds(ledger.now() - waiter.since);
   *out.mutable_timeout_remaining() = Milliseconds(waiter.until - ledger.now());
@@ -187,7 +185,7 @@ v1::Quota QuotaToProto(const Ledger& ledger, const Rules::QuotaKey& key) {
   out.set_pool(pool);
   out.set_tenant(tenant);
   out.set_limit_bytes(ledger.policy().QuotaOf(pool, tenant).value());
-  out.set_used_bytes(ledger.pool(ledger.FindPool(pool)).holdings().Of(tenant));
+  out.set_used_bytes(ledger.pool(ledger.FindPool(pool)).totals().Of(tenant));
   out.set_from_config(!ledger.policy().live.quotas.contains(key));
   return out;
 }

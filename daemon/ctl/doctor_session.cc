@@ -81,7 +81,10 @@ v1::SessionReply TrialSession::Call(const v1::SessionRequest& request, int fd) {
   if (result == Io::kClosed || !reply.ParseFromString(std::string(packet.payload))) {
     throw Failure(Code::kFailedPrecondition, "the daemon closed the session without an answer");
   }
-  if (reply.has_error()) throw Failure(Code::kFailedPrecondition, reply.error().message());
+  if (reply.has_error()) {
+    throw Failure(Code::kFailedPrecondition, reply.error().message())
+        .WithAdvice(reply.error().advice());
+  }
   return reply;
 }
 

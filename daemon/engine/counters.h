@@ -32,7 +32,7 @@ struct WaitTimes {
 
 struct Counters {
   struct OfPool {
-    std::array<std::uint64_t, kKindNames.size()> grants{};
+    std::array<std::uint64_t, kKinds.size()> grants{};
     std::array<std::uint64_t, kCodeNames.size()> refusals{};
     std::array<std::uint64_t, kCauseNames.size()> events{};
   };

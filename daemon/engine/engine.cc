@@ -45,8 +45,9 @@ void Engine::Restore() {
   const auto on_gpu = [](const auto& entry) { return entry.second.pool.starts_with("GPU-"); };
   if (std::ranges::none_of(devices_, is_gpu) && std::ranges::any_of(accounts.leases, on_gpu)) {
     throw Failure(Code::kUnavailable, "there is no usable GPU, but ", record_.path(),
-                  " has leases on one. Start again once the driver works. If the GPUs are gone for "
-                  "good, remove that file.");
+                  " has leases on one.")
+        .WithAdvice(
+            "Start again once the driver works. If the GPUs are gone for good, remove that file.");
   }
   std::map<LeaseId, Fd> passed = fd_store_.TakePassed();
   for (auto& [id, saved] : accounts.leases) {
@@ -116,6 +117,13 @@ Engine::Asker Engine::AskerOf(const SessionRequest& request) const {
   const std::string& name = request.name.empty() ? request.group.name : request.name;
   return {.who = SubjectOf(request.session, request.pool, request.group.job, name),
           .size = std::max(request.size, request.for_slab),
+          .session = request.session};
+}
+
+Engine::Asker Engine::AskerOf(const ResizeRequest& request) const {
+  const Lease& claim = ledger_.FindHeld(request.session, request.lease);
+  return {.who = SubjectOf(request.session, claim.pool, claim.group.job, claim.group.name),
+          .size = request.size - std::min(request.size, claim.size),
           .session = request.session};
 }
 
@@ -218,8 +226,8 @@ void Engine::CarryOut(const LeaseChanged& changed_lease) {
 void Engine::CarryOut(const Opened& opened) { Grant(opened.request, opened.lease); }
 
 // Even if it is not recorded: the holder tells a new daemon each claim's size.
-void Engine::CarryOut(const Grown& grown) {
-  Reply(unanswered_.extract(grown.request).mapped(), &grown.lease);
+void Engine::CarryOut(const Done& done) {
+  Reply(unanswered_.extract(done.request).mapped(), static_cast<const Lease*>(nullptr));
 }
 
 void Engine::CarryOut(const Refusal& refusal) {
@@ -274,7 +282,7 @@ void Engine::NoteRefusal(const Asker& asker, const Failure& why) {
 // Keeps the fds that a lease needs only while it is published, and lets go of them after.
 void Engine::KeepFds(const Lease& lease) {
   if (!lease.named()) return;
-  if (!lease.published) slabs_.CloseDoor(lease.slab);
+  if (!lease.published()) slabs_.CloseDoor(lease.slab);
   if (lease.held_by_ttl() && lease.has_slab) {
     fd_store_.Keep(lease.id, slabs_.Find(lease.slab));
   } else {

@@ -25,7 +25,7 @@ namespace commpool::daemon {
 // ledger, but must not change it.
 class Engine {
  public:
-  // The lease that was granted, opened or made larger, or why none was. Valid during the callback.
+  // The lease that was granted or opened, null for Done, or the refusal. Valid during the callback.
   using Answer = std::variant<const Lease*, const Failure*>;
   using OnAnswer = std::function<void(Answer)>;
   using OnEvent = std::function<void(const Event&)>;
@@ -106,6 +106,7 @@ class Engine {
   };
 
   Asker AskerOf(const SessionRequest& request) const;
+  Asker AskerOf(const ResizeRequest& request) const;
   Asker AskerOf(const OpenRequest& request) const;
   static Asker AskerOf(const OperatorRequest& request);
   Subject SubjectOf(SessionId session, PoolId pool, std::string job, std::string name) const;
@@ -120,7 +121,7 @@ class Engine {
   void CarryOut(const Event& event);
   void CarryOut(const LeaseChanged& changed_lease);
   void CarryOut(const Opened& opened);
-  void CarryOut(const Grown& grown);
+  void CarryOut(const Done& done);
   void CarryOut(const Refusal& refusal);
   void CarryOut(const NewRules& /*rules*/) {}
   void Grant(LeaseId request, const Lease& lease);

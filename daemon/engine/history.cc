@@ -33,19 +33,19 @@ Subject HolderOf(const Lease& lease) {
 }  // namespace
 
 void History::NoteLease(const Lease& lease, Bytes size, WallTime now) {
-  auto share = shares_.find(lease.id);
-  if (share == shares_.end()) {
+  auto part = parts_.find(lease.id);
+  if (part == parts_.end()) {
     if (size == 0) return;
     const auto [hold, is_new] = holds_.try_emplace(HolderOf(lease));
     if (is_new) hold->second.entry = Begin({HistoryEntry::Kind::kHold, hold->first, now});
-    share = shares_.emplace(lease.id, Share{hold}).first;
+    part = parts_.emplace(lease.id, Part{hold}).first;
   }
-  const Holds::iterator hold = share->second.hold;
+  const Holds::iterator hold = part->second.hold;
   auto& [id, held] = hold->second;
-  held = held - std::exchange(share->second.size, size) + size;
+  held = held - std::exchange(part->second.size, size) + size;
   HistoryEntry& entry = entries_.at(id);
   entry.size = std::max(entry.size, held);
-  if (size == 0) shares_.erase(share);
+  if (size == 0) parts_.erase(part);
   if (held != 0) return;
   if (now - entry.start < kShortestHold) {
     entries_.erase(id);

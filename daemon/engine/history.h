@@ -90,7 +90,7 @@ class History {
   };
   using Holds = std::map<Subject, OpenHold>;
 
-  struct Share {
+  struct Part {
     Holds::iterator hold;
     Bytes size = 0;
   };
@@ -111,7 +111,7 @@ class History {
   std::array<Ended, Number(HistoryEntry::Kind::kHold)> ended_;
   std::uint64_t dropped_ = 0;
   Holds holds_;
-  std::unordered_map<LeaseId, Share> shares_;
+  std::unordered_map<LeaseId, Part> parts_;
 };
 
 }  // namespace commpool::daemon

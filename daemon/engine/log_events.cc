@@ -22,7 +22,6 @@ LogEntry Describe(const Event& event, const std::string& pool) {
                                    "it has grown",
                                    "its holder exited"};
   const Lease& lease = event.lease;
-  const char* kind = kKindNames.at(IndexOf(lease.kind));
   const char* state = kStateNames.at(IndexOf(lease.state));
   const std::string pid = lease.holder && lease.holder->pid != 0 ? Cat(lease.holder->pid) : "";
 
@@ -45,7 +44,7 @@ LogEntry Describe(const Event& event, const std::string& pool) {
   return {std::move(line).str(),
           {{"COMMPOOL_LEASE_ID", std::to_string(Number(lease.id))},
            {"COMMPOOL_POOL", pool},
-           {"COMMPOOL_KIND", kind},
+           {"COMMPOOL_KIND", lease.traits().word},
            {"COMMPOOL_STATE", state},
            {"COMMPOOL_CAUSE", kCauseNames.at(IndexOf(event.cause))},
            {"COMMPOOL_SIZE_BYTES", std::to_string(lease.size)},
@@ -96,8 +95,7 @@ void LogEntryOf(const HistoryEntry& entry, const std::string& pool) {
 void LogEvent(const Event& event, const std::string& pool) {
   const Lease& lease = event.lease;
   const bool resized = event.cause == Cause::kShrunk || event.cause == Cause::kGrown;
-  const bool routine = lease.kind == Kind::kParked || lease.kind == Kind::kPromise ||
-                       (lease.kind == Kind::kRegion && resized);
+  const bool routine = lease.traits().quiet || (lease.traits().of_region && resized);
   const Level level = routine ? Level::kDebug : Level::kInfo;
   if (!LogEnabled(level)) return;
   // Without its holds and communicators, which could make a backlog of lines very large.

@@ -10,8 +10,6 @@
 namespace commpool::daemon {
 
 // Each is in the order of its enum, whose numbers start at 1.
-inline constexpr std::array kKindNames = {"group",  "claim",  "buffer",  "handoff", "manual",
-                                          "region", "parked", "promise", "version"};
 inline constexpr std::array kStateNames = {"active", "expired", "revoked", "draining", "released"};
 inline constexpr std::array kCauseNames = {"granted", "released", "ttl_passed",  "disconnected",
                                            "resumed", "revoked",  "holder_died", "drained",

@@ -23,6 +23,7 @@ struct SavedLease {
   std::string pool;
   std::vector<SavedHold> holds;
   std::uint64_t inode = 0;  // Of its slab, for the daemon to know it again. The ledger ignores it.
+  std::int32_t priority = 0;  // Of a request in the line.
 };
 
 struct Accounts {

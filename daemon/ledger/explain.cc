@@ -14,17 +14,17 @@ constexpr std::size_t kMostNamed = 4;
 std::string DescribeVersions(const Context& context, const Lease& request) {
   if (!request.version) return "";
   std::vector<const Lease*> versions =
-      context.PoolOf(request).holdings().VersionsOf(request.full_name());
+      context.PoolOf(request).totals().VersionsOf(request.full_name());
   versions.resize(std::min(versions.size(), kMostNamed));
   std::string text;
   for (const Lease* lease : versions) {
     text += Cat(". Version ", lease->version.value().number, " of ", Quoted(lease->name), " (",
                 FormatBytes(lease->size), ") is ");
-    if (lease->published) {
+    if (lease->published()) {
       text += "the latest, and stays until the next one is published";
       continue;
     }
-    text += lease->draft ? "being written by pid " : "still kept by pid ";
+    text += lease->draft() ? "being written by pid " : "still kept by pid ";
     for (std::size_t i = 0; i < std::min(lease->holds.size(), kMostNamed); ++i) {
       text += Cat(i == 0 ? "" : ", ", lease->holds[i].pid);
     }
@@ -38,38 +38,36 @@ std::optional<Failure> NoRoomForTwo(const Context& context, const Lease& request
   const Pool& pool = context.PoolOf(request);
   const Bytes limit = pool.spec().limit;
   const Bytes quota = context.policy.QuotaOf(pool.spec().name, request.tenant).value_or(limit);
-  for (const Lease* lease : pool.holdings().VersionsOf(request.full_name())) {
-    if (!lease->published || lease->size + request.size <= std::min(limit, quota)) continue;
+  for (const Lease* lease : pool.totals().VersionsOf(request.full_name())) {
+    if (!lease->published() || lease->size + request.size <= std::min(limit, quota)) continue;
     const char* bound = quota < limit ? "quota" : "limit";
     return Failure(Code::kOutOfMemory, "two versions do not fit the ", bound, " of ",
                    FormatBytes(std::min(limit, quota)), "; ", pool.DescribeHeld(),
-                   DescribeVersions(context, request), ". Raise the ", bound,
-                   ", unpublish it first, or use send and receive.");
+                   DescribeVersions(context, request), ".")
+        .WithAdvice(Cat("Raise the ", bound, ", unpublish it first, or use send and receive."));
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-Bytes Wanted(const Lease& request) { return std::max(request.size, request.for_slab); }
-
-Failure CannotLease(const Context& context, const Lease& request, const Failure& why) {
-  const bool claims = request.is_room() && request.for_slab == 0;
-  return Failure(why.code(), claims ? "cannot claim " : "cannot lease ",
-                 FormatBytes(Wanted(request)), request.into != LeaseId{} ? " more on " : " on ",
-                 context.PoolOf(request).spec().name, ": ", why.what());
+Failure CannotLease(const Context& context, const RoomRequest& request, const Failure& why) {
+  const bool claims = request.lease.is_room() && request.for_slab == 0;
+  return Prefixed(why, claims ? "cannot claim " : "cannot lease ", FormatBytes(request.wanted()),
+                  request.into != LeaseId{} ? " more on " : " on ",
+                  context.PoolOf(request.lease).spec().name, ": ");
 }
 
 // A cordoned pool still serves those that hold something in it, so that they can finish.
 std::optional<Failure> Shut(const Context& context, const Queue::Requests& requests) {
-  for (const Lease* request : requests) {
-    const std::string& name = context.pool(request->pool).spec().name;
+  for (const RoomRequest* request : requests) {
+    const std::string& name = context.PoolOf(request->lease).spec().name;
     const PoolState state = context.policy.StateOf(name);
     if (state == PoolState::kOpen || (state == PoolState::kCordoned && request->from_holder)) {
       continue;
     }
-    return Failure(Code::kUnavailable, "an operator is draining ", name,
-                   ". `commpoolctl drain --undo` opens it again.");
+    return Failure(Code::kUnavailable, "an operator is draining ", name, ".")
+        .WithAdvice("`commpoolctl drain --undo` opens it again.");
   }
   return std::nullopt;
 }
@@ -77,7 +75,7 @@ std::optional<Failure> Shut(const Context& context, const Queue::Requests& reque
 std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Requests& requests) {
   if (std::optional<Failure> shut = Shut(context, requests)) return shut;
   for (Queue::Need& need : Queue::Needs(requests)) {
-    if (requests.size() == 1) need.of_pool = need.of_tenant = Wanted(*requests.front());
+    if (requests.size() == 1) need.of_pool = need.of_tenant = requests.front()->wanted();
     const PoolId id = need.pool;
     const std::string& tenant = need.tenant;
     const PoolSpec& spec = context.pool(id).spec();
@@ -89,12 +87,14 @@ std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Reques
                                        spec.name, " together, which is");
     if (need.of_pool > spec.limit) {
       return Failure(Code::kOutOfMemory, that, " more than the pool's limit; ",
-                     context.pool(id).DescribeHeld(), ". Ask for less, or raise the limit.");
+                     context.pool(id).DescribeHeld(), ".")
+          .WithAdvice("Ask for less, or raise the limit.");
     }
     return Failure(Code::kOutOfMemory, that, " more than the quota of tenant ", Printable(tenant),
-                   ", ", FormatBytes(*quota), ". Ask for less, or raise the quota.");
+                   ", ", FormatBytes(*quota), ".")
+        .WithAdvice("Ask for less, or raise the quota.");
   }
-  return NoRoomForTwo(context, *requests.front());
+  return NoRoomForTwo(context, requests.front()->lease);
 }
 
 std::string Explain(const Context& context, const Queue& queue, const Lease& request) {
@@ -102,22 +102,22 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
   switch (queue.ObstacleOf(request)) {
     case Obstacle::kQuota: {
       const Bytes quota = context.policy.QuotaOf(in.spec().name, request.tenant).value();
-      const std::string holders = in.holdings().Describe(request.tenant);
+      const std::string holders = in.totals().Describe(request.tenant);
       return Cat("tenant ", Printable(request.tenant), " holds ",
                  FormatBytes(in.ChargedTo(request.tenant)), " of its quota of ", FormatBytes(quota),
                  holders.empty() ? "" : ", most by ", holders, DescribeVersions(context, request));
     }
-    case Obstacle::kTurn:
+    case Obstacle::kOrder:
       return Cat(in.DescribeHeld(), ", and an earlier request is waiting for the rest");
     case Obstacle::kPeers:
       if (const std::uint32_t missing = queue.Missing(request.id)) {
         return Cat(missing, " more of its group's ranks on this node must ask first");
       }
-      for (const Lease* peer : queue.GangOf(request.id)) {
-        if (queue.ObstacleOf(*peer) == Obstacle::kPeers) continue;
-        return Cat("rank ", peer->group.rank, " of its group has no room on ",
-                   context.pool(peer->pool).spec().name, ", where ",
-                   Explain(context, queue, *peer));
+      for (const RoomRequest* member : queue.GangOf(request.id)) {
+        const Lease& peer = member->lease;
+        if (queue.ObstacleOf(peer) == Obstacle::kPeers) continue;
+        return Cat("rank ", peer.group.rank, " of its group has no room on ",
+                   context.pool(peer.pool).spec().name, ", where ", Explain(context, queue, peer));
       }
       break;
     case Obstacle::kName:

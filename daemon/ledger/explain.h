@@ -9,11 +9,8 @@
 
 namespace commpool::daemon {
 
-// What the caller wants: for a top-up that is the slab, and not the claim.
-Bytes Wanted(const Lease& request);
-
 // "cannot lease 2.0 GiB on host: ", and then `why`.
-Failure CannotLease(const Context& context, const Lease& request, const Failure& why);
+Failure CannotLease(const Context& context, const RoomRequest& request, const Failure& why);
 
 // Why an operator's drain keeps these requests out, if it does.
 std::optional<Failure> Shut(const Context& context, const Queue::Requests& requests);

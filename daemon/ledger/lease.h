@@ -12,6 +12,7 @@
 #include "common/bytes.h"
 #include "common/failure.h"
 #include "daemon/base/units.h"
+#include "daemon/ledger/kinds.h"
 
 namespace commpool::daemon {
 
@@ -29,23 +30,12 @@ constexpr std::uint64_t Number(Id id) {
 using Time = std::chrono::time_point<class AwakeClock, Duration>;
 
 // The numbers of these are those of the enums in proto/.
-enum class Kind {
-  kGroup = 1,
-  kClaim,
-  kBuffer,
-  kHandoff,
-  kManual,
-  kRegion,
-  kParked,
-  kPromise,
-  kVersion,
-};
 enum class LeaseState { kActive = 1, kExpired, kRevoked, kDraining, kReleased };
 enum class Origin { kNone, kDaemon, kClient };
 enum class Registration { kNone = 1, kLocal, kSymmetric };
 enum class OpenMode { kRead = 1, kAttach, kReceive, kFetch };
 enum class PoolState { kOpen = 1, kCordoned, kClosed };
-enum class Obstacle { kNone, kRoom, kQuota, kTurn, kPeers, kName };
+enum class Obstacle { kNone, kRoom, kQuota, kOrder, kPeers, kName };
 enum class Cause {
   kGranted = 1,
   kReleased,
@@ -108,20 +98,26 @@ struct Version {
   std::uint64_t created_unix_ms = 0;  // For operators.
 };
 
+// How far a lease has come with its name. The numbers are in the record.
+enum class Naming {
+  kNone,       // It never had one, or has lost it for good.
+  kDraft,      // It takes the name only as it is published.
+  kLinked,     // The name is taken.
+  kPublished,  // And opens it.
+};
+
 struct Lease {
+  const KindTraits& traits() const { return TraitsOf(kind); }
+  bool is_room() const { return traits().form == Form::kRoom; }
+  bool named() const { return traits().form == Form::kName; }
   bool granted() const { return slab != SlabId{}; }
-  bool named() const {
-    return (kind >= Kind::kBuffer && kind <= Kind::kManual) || kind == Kind::kVersion;
-  }
+  bool draft() const { return naming == Naming::kDraft; }
+  bool linked() const { return naming >= Naming::kLinked; }
+  bool published() const { return naming == Naming::kPublished; }
+  bool held_by_ttl() const { return published() && traits().own_ttl; }
   Name full_name() const { return {pool, tenant, name, space}; }
   // Whether `hold` is its creator's.
   bool IsWriters(const Holder& hold) const { return holder && holder->session == hold.session; }
-  // It is only room, and has no slab.
-  bool is_room() const {
-    return kind == Kind::kClaim || kind == Kind::kRegion || kind == Kind::kPromise;
-  }
-  // Publishing is itself a hold.
-  bool held_by_ttl() const { return published && kind != Kind::kHandoff; }
 
   LeaseId id{};
   PoolId pool{};
@@ -142,31 +138,17 @@ struct Lease {
   Duration ttl{};
 
   // Its place in the order of arrival: the id of the request, or of its gang's last. Whatever a
-  // group's rank adds to its slabs takes their place, and their `extra`.
+  // group's rank adds to its slabs takes their place, and their `skipped`.
   LeaseId place{};
-  bool extra = false;  // It passed the first in line only because its process held something else.
+  bool skipped = false;  // It passed the first in line only because its process was a holder.
   bool leaving = false;  // Its holder is giving all its room up, so that may be promised.
   PoolId parked_from{};  // Of Kind::kParked.
 
-  // These are of the request.
-  bool from_holder = false;  // Its process held something in the pool.
-  bool grows = false;        // So did its rank of its group.
-  bool drawn = false;        // A promise has paid for it.
-  bool gradual = false;      // A promise that may be of room that is leaving.
-  std::int32_t priority = 0;
-  Bytes for_slab = 0;  // Of a top-up: the slab that it and a trade will pay for.
-  Bytes parked = 0;    // Of a promise: what its holder will give back to the host pool.
-  LeaseId into{};      // The claim that it will become a part of, if any.
-  Time until;          // When its timeout ends.
-
   std::string name;
   std::string space;
-  // Of Kind::kVersion. In a request to open, the version that is too old.
-  std::optional<Version> version;
-  bool draft = false;      // It takes its name only as it is published.
-  bool linked = false;     // The name is taken.
-  bool published = false;  // The name opens it.
-  bool writable = false;   // By those who open it.
+  std::optional<Version> version;  // Of Kind::kVersion.
+  Naming naming = Naming::kNone;
+  bool writable = false;  // By those who open it.
 };
 
 // Create this slab, and then call Ledger::SlabCreated or Ledger::SlabFailed.
@@ -202,10 +184,9 @@ struct Opened {
   Lease lease;
 };
 
-// Answers a request for more room for a claim, which now has it.
-struct Grown {
+// Answers a request that has succeeded with no new hold.
+struct Done {
   LeaseId request;
-  Lease lease;
 };
 
 // The other answer to a request.
@@ -215,7 +196,7 @@ struct Refusal {
 };
 
 using Effect =
-    std::variant<CreateSlab, FreeSlab, Event, LeaseChanged, NewRules, Opened, Grown, Refusal>;
+    std::variant<CreateSlab, FreeSlab, Event, LeaseChanged, NewRules, Opened, Done, Refusal>;
 using Effects = std::vector<Effect>;
 
 }  // namespace commpool::daemon

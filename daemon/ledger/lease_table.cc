@@ -33,37 +33,41 @@ std::optional<Duration> LeaseTable::TtlRemaining(const Lease& lease) const {
   return deadline ? std::optional(*deadline - context_.now) : std::nullopt;
 }
 
-void LeaseTable::Grant(Leases::node_type request, SlabId slab) {
-  Lease& lease = leases_.insert(leases_.end(), std::move(request))->second;
+void LeaseTable::Grant(Lease&& wanted, SlabId slab) {
+  const LeaseId id = wanted.id;
+  Lease& lease = leases_.emplace_hint(leases_.end(), id, std::move(wanted))->second;
+  context_.PoolOf(lease).NoteMoved(lease);
+  if (lease.linked()) names_.Repoint(lease);
   lease.slab = slab;
   lease.has_slab = lease.origin == Origin::kDaemon;
   if (lease.holder) {
-    sessions_.RemoveRequest(lease);
+    sessions_.RemoveRequest(lease.holder, id);
     sessions_.AddHold(lease, lease.holder->session);
   } else {
-    lease.published = true;
+    lease.naming = Naming::kPublished;
     deadlines_.Set(lease.id, context_.now + lease.ttl);
   }
   lease.state = sessions_.StateOf(lease);
   context_.effects.emplace_back(Event{Cause::kGranted, lease});
-  if (lease.published) names_.WakeOpeners(lease.full_name());
+  if (lease.published()) names_.WakeOpeners(lease.full_name());
 }
 
-void LeaseTable::Merge(const Lease& request) {
-  Pool& pool = context_.PoolOf(request);
-  sessions_.RemoveRequest(request);
-  context_.tenants.Remove(request.tenant, Tenants::UseOf(request));
-  pool.Return(request, std::nullopt);
+void LeaseTable::Merge(const RoomRequest& request) {
+  const Lease& more = request.lease;
+  Pool& pool = context_.PoolOf(more);
+  sessions_.RemoveRequest(more.holder, more.id);
+  context_.tenants.Remove(more.tenant, Tenants::UseOf(more));
+  pool.Return(more, std::nullopt);
   const auto found = leases_.find(request.into);
   if (found == leases_.end()) {
-    context_.effects.emplace_back(Refusal{
-        request.id, Failure(Code::kNotFound, "the claim was released before it could grow")});
+    context_.effects.emplace_back(
+        Refusal{more.id, Failure(Code::kNotFound, "the claim was released before it could grow")});
     return;
   }
   Lease& claim = found->second;
-  pool.Resize(claim, claim.size + request.size, /*leaving=*/false);
+  pool.Resize(claim, claim.size + more.size, /*leaving=*/false);
   context_.effects.emplace_back(Event{Cause::kGrown, claim});
-  context_.effects.emplace_back(Grown{request.id, claim});
+  context_.effects.emplace_back(Done{more.id});
 }
 
 void LeaseTable::Shrink(Lease& claim, Bytes size, bool leaving) {
@@ -82,7 +86,7 @@ void LeaseTable::DropHold(Lease& lease, SessionId session, bool clean, Slab slab
     return;
   }
   sessions_.ForgetHold(lease, session);
-  if ((lease.linked || lease.draft) && !lease.held_by_ttl() && lease.IsWriters(*hold)) {
+  if (lease.naming != Naming::kNone && !lease.held_by_ttl() && lease.IsWriters(*hold)) {
     DropName(lease, Cat("its writer (pid ", hold->pid, ") ",
                         cause == Cause::kHolderDied ? "died" : "let go", " before publishing it"));
   }
@@ -137,7 +141,7 @@ const Lease& LeaseTable::CheckDeposit(SessionId session, LeaseId id) const {
 SlabId LeaseTable::Deposit(SessionId session, LeaseId id) {
   Lease& lease = leases_.at(CheckDeposit(session, id).id);
   lease.has_slab = true;
-  if (lease.published) {
+  if (lease.published()) {
     context_.effects.emplace_back(LeaseChanged{id});
     names_.WakeOpeners(lease.full_name());
   }
@@ -177,13 +181,13 @@ void LeaseTable::Publish(SessionId session, LeaseId id, bool writable) {
     throw Failure(Code::kFailedPrecondition, "lease ", Number(id),
                   " is not a buffer that this session created");
   }
-  if (lease.draft) TakeName(lease);
-  if (!lease.linked) {
+  if (lease.draft()) TakeName(lease);
+  if (!lease.linked()) {
     throw Failure(Code::kFailedPrecondition, "cannot publish ", Quoted(lease.name),
                   ": it has been unlinked or revoked, or its time to live has passed");
   }
-  if (std::exchange(lease.published, true)) return;
-  lease.writable = writable;
+  if (std::exchange(lease.naming, Naming::kPublished) == Naming::kPublished) return;
+  lease.writable = writable && !lease.version;
   if (lease.held_by_ttl()) deadlines_.Set(id, context_.now + lease.ttl);
   context_.effects.emplace_back(LeaseChanged{id});
   sessions_.UpdateState(lease, Cause::kResumed);
@@ -192,16 +196,18 @@ void LeaseTable::Publish(SessionId session, LeaseId id, bool writable) {
 
 void LeaseTable::TakeName(Lease& draft) {
   names_.CheckIsFree(draft.full_name(), draft.kind, draft.group.job);
-  if (Lease* older = names_.FindGranted(draft.full_name())) {
-    EndPublication(*older, Cause::kReleased, "a later version has been published");
-  }
-  draft.draft = false;
-  names_.Link(draft);
+  Lease* older = names_.FindGranted(draft.full_name());
+  if (older == nullptr) return names_.Link(draft, Naming::kLinked);
+  // In one step. If the name were free for a moment, its readers could get another tenant's lease.
+  older->naming = Naming::kNone;
+  draft.naming = Naming::kLinked;
+  names_.Repoint(draft);
+  EndPublication(*older, Cause::kReleased, "a later version has been published");
 }
 
 const Lease& LeaseTable::Join(SessionId session, const Name& name, LeaseId draft) {
   const auto found = leases_.find(draft);
-  if (found == leases_.end() || !found->second.version || !found->second.draft ||
+  if (found == leases_.end() || !found->second.version || !found->second.draft() ||
       !found->second.has_slab || found->second.full_name() != name) {
     throw Failure(Code::kNotFound, "cannot write to ", Quoted(name), " on ",
                   context_.pool(name.pool).spec().name, ": tenant ", Printable(name.tenant),
@@ -277,11 +283,8 @@ void LeaseTable::Restore(Lease saved,
   lease.tainted = true;
   // The door of a hand-off did not survive. If its writer still wants readers it publishes it
   // again, and if not, the name must be free for the next.
-  if (lease.kind == Kind::kHandoff && lease.linked) {
-    lease.published = lease.linked = false;
-    lease.draft = true;
-  }
-  if (lease.linked) names_.Link(lease);
+  if (lease.kind == Kind::kHandoff && lease.linked()) lease.naming = Naming::kDraft;
+  if (lease.linked()) names_.Link(lease, lease.naming);
   if (lease.state != LeaseState::kRevoked) lease.state = LeaseState::kActive;
   for (const auto& [session, count] : holds) sessions_.AddHold(lease, session, count);
   context_.PoolOf(lease).Restore(lease);
@@ -293,7 +296,8 @@ void LeaseTable::Restore(Lease saved,
 void LeaseTable::EndLost() {
   for (auto next = leases_.begin(); next != leases_.end();) {
     Lease& lease = (next++)->second;
-    if (lease.holds.empty() && !lease.has_slab) End(lease, Slab::kDestroy, Cause::kLost);
+    const bool kept = !lease.holds.empty() || (lease.held_by_ttl() && lease.has_slab);
+    if (!kept) End(lease, Slab::kDestroy, Cause::kLost);
   }
 }
 
@@ -311,13 +315,13 @@ Lease& LeaseTable::HeldByTtl(LeaseId id, std::string_view advice) {
   Lease& lease = NotDraining(id);
   if (!lease.held_by_ttl()) {
     throw Failure(Code::kFailedPrecondition, "lease ", Number(id), " is held by pid ",
-                  lease.holds.front().pid, ". ", advice);
+                  lease.holds.front().pid, ".")
+        .WithAdvice(advice);
   }
   return lease;
 }
 
 void LeaseTable::DropName(Lease& lease, std::string_view why) {
-  lease.published = lease.draft = false;
   deadlines_.Clear(lease.id);
   names_.Drop(lease, why);
 }

@@ -29,10 +29,10 @@ class LeaseTable {
   const Lease& Find(LeaseId id) const;
   std::optional<Duration> TtlRemaining(const Lease& lease) const;
 
-  // Takes the request over where it lies, since the other tables point to it.
-  void Grant(Leases::node_type request, SlabId slab);
+  // Takes over the lease of a request that is ready.
+  void Grant(Lease&& wanted, SlabId slab);
   // Adds the room of a request that is ready to the claim that it is for, and answers it.
-  void Merge(const Lease& request);
+  void Merge(const RoomRequest& request);
   // Makes a lease that is only room smaller, or leaves it as large as it is.
   void Shrink(Lease& claim, Bytes size, bool leaving);
   // Ends one hold of a process.
@@ -57,7 +57,7 @@ class LeaseTable {
 
   // Charges a lease of an earlier daemon, room or not. `holds` are sessions and their counts.
   void Restore(Lease saved, const std::vector<std::pair<SessionId, std::uint32_t>>& holds);
-  // Ends the restored leases that nobody holds and whose slab has gone.
+  // Ends the restored leases that nobody holds, and whose slab or name has gone.
   void EndLost();
 
  private:

@@ -25,18 +25,8 @@ void Ledger::Advance(Time now) {
   for (Pool& pool : context_.pools) pool.Advance(now);
   sessions_.ExpireSilent();
   leases_.EndExpired();
-  requests_.Schedule();
   // Last, and one at a time, so that no waiter times out on room that has just come free.
-  while (const std::optional<LeaseId> id = waiters_.TakeDue()) {
-    TimeOut(*id);
-    requests_.Schedule();
-  }
-  for (const Pool& pool : context_.pools) {
-    while (const Lease* request = pool.FindOverdue()) {
-      TimeOut(request->id);
-      requests_.Schedule();
-    }
-  }
+  while (const std::optional<LeaseId> id = FindLate()) TimeOut(*id);
 }
 
 SessionId Ledger::OpenSession(Process process) {
@@ -46,13 +36,7 @@ SessionId Ledger::OpenSession(Process process) {
   return sessions_.Add(std::move(process));
 }
 
-void Ledger::NoteKeepsNothing(SessionId id) {
-  ForgetMappings(id);
-  requests_.Schedule();
-}
-
-// But for those of the leases that it holds.
-void Ledger::ForgetMappings(SessionId session) {
+void Ledger::NoteKeepsNothing(SessionId session) {
   for (Pool& pool : context_.pools) {
     const std::vector<SlabId> mapped = pool.mappings().Of(session);
     if (mapped.empty()) continue;
@@ -71,96 +55,31 @@ bool Ledger::Disconnect(SessionId id) {
   }
   WithdrawAll(id, "the connection ended before the grant");
   sessions_.Expire(id, Cause::kDisconnected);
-  requests_.Schedule();
   return true;
 }
 
 void Ledger::CloseSession(SessionId id, Cause cause) {
   WithdrawAll(id, "the session ended before the grant");
   leases_.DropHolds(id, cause);
-  ForgetMappings(id);
+  NoteKeepsNothing(id);
   sessions_.Remove(id);
-  requests_.Schedule();
 }
 
 LeaseId Ledger::Request(OpenRequest open) {
   const LeaseId id = names_.Open(std::move(open));
   if (waiters().contains(id)) requests_.Reconsider();
-  requests_.Schedule();
   return id;
 }
 
 void Ledger::Cancel(SessionId session, LeaseId request) {
   if (!sessions_.at(session).requests.contains(request)) return;
   Withdraw(request, Failure(Code::kTimeout, "the wait was cancelled"));
-  requests_.Schedule();
-}
-
-SlabId Ledger::Deposit(SessionId session, LeaseId id) {
-  const SlabId slab = leases_.Deposit(session, id);
-  requests_.Schedule();
-  return slab;
-}
-
-void Ledger::Abandon(SessionId session, LeaseId id) {
-  leases_.Abandon(session, id);
-  requests_.Schedule();
-}
-
-void Ledger::Publish(SessionId session, LeaseId id, bool writable) {
-  leases_.Publish(session, id, writable);
-  requests_.Schedule();
-}
-
-const Lease& Ledger::Join(SessionId session, PoolId pool, const std::string& name, LeaseId draft,
-                          const std::string& space) {
-  const Lease& lease =
-      leases_.Join(session, {pool, sessions_.at(session).process.tenant, name, space}, draft);
-  requests_.Reconsider();
-  requests_.Schedule();
-  return lease;
-}
-
-void Ledger::Unlink(SessionId session, PoolId pool, const std::string& name,
-                    std::optional<LeaseId> only, const std::string& space) {
-  leases_.Unlink({pool, sessions_.at(session).process.tenant, name, space}, only);
-  requests_.Schedule();
-}
-
-void Ledger::Release(SessionId session, std::span<const SlabReturn> slabs) {
-  leases_.Release(session, slabs);
-  requests_.Schedule();
-}
-
-const Lease& Ledger::FindResizable(SessionId session, LeaseId id) const {
-  const Lease& lease = FindHeld(session, id);
-  if (lease.kind != Kind::kClaim && lease.kind != Kind::kRegion) {
-    throw Failure(Code::kInvalidArgument, "lease ", Number(id), " is not a claim");
-  }
-  return lease;
-}
-
-void Ledger::Shrink(SessionId session, LeaseId id, Bytes size, bool leaving) {
-  leases_.Shrink(sessions_.HeldBy(session, FindResizable(session, id).id), size, leaving);
-  requests_.Schedule();
 }
 
 void Ledger::Unmap(SessionId session, std::span<const SlabId> slabs) {
   for (Pool& pool : context_.pools) {
     for (const SlabId slab : slabs) pool.SlabUnmapped(slab, session);
   }
-  requests_.Schedule();
-}
-
-void Ledger::Release(LeaseId id) {
-  leases_.Release(id);
-  requests_.Schedule();
-}
-
-Lease Ledger::Revoke(LeaseId id) {
-  Lease lease = leases_.Revoke(id);
-  requests_.Schedule();
-  return lease;
 }
 
 void Ledger::Configure(const LedgerOptions& options) {
@@ -222,22 +141,6 @@ void Ledger::SetState(PoolId pool_id, PoolState state) {
     if (lease.pool == pool_id && lease.state != LeaseState::kDraining) ids.push_back(id);
   }
   for (const LeaseId id : ids) leases_.Revoke(id);
-  requests_.Schedule();
-}
-
-void Ledger::SlabCreated(PoolId pool, SlabId slab) {
-  context_.pools.at(Number(pool)).SlabCreated(slab);
-  requests_.Schedule();
-}
-
-void Ledger::SlabFailed(PoolId pool, SlabId slab, const Failure& why) {
-  requests_.SlabFailed(pool, slab, why);
-  requests_.Schedule();
-}
-
-void Ledger::SlabFreed(PoolId pool, SlabId slab) {
-  context_.pools.at(Number(pool)).SlabFreed(slab);
-  requests_.Schedule();
 }
 
 SavedLease Ledger::Save(const Lease& lease) const {
@@ -250,8 +153,11 @@ SavedLease Ledger::Save(const Lease& lease) const {
 }
 
 std::optional<SavedLease> Ledger::SavePlace(LeaseId request) const {
-  const std::optional<Lease> waiter = requests_.PlaceOf(request);
-  return waiter ? std::optional(Save(*waiter)) : std::nullopt;
+  const std::optional<RoomRequest> waiter = requests_.PlaceOf(request);
+  if (!waiter) return std::nullopt;
+  SavedLease saved = Save(waiter->lease);
+  saved.priority = waiter->priority;
+  return saved;
 }
 
 std::vector<SavedLease> Ledger::SaveLine() const {
@@ -289,20 +195,19 @@ PoolId Ledger::FindPool(std::string_view name) const {
 
 std::size_t Ledger::WaitingForRoom(PoolId pool) const {
   return std::ranges::count_if(waiters(), [&](const auto& entry) {
-    return entry.second.request.pool == pool && requests_.queue().Contains(entry.first);
+    return entry.second.name.pool == pool && requests_.queue().Contains(entry.first);
   });
 }
 
 bool Ledger::IsWanted(SessionId session, PoolId pool) const {
   const Holder asker = sessions_.HolderOf(session);
   const auto wants = [&](const auto& entry) {
-    const Lease& request = entry.second.request;
+    const Waiter& waiter = entry.second;
     const bool own =
-        asker.pid != 0 ? request.holder->pid == asker.pid : request.holder->session == session;
-    if (own || request.pool != pool || request.size == 0) return false;
-    const Obstacle obstacle = ObstacleOf(entry.second);
-    const bool same_tenant = request.tenant == sessions_.at(session).process.tenant;
-    return obstacle != Obstacle::kName && (obstacle != Obstacle::kQuota || same_tenant);
+        asker.pid != 0 ? waiter.holder.pid == asker.pid : waiter.holder.session == session;
+    if (own || waiter.name.pool != pool || waiter.size == 0) return false;
+    return ObstacleOf(waiter) != Obstacle::kQuota ||
+           waiter.name.tenant == sessions_.at(session).process.tenant;
   };
   return sessions_.holders().ProcessHolds(asker, pool) && std::ranges::any_of(waiters(), wants);
 }
@@ -312,10 +217,10 @@ Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
   const Pool& in = context_.pool(pool);
   Bytes size = 0;
   Bytes parked = 0;
-  for (const Lease* request : requests_.queue().FirstIn(pool)) {
-    if (request->pool != pool) continue;
-    size += request->size;
-    if (request->gradual && request->tenant == tenant) parked += request->parked;
+  for (const RoomRequest* request : requests_.queue().FirstIn(pool)) {
+    if (request->lease.pool != pool) continue;
+    size += request->lease.size;
+    if (request->gradual && request->lease.tenant == tenant) parked += request->parked;
   }
   // A quota makes no allowance for what is leaving.
   const std::optional<Bytes> quota = context_.policy.QuotaOf(in.spec().name, tenant);
@@ -324,14 +229,14 @@ Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
 }
 
 Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {
-  return requests_.queue().Contains(waiter.request.id)
-             ? requests_.queue().ObstacleOf(waiter.request)
-             : Obstacle::kName;
+  const RoomRequest* request = requests_.Find(waiter.id);
+  return request != nullptr ? requests_.queue().ObstacleOf(request->lease) : Obstacle::kName;
 }
 
 std::string Ledger::Explain(const Waiter& waiter) const {
-  if (ObstacleOf(waiter) == Obstacle::kName) return names_.Explain(waiter.request);
-  return daemon::Explain(context_, requests_.queue(), waiter.request);
+  const RoomRequest* request = requests_.Find(waiter.id);
+  if (request == nullptr) return names_.Explain(waiter);
+  return daemon::Explain(context_, requests_.queue(), request->lease);
 }
 
 void Ledger::Withdraw(LeaseId id, const Failure& why) {
@@ -343,24 +248,33 @@ void Ledger::WithdrawAll(SessionId session, const char* why) {
   while (!requests.empty()) Withdraw(*requests.begin(), Failure(Code::kFailedPrecondition, why));
 }
 
-void Ledger::TimeOut(LeaseId id) {
-  const auto waiter = waiters().find(id);
-  const Lease& request = waiter != waiters().end() ? waiter->second.request : *requests_.Find(id);
-  const bool for_name = requests_.Find(id) == nullptr;
-  const std::string what =
-      Cat("timed out waiting for ", for_name ? Quoted(request.name) : FormatBytes(Wanted(request)),
-          " on ", context_.PoolOf(request).spec().name, ": ");
-  if (const std::optional<std::string> stall = context_.PoolOf(request).DescribeStall(request)) {
-    Withdraw(id, Failure(Code::kTimeout, what, *stall, "."));
-  } else if (waiter == waiters().end()) {
-    Withdraw(id, Failure(Code::kTimeout, what,
-                         "the memory is granted, but the daemon has been creating ",
-                         "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
-                         ". The driver may be hung."));
-  } else {
-    Withdraw(id, Failure(Code::kTimeout, what, Explain(waiter->second),
-                         for_name ? "." : ". Wait longer, or raise the limit."));
+// A request that must time out, although all that can be granted has been.
+std::optional<LeaseId> Ledger::FindLate() {
+  requests_.Schedule();
+  if (const std::optional<LeaseId> id = waiters_.TakeDue()) return id;
+  for (const Pool& pool : context_.pools) {
+    if (const RoomRequest* request = pool.FindOverdue()) return request->lease.id;
   }
+  return std::nullopt;
+}
+
+void Ledger::TimeOut(LeaseId id) {
+  const auto refuse = [&](const std::string& what, PoolId in, const Failure& why) {
+    Withdraw(id, Prefixed(why, "timed out waiting for ", what, " on ", pool(in).spec().name, ": "));
+  };
+  const RoomRequest* request = requests_.Find(id);
+  if (const auto found = waiters().find(id); found != waiters().end()) {
+    const Waiter& waiter = found->second;
+    const Failure why(Code::kTimeout, Explain(waiter), ".");
+    if (request == nullptr) return refuse(Quoted(waiter.name.text), waiter.name.pool, why);
+    return refuse(FormatBytes(request->wanted()), waiter.name.pool,
+                  why.WithAdvice("Wait longer, or raise the limit."));
+  }
+  const Failure hung(Code::kTimeout, "the memory is granted, but the daemon has been creating ",
+                     "or freeing a slab for ", FormatDuration(kSlabWorkLimit),
+                     ". The driver may be hung.");
+  const PoolId in = request->lease.pool;
+  refuse(FormatBytes(request->wanted()), in, pool(in).DescribeStall(*request).value_or(hung));
 }
 
 void Ledger::ApplyRules() {
@@ -369,11 +283,10 @@ void Ledger::ApplyRules() {
     if (requests_.queue().Contains(id)) {
       requests_.RefuseIfUnsatisfiable(id);
     } else if (waiters().contains(id)) {
-      names_.WakeOpeners(waiter.request.full_name());
+      names_.WakeOpeners(waiter.name);
     }
   }
   requests_.Reconsider();
-  requests_.Schedule();
 }
 
 }  // namespace commpool::daemon

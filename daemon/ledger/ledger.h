@@ -25,10 +25,10 @@ struct LedgerOptions {
 
 // Takes events and answers with effects. It does no I/O and reads no clock.
 //
-// A call either throws Failure and changes nothing, or succeeds and may add to the effects, which
-// the caller takes and carries out in order. A call takes O(log n) for each lease that it changes,
-// and one that frees room also walks the queue. Every SessionId must be that of a session that is
-// open. Not thread-safe.
+// A call either throws Failure and changes nothing, or succeeds and may add to the effects. After
+// each, the caller takes them and carries them out in order. A call takes O(log n) for each lease
+// that it changes, and one that frees room also costs a walk along the queue. Every SessionId must
+// be that of a session that is open. Not thread-safe.
 class Ledger {
  public:
   static constexpr auto kSlabWorkLimit = WaitList::kSlabWorkLimit;
@@ -39,7 +39,11 @@ class Ledger {
   explicit Ledger(const LedgerOptions& options);
   Ledger(const Ledger&) = delete;
 
-  Effects TakeEffects() { return std::exchange(context_.effects, {}); }
+  // First grants whatever the last call has made room for.
+  Effects TakeEffects() {
+    requests_.Schedule();
+    return std::exchange(context_.effects, {});
+  }
 
   // Sets the time for later calls, and acts on every deadline up to it. Time never goes back.
   void Advance(Time now);
@@ -51,12 +55,11 @@ class Ledger {
   // The process has spoken. Renews its leases, and brings back those that had expired. It paces its
   // heartbeats by the last TTL that it was told, so a shorter one applies only once it is `told`.
   void Heartbeat(SessionId id, bool told = true) { sessions_.Heartbeat(id, told); }
-  void NoteUses(SessionId id, GroupUses uses) { sessions_.NoteUses(id, std::move(uses)); }
-  void NoteRegions(SessionId id, std::vector<RegionUse> regions) {
-    sessions_.NoteRegions(id, std::move(regions));
+  void NoteUses(SessionId id, GroupUses groups, std::vector<RegionUse> regions) {
+    sessions_.NoteUses(id, std::move(groups), std::move(regions));
   }
   // The session maps no slab but those that it holds.
-  void NoteKeepsNothing(SessionId id);
+  void NoteKeepsNothing(SessionId session);
   // The socket has closed, but the process may live and use its slabs. Refuses its requests and
   // fences its leases. If it has none, closes the session and returns false.
   bool Disconnect(SessionId id);
@@ -65,10 +68,11 @@ class Ledger {
   void CloseSession(SessionId id, Cause cause);
 
   // Requests. Each is answered, at once or later, by one Event with Cause::kGranted, one Opened,
-  // one Grown or one Refusal, which bears the id returned here.
+  // one Done or one Refusal, which bears the id returned here.
 
   LeaseId Request(SessionRequest request) { return requests_.Add(std::move(request)); }
   LeaseId Request(OperatorRequest request) { return requests_.Add(std::move(request)); }
+  LeaseId Request(const ResizeRequest& request) { return requests_.Add(request); }
   LeaseId Request(OpenRequest open);
   // Refuses a request of the session now, if it has not been answered.
   void Cancel(SessionId session, LeaseId request);
@@ -80,37 +84,42 @@ class Ledger {
     return leases_.CheckDeposit(session, id);
   }
   // Returns the slab that the deposited fd stands for.
-  SlabId Deposit(SessionId session, LeaseId id);
+  SlabId Deposit(SessionId session, LeaseId id) { return leases_.Deposit(session, id); }
   void Register(SessionId session, LeaseId id, Registration registration,
                 std::vector<std::string> communicators) {
     leases_.Register(session, id, registration, std::move(communicators));
   }
   // The registered slab drains from now on, but the hold lasts until it is released.
-  void Abandon(SessionId session, LeaseId id);
-  void Publish(SessionId session, LeaseId id, bool writable);
+  void Abandon(SessionId session, LeaseId id) { leases_.Abandon(session, id); }
+  // Nobody may write to a version.
+  void Publish(SessionId session, LeaseId id, bool writable) {
+    leases_.Publish(session, id, writable);
+  }
   // Gives the session a hold, for writing, on another's draft of a version.
   const Lease& Join(SessionId session, PoolId pool, const std::string& name, LeaseId draft,
-                    const std::string& space = {});
+                    const std::string& space = {}) {
+    return leases_.Join(session, sessions_.NameOf(session, pool, name, space), draft);
+  }
   std::optional<std::string> DescribeRival(const Lease& draft) const {
     return names_.DescribeRival(draft);
   }
   // With `only`, no other lease is unlinked.
   void Unlink(SessionId session, PoolId pool, const std::string& name, std::optional<LeaseId> only,
-              const std::string& space = {});
-  void Release(SessionId session, std::span<const SlabReturn> slabs);
-  // Throws unless the session holds this lease, and may change its size.
-  const Lease& FindResizable(SessionId session, LeaseId id) const;
-  // Takes room off it. `leaving` is as in session.proto. REQUIRES: `size` is no more than it has.
-  void Shrink(SessionId session, LeaseId id, Bytes size, bool leaving);
-  // The session no longer maps these slabs of parked chunks.
+              const std::string& space = {}) {
+    leases_.Unlink(sessions_.NameOf(session, pool, name, space), only);
+  }
+  void Release(SessionId session, std::span<const SlabReturn> slabs) {
+    leases_.Release(session, slabs);
+  }
+  // The session no longer maps these slabs of parked chunks or versions.
   void Unmap(SessionId session, std::span<const SlabId> slabs);
 
   // What an operator does to any lease.
 
   void Renew(LeaseId id, std::optional<Duration> ttl) { leases_.Renew(id, ttl); }
-  void Release(LeaseId id);
+  void Release(LeaseId id) { leases_.Release(id); }
   // Returns the lease in its new state, since it may have ended.
-  Lease Revoke(LeaseId id);
+  Lease Revoke(LeaseId id) { return leases_.Revoke(id); }
 
   // What an operator does to the rules. None of it takes anything from a holder.
 
@@ -124,9 +133,11 @@ class Ledger {
 
   // The outcomes of CreateSlab and FreeSlab.
 
-  void SlabCreated(PoolId pool, SlabId slab);
-  void SlabFailed(PoolId pool, SlabId slab, const Failure& why);
-  void SlabFreed(PoolId pool, SlabId slab);
+  void SlabCreated(PoolId pool, SlabId slab) { context_.pool(pool).SlabCreated(slab); }
+  void SlabFailed(PoolId pool, SlabId slab, const Failure& why) {
+    requests_.SlabFailed(pool, slab, why);
+  }
+  void SlabFreed(PoolId pool, SlabId slab) { context_.pool(pool).SlabFreed(slab); }
 
   // Restarts.
 
@@ -176,9 +187,9 @@ class Ledger {
  private:
   void Withdraw(LeaseId id, const Failure& why);
   void WithdrawAll(SessionId session, const char* why);
+  std::optional<LeaseId> FindLate();
   void TimeOut(LeaseId id);
   void ApplyRules();
-  void ForgetMappings(SessionId session);
 
   // Each uses only those above it.
   Context context_;

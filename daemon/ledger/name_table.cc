@@ -24,10 +24,6 @@ const char* Mismatch(Kind kind, OpenMode mode) {
   return nullptr;
 }
 
-bool IsTooOld(const Lease& lease, const Lease& request) {
-  return request.version && lease.version && lease.version->number <= request.version->number;
-}
-
 // "job rollout (pid 4121)", or "pid 4121". REQUIRES: the lease has a holder.
 std::string WriterOf(const Lease& lease) {
   const std::string pid = Cat("pid ", lease.holder->pid);
@@ -60,8 +56,9 @@ void NameTable::CheckIsFree(const Name& name, Kind kind, const std::string& job)
   throw Failure(Code::kAlreadyExists, "tenant ", Printable(lease->tenant),
                 " already has a lease named ", Quoted(name), " on ",
                 context_.pool(name.pool).spec().name, ": lease ", Number(lease->id),
-                lease->holder ? Cat(", of ", WriterOf(*lease)) : "", ". Unlink it, or choose ",
-                "another name or namespace", job.empty() ? "" : " for job ", Printable(job), ".");
+                lease->holder ? Cat(", of ", WriterOf(*lease)) : "", ".")
+      .WithAdvice(Cat("Unlink it, or choose another name or namespace",
+                      job.empty() ? "" : " for job ", Printable(job), "."));
 }
 
 // A writer holds its latest version for as long as it lives.
@@ -82,55 +79,57 @@ std::optional<std::string> NameTable::DescribeRival(const Lease& draft) const {
              "COMMPOOL_NAMESPACE.");
 }
 
-void NameTable::Link(Lease& lease) {
-  lease.linked = !lease.name.empty() && names_.emplace(lease.full_name(), &lease).second;
+// An operator's lease may have no text, and is then in no table.
+void NameTable::Link(Lease& lease, Naming naming) {
+  const bool free = lease.name.empty() || names_.emplace(lease.full_name(), &lease).second;
+  lease.naming = free ? naming : Naming::kNone;
+}
+
+void NameTable::Repoint(Lease& lease) {
+  if (!lease.name.empty()) names_.at(lease.full_name()) = &lease;
 }
 
 void NameTable::Drop(Lease& lease, std::string_view why) {
-  if (!std::exchange(lease.linked, false)) return;
-  for (const auto& [id, mode] : Openers(lease.full_name())) {
-    const Lease request = waiters_.all().at(id).request;
-    if (lease.version || Find(request.full_name()) != &lease) continue;
-    StopOpening(id);
-    RefuseOpen(request, Code::kUnavailable, why);
+  if (std::exchange(lease.naming, Naming::kNone) < Naming::kLinked) return;
+  for (const Opener& opener : Openers(lease.full_name())) {
+    if (lease.version || Find(opener.name) != &lease) continue;
+    StopOpening(opener.id);
+    RefuseOpen(opener, Failure(Code::kUnavailable, why));
   }
   names_.erase(lease.full_name());
   WakeOpeners(lease.full_name());
 }
 
 void NameTable::Forget(const Lease& request) {
-  if (!request.linked) return;
+  if (!request.linked()) return;
   names_.erase(request.full_name());
   WakeOpeners(request.full_name());  // It may have hidden another tenant's.
 }
 
 LeaseId NameTable::Open(OpenRequest open) {
-  const SessionTable::Session& session = sessions_.at(open.session);
-  const Lease request{.id = context_.NewId(),
-                      .pool = open.pool,
-                      .tenant = session.process.tenant,
-                      .holder = Holder{open.session, session.process.pid},
-                      .name = std::move(open.name),
-                      .space = std::move(open.space),
-                      .version = open.newer_than};
-  if (TryOpen(request, open.mode)) return request.id;
+  const Opener opener{
+      context_.NewId(), sessions_.HolderOf(open.session),
+      sessions_.NameOf(open.session, open.pool, std::move(open.name), std::move(open.space)),
+      open.mode, open.newer_than};
+  if (TryOpen(opener)) return opener.id;
 
   // After a restart, a holder is about to hand its slab back.
-  const Lease* lease = FindGranted(request.full_name());
-  if (lease != nullptr && !lease->has_slab && !IsTooOld(*lease, request))
+  const Lease* lease = FindGranted(opener.name);
+  if (lease != nullptr && !lease->has_slab && !opener.FindsTooOld(*lease))
     open.timeout = std::max(open.timeout, context_.lease_ttl);
-  std::optional<Failure> refusal = context_.tenants.Refusal(request.tenant, Tenants::kWaiter);
+  std::optional<Failure> refusal = context_.tenants.Refusal(opener.name.tenant, Tenants::kWaiter);
   if (open.timeout <= Duration::zero()) {
-    refusal = Failure(Code::kNotFound, Explain(request), ". Pass timeout= to wait for it.");
+    refusal =
+        Failure(Code::kNotFound, Explain(opener), ".").WithAdvice("Pass timeout= to wait for it.");
   }
   if (refusal) {
-    RefuseOpen(request, refusal->code(), refusal->what());
+    RefuseOpen(opener, *refusal);
   } else {
-    waiters_.Add(request, open.timeout);
-    sessions_.AddRequest(request);
-    openers_.emplace(std::tuple(request.pool, request.name, request.id), open.mode);
+    waiters_.Add({opener.id, opener.holder, opener.name, context_.now + open.timeout});
+    sessions_.AddRequest(opener.holder, opener.id);
+    openers_.emplace(std::tuple(opener.name.pool, opener.name.text, opener.id), opener);
   }
-  return request.id;
+  return opener.id;
 }
 
 void NameTable::Withdraw(LeaseId id, const Failure& why) {
@@ -139,84 +138,82 @@ void NameTable::Withdraw(LeaseId id, const Failure& why) {
 }
 
 void NameTable::WakeOpeners(const Name& name) {
-  for (const auto& [id, mode] : Openers(name)) {
-    if (TryOpen(waiters_.all().at(id).request, mode)) StopOpening(id);
+  for (const Opener& opener : Openers(name)) {
+    if (TryOpen(opener)) StopOpening(opener.id);
   }
 }
 
 std::vector<Holder> NameTable::ReadersOf(const Lease& request) const {
   std::vector<Holder> readers;
-  if (!request.linked) return readers;
-  for (const auto& [id, mode] : Openers(request.full_name())) {
-    const Lease& open = waiters_.all().at(id).request;
-    if (Find(open.full_name()) == &request) readers.push_back(*open.holder);
+  if (!request.linked()) return readers;
+  for (const Opener& opener : Openers(request.full_name())) {
+    if (Find(opener.name) == &request) readers.push_back(opener.holder);
   }
   return readers;
 }
 
-std::string NameTable::Explain(const Lease& request) const {
-  const Lease* lease = FindGranted(request.full_name());
+std::string NameTable::Explain(const Opener& opener) const {
+  const Name& name = opener.name;
+  const Lease* lease = FindGranted(name);
   if (lease == nullptr) {
-    return Cat("tenant ", Printable(request.tenant), " has published nothing of that name",
-               request.space.empty() ? "" : " in namespace " + Quoted(request.space));
+    return Cat("tenant ", Printable(name.tenant), " has published nothing of that name",
+               name.space.empty() ? "" : " in namespace " + Quoted(name.space));
   }
-  if (IsTooOld(*lease, request)) {
+  if (opener.FindsTooOld(*lease)) {
     return Cat("its latest version is ", lease->version.value().number,
-               ", which is not newer than ", request.version.value().number);
+               ", which is not newer than ", opener.newer_than.value().number);
   }
-  if (lease->published)
+  if (lease->published())
     return "the daemon has restarted, and no holder has reconnected and handed its slab back yet";
   return Cat("its writer (pid ", lease->holder->pid, ") has not published it");
 }
 
 // Answers the request, unless it has to wait.
-bool NameTable::TryOpen(const Lease& request, OpenMode mode) {
-  Lease* found = FindGranted(request.full_name());
-  if (found == nullptr) return false;
-  if (const char* mismatch = Mismatch(found->kind, mode)) {
-    RefuseOpen(request, Code::kFailedPrecondition, mismatch);
+bool NameTable::TryOpen(const Opener& opener) {
+  Lease* lease = FindGranted(opener.name);
+  if (lease == nullptr) return false;
+  if (const char* mismatch = Mismatch(lease->kind, opener.mode)) {
+    RefuseOpen(opener, Failure(Code::kFailedPrecondition, mismatch));
     return true;
   }
-  if (!found->published || !found->has_slab || IsTooOld(*found, request)) return false;
-  if (const auto refusal = context_.tenants.Refusal(request.tenant, Tenants::kOpened)) {
-    RefuseOpen(request, refusal->code(), refusal->what());
+  if (!lease->published() || !lease->has_slab || opener.FindsTooOld(*lease)) return false;
+  if (const auto refusal = context_.tenants.Refusal(opener.name.tenant, Tenants::kOpened)) {
+    RefuseOpen(opener, *refusal);
     return true;
   }
-  const auto hold = std::ranges::find(found->holds, request.holder->session, &Hold::session);
-  if (hold != found->holds.end() && hold->count >= kMaxOpens) {
-    RefuseOpen(
-        request, Code::kOutOfMemory,
-        Cat("a session may have one buffer open at most ", kMaxOpens, " times. Release some."));
+  const auto hold = std::ranges::find(lease->holds, opener.holder.session, &Hold::session);
+  if (hold != lease->holds.end() && hold->count >= kMaxOpens) {
+    RefuseOpen(opener, Failure(Code::kOutOfMemory, "a session may have one buffer open at most ",
+                               kMaxOpens, " times.")
+                           .WithAdvice("Release some."));
     return true;
   }
-  Lease& lease = *found;
-  lease.tainted |= lease.tenant != request.tenant;  // A mapping cannot be taken back.
-  sessions_.AddHold(lease, request.holder->session);
-  context_.effects.emplace_back(Opened{request.id, lease});
-  sessions_.UpdateState(lease, Cause::kResumed);
+  lease->tainted |= lease->tenant != opener.name.tenant;  // A mapping cannot be taken back.
+  sessions_.AddHold(*lease, opener.holder.session);
+  context_.effects.emplace_back(Opened{opener.id, *lease});
+  sessions_.UpdateState(*lease, Cause::kResumed);
   return true;
 }
 
-void NameTable::RefuseOpen(const Lease& request, Code code, std::string_view why) {
+void NameTable::RefuseOpen(const Opener& opener, const Failure& why) {
   context_.effects.emplace_back(
-      Refusal{request.id, Failure(code, "cannot open ", Quoted(request.name), " on ",
-                                  context_.PoolOf(request).spec().name, ": ", why)});
+      Refusal{opener.id, Prefixed(why, "cannot open ", Quoted(opener.name.text), " on ",
+                                  context_.pool(opener.name.pool).spec().name, ": ")});
 }
 
-std::map<LeaseId, OpenMode> NameTable::Openers(const Name& name) const {
-  std::map<LeaseId, OpenMode> found;
+std::vector<NameTable::Opener> NameTable::Openers(const Name& name) const {
+  std::vector<Opener> found;
   for (auto it = openers_.lower_bound({name.pool, name.text, {}}); it != openers_.end(); ++it) {
-    const auto& [its_pool, its_name, id] = it->first;
-    if (its_pool != name.pool || its_name != name.text) break;
-    found.emplace(id, it->second);
+    if (it->second.name.pool != name.pool || it->second.name.text != name.text) break;
+    found.push_back(it->second);
   }
   return found;
 }
 
 void NameTable::StopOpening(LeaseId id) {
-  const Lease& request = waiters_.all().at(id).request;
-  openers_.erase({request.pool, request.name, id});
-  sessions_.RemoveRequest(request);
+  const Waiter& waiter = waiters_.all().at(id);
+  openers_.erase({waiter.name.pool, waiter.name.text, id});
+  sessions_.RemoveRequest(waiter.holder, id);
   waiters_.Remove(id);
 }
 

@@ -33,8 +33,11 @@ class NameTable {
   // Says so if the version that has the draft's name is of another job that is still running.
   std::optional<std::string> DescribeRival(const Lease& draft) const;
 
-  // Gives the lease its name, if it has one and that is free.
-  void Link(Lease& lease);
+  // Gives the lease its name, in that state. It gets Naming::kNone if another has the name.
+  void Link(Lease& lease, Naming naming);
+  // The name, which is taken, now means this lease: the same one at a new address, or its
+  // successor.
+  void Repoint(Lease& lease);
   // Takes it away. Those who were waiting for this very lease are told `why` it will never come.
   // Nobody waits for a particular version.
   void Drop(Lease& lease, std::string_view why);
@@ -49,22 +52,37 @@ class NameTable {
   void WakeOpeners(const Name& name);
   // Those who wait for the name that a request for room would make.
   std::vector<Holder> ReadersOf(const Lease& request) const;
-  // Why a request to open has to wait.
-  std::string Explain(const Lease& request) const;
+  // Why a request to open, which is waiting, has to.
+  std::string Explain(const Waiter& waiter) const {
+    return Explain(openers_.at({waiter.name.pool, waiter.name.text, waiter.id}));
+  }
 
  private:
+  struct Opener {
+    bool FindsTooOld(const Lease& lease) const {
+      return newer_than && lease.version && lease.version->number <= newer_than->number;
+    }
+
+    LeaseId id;
+    Holder holder;
+    Name name;
+    OpenMode mode;
+    std::optional<Version> newer_than;
+  };
+
   Lease* Find(Name name) const;
-  bool TryOpen(const Lease& request, OpenMode mode);
-  void RefuseOpen(const Lease& request, Code code, std::string_view why);
+  std::string Explain(const Opener& opener) const;
+  bool TryOpen(const Opener& opener);
+  void RefuseOpen(const Opener& opener, const Failure& why);
   // Of any tenant and namespace.
-  std::map<LeaseId, OpenMode> Openers(const Name& name) const;
+  std::vector<Opener> Openers(const Name& name) const;
   void StopOpening(LeaseId id);
 
   Context& context_;
   SessionTable& sessions_;
   WaitList& waiters_;
   std::map<Name, Lease*> names_;
-  std::map<std::tuple<PoolId, std::string, LeaseId>, OpenMode> openers_;  // Waiters, by name.
+  std::map<std::tuple<PoolId, std::string, LeaseId>, Opener> openers_;  // By name.
 };
 
 }  // namespace commpool::daemon

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxAttempts = 3;
 
 // A slab takes the number of the request that it is made for.
-SlabId NewSlabFor(const Lease& request) { return SlabId{Number(request.id)}; }
+SlabId NewSlabFor(const RoomRequest& request) { return SlabId{Number(request.lease.id)}; }
 
 }  // namespace
 
@@ -25,39 +25,40 @@ PoolUsage Pool::usage() const {
 
 std::string Pool::DescribeHeld() const {
   std::string text = Cat(FormatBytes(held()), " of ", FormatBytes(spec_.limit), " are held");
-  if (held() > 0) text += Cat(", most by ", holdings_.Describe(""));
+  if (held() > 0) text += Cat(", most by ", totals_.Describe(""));
   return text;
 }
 
-void Pool::Admit(const Lease& request) {
+void Pool::Admit(const RoomRequest& request) {
   std::optional<SlabId> slab;
-  if (request.kind == Kind::kPromise) slab = NewSlabFor(request);
-  if (request.holder && request.origin == Origin::kDaemon) slab = warm_.Take(request);
+  if (request.lease.kind == Kind::kPromise) slab = NewSlabFor(request);
+  if (request.lease.holder && request.lease.origin == Origin::kDaemon)
+    slab = warm_.Take(request.lease);
   if (slab) {
-    Charge(request);
-    return Finish(request, *slab);
+    Charge(request.lease);
+    return Finish(request.lease, *slab);
   }
-  holdings_.Add(request);
+  totals_.Add(request.lease);
   ++changes_;
-  AdmittedBytesOf(request) += request.size;
-  admitted_.emplace(request.id, &request);
+  AdmittedBytesOf(request) += request.lease.size;
+  admitted_.emplace(request.lease.id, &request);
 }
 
-void Pool::Withdraw(const Lease& request) {
-  if (admitted_.erase(request.id) != 0) {
-    AdmittedBytesOf(request) -= request.size;
-    holdings_.Remove(request);
+void Pool::Withdraw(const RoomRequest& request) {
+  if (admitted_.erase(request.lease.id) != 0) {
+    AdmittedBytesOf(request) -= request.lease.size;
+    totals_.Remove(request.lease);
     ++changes_;
     return;
   }
-  Uncharge(request);
+  Uncharge(request.lease);
   const SlabId slab = NewSlabFor(request);
   if (held_back_.erase(slab) != 0) {
     creating_.erase(slab);
     return;
   }
   creating_.at(slab).request = nullptr;
-  NoteFreeing(slab, request.size);
+  NoteFreeing(slab, request.lease.size);
 }
 
 void Pool::Restore(const Lease& lease) {
@@ -76,9 +77,9 @@ void Pool::Resize(Lease& claim, Bytes size, bool leaving) {
 }
 
 void Pool::Drain(Lease& lease) {
-  holdings_.Remove(lease);
+  totals_.Remove(lease);
   lease.state = LeaseState::kDraining;
-  holdings_.Add(lease);
+  totals_.Add(lease);
   draining_ += lease.size;
 }
 
@@ -95,8 +96,8 @@ void Pool::Return(const Lease& lease, std::optional<Time> warm_until) {
 }
 
 void Pool::SlabCreated(SlabId slab) {
-  if (const Lease* request = creating_.extract(slab).mapped().request) {
-    Finish(*request, slab);
+  if (const RoomRequest* request = creating_.extract(slab).mapped().request) {
+    Finish(request->lease, slab);
   } else {
     effects_->emplace_back(FreeSlab{id_, slab});
   }
@@ -116,8 +117,8 @@ std::optional<LeaseId> Pool::SlabFailed(SlabId slab, bool out_of_memory) {
     return std::nullopt;
   }
   creating_.erase(slab);
-  Uncharge(*creation.request);
-  return creation.request->id;
+  Uncharge(creation.request->lease);
+  return creation.request->lease.id;
 }
 
 void Pool::SlabFreed(SlabId slab) {
@@ -183,7 +184,7 @@ std::vector<Pool::Ready> Pool::Schedule() {
     Free(*warm_.TakeOldest());
   }
   for (auto entry = admitted_.begin(); entry != admitted_.end();) {
-    const Lease& request = *entry->second;
+    const RoomRequest& request = *entry->second;
     if (FitsBeside(usage().idle, request)) {
       entry = admitted_.erase(entry);
       Start(request);
@@ -194,43 +195,45 @@ std::vector<Pool::Ready> Pool::Schedule() {
   return std::exchange(ready_, {});
 }
 
-bool Pool::FitsBeside(Bytes idle, const Lease& request) const {
-  if (request.drawn) return leased_ + admitted_bytes_ + idle + request.size <= spec_.limit;
+bool Pool::FitsBeside(Bytes idle, const RoomRequest& request) const {
+  if (request.drawn) return leased_ + admitted_bytes_ + idle + request.lease.size <= spec_.limit;
   // Each of the others has its room, so one that goes first takes nothing from another. A limit
   // that has been lowered since does not take that room back.
-  return leased_ + idle + request.size <= std::max(spec_.limit, leased_ + admitted_bytes_);
+  return leased_ + idle + request.lease.size <= std::max(spec_.limit, leased_ + admitted_bytes_);
 }
 
-std::optional<std::string> Pool::DescribeStall(const Lease& request) const {
-  if (!admitted_.contains(request.id)) return std::nullopt;
+std::optional<Failure> Pool::DescribeStall(const RoomRequest& request) const {
+  if (!admitted_.contains(request.lease.id)) return std::nullopt;
   if (!FitsBeside(0, request)) {
-    return Cat("the room that was promised to it has not been given up: ", FormatBytes(leased_),
-               " of ", FormatBytes(spec_.limit), " are still leased, and the most is held by ",
-               holdings_.Describe(""));
+    return Failure(Code::kTimeout,
+                   "the room that was promised to it has not been given up: ", FormatBytes(leased_),
+                   " of ", FormatBytes(spec_.limit), " are still leased, and the most is held by ",
+                   totals_.Describe(""), ".");
   }
   const Mappings::Stalled stalled = mappings_.FindStalled(now_, "");
   if (FitsBeside(stalled.bytes, request)) return std::nullopt;
-  return Cat("pid ", stalled.pid, " has not unmapped its idle slabs, ", FormatBytes(stalled.bytes),
-             " in all. See whether it is stopped");
+  return Failure(Code::kTimeout, "pid ", stalled.pid, " has not unmapped its idle slabs, ",
+                 FormatBytes(stalled.bytes), " in all.")
+      .WithAdvice("See whether it is stopped.");
 }
 
-const Lease* Pool::FindOverdue() const {
+const RoomRequest* Pool::FindOverdue() const {
   for (const auto& [id, request] : admitted_) {
     if (request->until <= now_ && DescribeStall(*request)) return request;
   }
   return nullptr;
 }
 
-void Pool::Start(const Lease& request) {
-  AdmittedBytesOf(request) -= request.size;
-  leased_ += request.size;
+void Pool::Start(const RoomRequest& request) {
+  AdmittedBytesOf(request) -= request.lease.size;
+  leased_ += request.lease.size;
   const SlabId slab = NewSlabFor(request);
   creating_.emplace(slab, Creation{&request});
   // If a GPU is full, only the client will hear so: too late for idle slabs to give way. A group's
   // claim only holds the place of the slabs that it asks for next.
-  const bool client_allocates = request.origin == Origin::kClient ||
-                                request.kind == Kind::kRegion ||
-                                (request.kind == Kind::kClaim && request.group.id == 0);
+  const Lease& lease = request.lease;
+  const bool client_allocates = lease.origin == Origin::kClient || lease.kind == Kind::kRegion ||
+                                (lease.kind == Kind::kClaim && lease.group.id == 0);
   if (client_allocates && spec_.is_gpu) {
     AttemptWhenIdleSlabsAreGone(slab);
   } else {
@@ -240,13 +243,13 @@ void Pool::Start(const Lease& request) {
 
 void Pool::Attempt(SlabId slab) {
   Creation& creation = creating_.at(slab);
-  if (creation.request->origin != Origin::kDaemon) {
+  if (creation.request->lease.origin != Origin::kDaemon) {
     SlabCreated(slab);
     return;
   }
   ++creation.attempts;
   creation.frees_before = frees_;
-  effects_->emplace_back(CreateSlab{id_, slab, creation.request->size});
+  effects_->emplace_back(CreateSlab{id_, slab, creation.request->lease.size});
 }
 
 void Pool::AttemptWhenIdleSlabsAreGone(SlabId slab) {
@@ -258,10 +261,10 @@ void Pool::AttemptWhenIdleSlabsAreGone(SlabId slab) {
   if (!held_back_.contains(slab)) Attempt(slab);
 }
 
-void Pool::Finish(const Lease& request, SlabId slab) {
-  Count(request, 1);
-  if (StaysMapped(request)) mappings_.Add(slab, request, request.holder.value());
-  ready_.push_back({request.id, slab});
+void Pool::Finish(const Lease& lease, SlabId slab) {
+  Count(lease, 1);
+  if (StaysMapped(lease)) mappings_.Add(slab, lease, lease.holder.value());
+  ready_.push_back({lease.id, slab});
 }
 
 void Pool::Free(WarmSlabs::Slab slab) {
@@ -277,7 +280,7 @@ void Pool::NoteFreeing(SlabId slab, Bytes size) {
 
 void Pool::Charge(const Lease& lease) {
   (lease.kind == Kind::kPromise ? promised_ : leased_) += lease.size;
-  holdings_.Add(lease);
+  totals_.Add(lease);
   ++changes_;
 }
 
@@ -285,7 +288,7 @@ void Pool::Uncharge(const Lease& lease) {
   Bytes& total = lease.kind == Kind::kPromise ? promised_ : leased_;
   COMMPOOL_CHECK(lease.size <= total, "lease ", Number(lease.id), " was never charged");
   total -= lease.size;
-  holdings_.Remove(lease);
+  totals_.Remove(lease);
   ++changes_;
 }
 

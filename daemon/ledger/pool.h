@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "daemon/ledger/holdings.h"
-#include "daemon/ledger/lease.h"
 #include "daemon/ledger/mappings.h"
+#include "daemon/ledger/requests.h"
+#include "daemon/ledger/usage_totals.h"
 #include "daemon/ledger/warm_slabs.h"
 
 namespace commpool::daemon {
@@ -56,7 +56,7 @@ class Pool {
 
   const PoolSpec& spec() const { return spec_; }
   PoolUsage usage() const;
-  const Holdings& holdings() const { return holdings_; }
+  const UsageTotals& totals() const { return totals_; }
   // Rises whenever what is held does.
   std::uint64_t changes() const { return changes_; }
 
@@ -71,19 +71,21 @@ class Pool {
   Bytes held() const { return leased_ + admitted_bytes_ + promised_; }
   // What counts against the tenant's quota: also the slabs that it is too slow to unmap.
   Bytes ChargedTo(const std::string& tenant) const {
-    return holdings_.Of(tenant) + mappings_.FindStalled(now_, tenant).bytes;
+    return totals_.Of(tenant) + mappings_.FindStalled(now_, tenant).bytes;
   }
-  bool HasWarm(const Lease& request) const { return warm_.Has(request); }
+  const WarmSlabs& warm() const { return warm_; }
   const Mappings& mappings() const { return mappings_; }
 
   // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
   std::string DescribeHeld() const;
 
   // REQUIRES: there is or will be room, or as much has just been given back.
-  void Admit(const Lease& request);
+  void Admit(const RoomRequest& request);
   // Forgets a request that is not yet ready, whatever its stage.
-  void Withdraw(const Lease& request);
+  void Withdraw(const RoomRequest& request);
 
+  // The lease of a request that was ready is now at this address.
+  void NoteMoved(const Lease& lease) { totals_.NoteMoved(lease); }
   // Charges a lease of an earlier daemon, room or not.
   void Restore(const Lease& lease);
   // Changes a lease that was ready and is only room. REQUIRES: any growth has just been returned.
@@ -116,13 +118,13 @@ class Pool {
   std::vector<Ready> Schedule();
 
   // Why an admitted request is waiting for another process, and not only for the daemon, if it is.
-  std::optional<std::string> DescribeStall(const Lease& request) const;
+  std::optional<Failure> DescribeStall(const RoomRequest& request) const;
   // An admitted request that is, and whose timeout has ended.
-  const Lease* FindOverdue() const;
+  const RoomRequest* FindOverdue() const;
 
  private:
   struct Creation {
-    const Lease* request;  // Null once withdrawn: the slab is freed as soon as it exists.
+    const RoomRequest* request;  // Null once withdrawn: the slab is freed as soon as it exists.
     int attempts = 0;
     std::uint64_t frees_before = 0;  // The value of frees_ when the last attempt began.
   };
@@ -134,17 +136,17 @@ class Pool {
   };
 
   // Which of `admitted_bytes_` and `promised_` an admitted request is in.
-  Bytes& AdmittedBytesOf(const Lease& request) {
+  Bytes& AdmittedBytesOf(const RoomRequest& request) {
     return request.drawn ? promised_ : admitted_bytes_;
   }
   bool StaysMapped(const Lease& lease) const {
-    return lease.kind == Kind::kParked || (lease.kind == Kind::kVersion && !spec_.is_gpu);
+    return lease.traits().stays_mapped && !spec_.is_gpu;
   }
-  bool FitsBeside(Bytes idle, const Lease& request) const;
-  void Start(const Lease& request);
+  bool FitsBeside(Bytes idle, const RoomRequest& request) const;
+  void Start(const RoomRequest& request);
   void Attempt(SlabId slab);
   void AttemptWhenIdleSlabsAreGone(SlabId slab);
-  void Finish(const Lease& request, SlabId slab);
+  void Finish(const Lease& lease, SlabId slab);
   void Free(WarmSlabs::Slab slab);
   void NoteFreeing(SlabId slab, Bytes size);
   void FreeStaleSlabs(Time now);
@@ -170,11 +172,11 @@ class Pool {
   std::uint64_t changes_ = 0;
   std::size_t leases_ = 0;
   std::uint64_t frees_ = 0;  // How many have ended.
-  Holdings holdings_;        // Of held().
+  UsageTotals totals_;       // Of held().
   WarmSlabs warm_;
   Mappings mappings_;
 
-  std::map<LeaseId, const Lease*> admitted_;  // Ids rise, so in the order of arrival.
+  std::map<LeaseId, const RoomRequest*> admitted_;  // Ids rise, so in the order of arrival.
   std::map<SlabId, Creation> creating_;
   std::map<SlabId, std::set<SlabId>> held_back_;  // Creations, and the frees that they wait for.
   std::map<SlabId, Freeing> freeing_;

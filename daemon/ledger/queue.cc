@@ -7,9 +7,10 @@ namespace commpool::daemon {
 namespace {
 
 // What a request that is sent again has in common with the first.
-auto IdentityOf(const Lease& request) {
-  return std::tie(request.holder->pid, request.tenant, request.pool, request.kind, request.size,
-                  request.name, request.group.id, request.group.rank, request.priority);
+auto IdentityOf(const RoomRequest& request) {
+  const Lease& lease = request.lease;
+  return std::tie(lease.holder->pid, lease.tenant, lease.pool, lease.kind, lease.size, lease.name,
+                  lease.group.id, lease.group.rank, request.priority);
 }
 
 Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
@@ -19,11 +20,11 @@ Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
 std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
   std::map<Lane, Bytes> by_tenant;
   std::map<PoolId, Bytes> by_pool;
-  for (const Lease* request : requests) {
-    by_tenant[{request->pool, request->tenant}] += request->size;
-    by_pool[request->pool] += request->size;
+  for (const RoomRequest* request : requests) {
+    by_tenant[{request->lease.pool, request->lease.tenant}] += request->lease.size;
+    by_pool[request->lease.pool] += request->lease.size;
   }
-  const bool gradual = std::ranges::all_of(requests, &Lease::gradual);
+  const bool gradual = std::ranges::all_of(requests, &RoomRequest::gradual);
   std::vector<Need> needs;
   needs.reserve(by_tenant.size());
   for (const auto& [lane, size] : by_tenant) {
@@ -41,43 +42,43 @@ Obstacle Queue::Fit(const Need& need) const {
   return fits ? Obstacle::kNone : Obstacle::kRoom;
 }
 
-void Queue::Add(Lease& request, Gang gang) {
+void Queue::Add(RoomRequest& request, Gang gang) {
   if (gang.size <= 1) return Join({.size = 1, .members = {&request}});
-  const GangKey key{request.group.id, gang.ticket};
+  const GangKey key{request.lease.group.id, gang.ticket};
   Entry& entry = gathering_.try_emplace(key, Entry{key, gang.size}).first->second;
   entry.members.push_back(&request);
-  entry_of_[request.id] = &entry;
+  entry_of_[request.lease.id] = &entry;
   if (entry.members.size() >= entry.size) Join(std::move(gathering_.extract(key).mapped()));
 }
 
 void Queue::Join(Entry entry) {
-  entry.priority = std::ranges::max(entry.members, {}, &Lease::priority)->priority;
-  for (Lease* member : entry.members) member->priority = entry.priority;
-  const Lease* before = FindKeptPlace(entry.members);
-  entry.place = before != nullptr ? before->place : entry.members.back()->id;
+  entry.priority = std::ranges::max(entry.members, {}, &RoomRequest::priority)->priority;
+  for (RoomRequest* member : entry.members) member->priority = entry.priority;
+  const RoomRequest* before = FindKeptPlace(entry.members);
+  entry.place = before != nullptr ? before->lease.place : entry.members.back()->lease.id;
   const Position position = entry.position();
   if (const auto kept = line_.extract(position)) {
-    for (const Lease* waiter : kept.mapped().members) {
-      kept_.erase(changed_.emplace_back(waiter->id));
+    for (const RoomRequest* waiter : kept.mapped().members) {
+      kept_.erase(changed_.emplace_back(waiter->lease.id));
     }
   }
   stale_ |= before != nullptr || position < walked_to_;
   entry.needs = Needs(entry.members);
   Entry& placed = line_.emplace(position, std::move(entry)).first->second;
-  for (Lease* member : placed.members) {
-    if (!member->grows) member->place = placed.place;
-    entry_of_[member->id] = &placed;
-    changed_.push_back(member->id);
+  for (RoomRequest* member : placed.members) {
+    if (!member->grows) member->lease.place = placed.place;
+    entry_of_[member->lease.id] = &placed;
+    changed_.push_back(member->lease.id);
   }
 }
 
 // The earliest, or null if there is none.
-const Lease* Queue::FindKeptPlace(const Requests& members) const {
-  const Lease& request = *members.front();
-  if (!request.holder) return nullptr;
-  const Lease* found = nullptr;
+const RoomRequest* Queue::FindKeptPlace(const Requests& members) const {
+  const RoomRequest& request = *members.front();
+  if (!request.lease.holder) return nullptr;
+  const RoomRequest* found = nullptr;
   for (const auto& [id, waiter] : kept_) {
-    const bool earlier = found == nullptr || waiter.place < found->place;
+    const bool earlier = found == nullptr || waiter.lease.place < found->lease.place;
     if (earlier && IdentityOf(waiter) == IdentityOf(request)) found = &waiter;
   }
   return found;
@@ -86,7 +87,8 @@ const Lease* Queue::FindKeptPlace(const Requests& members) const {
 Queue::Requests Queue::Remove(LeaseId request) {
   Entry& entry = *entry_of_.at(request);
   if (entry.place == LeaseId{}) {
-    const auto member = std::ranges::find(entry.members, request, &Lease::id);
+    const auto member = std::ranges::find(entry.members, request,
+                                          [](const RoomRequest* each) { return each->lease.id; });
     Requests removed = {*member};
     entry.members.erase(member);
     entry_of_.erase(request);
@@ -95,14 +97,14 @@ Queue::Requests Queue::Remove(LeaseId request) {
   }
   stale_ = true;
   Requests removed = std::move(line_.extract(entry.position()).mapped().members);
-  for (const Lease* member : removed) entry_of_.erase(member->id);
+  for (const RoomRequest* member : removed) entry_of_.erase(member->lease.id);
   return removed;
 }
 
-void Queue::KeepPlace(Lease waiter) {
-  const LeaseId id = waiter.id;
-  Lease& kept = kept_[id] = std::move(waiter);
-  const Entry empty{.place = kept.place, .priority = kept.priority, .kept = true};
+void Queue::KeepPlace(RoomRequest waiter) {
+  const LeaseId id = waiter.lease.id;
+  RoomRequest& kept = kept_[id] = std::move(waiter);
+  const Entry empty{.place = kept.lease.place, .priority = kept.priority, .kept = true};
   Entry& entry = line_.try_emplace(empty.position(), empty).first->second;
   entry.members.push_back(&kept);
   entry.needs = Needs(entry.members);
@@ -110,7 +112,7 @@ void Queue::KeepPlace(Lease waiter) {
 
 void Queue::DropKeptPlaces() {
   for (const auto& [id, waiter] : std::exchange(kept_, {})) {
-    line_.erase(Entry{.place = waiter.place, .priority = waiter.priority}.position());
+    line_.erase(Entry{.place = waiter.lease.place, .priority = waiter.priority}.position());
     changed_.push_back(id);
     stale_ = true;
   }
@@ -132,10 +134,10 @@ Queue::Requests Queue::Admit() {
       const Pass pass = Judge(entry);
       if (pass == Pass::kNo) continue;
       const LeaseId place = PlaceAsHolder(entry);
-      for (Lease* member : Remove(entry.members.front()->id)) {
-        if (!member->grows) member->place = place;
-        member->extra |= pass == Pass::kAsExtra;
-        pools_[Number(member->pool)].Admit(*member);
+      for (RoomRequest* member : Remove(entry.members.front()->lease.id)) {
+        if (!member->grows) member->lease.place = place;
+        member->lease.skipped |= pass == Pass::kBySkipping;
+        pools_[Number(member->lease.pool)].Admit(*member);
         admitted.push_back(member);
       }
       for (auto& [lane, first] : firsts_) first.room.reset();
@@ -168,11 +170,12 @@ Queue::Requests Queue::FirstIn(PoolId pool) const {
   return {};
 }
 
-bool Queue::IsAheadOfAll(const Lease& request) const {
+bool Queue::IsAheadOfAll(const RoomRequest& request) const {
   if (!request.grows) return line_.empty();
-  return std::none_of(line_.begin(), line_.lower_bound({0, request.place}), [&](const auto& entry) {
-    return std::ranges::count(entry.second.needs, request.pool, &Need::pool) > 0;
-  });
+  return std::none_of(
+      line_.begin(), line_.lower_bound({0, request.lease.place}), [&](const auto& entry) {
+        return std::ranges::count(entry.second.needs, request.lease.pool, &Need::pool) > 0;
+      });
 }
 
 Obstacle Queue::ObstacleOf(const Lease& request) const {
@@ -205,7 +208,7 @@ Queue::Pass Queue::Judge(Entry& entry) {
       continue;
     }
     const Pass in_both = std::max(in_tenant, pass({need.pool, ""}));
-    if (in_both == Pass::kNo) need.obstacle = Obstacle::kTurn;
+    if (in_both == Pass::kNo) need.obstacle = Obstacle::kOrder;
     verdict = std::max(verdict, in_both);
   }
   if (verdict != Pass::kNo) return verdict;
@@ -224,14 +227,14 @@ Queue::Pass Queue::MayPass(const Entry& entry, const Need& need, const Lane& lan
   if (size <= room.free || (spared && room.waits_for_earlier)) return Pass::kYes;
 
   Pass verdict = Pass::kYes;
-  for (const Lease* request : entry.members) {
-    if (request->pool != need.pool || request->size == 0) continue;
-    // A group cannot give up its turn between two buffers.
-    if (request->grows && (spared || request->place < first.entry->place)) continue;
-    const Holders::Standing least =
-        spared ? Holders::Standing::kLater : Holders::Standing::kEarlier;
-    if (!room.waits_for_turns || StandingOf(*request, *first.entry) < least) return Pass::kNo;
-    verdict = Pass::kAsExtra;
+  for (const RoomRequest* request : entry.members) {
+    if (request->lease.pool != need.pool || request->lease.size == 0) continue;
+    // A group cannot give up its place between two buffers.
+    if (request->grows && (spared || request->lease.place < first.entry->place)) continue;
+    const HolderIndex::Standing least =
+        spared ? HolderIndex::Standing::kLater : HolderIndex::Standing::kEarlier;
+    if (!room.waits_for_holders || StandingOf(*request, *first.entry) < least) return Pass::kNo;
+    verdict = Pass::kBySkipping;
   }
   return verdict;
 }
@@ -244,11 +247,11 @@ Queue::First::Room Queue::RoomAround(const Entry& first, const Lane& lane) const
     const Bytes quota = policy_.QuotaOf(pool.spec().name, need.tenant).value_or(pool.spec().limit);
     const Bytes beside =
         of_pool ? Left(pool.spec().limit, need.of_pool) : Left(quota, need.of_tenant);
-    const Bytes held = of_pool ? pool.held() : pool.holdings().Of(need.tenant);
-    const Holdings::Later later = pool.holdings().After(first.place, of_pool ? "" : need.tenant);
-    const bool behind = need.obstacle == Obstacle::kTurn;  // In another lane.
+    const Bytes held = of_pool ? pool.held() : pool.totals().Of(need.tenant);
+    const UsageTotals::Later later = pool.totals().After(first.place, of_pool ? "" : need.tenant);
+    const bool behind = need.obstacle == Obstacle::kOrder;  // In another lane.
     room.waits_for_earlier |= behind || held - later.all > beside;
-    room.waits_for_turns |= behind || held - later.extras > beside;
+    room.waits_for_holders |= behind || held - later.skipped > beside;
     if (need.pool != lane.first || (!of_pool && need.tenant != lane.second)) continue;
     room.free = Left(beside, held);
     room.spare = Left(beside, later.all);
@@ -256,13 +259,13 @@ Queue::First::Room Queue::RoomAround(const Entry& first, const Lane& lane) const
   return room;
 }
 
-Holders::Standing Queue::StandingOf(const Lease& request, const Entry& first) const {
-  std::vector<Holder> holders = readers_(request);
-  if (request.holder) holders.push_back(*request.holder);
-  Holders::Standing best = Holders::Standing::kNone;
+HolderIndex::Standing Queue::StandingOf(const RoomRequest& request, const Entry& first) const {
+  std::vector<Holder> holders = readers_(request.lease);
+  if (request.lease.holder) holders.push_back(*request.lease.holder);
+  HolderIndex::Standing best = HolderIndex::Standing::kNone;
   for (const Holder& holder : holders) {
-    for (const Lease* waiter : first.members) {
-      best = std::max(best, holders_.StandingOf(holder, *waiter, first.place));
+    for (const RoomRequest* waiter : first.members) {
+      best = std::max(best, holders_.StandingOf(holder, waiter->lease, first.place));
     }
   }
   return best;

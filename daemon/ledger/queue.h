@@ -1,4 +1,4 @@
-// Who waits for room, and whose turn it is.
+// Who waits for room, and who is served next.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "daemon/ledger/holders.h"
+#include "daemon/ledger/holder_index.h"
 #include "daemon/ledger/policy.h"
 #include "daemon/ledger/pool.h"
 #include "daemon/ledger/requests.h"
@@ -20,7 +20,7 @@ namespace commpool::daemon {
 // asked, and is admitted whole. The rule is first come, first served, with backfill:
 //
 // - Those who pass the first in line may together hold only what it does not need.
-// - A holder that came before it may finish its turn, whatever that takes of the free room.
+// - A holder that came before it may finish its work, whatever that takes of the free room.
 // - Either lasts only while the first in line would have to wait anyway. So nobody starves.
 //
 // One that its tenant's quota stops is first in line for that tenant alone, under the same rule.
@@ -28,12 +28,12 @@ namespace commpool::daemon {
 // to each request in it.
 class Queue {
  public:
-  using Requests = std::vector<Lease*>;
+  using Requests = std::vector<RoomRequest*>;
   // Those who wait for the name that a request would make. It passes wherever they could.
   using Readers = std::function<std::vector<Holder>(const Lease&)>;
 
   // The first three must outlive the queue.
-  Queue(std::vector<Pool>& pools, const Policy& policy, const Holders& holders, Readers readers)
+  Queue(std::vector<Pool>& pools, const Policy& policy, const HolderIndex& holders, Readers readers)
       : pools_(pools), policy_(policy), holders_(holders), readers_(std::move(readers)) {}
 
   // What a gang needs of one pool for one tenant. Its ranks can be of several, as in a job that
@@ -51,27 +51,27 @@ class Queue {
   // kRoom or kQuota if that is in the way, whoever is waiting.
   Obstacle Fit(const Need& need) const;
 
-  void Add(Lease& request, Gang gang);
+  void Add(RoomRequest& request, Gang gang);
   // Removes a request and, once its gang is whole, the rest of that. Returns them all.
   Requests Remove(LeaseId request);
 
   // Puts a waiter of an earlier daemon back. It holds its place as before but is never admitted.
   // The same request from the same process takes the place over.
-  void KeepPlace(Lease waiter);
+  void KeepPlace(RoomRequest waiter);
   // Gives up every place that is still kept.
   void DropKeptPlaces();
-  const std::map<LeaseId, Lease>& kept() const { return kept_; }
+  const std::map<LeaseId, RoomRequest>& kept() const { return kept_; }
   // The ids that have joined the line, or left kept(), since the last call.
   std::vector<LeaseId> TakeChanges() { return std::exchange(changed_, {}); }
 
   // Call it when a limit, a quota or a request's readers have changed.
   void Reconsider() { stale_ = true; }
-  // Admits to their pools the requests whose turn it is, and returns them.
+  // Admits to their pools the requests that may go now, and returns them.
   Requests Admit();
 
   bool empty() const { return line_.empty(); }
   // Whether the request is sure to come before all who wait in its pool.
-  bool IsAheadOfAll(const Lease& request) const;
+  bool IsAheadOfAll(const RoomRequest& request) const;
   // Those of the first gang in line that has a request in the pool. Empty if there is none.
   Requests FirstIn(PoolId pool) const;
   bool Contains(LeaseId request) const { return entry_of_.contains(request); }
@@ -107,32 +107,32 @@ class Queue {
       Bytes free = 0;                  // Beside its need, now.
       Bytes spare = 0;                 // Beside its need and what those who came after it hold.
       bool waits_for_earlier = false;  // It would wait even if nobody had passed it.
-      bool waits_for_turns = false;    // It would wait even if nobody had an extra.
+      bool waits_for_holders = false;  // It would wait even if no holder had skipped it.
     };
 
     const Entry* entry;
     std::optional<Room> room;  // Worked out when it is first needed.
   };
 
-  enum class Pass { kYes, kAsExtra, kNo };
+  enum class Pass { kYes, kBySkipping, kNo };
 
   void Join(Entry entry);
-  const Lease* FindKeptPlace(const Requests& members) const;
+  const RoomRequest* FindKeptPlace(const Requests& members) const;
   LeaseId PlaceAsHolder(const Entry& entry) const;
   Pass Judge(Entry& entry);
   Pass MayPass(const Entry& entry, const Need& need, const Lane& lane, First& first) const;
   First::Room RoomAround(const Entry& first, const Lane& lane) const;
-  Holders::Standing StandingOf(const Lease& request, const Entry& first) const;
+  HolderIndex::Standing StandingOf(const RoomRequest& request, const Entry& first) const;
   std::uint64_t Changes() const;
 
   std::vector<Pool>& pools_;
   const Policy& policy_;
-  const Holders& holders_;
+  const HolderIndex& holders_;
   const Readers readers_;
   std::map<GangKey, Entry> gathering_;
   std::map<Position, Entry> line_;
   std::unordered_map<LeaseId, Entry*> entry_of_;
-  std::map<LeaseId, Lease> kept_;
+  std::map<LeaseId, RoomRequest> kept_;
   std::vector<LeaseId> changed_;
 
   // What the walk along the line has found so far. It starts again only after a change, so that

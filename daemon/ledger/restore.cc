@@ -11,28 +11,23 @@ namespace {
 // The record is checked against torn writes, but anyone who can write it can write anything.
 bool MakesSense(const SavedLease& saved) {
   const Lease& lease = saved.lease;
-  const bool is_claim = lease.is_room();
   const bool written = std::ranges::any_of(saved.holds, &SavedHold::first);
-  if (lease.size > kMaxSize || (lease.size == 0 && !is_claim) ||
-      is_claim != (lease.origin == Origin::kNone) || lease.state == LeaseState::kReleased ||
-      (lease.state == LeaseState::kRevoked && (lease.linked || lease.published)) ||
-      std::ranges::count(saved.holds, 0U, &SavedHold::count) > 0 ||
+  const bool draining = lease.state == LeaseState::kDraining;
+  const bool registered = lease.registration != Registration::kNone;
+  if (lease.size > kMaxSize || (lease.size == 0 && !lease.is_room()) ||
+      lease.is_room() != (lease.origin == Origin::kNone) || lease.state == LeaseState::kReleased ||
+      (draining && !registered) || std::ranges::count(saved.holds, 0U, &SavedHold::count) > 0 ||
       std::ranges::count(saved.holds, true, &SavedHold::first) > 1) {
     return false;
   }
-  if (lease.draft && (!written || lease.linked || lease.published || lease.name.empty() ||
-                      lease.state == LeaseState::kRevoked ||
-                      (lease.kind != Kind::kVersion && lease.kind != Kind::kHandoff))) {
-    return false;
-  }
-  const bool draining = lease.state == LeaseState::kDraining;
-  if (draining && lease.registration == Registration::kNone) return false;
   if (!lease.named()) {
     const bool held = saved.holds.size() == 1 && written && saved.holds[0].count == 1;
-    return (held || (draining && saved.holds.empty())) && !lease.linked && !lease.published;
+    return (held || (draining && saved.holds.empty())) && lease.naming == Naming::kNone;
   }
-  return lease.registration == Registration::kNone && lease.length <= lease.size &&
-         (lease.held_by_ttl() || (lease.linked ? written : !saved.holds.empty()));
+  if (registered || lease.length > lease.size) return false;
+  if (lease.naming == Naming::kNone) return !saved.holds.empty();
+  return lease.state != LeaseState::kRevoked && (written || lease.held_by_ttl()) &&
+         (!lease.draft() || (lease.traits().drafted && !lease.name.empty()));
 }
 
 // Nullopt if its pool is gone. Either way its id is never given out again.
@@ -84,7 +79,7 @@ std::vector<LeaseId> RestoreTables(const Accounts& accounts, Context& context,
   for (const auto& [id, saved] : accounts.line) {
     std::optional<Lease> waiter = InThisLedger(id, saved, context);
     if (waiter && waiter->holder && waiter->size <= kMaxSize)
-      requests.KeepPlace(*std::move(waiter));
+      requests.KeepPlace({*std::move(waiter), saved.priority});
   }
   leases.EndLost();
   for (const SessionId ghost : ghosts) {

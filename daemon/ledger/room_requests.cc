@@ -4,132 +4,183 @@
 #include <utility>
 
 #include "common/check.h"
+#include "daemon/base/text.h"
 #include "daemon/ledger/explain.h"
 
 namespace commpool::daemon {
-namespace {
 
-bool HasOwnTtl(Kind kind) { return kind == Kind::kBuffer || kind == Kind::kVersion; }
-
-}  // namespace
-
-const Lease* RoomRequests::Find(LeaseId id) const {
+const RoomRequest* RoomRequests::Find(LeaseId id) const {
   const auto found = requests_.find(id);
   return found == requests_.end() ? nullptr : &found->second;
 }
 
-LeaseId RoomRequests::Add(SessionRequest request) {
-  Check(request);
-  const SessionTable::Session& session = sessions_.at(request.session);
-  Lease& lease = NewRequest(
-      {request.pool, session.process.tenant, std::move(request.name), std::move(request.space)},
-      request.size, request.kind);
+LeaseId RoomRequests::Add(SessionRequest asked, LeaseId into) {
+  if (asked.kind == Kind::kParked) {
+    if (!context_.pool(asked.parked_from).spec().is_gpu || asked.size < kLeastChunk) {
+      throw Failure(Code::kInvalidArgument, "only a GPU's chunk of at least ",
+                    FormatBytes(kLeastChunk), " can be parked");
+    }
+    const std::string& tenant = sessions_.at(asked.session).process.tenant;
+    const WarmSlabs& warm = context_.pool(asked.pool).warm();
+    if (asked.only_idle && !warm.HasParked(asked.parked_from, tenant, asked.size))
+      return AnswerAtOnce();
+  }
+  Check(asked);
+  Lease* const source = SourceOf(asked);
+  RoomRequest& request = NewRequest(
+      sessions_.NameOf(asked.session, asked.pool, std::move(asked.name), std::move(asked.space)),
+      asked.size, asked.kind);
+  Lease& lease = request.lease;
   const LeaseId id = lease.id;
-  lease.holder = Holder{request.session, session.process.pid};
-  lease.group = std::move(request.group);
-  lease.origin = lease.is_room() ? Origin::kNone : request.origin;
-  lease.ttl = HasOwnTtl(request.kind) ? request.ttl : context_.lease_ttl;
-  lease.version = request.version;
-  lease.for_slab = request.for_slab;
-  lease.priority = request.priority;
-  lease.parked = request.parked;
-  lease.parked_from = request.parked_from;
-  lease.into = request.into.value_or(LeaseId{});
-  lease.until = context_.now + request.timeout;
-  lease.gradual = lease.kind == Kind::kPromise && request.timeout > Duration::zero();
-  lease.from_holder = sessions_.holders().ProcessHolds(*lease.holder, lease.pool);
-  if (const std::optional<Holders::RankTurn> turn = sessions_.holders().TurnOfRank(lease)) {
-    lease.grows = true;
-    lease.place = turn->place;
-    lease.extra = turn->extra;
+  lease.holder = sessions_.HolderOf(asked.session);
+  lease.group = std::move(asked.group);
+  lease.origin = lease.is_room() ? Origin::kNone : asked.origin;
+  lease.ttl = lease.traits().own_ttl ? asked.ttl : context_.lease_ttl;
+  lease.version = asked.version;
+  lease.parked_from = asked.parked_from;
+  request.priority = asked.priority;
+  request.for_slab = asked.for_slab;
+  request.parked = asked.parked;
+  request.into = into;
+  request.until = context_.now + asked.timeout;
+  request.gradual = lease.kind == Kind::kPromise && asked.timeout > Duration::zero();
+  request.from_holder = sessions_.holders().ProcessHolds(*lease.holder, lease.pool);
+  if (const auto rank = sessions_.holders().PlaceOfRank(lease)) {
+    request.grows = true;
+    lease.place = rank->place;
+    lease.skipped = rank->skipped;
   }
-  sessions_.AddRequest(lease);
+  sessions_.AddRequest(lease.holder, id);
 
-  Terms terms{.gang = request.gang,
-              .timeout = request.timeout,
-              .advice = "Pass timeout= to wait, or raise"};
-  const Holdings& holdings = context_.PoolOf(lease).holdings();
-  const Bytes before = holdings.Of(lease.tenant);
-  if (request.claim) {
-    Draw(lease, sessions_.HeldBy(request.claim_holder.value_or(request.session), *request.claim));
-  }
-  EndTraded(lease, request.trade);
-  terms.paid = holdings.Of(lease.tenant) + lease.size <= before;
+  Terms terms{
+      .gang = asked.gang, .timeout = asked.timeout, .advice = "Pass timeout= to wait, or raise"};
+  const UsageTotals& totals = context_.PoolOf(lease).totals();
+  const Bytes before = totals.Of(lease.tenant);
+  if (source != nullptr) Draw(request, *source);
+  EndTraded(lease, asked.trade);
+  terms.paid = totals.Of(lease.tenant) + lease.size <= before;
   // A rank that holds memory grows at once or fails: two that waited for each other would deadlock.
   // A top-up may wait, because it can be told to give way.
-  if (sessions_.holders().TurnOfRank(lease) &&
-      (lease.for_slab == 0 || terms.timeout == Duration::zero())) {
+  if (sessions_.holders().PlaceOfRank(lease) &&
+      (request.for_slab == 0 || terms.timeout == Duration::zero())) {
     terms.timeout = Duration::zero();
     terms.advice =
         "A group that holds memory cannot wait for more: reserve it all at the start, or raise";
   }
-  AdmitOrEnqueue(lease, terms);
+  AdmitOrEnqueue(request, terms);
   return id;
 }
 
-LeaseId RoomRequests::Add(OperatorRequest request) {
-  CheckSize(request.size);
-  const Name name{request.pool, std::move(request.tenant), std::move(request.name),
-                  std::move(request.space)};
+LeaseId RoomRequests::Add(const ResizeRequest& resize) {
+  Lease& claim = sessions_.HeldBy(resize.session, resize.lease);
+  if (!claim.traits().resizable) {
+    throw Failure(Code::kInvalidArgument, "lease ", Number(claim.id), " is not a claim");
+  }
+  CheckSize(resize.size);
+  const PoolSpec& pool = context_.PoolOf(claim).spec();
+  const Bytes size = RoundUp(resize.size, pool.granularity);
+  if (size <= claim.size) {
+    leases_.Shrink(claim, size, resize.leaving);
+    return AnswerAtOnce();
+  }
+  if (resize.leaving)
+    throw Failure(Code::kInvalidArgument, "a claim that is being released cannot grow");
+  if (size > pool.limit) {
+    throw Failure(Code::kOutOfMemory, "cannot grow to ", FormatBytes(size), " on ", pool.name,
+                  ": that is more than the pool's limit of ", FormatBytes(pool.limit), ".")
+        .WithAdvice("Ask for less, or raise the limit.");
+  }
+  return Add({.session = resize.session,
+              .pool = claim.pool,
+              .size = size - claim.size,
+              .group = claim.group,
+              .timeout = resize.timeout,
+              .kind = claim.kind,
+              .claim = resize.claim,
+              .claim_token = resize.claim_token},
+             claim.id);
+}
+
+LeaseId RoomRequests::Add(OperatorRequest asked) {
+  CheckSize(asked.size);
+  const Name name{asked.pool, std::move(asked.tenant), std::move(asked.name),
+                  std::move(asked.space)};
   names_.CheckIsFree(name, Kind::kManual, "");
-  Lease& lease = NewRequest(name, request.size, Kind::kManual);
-  const LeaseId id = lease.id;
-  lease.ttl = request.ttl;
-  lease.tainted = true;  // An operator can give it to any tenant.
-  AdmitOrEnqueue(lease, {.advice = "Release or revoke a lease, or raise"});
+  RoomRequest& request = NewRequest(name, asked.size, Kind::kManual);
+  const LeaseId id = request.lease.id;
+  request.lease.ttl = asked.ttl;
+  request.lease.tainted = true;  // An operator can give it to any tenant.
+  AdmitOrEnqueue(request, {.advice = "Release or revoke a lease, or raise"});
   return id;
 }
 
-void RoomRequests::Check(const SessionRequest& request) const {
+void RoomRequests::Check(const SessionRequest& asked) const {
   // A rank with nothing to ask for must still come, or its gang would never be whole.
-  if (request.size != 0 || request.gang.size <= 1) CheckSize(request.size);
-  if (request.for_slab != 0) CheckSize(request.for_slab);
-  if (request.origin == Origin::kClient && !context_.pool(request.pool).spec().is_gpu) {
+  if (asked.size != 0 || asked.gang.size <= 1) CheckSize(asked.size);
+  if (asked.for_slab != 0) CheckSize(asked.for_slab);
+  if (asked.origin == Origin::kClient && !context_.pool(asked.pool).spec().is_gpu) {
     throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
   }
-  if (request.gang.size > std::max(request.group.size, 1U)) {
-    throw Failure(Code::kInvalidArgument, "the request says that ", request.gang.size,
+  if (asked.gang.size > std::max(asked.group.size, 1U)) {
+    throw Failure(Code::kInvalidArgument, "the request says that ", asked.gang.size,
                   " ranks ask together, but its group has fewer");
   }
-  if (HasOwnTtl(request.kind) &&
-      (request.ttl <= Duration() || request.ttl > context_.tenants.limits.ttl)) {
+  const Duration longest = context_.tenants.limits.ttl;
+  if (TraitsOf(asked.kind).own_ttl && (asked.ttl <= Duration() || asked.ttl > longest)) {
     throw Failure(Code::kInvalidArgument, "a buffer's time to live must be above zero and at most ",
-                  FormatDuration(context_.tenants.limits.ttl),
-                  ", which is the daemon's limits.ttl");
+                  FormatDuration(longest), ", which is the daemon's limits.ttl");
   }
-  const std::string& tenant = sessions_.at(request.session).process.tenant;
-  names_.CheckIsFree({request.pool, tenant, request.name, request.space}, request.kind,
-                     request.group.job);
-  sessions_.CheckReturns(request.session, request.trade);
-  if (!request.claim) return;
-  const Lease& claim =
-      sessions_.HeldBy(request.claim_holder.value_or(request.session), *request.claim);
-  const bool takes_promise = request.kind == Kind::kClaim || request.kind == Kind::kRegion;
-  if ((claim.kind != Kind::kClaim && (claim.kind != Kind::kPromise || !takes_promise)) ||
-      claim.pool != request.pool) {
+  names_.CheckIsFree(sessions_.NameOf(asked.session, asked.pool, asked.name, asked.space),
+                     asked.kind, asked.group.job);
+  sessions_.CheckReturns(asked.session, asked.trade);
+}
+
+// The claim or promise that is to pay for the request, or null. Throws if it may not.
+Lease* RoomRequests::SourceOf(const SessionRequest& asked) const {
+  if (!asked.claim) return nullptr;
+  SessionId holder = asked.session;
+  const auto found = leases_.all().find(*asked.claim);
+  if (found != leases_.all().end() && !found->second.holds.empty()) {
+    const SessionId other = found->second.holds.front().session;
+    const Process& lender = sessions_.at(other).process;
+    if (lender.token == asked.claim_token && lender.tenant == sessions_.at(holder).process.tenant)
+      holder = other;
+  }
+  Lease& claim = sessions_.HeldBy(holder, *asked.claim);
+  const bool promise = claim.kind == Kind::kPromise && TraitsOf(asked.kind).resizable;
+  if ((claim.kind != Kind::kClaim && !promise) || claim.pool != asked.pool) {
     throw Failure(Code::kInvalidArgument, "lease ", Number(claim.id), " is not a claim on ",
-                  context_.pool(request.pool).spec().name);
+                  context_.pool(asked.pool).spec().name);
   }
-  if (claim.kind == Kind::kPromise && request.gang.size > 1) {
+  if (promise && asked.gang.size > 1) {
     throw Failure(Code::kInvalidArgument,
                   "ranks that ask together cannot use one promise: each rank has its own");
   }
+  return &claim;
 }
 
-void RoomRequests::Draw(Lease& request, Lease& claim) {
-  if (claim.size >= request.size) {
+LeaseId RoomRequests::AnswerAtOnce() {
+  const LeaseId id = context_.NewId();
+  context_.effects.emplace_back(Done{id});
+  return id;
+}
+
+void RoomRequests::Draw(RoomRequest& request, Lease& claim) {
+  Lease& lease = request.lease;
+  if (claim.size >= lease.size) {
     request.drawn = claim.kind == Kind::kPromise;
     if (!request.grows) {
-      request.place = claim.place;
-      request.extra = claim.extra;
+      lease.place = claim.place;
+      lease.skipped = claim.skipped;
     }
   }
-  leases_.Shrink(claim, claim.size - std::min(claim.size, request.size), claim.leaving);
+  leases_.Shrink(claim, claim.size - std::min(claim.size, lease.size), claim.leaving);
 }
 
-Lease& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
+RoomRequest& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
   const LeaseId id = context_.NewId();
-  Lease& lease = requests_[id];
+  RoomRequest& request = requests_[id];
+  Lease& lease = request.lease;
   lease.id = lease.place = id;
   lease.pool = name.pool;
   lease.size = RoundUp(size, context_.pool(name.pool).spec().granularity);
@@ -138,21 +189,24 @@ Lease& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
   lease.tenant = std::move(name.tenant);
   lease.name = std::move(name.text);
   lease.space = std::move(name.space);
-  lease.draft = kind == Kind::kVersion;
-  if (!lease.draft) names_.Link(lease);
+  if (kind == Kind::kVersion) {
+    lease.naming = Naming::kDraft;
+  } else if (lease.named()) {
+    names_.Link(lease, Naming::kLinked);
+  }
   context_.tenants.Add(lease.tenant, Tenants::UseOf(lease));
-  return lease;
+  return request;
 }
 
 // A trade is meant to keep its holder's memory from growing, so the old slabs do not linger beside
 // the new one. Only one that can be the new slab is kept.
-void RoomRequests::EndTraded(const Lease& request, std::span<const SlabReturn> trade) {
-  bool wanted = request.origin == Origin::kDaemon;
+void RoomRequests::EndTraded(const Lease& wanted, std::span<const SlabReturn> trade) {
+  bool needs_slab = wanted.origin == Origin::kDaemon;
   for (const auto [id, unclean] : trade) {
-    Lease& lease = sessions_.HeldBy(request.holder->session, id);
-    const bool keep = wanted && lease.pool == request.pool && lease.size == request.size;
-    if (keep) wanted = false;
-    leases_.DropHold(lease, request.holder->session, !unclean,
+    Lease& lease = sessions_.HeldBy(wanted.holder->session, id);
+    const bool keep = needs_slab && lease.pool == wanted.pool && lease.size == wanted.size;
+    if (keep) needs_slab = false;
+    leases_.DropHold(lease, wanted.holder->session, !unclean,
                      keep ? LeaseTable::Slab::kMayKeep : LeaseTable::Slab::kDestroy,
                      Cause::kReleased);
   }
@@ -160,21 +214,20 @@ void RoomRequests::EndTraded(const Lease& request, std::span<const SlabReturn> t
 
 // Admits the request, has it wait, or refuses it. One that is paid for makes nothing grow, so a
 // quota or a limit that has been lowered does not stop it: that would take memory from its holder.
-void RoomRequests::AdmitOrEnqueue(Lease& request, const Terms& terms) {
+void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
   const auto& [gang, paid, timeout, advice] = terms;
-  const LeaseId id = request.id;
-  Pool& pool = context_.PoolOf(request);
-  const Tenants::Use use = Tenants::UseOf(request);
-  std::optional<Failure> refusal = context_.tenants.Refusal(request.tenant, use, /*counted=*/true);
+  const Lease& lease = request.lease;
+  const LeaseId id = lease.id;
+  std::optional<Failure> refusal =
+      context_.tenants.Refusal(lease.tenant, Tenants::UseOf(lease), /*counted=*/true);
   const bool alone = gang.size <= 1;
   if (!refusal && alone)
     refusal = paid ? Shut(context_, {&request}) : Unsatisfiable(context_, {&request});
-  const Queue::Need need{request.pool, request.tenant, request.size, request.size};
-  if (refusal) {
-    Refuse(request, CannotLease(context_, request, *refusal));
-  } else if (alone &&
-             (paid || (queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
-    pool.Admit(request);  // Before Schedule(), so that no waiter takes the room of its trade.
+  if (refusal) return Refuse(lease, CannotLease(context_, request, *refusal));
+  const Queue::Need need{lease.pool, lease.tenant, lease.size, lease.size};
+  if (alone && (paid || (queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
+    // Before Schedule(), so that no waiter takes the room of its trade.
+    context_.PoolOf(lease).Admit(request);
   } else {
     queue_.Add(request, gang);
     if (!alone) RefuseIfUnsatisfiable(id);
@@ -183,20 +236,17 @@ void RoomRequests::AdmitOrEnqueue(Lease& request, const Terms& terms) {
 
   if (!requests_.contains(id)) return;
   if (!queue_.Contains(id)) return waiters_.AwaitSlab(request);
-  refusal = context_.tenants.Refusal(request.tenant, Tenants::kWaiter);
+  refusal = context_.tenants.Refusal(lease.tenant, Tenants::kWaiter);
   if (timeout <= Duration::zero()) {
-    const Obstacle obstacle = queue_.ObstacleOf(request);
-    refusal = Failure(Code::kOutOfMemory, Explain(context_, queue_, request), ". ", advice,
-                      obstacle == Obstacle::kQuota ? " the quota." : " the limit.");
+    const bool at_quota = queue_.ObstacleOf(lease) == Obstacle::kQuota;
+    refusal = Failure(Code::kOutOfMemory, Explain(context_, queue_, lease), ".")
+                  .WithAdvice(Cat(advice, at_quota ? " the quota." : " the limit."));
   }
-  if (refusal) {
-    Withdraw(id, CannotLease(context_, request, *refusal));
-  } else {
-    waiters_.Add(request, timeout);
-    if (request.for_slab != 0) top_ups_.insert(id);
-    MakeTopUpsGiveWay(request.pool);
-  }
-  Schedule();
+  if (refusal) return Withdraw(id, CannotLease(context_, request, *refusal));
+  waiters_.Add({id, lease.holder.value(), lease.full_name(), context_.now + timeout, lease.kind,
+                lease.size, lease.group, request.priority});
+  if (request.for_slab != 0) top_ups_.insert(id);
+  MakeTopUpsGiveWay(lease.pool);
 }
 
 // A top-up waits while its rank holds slabs. That is safe only while it waits for leases alone: not
@@ -204,13 +254,13 @@ void RoomRequests::AdmitOrEnqueue(Lease& request, const Terms& terms) {
 void RoomRequests::MakeTopUpsGiveWay(PoolId pool) {
   const std::vector<LeaseId> newest_first(top_ups_.rbegin(), top_ups_.rend());
   for (const LeaseId id : newest_first) {
-    if (!top_ups_.contains(id) || requests_.at(id).pool != pool) continue;
+    if (!top_ups_.contains(id) || requests_.at(id).lease.pool != pool) continue;
     const auto is_rival = [&](const auto& entry) {
-      const Lease& other = entry.second.request;
-      return other.id != id && other.pool == pool && queue_.Contains(other.id) &&
-             sessions_.holders().ProcessHolds(*other.holder, pool);
+      const Waiter& other = entry.second;
+      return other.id != id && other.name.pool == pool && queue_.Contains(other.id) &&
+             sessions_.holders().ProcessHolds(other.holder, pool);
     };
-    if (queue_.ObstacleOf(requests_.at(id)) == Obstacle::kTurn ||
+    if (queue_.ObstacleOf(requests_.at(id).lease) == Obstacle::kOrder ||
         std::ranges::any_of(waiters_.all(), is_rival)) {
       Withdraw(id, Failure(Code::kFailedPrecondition,
                            "another waiter may need the slabs that this rank holds: free them "
@@ -223,17 +273,17 @@ void RoomRequests::Schedule() {
   if (context_.now >= places_kept_until_) queue_.DropKeptPlaces();
   // A grant makes a holder, whose other requests may then pass.
   for (bool granted = true; std::exchange(granted, false);) {
-    for (const Lease* request : queue_.Admit()) {
-      top_ups_.erase(request->id);
+    for (const RoomRequest* request : queue_.Admit()) {
+      top_ups_.erase(request->lease.id);
       waiters_.AwaitSlab(*request);
     }
     for (Pool& pool : context_.pools) {
       for (const Pool::Ready ready : pool.Schedule()) {
         waiters_.Remove(ready.lease);
         const bool recorded = recorded_places_.erase(ready.lease) != 0;
-        LeaseTable::Leases::node_type request = requests_.extract(ready.lease);
+        const auto request = requests_.extract(ready.lease);
         if (request.mapped().into == LeaseId{}) {
-          leases_.Grant(std::move(request), ready.slab);
+          leases_.Grant(std::move(request.mapped().lease), ready.slab);
         } else {
           leases_.Merge(request.mapped());
           if (recorded) context_.effects.emplace_back(LeaseChanged{ready.lease});
@@ -250,29 +300,31 @@ void RoomRequests::Schedule() {
 }
 
 void RoomRequests::Withdraw(LeaseId id, const Failure& why) {
-  const Lease& request = requests_.at(id);
+  const RoomRequest& request = requests_.at(id);
   if (!queue_.Contains(id)) {
-    context_.PoolOf(request).Withdraw(request);
-    return Refuse(request, why);
+    context_.PoolOf(request.lease).Withdraw(request);
+    return Refuse(request.lease, why);
   }
-  const Failure theirs(why.code(), "rank ", request.group.rank,
-                       " of the group has stopped waiting: ", why.what());
-  for (const Lease* member : queue_.Remove(id)) Refuse(*member, member->id == id ? why : theirs);
+  const Failure theirs =
+      Prefixed(why, "rank ", request.lease.group.rank, " of the group has stopped waiting: ");
+  for (const RoomRequest* member : queue_.Remove(id)) {
+    Refuse(member->lease, member->lease.id == id ? why : theirs);
+  }
 }
 
 void RoomRequests::RefuseIfUnsatisfiable(LeaseId id) {
   if (queue_.Missing(id) > 0) return;
   const std::optional<Failure> why = Unsatisfiable(context_, queue_.GangOf(id));
   if (!why) return;
-  for (const Lease* request : queue_.Remove(id)) {
-    Refuse(*request, CannotLease(context_, *request, *why));
+  for (const RoomRequest* request : queue_.Remove(id)) {
+    Refuse(request->lease, CannotLease(context_, *request, *why));
   }
 }
 
 void RoomRequests::RefuseAdmitted(PoolId pool) {
   std::vector<LeaseId> ids;
   for (const auto& [id, request] : requests_) {
-    if (request.pool == pool && !queue_.Contains(id)) ids.push_back(id);
+    if (request.lease.pool == pool && !queue_.Contains(id)) ids.push_back(id);
   }
   for (const LeaseId id : ids) Withdraw(id, Shut(context_, {&requests_.at(id)}).value());
 }
@@ -285,15 +337,15 @@ void RoomRequests::SlabFailed(PoolId pool_id, SlabId slab, const Failure& why) {
   const Failure cause(
       why.code(), why.what(),
       out_of_memory ? Cat(". The pool is under its limit: ", in.DescribeHeld(), ".") : "");
-  const Lease& request = requests_.at(*id);
-  Refuse(request, CannotLease(context_, request, cause).SetDeviceFull(why.device_full()));
+  const RoomRequest& request = requests_.at(*id);
+  Refuse(request.lease, CannotLease(context_, request, cause).SetDeviceFull(why.device_full()));
 }
 
 // REQUIRES: the pool does not know `request`.
 void RoomRequests::Refuse(const Lease& request, Failure why) {
   const LeaseId id = request.id;
   COMMPOOL_CHECK(!queue_.Contains(id));
-  sessions_.RemoveRequest(request);
+  sessions_.RemoveRequest(request.holder, id);
   context_.tenants.Remove(request.tenant, Tenants::UseOf(request));
   waiters_.Remove(id);
   top_ups_.erase(id);
@@ -303,19 +355,19 @@ void RoomRequests::Refuse(const Lease& request, Failure why) {
   context_.effects.emplace_back(Refusal{id, std::move(why)});
 }
 
-std::optional<Lease> RoomRequests::PlaceOf(LeaseId request) const {
+std::optional<RoomRequest> RoomRequests::PlaceOf(LeaseId request) const {
   if (const auto kept = queue_.kept().find(request); kept != queue_.kept().end())
     return kept->second;
   if (!queue_.Contains(request) || queue_.Missing(request) > 0) return std::nullopt;
-  Lease waiter = requests_.at(request);
-  waiter.place = queue_.PlaceOf(request);
+  RoomRequest waiter = requests_.at(request);
+  waiter.lease.place = queue_.PlaceOf(request);
   return waiter;
 }
 
-void RoomRequests::KeepPlace(Lease waiter) {
+void RoomRequests::KeepPlace(RoomRequest waiter) {
   places_kept_until_ = context_.now + kPlacesKeptFor;
-  recorded_places_.insert(waiter.id);
-  waiter.linked = false;
+  recorded_places_.insert(waiter.lease.id);
+  waiter.lease.naming = Naming::kNone;
   queue_.KeepPlace(std::move(waiter));
 }
 

@@ -18,20 +18,23 @@ class RoomRequests {
  public:
   // How long after a restart the waiters have to ask again. The library takes a tenth of a second.
   static constexpr std::chrono::seconds kPlacesKeptFor{2};
+  // The slabs of parked chunks stay idle in any number, and each has one of the daemon's fds.
+  static constexpr Bytes kLeastChunk = 2 << 20;
 
   RoomRequests(Context& context, SessionTable& sessions, WaitList& waiters, NameTable& names,
                LeaseTable& leases)
       : context_(context), sessions_(sessions), waiters_(waiters), names_(names), leases_(leases) {}
 
   // Null once it has been answered, and for a request to open a name.
-  const Lease* Find(LeaseId id) const;
+  const RoomRequest* Find(LeaseId id) const;
   const Queue& queue() const { return queue_; }
 
   // As Ledger::Request.
-  LeaseId Add(SessionRequest request);
-  LeaseId Add(OperatorRequest request);
+  LeaseId Add(SessionRequest asked, LeaseId into = {});
+  LeaseId Add(const ResizeRequest& resize);
+  LeaseId Add(OperatorRequest asked);
 
-  // Admits those whose turn it is, and grants those that are ready. Call it after any change.
+  // Admits those that may go now, and grants those that are ready.
   void Schedule();
   // Call it first when a limit, a quota or a request's readers have changed.
   void Reconsider() { queue_.Reconsider(); }
@@ -46,10 +49,10 @@ class RoomRequests {
   void SlabFailed(PoolId pool, SlabId slab, const Failure& why);
 
   // The request as the record is to have it. Nullopt unless it has a place in the line.
-  std::optional<Lease> PlaceOf(LeaseId request) const;
+  std::optional<RoomRequest> PlaceOf(LeaseId request) const;
   const std::set<LeaseId>& recorded_places() const { return recorded_places_; }
   // As Queue::KeepPlace, for kPlacesKeptFor.
-  void KeepPlace(Lease waiter);
+  void KeepPlace(RoomRequest waiter);
 
  private:
   // On which a request seeks its room.
@@ -60,11 +63,13 @@ class RoomRequests {
     std::string_view advice;  // Lacks only what to raise.
   };
 
-  void Check(const SessionRequest& request) const;
-  Lease& NewRequest(Name name, Bytes size, Kind kind);
-  void Draw(Lease& request, Lease& claim);
-  void EndTraded(const Lease& request, std::span<const SlabReturn> trade);
-  void AdmitOrEnqueue(Lease& request, const Terms& terms);
+  void Check(const SessionRequest& asked) const;
+  Lease* SourceOf(const SessionRequest& asked) const;
+  LeaseId AnswerAtOnce();
+  RoomRequest& NewRequest(Name name, Bytes size, Kind kind);
+  void Draw(RoomRequest& request, Lease& claim);
+  void EndTraded(const Lease& wanted, std::span<const SlabReturn> trade);
+  void AdmitOrEnqueue(RoomRequest& request, const Terms& terms);
   void MakeTopUpsGiveWay(PoolId pool);
   void Refuse(const Lease& request, Failure why);
 
@@ -73,7 +78,7 @@ class RoomRequests {
   WaitList& waiters_;
   NameTable& names_;
   LeaseTable& leases_;
-  LeaseTable::Leases requests_;  // The other tables point into this.
+  std::map<LeaseId, RoomRequest> requests_;  // The other tables point into this.
   Queue queue_{context_.pools, context_.policy, sessions_.holders(),
                [this](const Lease& request) { return names_.ReadersOf(request); }};
   Time places_kept_until_;

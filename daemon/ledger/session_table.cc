@@ -54,12 +54,12 @@ void SessionTable::SetExpired(SessionId id, bool expired, Cause cause) {
   for (Lease* lease : LeasesOf(id)) UpdateState(*lease, cause);
 }
 
-void SessionTable::AddRequest(const Lease& request) {
-  if (request.holder) sessions_.at(request.holder->session).requests.insert(request.id);
+void SessionTable::AddRequest(std::optional<Holder> asker, LeaseId id) {
+  if (asker) sessions_.at(asker->session).requests.insert(id);
 }
 
-void SessionTable::RemoveRequest(const Lease& request) {
-  if (request.holder) sessions_.at(request.holder->session).requests.erase(request.id);
+void SessionTable::RemoveRequest(std::optional<Holder> asker, LeaseId id) {
+  if (asker) sessions_.at(asker->session).requests.erase(id);
 }
 
 Lease& SessionTable::HeldBy(SessionId session, LeaseId id) const {

@@ -8,7 +8,7 @@
 
 #include "daemon/ledger/context.h"
 #include "daemon/ledger/deadlines.h"
-#include "daemon/ledger/holders.h"
+#include "daemon/ledger/holder_index.h"
 #include "daemon/ledger/requests.h"
 
 namespace commpool::daemon {
@@ -56,15 +56,15 @@ class SessionTable {
   const std::unordered_map<SessionId, Session>& all() const { return sessions_; }
   const Session& at(SessionId id) const { return sessions_.at(id); }
   Holder HolderOf(SessionId id) const { return {id, at(id).process.pid}; }
-  const Holders& holders() const { return holders_; }
+  const HolderIndex& holders() const { return holders_; }
 
   SessionId Add(Process process);
   // REQUIRES: it holds nothing and asks for nothing.
   void Remove(SessionId id);
   // As Ledger::Heartbeat.
   void Heartbeat(SessionId id, bool told);
-  void NoteUses(SessionId id, GroupUses uses) { sessions_.at(id).uses = std::move(uses); }
-  void NoteRegions(SessionId id, std::vector<RegionUse> regions) {
+  void NoteUses(SessionId id, GroupUses groups, std::vector<RegionUse> regions) {
+    sessions_.at(id).uses = std::move(groups);
     sessions_.at(id).regions = std::move(regions);
   }
   // Fences its leases until its next heartbeat.
@@ -73,10 +73,14 @@ class SessionTable {
   void ExpireSilent();
   std::optional<Time> DeadlineOf(SessionId id) const { return deadlines_.Find(id); }
 
-  // A request is listed until it is answered. These do nothing for an operator's.
-  void AddRequest(const Lease& request);
-  void RemoveRequest(const Lease& request);
+  // A request is listed until it is answered. These do nothing for an operator's, with no asker.
+  void AddRequest(std::optional<Holder> asker, LeaseId id);
+  void RemoveRequest(std::optional<Holder> asker, LeaseId id);
 
+  // What a name means to the session.
+  Name NameOf(SessionId id, PoolId pool, std::string text, std::string space) const {
+    return {pool, at(id).process.tenant, std::move(text), std::move(space)};
+  }
   // Throws kNotFound for another session's lease, as for one that does not exist.
   Lease& HeldBy(SessionId session, LeaseId id) const;
   // Throws unless the session may end all these holds.
@@ -102,7 +106,7 @@ class SessionTable {
   std::uint64_t last_session_ = 0;
   std::unordered_map<SessionId, Session> sessions_;
   Deadlines<SessionId> deadlines_;
-  Holders holders_;
+  HolderIndex holders_;
 };
 
 }  // namespace commpool::daemon

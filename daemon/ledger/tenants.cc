@@ -30,7 +30,8 @@ std::optional<Failure> Tenants::Refusal(const std::string& tenant, Use more, boo
   for (const auto& [use, most, what, setting] : all) {
     if (more.*use == 0 || now.*use + (counted ? 0 : more.*use) <= most) continue;
     return Failure(Code::kOutOfMemory, "tenant ", Printable(tenant), " is at its limit of ", most,
-                   " ", what, ". Release some, or have the daemon's operator raise ", setting, ".");
+                   " ", what, ".")
+        .WithAdvice(Cat("Release some, or have the daemon's operator raise ", setting, "."));
   }
   return std::nullopt;
 }

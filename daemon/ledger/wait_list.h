@@ -6,14 +6,21 @@
 
 #include "daemon/ledger/context.h"
 #include "daemon/ledger/deadlines.h"
+#include "daemon/ledger/requests.h"
 
 namespace commpool::daemon {
 
-// A request that waits for room or, if its size is 0 and it has a name, for that name.
+// What is known of a request that waits, whether for room or for a name.
 struct Waiter {
-  Lease request;
-  Time since;
+  LeaseId id;
+  Holder holder;
+  Name name;  // Its pool and tenant are set even if it has no text.
   Time until;
+  std::optional<Kind> kind;  // This and the next three are of a request for room.
+  Bytes size = 0;
+  GroupLabel group;
+  std::int32_t priority = 0;
+  Time since;
 };
 
 // Each open request has one deadline.
@@ -27,23 +34,25 @@ class WaitList {
 
   const std::map<LeaseId, Waiter>& all() const { return waiters_; }
 
-  void Add(const Lease& request, Duration timeout) {
-    waiters_.emplace(request.id, Waiter{request, context_.now, context_.now + timeout});
-    context_.tenants.Add(request.tenant, Tenants::kWaiter);
-    deadlines_.Set(request.id, context_.now + timeout);
+  void Add(Waiter waiter) {
+    waiter.since = context_.now;
+    context_.tenants.Add(waiter.name.tenant, Tenants::kWaiter);
+    deadlines_.Set(waiter.id, waiter.until);
+    waiters_.emplace(waiter.id, std::move(waiter));
   }
 
   // The request has its room. It is no waiter now, but still has a deadline.
-  void AwaitSlab(const Lease& request) {
-    Remove(request.id);
-    deadlines_.Set(request.id, (request.drawn ? request.until : context_.now) + kSlabWorkLimit);
+  void AwaitSlab(const RoomRequest& request) {
+    Remove(request.lease.id);
+    deadlines_.Set(request.lease.id,
+                   (request.drawn ? request.until : context_.now) + kSlabWorkLimit);
   }
 
   // Does nothing to a request that is not here.
   void Remove(LeaseId request) {
     deadlines_.Clear(request);
     if (const auto waiter = waiters_.extract(request)) {
-      context_.tenants.Remove(waiter.mapped().request.tenant, Tenants::kWaiter);
+      context_.tenants.Remove(waiter.mapped().name.tenant, Tenants::kWaiter);
     }
   }
 

@@ -15,16 +15,15 @@ void WarmSlabs::Keep(const Lease& lease, Time until) {
   bytes_ += lease.size;
 }
 
-WarmSlabs::Shelf::const_iterator WarmSlabs::Find(const Lease& request) const {
-  const Name wanted = UseOf(request);
-  const auto found = shelf_.lower_bound({wanted, request.size, {}});
+WarmSlabs::Shelf::const_iterator WarmSlabs::Find(const Name& wanted, Bytes wanted_size) const {
+  const auto found = shelf_.lower_bound({wanted, wanted_size, {}});
   if (found == shelf_.end()) return found;
   const auto& [use, size, id] = *found;
-  return use == wanted && size == request.size ? found : shelf_.end();
+  return use == wanted && size == wanted_size ? found : shelf_.end();
 }
 
-std::optional<SlabId> WarmSlabs::Take(const Lease& request) {
-  const auto found = Find(request);
+std::optional<SlabId> WarmSlabs::Take(const Lease& wanted) {
+  const auto found = Find(UseOf(wanted), wanted.size);
   return found == shelf_.end() ? std::nullopt : std::optional(Remove(std::get<SlabId>(*found)).id);
 }
 

@@ -24,11 +24,13 @@ class WarmSlabs {
   // Keeps the slab of a lease that has ended.
   void Keep(const Lease& lease, Time until);
 
-  // Whether there is a slab of exactly this request's tenant and size. A parked chunk's must also
-  // have been one from the same GPU, and a version's one of the same name: their processes are
-  // those that have it mapped.
-  bool Has(const Lease& request) const { return Find(request) != shelf_.end(); }
-  std::optional<SlabId> Take(const Lease& request);
+  // A slab of exactly this lease's tenant and size. A parked chunk's must also have been one from
+  // the same GPU, and a version's one of the same name: their processes are those that have it
+  // mapped.
+  std::optional<SlabId> Take(const Lease& wanted);
+  bool HasParked(PoolId gpu, const std::string& tenant, Bytes size) const {
+    return Find({gpu, tenant}, size) != shelf_.end();
+  }
   // That very slab, if it is here.
   std::optional<Slab> Take(SlabId id);
 
@@ -45,7 +47,7 @@ class WarmSlabs {
   // By what a slab is good for, and by size.
   using Shelf = std::set<std::tuple<Name, Bytes, SlabId>>;
 
-  Shelf::const_iterator Find(const Lease& request) const;
+  Shelf::const_iterator Find(const Name& wanted, Bytes wanted_size) const;
   Slab Remove(SlabId id);
 
   Shelf shelf_;

@@ -80,10 +80,10 @@ void AddHoldings(Page& page, const MetricsSnapshot::OfPool& pool) {
     page.Gauge("commpool_pool_state", "1 for the state that the pool is in.",
                {{"pool", name}, {"state", kPoolStates[i]}}, i == IndexOf(pool.state));
   }
-  for (std::size_t kind = 0; kind < kKindNames.size(); ++kind) {
+  for (std::size_t kind = 0; kind < kKinds.size(); ++kind) {
     for (std::size_t state = 0; state < MetricsSnapshot::kStates; ++state) {
       page.Gauge("commpool_leases", "Leases.",
-                 {{"pool", name}, {"kind", kKindNames[kind]}, {"state", kStateNames[state]}},
+                 {{"pool", name}, {"kind", kKinds[kind].word}, {"state", kStateNames[state]}},
                  pool.leases[kind][state]);
     }
   }
@@ -96,9 +96,9 @@ void AddHoldings(Page& page, const MetricsSnapshot::OfPool& pool) {
 }
 
 void AddTally(Page& page, const std::string& pool, const Counters::OfPool& counters) {
-  for (std::size_t i = 0; i < kKindNames.size(); ++i) {
+  for (std::size_t i = 0; i < kKinds.size(); ++i) {
     page.Counter("commpool_grants_total", "Leases granted.",
-                 {{"pool", pool}, {"kind", kKindNames[i]}}, counters.grants[i]);
+                 {{"pool", pool}, {"kind", kKinds[i].word}}, counters.grants[i]);
   }
   for (std::size_t i = 0; i < kCodeNames.size(); ++i) {
     if (i == IndexOf(Code::kRankMismatch)) continue;  // It arises between clients only.

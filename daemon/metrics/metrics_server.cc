@@ -76,8 +76,8 @@ MetricsServer::MetricsServer(EventLoop& loop, const Engine& engine, const Reload
         "listening_ports", address, "num_threads", "4", "request_timeout_ms", "2000"});
   } catch (const std::runtime_error&) {
     throw Failure(Code::kUnavailable, "cannot serve metrics on ", address,
-                  ": the port is taken or privileged, or the address is not this node's. ",
-                  "Change metrics.listen.");
+                  ": the port is taken or privileged, or the address is not this node's.")
+        .WithAdvice("Change metrics.listen.");
   }
   exposer->RegisterCollectable(collector_);
   Log(Level::kInfo, "serving metrics at http://", address.substr(0, address.rfind(':') + 1),

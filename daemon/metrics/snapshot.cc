@@ -20,7 +20,7 @@ MetricsSnapshot TakeSnapshot(const Engine& engine, const ReloadHealth& reloads) 
     ++pool.leases.at(IndexOf(lease.kind)).at(IndexOf(lease.state));
   }
   for (const auto& [id, waiter] : ledger.waiters()) {
-    MetricsSnapshot::OfPool& pool = snapshot.pools.at(Number(waiter.request.pool));
+    MetricsSnapshot::OfPool& pool = snapshot.pools.at(Number(waiter.name.pool));
     const std::size_t reason = IndexOf(std::max(ledger.ObstacleOf(waiter), Obstacle::kRoom));
     ++pool.waiters.at(reason);
     pool.oldest_wait.at(reason) =

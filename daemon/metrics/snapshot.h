@@ -22,7 +22,7 @@ struct MetricsSnapshot {
     PoolUsage usage;
     PoolState state;
     std::array<Bytes, kStates> bytes{};
-    std::array<std::array<std::uint64_t, kStates>, kKindNames.size()> leases{};
+    std::array<std::array<std::uint64_t, kStates>, kKinds.size()> leases{};
     std::array<std::uint64_t, kReasonNames.size()> waiters{};
     std::array<Duration, kReasonNames.size()> oldest_wait{};
     std::uint64_t resident_regions = 0;

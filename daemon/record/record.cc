@@ -29,9 +29,10 @@ Record::Record(std::filesystem::path path)
   try {
     contents = DecodeRecord(ReadFile(path_).value_or(""));
   } catch (const Failure& failure) {
-    throw Failure(failure.code(), "cannot use ", path_, ": ", failure.what(),
-                  ". Without it the daemon would not count what stopped processes hold; if there "
-                  "are none, remove it.");
+    throw Failure(failure.code(), "cannot use ", path_, ": ", failure.what(), ".")
+        .WithAdvice(
+            "Without it the daemon would not count what stopped processes hold; if there are none, "
+            "remove it.");
   }
   if (contents.ignored_bytes > 0) {
     Log(Level::kWarning, "ignoring the last ", contents.ignored_bytes, " bytes of ", path_,

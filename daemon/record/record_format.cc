@@ -53,22 +53,29 @@ std::string Label(const std::string& text) {
   return text;
 }
 
-SavedLease FromProto(const record::Lease& in) {
-  SavedLease saved{.pool = Label(in.pool()), .inode = in.inode()};
+// Says in the fields of this format what format 1 said in its own.
+void Upgrade(record::Lease& lease) {
+  if (lease.newer_kind() != 0) lease.set_kind(lease.newer_kind());
+  if (lease.abandoned()) lease.set_state(Number(LeaseState::kDraining));
+  if (lease.draft()) lease.set_naming(Number(Naming::kDraft));
+  if (lease.linked()) lease.set_naming(Number(Naming::kLinked));
+  if (lease.published()) lease.set_naming(Number(Naming::kPublished));
+}
+
+SavedLease LeaseFrom(record::Lease in) {
+  Upgrade(in);
+  SavedLease saved{.pool = Label(in.pool()), .inode = in.inode(), .priority = in.priority()};
   Lease& lease = saved.lease;
   lease.id = LeaseId{Within(in.id(), 1, kMaxLeaseId)};
   lease.place = in.place() == 0 ? lease.id : LeaseId{Within(in.place(), 1, kMaxLeaseId)};
-  lease.extra = in.extra();
+  lease.skipped = in.skipped();
   lease.size = in.size();
   lease.length = in.length();
-  lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kManual);
-  if (in.newer_kind() != 0) lease.kind = EnumOf(in.newer_kind(), Kind::kRegion, Kind::kVersion);
+  lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kVersion);
   if (lease.kind == Kind::kVersion) {
     lease.version = Version{in.version(), Within(in.created_unix_ms(), 0, kLatestUnixMs)};
   }
-  lease.priority = in.priority();
   lease.state = EnumOf(in.state(), LeaseState::kActive, LeaseState::kDraining);
-  if (in.abandoned()) lease.state = LeaseState::kDraining;
   lease.tenant = Label(in.tenant());
   if (lease.kind != Kind::kManual) lease.holder = Holder{{}, Within(in.pid(), 0, INT32_MAX)};
   lease.group = {in.group_id(), Label(in.group()), Label(in.job()), in.rank(), in.group_size()};
@@ -78,9 +85,7 @@ SavedLease FromProto(const record::Lease& in) {
   lease.ttl = Duration(Within(in.ttl_ns(), 0, kMaxDuration.count()));
   lease.name = Label(in.name());
   lease.space = Label(in.space());
-  lease.draft = in.draft();
-  lease.linked = in.linked();
-  lease.published = in.published();
+  lease.naming = EnumOf(in.naming(), Naming::kNone, Naming::kPublished);
   lease.writable = in.writable();
   for (const record::Hold& hold : in.holds()) {
     const Process process{Within(hold.pid(), 0, INT32_MAX),
@@ -97,23 +102,17 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   const Lease& lease = saved.lease;
   to.set_id(Number(lease.id));
   if (lease.place != lease.id) to.set_place(Number(lease.place));
-  to.set_extra(lease.extra);
+  to.set_skipped(lease.skipped);
   to.set_pool(saved.pool);
   to.set_size(lease.size);
   to.set_length(lease.length);
   to.set_kind(Number(lease.kind));
-  if (lease.kind >= Kind::kRegion) {
-    to.set_newer_kind(Number(lease.kind));
-    const Kind with_slab = lease.named() ? Kind::kBuffer : Kind::kGroup;
-    to.set_kind(Number(lease.is_room() ? Kind::kClaim : with_slab));
-  }
   if (lease.version) {
     to.set_version(lease.version->number);
     to.set_created_unix_ms(lease.version->created_unix_ms);
   }
-  to.set_priority(lease.priority);
-  to.set_abandoned(lease.state == LeaseState::kDraining && !saved.holds.empty());
-  to.set_state(Number(to.abandoned() ? LeaseState::kActive : lease.state));
+  to.set_priority(saved.priority);
+  to.set_state(Number(lease.state));
   to.set_tenant(lease.tenant);
   to.set_pid(lease.holder ? lease.holder->pid : 0);
   to.set_group_id(lease.group.id);
@@ -127,9 +126,7 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   to.set_ttl_ns(lease.ttl.count());
   to.set_name(lease.name);
   to.set_space(lease.space);
-  to.set_draft(lease.draft);
-  to.set_linked(lease.linked);
-  to.set_published(lease.published);
+  to.set_naming(Number(lease.naming));
   to.set_writable(lease.writable);
   to.set_inode(saved.inode);
   for (const auto& [process, count, first] : saved.holds) {
@@ -145,9 +142,9 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   }
 }
 
-Rules FromProto(const record::Rules& in) {
+Rules RulesFrom(const record::Rules& in) {
   Rules rules;
-  // The first release kept "uid:00" apart from "uid:0", and only the second ever took effect.
+  // Format 1 may have "uid:00" beside "uid:0". Only the second took effect, and neither is damage.
   for (const auto& quota : in.quotas()) {
     const Rules::QuotaKey key = Rules::KeyOf(Label(quota.pool()), quota.tenant());
     const Bytes limit = Within(quota.limit(), 0, kMaxSize);
@@ -183,7 +180,7 @@ void ReadEntry(std::string_view& bytes, RecordContents& contents) {
     contents.daemon_id = entry.head().daemon_id();
     contents.boot_id = entry.head().boot_id();
   } else if (entry.has_lease() || entry.has_waiter()) {
-    const SavedLease saved = FromProto(entry.has_lease() ? entry.lease() : entry.waiter());
+    const SavedLease saved = LeaseFrom(entry.has_lease() ? entry.lease() : entry.waiter());
     accounts.last_lease = std::max(accounts.last_lease, Number(saved.lease.id));
     accounts.leases.erase(saved.lease.id);
     accounts.line.erase(saved.lease.id);
@@ -192,7 +189,7 @@ void ReadEntry(std::string_view& bytes, RecordContents& contents) {
     accounts.leases.erase(LeaseId{entry.ended()});
     accounts.line.erase(LeaseId{entry.ended()});
   } else if (entry.has_rules()) {
-    accounts.rules = FromProto(entry.rules());
+    accounts.rules = RulesFrom(entry.rules());
   }
   bytes.remove_prefix(sizeof frame + frame.size);
 }

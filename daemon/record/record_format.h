@@ -1,4 +1,4 @@
-// The bytes of DIR/record: the line "commpool record 1", whose number is the format's version, and
+// The bytes of DIR/record: the line "commpool record 2", whose number is the format's version, and
 // then entries of record.proto. Each follows its length and its CRC-32, both of four bytes and
 // little-endian. So a write that a kill cuts short spoils only its own entry. Pure.
 #pragma once
@@ -11,7 +11,7 @@
 
 namespace commpool::daemon {
 
-inline constexpr int kRecordVersion = 1;
+inline constexpr int kRecordVersion = 2;
 
 struct RecordContents {
   std::uint64_t daemon_id = 0;  // 0 if not even the first entry is whole.
@@ -20,7 +20,8 @@ struct RecordContents {
   std::size_t ignored_bytes = 0;  // Those from the first damage on.
 };
 
-// Reads whatever is whole. Throws only kUnsupported, for a later version.
+// Reads whatever is whole, of this version or an earlier one. Throws only kUnsupported, for a later
+// version.
 RecordContents DecodeRecord(std::string_view bytes);
 
 // Each appends to `out`. The head comes first.

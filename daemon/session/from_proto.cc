@@ -15,14 +15,14 @@ std::vector<SlabReturn> FromProto(const google::protobuf::RepeatedPtrField<v1::S
   return returns;
 }
 
-GroupLabel FromProto(const v1::GroupLabel& group) {
+GroupLabel FromProto(const v1::GroupLabel& group, const std::string& job) {
   CheckLabel("the group's name", group.name());
   CheckLabel("the job's name", group.job());
   const std::uint32_t size = std::max(group.size(), 1U);
   if (group.rank() >= size) {
     throw Failure(Code::kInvalidArgument, "a group of ", size, " has no rank ", group.rank());
   }
-  return {group.id(), group.name(), group.job(), group.rank(), size};
+  return {group.id(), group.name(), group.job().empty() ? job : group.job(), group.rank(), size};
 }
 
 Origin FromProto(v1::SlabOrigin origin) {
@@ -62,8 +62,8 @@ Kind FromProto(v1::ClaimUse use) {
   return use == v1::CLAIM_USE_REGION ? Kind::kRegion : Kind::kPromise;
 }
 
-RegionUse FromProto(const v1::RegionUse& use, PoolId pool) {
-  RegionUse region{FromProto(use.label()), pool, std::min(use.size_bytes(), kMaxSize),
+RegionUse FromProto(const v1::RegionUse& use, PoolId pool, const std::string& job) {
+  RegionUse region{FromProto(use.label(), job), pool, std::min(use.size_bytes(), kMaxSize),
                    use.suspended()};
   if (!use.has_last_switch()) return region;
   const auto duration = [](std::uint64_t count) -> Duration {
@@ -74,19 +74,6 @@ RegionUse FromProto(const v1::RegionUse& use, PoolId pool) {
   region.last_switch = {last.resumed(), duration(last.wait_us()), duration(last.copy_us()),
                         std::min(last.copied_bytes(), kMaxSize)};
   return region;
-}
-
-void SetSource(const Ledger& ledger, const v1::RoomSource& source, SessionRequest& request) {
-  request.claim = OptionalId(source.lease_id());
-  if (!request.claim) return;
-  const auto lease = ledger.leases().find(*request.claim);
-  if (lease == ledger.leases().end() || lease->second.holds.empty()) return;
-  const SessionId holder = lease->second.holds.front().session;
-  const Process& process = ledger.sessions().at(holder).process;
-  if (process.token == source.session_token() &&
-      process.tenant == ledger.sessions().at(request.session).process.tenant) {
-    request.claim_holder = holder;
-  }
 }
 
 }  // namespace commpool::daemon

@@ -16,13 +16,27 @@
 
 namespace commpool::daemon {
 
+// What the calls of one connection have in common.
+struct Caller {
+  Engine& engine;
+  SessionRegistry& registry;
+  std::optional<Peer> peer;  // Until hello.
+  const std::function<void(Outgoing)> send;
+  const Task evict;                  // As for SessionRegistry::Join.
+  std::optional<SessionId> session;  // From hello to goodbye.
+  v1::Hello hello;
+  std::set<PoolId> shown;                    // The GPUs that the client has shown it can open.
+  std::map<std::uint64_t, LeaseId> waiting;  // By the id of the request.
+  // Leases whose deposits are being checked. A check that outlives this finds the pointer dead.
+  const std::shared_ptr<std::set<LeaseId>> checking = std::make_shared<std::set<LeaseId>>();
+};
+
 // Translates one connection's requests onto the engine.
 class SessionCalls {
  public:
-  using Send = std::function<void(Outgoing)>;
-
-  // `evict` is as for SessionRegistry::Join.
-  SessionCalls(Engine& engine, SessionRegistry& registry, Peer peer, Send send, Task evict);
+  SessionCalls(Engine& engine, SessionRegistry& registry, Peer peer,
+               std::function<void(Outgoing)> send, Task evict)
+      : caller_{engine, registry, std::move(peer), std::move(send), std::move(evict)} {}
   SessionCalls(const SessionCalls&) = delete;
 
   // Answers the packet exactly once, whatever is in it. Takes its fd if the call keeps one.
@@ -35,51 +49,12 @@ class SessionCalls {
   // destroying one that has a session.
   void Disconnected();
 
-  bool has_session() const { return session_.has_value(); }
+  bool has_session() const { return caller_.session.has_value(); }
   // It has said goodbye, or has been refused a session.
-  bool ended() const { return !peer_ && !session_; }
+  bool ended() const { return !caller_.peer && !caller_.session; }
 
  private:
-  // Returns false if the reply is sent by other means.
-  bool Dispatch(const v1::SessionRequest& request, Fd& fd, Outgoing& answer);
-  void Hello(const v1::Hello& hello, v1::Welcome& welcome);
-  void Heartbeat(const v1::Heartbeat& heartbeat, v1::News& news);
-  void OpenPool(const v1::OpenPool& open, const Fd& shown, v1::PoolAccess& access);
-  void LeaseSlab(std::uint64_t id, const v1::LeaseSlab& lease);
-  void ClaimRoom(std::uint64_t id, const v1::ClaimRoom& claim);
-  bool ResizeClaim(std::uint64_t id, const v1::ResizeClaim& resize);
-  bool ParkChunk(std::uint64_t id, const v1::ParkChunk& park);
-  void UnmapSlabs(const v1::UnmapSlabs& unmap);
-  void GetDemand(const v1::GetDemand& get, v1::Demand& demand) const;
-  void NoteRegions(const v1::Heartbeat& heartbeat);
-  void NoteKeptSlabs(const v1::Heartbeat& heartbeat, v1::News& news);
-  void CreateBuffer(std::uint64_t id, const v1::CreateBuffer& create);
-  Outgoing JoinDraft(const v1::JoinDraft& join);
-  void OpenBuffer(std::uint64_t id, const v1::OpenBuffer& open);
-  void PublishBuffer(const v1::PublishBuffer& publish, Fd& door);
-  void UnlinkBuffer(const v1::UnlinkBuffer& unlink);
-  void DepositSlab(std::uint64_t id, const v1::DepositSlab& deposit, Fd& fd);
-  void RegisterSlab(const v1::RegisterSlab& registration);
-  void ListHolds(const v1::ListHolds& list, v1::Holds& holds) const;
-  void Cancel(const v1::Cancel& cancel);
-
-  template <typename Request>
-  void Ask(std::uint64_t id, Request request, bool to_read);
-  bool MayUse(PoolId pool) const;
-  PoolId UsablePool(const std::string& name) const;
-
-  Engine& engine_;
-  SessionRegistry& registry_;
-  std::optional<Peer> peer_;  // Until hello.
-  const Send send_;
-  const Task evict_;
-  std::optional<SessionId> session_;  // From hello to goodbye.
-  std::string space_;                 // These two are as in hello.
-  std::string job_;
-  std::set<PoolId> shown_;                    // The GPUs that the client has shown it can open.
-  std::map<std::uint64_t, LeaseId> waiting_;  // By the id of the request.
-  // Leases whose deposits are being checked. A check that outlives this finds the pointer dead.
-  const std::shared_ptr<std::set<LeaseId>> checking_ = std::make_shared<std::set<LeaseId>>();
+  Caller caller_;
 };
 
 }  // namespace commpool::daemon

@@ -62,7 +62,8 @@ void Device::CheckAccess(int fd) const {
   };
   struct stat wanted{};
   if (::stat(node.c_str(), &wanted) != 0 || !S_ISCHR(wanted.st_mode)) {
-    throw refuse(Cat("the daemon finds no device at ", node, ". Check its --device-nodes."));
+    throw refuse(Cat("the daemon finds no device at ", node, "."))
+        .WithAdvice("Check its --device-nodes.");
   }
   struct stat shown{};
   if (::fstat(fd, &shown) != 0 || !S_ISCHR(shown.st_mode) || shown.st_rdev != wanted.st_rdev) {

@@ -76,8 +76,8 @@ class GpuDevice final : public Device {
       if (!minor_) minor_ = MinorNumber(gpu_.uuid);
     } catch (const Failure& failure) {
       throw Failure(Code::kPermissionDenied, "cannot use ", gpu_.uuid,
-                    ": the daemon needs NVML to check who may, and ", failure.what(),
-                    ". If this is a MIG instance, commpool does not support those.");
+                    ": the daemon needs NVML to check who may, and ", failure.what(), ".")
+          .WithAdvice("If this is a MIG instance, commpool does not support those.");
     }
     return nodes_ / Cat("nvidia", *minor_);
   }

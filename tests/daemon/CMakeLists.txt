@@ -15,7 +15,7 @@ commpool_test(restart_test UNIT
   SOURCES record/record_test.cc record/restore_test.cc
   LIBRARIES commpool_engine commpool_ledger_invariants)
 target_compile_definitions(restart_test PRIVATE
-  COMMPOOL_SAMPLE_RECORD="${CMAKE_CURRENT_SOURCE_DIR}/record/record_v1.bin")
+  COMMPOOL_SAMPLE_RECORDS="${CMAKE_CURRENT_SOURCE_DIR}/record/")
 
 # A library, so that it is optimised.
 add_library(commpool_simulation STATIC

@@ -36,7 +36,7 @@ std::vector<record::Entry> Split(std::string_view bytes) {
 }
 
 std::string Join(const std::vector<record::Entry>& entries) {
-  std::string bytes = "commpool record 1\n";
+  std::string bytes = Cat("commpool record ", kRecordVersion, "\n");
   for (const record::Entry& entry : entries) {
     const std::string body = entry.SerializeAsString();
     const std::uint32_t frame[] = {static_cast<std::uint32_t>(body.size()), Crc(body)};
@@ -146,7 +146,7 @@ void Try(Ledger& ledger, const auto& call) {
 void UseOnce(Ledger& ledger, const Lease& lease, SessionId session, Random& random) {
   const LeaseId id = lease.id;
   const std::vector<SlabReturn> slab = {{id, random() % 2 == 0}};
-  const auto mode = static_cast<OpenMode>(1 + random() % 3);
+  const auto mode = static_cast<OpenMode>(1 + random() % 4);
   switch (random() % 10) {
     case 0:
       return static_cast<void>(ledger.Deposit(session, id));

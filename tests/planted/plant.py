@@ -26,7 +26,7 @@ FAULTS = [
     Fault(
         "skip a refund",
         "daemon/ledger/pool.cc",
-        "  Uncharge(*creation.request);\n",
+        "  Uncharge(creation.request->lease);\n",
         "",
         "ledger_test",
         "Limit.*",

@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "daemon/ledger/ledger.h"
@@ -134,6 +135,7 @@ class LedgerTest : public ::testing::Test {
       if (const auto* free = std::get_if<FreeSlab>(&effect)) frees_.push_back(*free);
       if (const auto* event = std::get_if<Event>(&effect)) events_.push_back(*event);
       if (const auto* open = std::get_if<Opened>(&effect)) opened_[open->request] = open->lease.id;
+      if (const auto* done = std::get_if<Done>(&effect)) done_.insert(done->request);
       if (const auto* no = std::get_if<Refusal>(&effect)) refusals_.emplace(no->lease, no->why);
     }
   }
@@ -188,6 +190,7 @@ class LedgerTest : public ::testing::Test {
   std::vector<Event> events_;
   std::map<LeaseId, Failure> refusals_;
   std::map<LeaseId, LeaseId> opened_;  // By request.
+  std::set<LeaseId> done_;
 };
 
 }  // namespace commpool::daemon

@@ -16,7 +16,7 @@ void CheckLease(const Ledger& ledger, const Lease& lease) {
   Require(draining ? lease.registration != Registration::kNone
                    : !lease.holds.empty() || lease.held_by_ttl(),
           "nothing holds lease ", id, ", or it drains though it was never registered");
-  Require(!revoked || !(lease.linked || lease.published), "revoked lease ", id, " can be opened");
+  Require(!revoked || lease.naming == Naming::kNone, "revoked lease ", id, " can be opened");
   Require(!lease.held_by_ttl() || ledger.TtlRemaining(lease), "lease ", id, " will never end");
   Require(!lease.is_room() || !lease.has_slab, "claim ", id, " has a slab");
   for (const Hold& hold : lease.holds) {
@@ -53,8 +53,8 @@ void CheckInvariants(const Ledger& ledger) {
   for (const auto& [id, lease] : ledger.leases()) {
     CheckLease(ledger, lease);
     Require(slabs.insert(lease.slab).second, "slab ", Number(lease.slab), " is in two leases");
-    Require(!lease.linked || names.insert(lease.full_name()).second, "two leases are named ",
-            lease.name);
+    Require(!lease.linked() || lease.name.empty() || names.insert(lease.full_name()).second,
+            "two leases are named ", lease.name);
   }
   for (const auto& [id, session] : ledger.sessions()) {
     for (const auto& [held, lease] : session.leases) {
@@ -63,7 +63,7 @@ void CheckInvariants(const Ledger& ledger) {
     }
   }
   for (const auto& [id, waiter] : ledger.waiters()) {
-    Require(ledger.sessions().at(waiter.request.holder->session).requests.contains(id) &&
+    Require(ledger.sessions().at(waiter.holder.session).requests.contains(id) &&
                 !ledger.Explain(waiter).empty(),
             "request ", Number(id), " waits for no session, or no reason");
   }
@@ -81,7 +81,7 @@ void CheckEmpty(const Ledger& ledger) {
   for (const Pool& pool : ledger.pools()) {
     const PoolUsage usage = pool.usage();
     Require(usage.leased + usage.draining + usage.claimed + usage.idle + usage.leases == 0 &&
-                pool.holdings().Describe("").empty() && pool.HasRoom(pool.spec().limit),
+                pool.totals().Describe("").empty() && pool.HasRoom(pool.spec().limit),
             "bytes are left in ", pool.spec().name);
   }
 }

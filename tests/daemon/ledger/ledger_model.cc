@@ -24,7 +24,7 @@ void LedgerModel::Advance(Time now) {
   now_ = now;
   if (now >= Time(Ledger::kPlacesKeptFor)) kept_.clear();
   for (const auto& [id, entry] : entries_) {
-    if (entry.timed() && entry.deadline <= now) Unname(id);
+    if (entry.timed() && entry.deadline <= now) Unpublish(id);
   }
 }
 
@@ -42,7 +42,7 @@ void LedgerModel::Disconnect(SessionId id) {
   FailRequests(id);
   sessions_.at(id).silent_from = now_;
   const auto holds = [&](const auto& entry) { return entry.second.holds.contains(id); };
-  if (std::ranges::none_of(entries_, holds)) sessions_.erase(id);
+  if (std::ranges::none_of(entries_, holds)) Close(id);
 }
 
 void LedgerModel::Close(SessionId id) {
@@ -50,25 +50,13 @@ void LedgerModel::Close(SessionId id) {
   for (const auto& [lease, entry] : entries_) {
     while (entry.holds.contains(id)) DropHold(lease, id, /*clean=*/false);
   }
+  NoteKeepsNothing(id);
   sessions_.erase(id);
 }
 
 Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
   const PoolSpec& pool = options_.pools[Number(request.pool)];
   const std::string& tenant = sessions_.at(request.session).process.tenant;
-  if ((request.size == 0 && request.gang.size <= 1) ||
-      (request.origin == Origin::kClient && !pool.is_gpu) ||
-      (request.kind == Kind::kBuffer && request.ttl > options_.limits.ttl)) {
-    return Code::kInvalidArgument;
-  }
-  if (!Meanings(request.pool, tenant, request.name).empty()) return Code::kAlreadyExists;
-  if (const Verdict wrong = MayReturn(request.session, request.trade)) return wrong;
-  Entry* claim = request.claim ? Held(request.session, *request.claim) : nullptr;
-  if (request.claim && claim == nullptr) return Code::kNotFound;
-  if (claim != nullptr && (claim->kind != Kind::kClaim || claim->pool != request.pool)) {
-    return Code::kInvalidArgument;
-  }
-
   Entry entry{.kind = request.kind,
               .pool = request.pool,
               .size = RoundUp(request.size, pool.granularity),
@@ -78,10 +66,40 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
               .rank = request.group.rank,
               .origin = request.kind == Kind::kClaim ? Origin::kNone : request.origin,
               .name = request.name,
+              .parked_from = request.parked_from,
               .ttl = request.ttl,
               .gang = request.gang,
               .pid = sessions_.at(request.session).process.pid,
-              .for_slab = request.for_slab};
+              .for_slab = request.for_slab,
+              .draft = request.kind == Kind::kVersion};
+  if (request.version) entry.version = request.version->number;
+  if (request.kind == Kind::kParked) {
+    if (!options_.pools[Number(request.parked_from)].is_gpu || request.size < 2 << 20)
+      return Code::kInvalidArgument;
+    const auto would_do = [&](const auto& each) {
+      const Slab& slab = each.second;
+      return slab.stage == Slab::Stage::kWarm && slab.tenant == tenant &&
+             slab.size == request.size && slab.use == UseOf(entry);
+    };
+    if (request.only_idle && std::ranges::none_of(slabs_, would_do)) {
+      done_.insert(id);
+      return {};
+    }
+  }
+  const bool has_ttl = request.kind == Kind::kBuffer || request.kind == Kind::kVersion;
+  if ((request.size == 0 && request.gang.size <= 1) ||
+      (request.origin == Origin::kClient && !pool.is_gpu) ||
+      (has_ttl && request.ttl > options_.limits.ttl)) {
+    return Code::kInvalidArgument;
+  }
+  if (NameIsTaken(entry)) return Code::kAlreadyExists;
+  if (const Verdict wrong = MayReturn(request.session, request.trade)) return wrong;
+  Entry* claim = request.claim ? Held(request.session, *request.claim) : nullptr;
+  if (request.claim && claim == nullptr) return Code::kNotFound;
+  if (claim != nullptr && (claim->kind != Kind::kClaim || claim->pool != request.pool)) {
+    return Code::kInvalidArgument;
+  }
+
   entry.grows = RankHolds(entry);
   if (entry.grows) {
     entry.since = rank_since_.at({request.session, entry.pool, entry.group, entry.rank});
@@ -121,7 +139,19 @@ Verdict LedgerModel::Request(LeaseId id, const OpenRequest& request) {
               .mode = request.mode,
               .deadline = now_ + request.timeout,
               .now = {.fresh = true}};
+  if (request.newer_than) entry.version = request.newer_than->number;
   Require(entries_.emplace(id, entry).second, "id ", Number(id), " is used twice");
+  return {};
+}
+
+Verdict LedgerModel::Request(LeaseId id, const ResizeRequest& request) {
+  Entry* claim = Held(request.session, request.lease);
+  if (claim == nullptr) return Code::kNotFound;
+  if (claim->kind != Kind::kClaim || request.size == 0) return Code::kInvalidArgument;
+  const Bytes size = RoundUp(request.size, options_.pools[Number(claim->pool)].granularity);
+  if (size > claim->size) return request.leaving ? Code::kInvalidArgument : Code::kOutOfMemory;
+  claim->size = size;
+  done_.insert(id);
   return {};
 }
 
@@ -153,13 +183,45 @@ Verdict LedgerModel::Publish(SessionId session, LeaseId id) {
   Entry* lease = Held(session, id);
   if (lease == nullptr) return Code::kNotFound;
   if (lease->asker != session) return Code::kFailedPrecondition;
-  if (lease->may_relink) {
-    if (!Meanings(lease->pool, lease->tenant, lease->name).empty()) return Code::kAlreadyExists;
-    lease->linked = std::exchange(lease->may_relink, false);
+  if (lease->draft) {
+    if (NameIsTaken(*lease)) return Code::kAlreadyExists;
+    for (const LeaseId older : Meanings(lease->pool, lease->tenant, lease->name)) {
+      Unname(older);
+      seen_.insert("a version followed another");
+    }
+    lease->linked = std::exchange(lease->draft, false);
   }
   if (!lease->linked) return Code::kFailedPrecondition;
   if (!std::exchange(lease->published, true)) lease->deadline = now_ + lease->ttl;
   return {};
+}
+
+Verdict LedgerModel::Join(SessionId session, PoolId pool, const std::string& name, LeaseId id) {
+  const std::string& tenant = sessions_.at(session).process.tenant;
+  if (!entries_.contains(id)) return Code::kNotFound;
+  Entry& lease = entries_.at(id);
+  if (lease.kind != Kind::kVersion || !lease.draft || !lease.has_slab || lease.pool != pool ||
+      lease.name != name || lease.tenant != tenant) {
+    return Code::kNotFound;
+  }
+  if (lease.holds.contains(session)) return Code::kFailedPrecondition;
+  if (Uses()[tenant].leases >= options_.limits.leases) return Code::kOutOfMemory;
+  lease.holds[session] = 1;
+  Map(lease, session);
+  return {};
+}
+
+void LedgerModel::Unmap(SessionId session, const std::vector<SlabId>& slabs) {
+  for (const SlabId slab : slabs) slabs_.at(slab).mappers.erase(session);
+}
+
+void LedgerModel::NoteKeepsNothing(SessionId session) {
+  for (auto& [id, slab] : slabs_) {
+    const auto holds = [&](const auto& each) {
+      return each.second.slab == id && each.second.holds.contains(session);
+    };
+    if (std::ranges::none_of(entries_, holds)) slab.mappers.erase(session);
+  }
 }
 
 Verdict LedgerModel::Unlink(SessionId session, PoolId pool, const std::string& name,
@@ -168,7 +230,7 @@ Verdict LedgerModel::Unlink(SessionId session, PoolId pool, const std::string& n
   if (ids.empty() || !entries_.at(ids[0]).granted() || (only && only != ids[0])) {
     return Code::kNotFound;
   }
-  Unname(ids[0]);
+  Unpublish(ids[0]);
   return {};
 }
 
@@ -188,7 +250,7 @@ Verdict LedgerModel::Renew(LeaseId id, std::optional<Duration> ttl) {
 
 Verdict LedgerModel::Release(LeaseId id) {
   if (const Verdict wrong = NeedsTtl(id)) return wrong;
-  Unname(id);
+  Unpublish(id);
   return {};
 }
 
@@ -204,7 +266,7 @@ Verdict LedgerModel::Revoke(LeaseId id) {
 void LedgerModel::Configure(const LedgerOptions& options) {
   options_ = options;
   for (auto& [id, slab] : slabs_) {
-    slab.warm_until = std::min(slab.warm_until, now_ + options.warm_for);
+    if (slab.use.empty()) slab.warm_until = std::min(slab.warm_until, now_ + options.warm_for);
   }
 }
 
@@ -281,11 +343,16 @@ void LedgerModel::Restart(const Ledger& next, const Accounts& accounts, bool fd_
                  .group = waiter.group.id,
                  .rank = waiter.group.rank,
                  .name = waiter.name,
-                 .turn = Number(waiter.place),
+                 .order = Number(waiter.place),
                  .pid = waiter.holder->pid};
   }
   std::erase_if(entries_, [](const auto& entry) { return !entry.second.granted(); });
   rank_since_.clear();
+  // A torn record can have both a version and the one that followed it. The lower id wins.
+  for (const auto& [id, lease] : entries_) {
+    if (lease.linked && lease.version && Meanings(lease.pool, lease.tenant, lease.name)[0] != id)
+      Unname(id);
+  }
   for (auto& [id, lease] : entries_) {
     const bool writer_holds = lease.asker && lease.holds.contains(*lease.asker);
     lease.asker = writer_holds ? std::optional(successor(*lease.asker)) : std::nullopt;
@@ -297,7 +364,7 @@ void LedgerModel::Restart(const Ledger& next, const Accounts& accounts, bool fd_
     }
     lease.has_slab &= fd_store && lease.timed();
     lease.published = lease.timed();
-    if (lease.kind == Kind::kHandoff) lease.may_relink |= std::exchange(lease.linked, false);
+    if (lease.kind == Kind::kHandoff) lease.draft |= std::exchange(lease.linked, false);
     if (lease.holds.empty() && !lease.has_slab) Unname(id);
     lease.deadline = now_ + lease.ttl;
     lease.spoiled = true;
@@ -332,6 +399,32 @@ Verdict LedgerModel::MayReturn(SessionId session, const std::vector<SlabReturn>&
     }
   }
   return {};
+}
+
+// Only a tenant's own version gives way to the next.
+bool LedgerModel::NameIsTaken(const Entry& wanted) const {
+  return std::ranges::any_of(Meanings(wanted.pool, wanted.tenant, wanted.name), [&](LeaseId id) {
+    const Entry& has = entries_.at(id);
+    return !wanted.version || !has.version || has.tenant != wanted.tenant;
+  });
+}
+
+std::string LedgerModel::UseOf(const Entry& lease) {
+  if (lease.kind == Kind::kParked) return Cat("chunks of pool ", Number(lease.parked_from));
+  return lease.kind == Kind::kVersion ? Cat("versions of ", lease.name) : "";
+}
+
+void LedgerModel::Map(const Entry& lease, SessionId session) {
+  if (!UseOf(lease).empty() && !options_.pools[Number(lease.pool)].is_gpu)
+    slabs_.at(lease.slab).mappers.insert(session);
+}
+
+// No version follows, so its slab is of no more use.
+void LedgerModel::Unpublish(LeaseId id) {
+  Entry& lease = entries_.at(id);
+  lease.spoiled |= lease.kind == Kind::kVersion;
+  if (lease.kind == Kind::kVersion && lease.deadline <= now_) seen_.insert("a version expired");
+  Unname(id);
 }
 
 Verdict LedgerModel::NeedsTtl(LeaseId id) const {
@@ -373,14 +466,14 @@ bool LedgerModel::HeldBefore(SessionId session, const Entry& waiter) const {
   };
   return std::ranges::any_of(entries_, [&](const auto& each) {
     const Entry& lease = each.second;
-    return lease.pool == waiter.pool && lease.since < waiter.turn &&
+    return lease.pool == waiter.pool && lease.since < waiter.order &&
            std::ranges::any_of(lease.holds, its);
   });
 }
 
 void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
   request.deadline = now_ + timeout;
-  request.linked = !request.name.empty();
+  request.linked = !request.name.empty() && !request.draft;
   request.now.fresh = true;
   const auto [place, added] = entries_.emplace(id, std::move(request));
   Require(added, "id ", Number(id), " is used twice");
@@ -392,32 +485,32 @@ void LedgerModel::Ask(LeaseId id, Entry request, Duration timeout) {
   }
   std::vector<Entry*> gang;
   for (auto& [other_id, other] : entries_) {
-    const bool peer = entry.gang.size > 1 && other.stage == Stage::kWaiting && other.turn == 0 &&
+    const bool peer = entry.gang.size > 1 && other.stage == Stage::kWaiting && other.order == 0 &&
                       other.group == entry.group && other.gang.ticket == entry.gang.ticket;
     if (peer || other_id == id) gang.push_back(&other);
   }
   if (gang.size() < entry.gang.size) return;
-  std::uint64_t turn = Number(id);
+  std::uint64_t order = Number(id);
   const auto identity = [](const Entry& e) {
     return std::tie(e.pid, e.tenant, e.pool, e.kind, e.size, e.name, e.group, e.rank);
   };
   // One that is admitted or refused as it comes never joins the line.
   const bool ahead = entry.grows && !OverLimit({&entry}) && !OverQuota({&entry}, false) &&
                      std::ranges::none_of(Line(/*as_it_was=*/false), [&](const Place& other) {
-                       return other.members[0]->turn < entry.since &&
+                       return other.members[0]->order < entry.since &&
                               std::ranges::count(other.members, entry.pool, &Entry::pool) > 0;
                      });
-  const bool joins =
-      gang.size() > 1 || !(entry.now.paid || ahead || Shut(entry) || NeverFits({&entry}));
+  const bool joins = gang.size() > 1 || !(entry.now.paid || ahead || Shut(entry) ||
+                                          NeverFits({&entry}) || NoRoomForTwo(entry));
   for (const auto& [kept_id, kept] : kept_) {
-    if (joins && identity(kept) == identity(*gang[0])) turn = std::min(turn, kept.turn);
+    if (joins && identity(kept) == identity(*gang[0])) order = std::min(order, kept.order);
   }
-  if (std::erase_if(kept_, [&](const auto& kept) { return kept.second.turn == turn; }) > 0) {
+  if (std::erase_if(kept_, [&](const auto& kept) { return kept.second.order == order; }) > 0) {
     seen_.insert("took its place again");
   }
   for (Entry* member : gang) {
-    member->turn = turn;
-    if (member->since == 0 || (!member->grows && !member->now.paid)) member->since = turn;
+    member->order = order;
+    if (member->since == 0 || (!member->grows && !member->now.paid)) member->since = order;
   }
 }
 
@@ -447,14 +540,14 @@ void LedgerModel::DropHold(LeaseId id, SessionId session, bool clean) {
 void LedgerModel::Unname(LeaseId id) {
   Entry& lease = entries_.at(id);
   for (auto& [request, opener] : entries_) {
-    if (opener.stage == Stage::kOpening &&
+    if (opener.stage == Stage::kOpening && !lease.version &&
         Meanings(opener.pool, opener.tenant, opener.name) == std::vector{id}) {
       opener.now.must_be_answered = true;
     }
   }
   lease.now.unnamed |= lease.linked;
   lease.now.was_openable |= lease.linked && lease.published && lease.has_slab;
-  lease.linked = lease.published = lease.may_relink = false;
+  lease.linked = lease.published = lease.draft = false;
 }
 
 // Nothing keeps it: no process, no TTL, and no peer that could write to it.

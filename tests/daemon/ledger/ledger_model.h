@@ -40,7 +40,12 @@ class LedgerModel {
 
   struct Entry {
     bool granted() const { return stage >= Stage::kHeld; }
-    bool has_name() const { return kind != Kind::kGroup && kind != Kind::kClaim; }
+    bool has_name() const {
+      return kind != Kind::kGroup && kind != Kind::kClaim && kind != Kind::kParked;
+    }
+    bool TooOldFor(const Entry& reader) const {
+      return version && reader.version && *version <= *reader.version;
+    }
     bool timed() const { return published && kind != Kind::kHandoff; }
 
     Stage stage = Stage::kWaiting;
@@ -53,12 +58,14 @@ class LedgerModel {
     std::uint32_t rank = 0;
     Origin origin = Origin::kDaemon;
     std::string name;
+    std::optional<std::int64_t> version;  // Of a request to open, the one that is too old.
+    PoolId parked_from{};
     OpenMode mode = OpenMode::kRead;
     Duration ttl{};
     Time deadline;  // Of its wait, and then of its publication.
     Gang gang;
-    std::uint64_t turn = 0;   // Shared by a whole gang.
-    std::uint64_t since = 0;  // Its turn, or that of the rank or the claim that it adds to.
+    std::uint64_t order = 0;  // Shared by a whole gang.
+    std::uint64_t since = 0;  // Its order, or that of the rank or the claim that it adds to.
     int pid = 0;
     bool grows = false;
     Bytes for_slab = 0;
@@ -68,7 +75,7 @@ class LedgerModel {
     LeaseState told = LeaseState::kActive;  // What a watcher of the events believes.
     std::optional<Bytes> told_size;
     bool linked = false;
-    bool may_relink = false;  // A hand-off that has lost its name in a restart.
+    bool draft = false;  // A version, or a hand-off that has lost its name in a restart.
     bool published = false;
     bool has_slab = false;
     bool registered = false;
@@ -83,11 +90,14 @@ class LedgerModel {
   };
 
   struct Slab {
-    enum class Stage { kCreating, kNew, kLeased, kWarm, kFreeing } stage;
+    enum class Stage { kCreating, kNew, kLeased, kWarm, kUnwanted, kFreeing } stage;
     PoolId pool;
     Bytes size;
     std::string tenant;
     Time warm_until;
+    std::string use;  // Who may have it next. Empty for any lease that does not stay mapped.
+    std::set<SessionId> mappers;
+    bool spoiled = false;
   };
 
   explicit LedgerModel(LedgerOptions options) : options_(std::move(options)) {}
@@ -112,11 +122,16 @@ class LedgerModel {
   Verdict Request(LeaseId id, const SessionRequest& request);
   Verdict Request(LeaseId id, const OperatorRequest& request);
   Verdict Request(LeaseId id, const OpenRequest& request);
+  // REQUIRES: it is for no growth that could be granted.
+  Verdict Request(LeaseId id, const ResizeRequest& request);
   void Cancel(SessionId session, LeaseId id);
 
   Verdict Deposit(SessionId session, LeaseId id);
   Verdict Register(SessionId session, LeaseId id);
   Verdict Publish(SessionId session, LeaseId id);
+  Verdict Join(SessionId session, PoolId pool, const std::string& name, LeaseId id);
+  void Unmap(SessionId session, const std::vector<SlabId>& slabs);
+  void NoteKeepsNothing(SessionId session);
   // REQUIRES: the name has at most one meaning.
   Verdict Unlink(SessionId session, PoolId pool, const std::string& name,
                  std::optional<LeaseId> only);
@@ -156,6 +171,10 @@ class LedgerModel {
   const std::string& NameOf(PoolId pool) const { return options_.pools[Number(pool)].name; }
   Entry* Held(SessionId session, LeaseId id);
   Verdict MayReturn(SessionId session, const std::vector<SlabReturn>& slabs);
+  bool NameIsTaken(const Entry& wanted) const;
+  static std::string UseOf(const Entry& lease);
+  void Map(const Entry& lease, SessionId session);
+  void Unpublish(LeaseId id);
   Verdict NeedsTtl(LeaseId id) const;
   bool Sees(const std::string& tenant, const std::string& owner) const;
   bool ProcessHoldsAnything(const Entry& request) const;
@@ -177,10 +196,11 @@ class LedgerModel {
   bool OverQuota(const Members& gang, bool with_refused) const;
   bool OverLimit(const Members& gang) const;
   bool NeverFits(const Members& gang) const;
+  bool NoRoomForTwo(const Entry& request) const;
   std::vector<Place> Line(bool as_it_was) const;
   Bytes HeldSince(const Entry& waiter, bool later) const;
   bool WaitsForEarlier(const Members& waiter) const;
-  bool FinishesTurn(const Entry& request, const Members& waiter) const;
+  bool FinishesWork(const Entry& request, const Members& waiter) const;
   bool MustBeLetPast(const Members& gang, const Members& waiter) const;
   bool HasToWait(const Members& gang, const std::vector<Place>& line) const;
   std::string_view WhyRefused(const Entry& entry, const std::vector<Place>& line) const;
@@ -195,6 +215,7 @@ class LedgerModel {
   void Observe(const FreeSlab& free);
   void Observe(const Event& event);
   void Observe(const Opened& opened);
+  void Observe(const Done& done);
   void Observe(const Refusal& refusal);
   void Observe(const auto& /*for the record*/) {}
   void ObserveGrant(const Lease& lease, Entry& entry);
@@ -212,6 +233,7 @@ class LedgerModel {
   std::map<LeaseId, Entry> entries_;
   std::map<SlabId, Slab> slabs_;
   std::set<std::string_view> seen_;
+  std::set<LeaseId> done_;  // Requests that must have succeeded at once, with no hold.
 
   // As of the last Check().
   std::map<std::string, TenantUse> uses_;

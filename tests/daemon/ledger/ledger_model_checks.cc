@@ -30,6 +30,7 @@ void LedgerModel::Check(const Ledger& ledger, const Effects& effects) {
     }
   }
   for (const Effect& effect : effects) std::visit([&](const auto& what) { Observe(what); }, effect);
+  Require(done_.empty(), "a request that needs no room was not answered");
   CheckRequests(ledger);
 
   std::erase_if(entries_, [](const auto& entry) { return entry.second.now.over; });
@@ -43,7 +44,7 @@ void LedgerModel::Check(const Ledger& ledger, const Effects& effects) {
 bool LedgerModel::Suits(const Entry& lease, OpenMode mode) {
   switch (mode) {
     case OpenMode::kRead:
-      return lease.kind == Kind::kBuffer || lease.kind == Kind::kManual;
+      return lease.kind != Kind::kHandoff;
     case OpenMode::kAttach:
       return lease.kind == Kind::kManual;
     case OpenMode::kReceive:
@@ -75,6 +76,7 @@ void LedgerModel::Observe(const FreeSlab& free) {
   Require(slab.pool == free.pool && slab.stage != Slab::Stage::kCreating &&
               slab.stage != Slab::Stage::kFreeing,
           "slab ", Number(free.slab), " is freed twice, or before it exists");
+  Require(slab.mappers.empty(), "slab ", Number(free.slab), " is freed while it is mapped");
   for (const auto& [id, lease] : entries_) {
     Require(!lease.granted() || lease.slab != free.slab || lease.now.over || Abandoned(lease),
             "the slab of lease ", Number(id), " is taken from the living");
@@ -96,10 +98,11 @@ void LedgerModel::Observe(const Event& event) {
   if (lease.kind == Kind::kClaim) return;
   Slab& slab = slabs_.at(lease.slab);
   if (slab.stage == Slab::Stage::kFreeing) return;
-  Require(!lease.spoiled && lease.origin == Origin::kDaemon, "the slab of lease ", Number(id),
-          " is kept, though others may still have it");
   slab.stage = Slab::Stage::kWarm;
-  slab.warm_until = now_ + options_.warm_for;
+  slab.spoiled = lease.spoiled || lease.origin != Origin::kDaemon;
+  slab.use = UseOf(lease);
+  slab.warm_until = now_ + (lease.version ? lease.ttl : options_.warm_for);
+  if (lease.kind == Kind::kParked) slab.warm_until = Time::max();
 }
 
 void LedgerModel::ObserveGrant(const Lease& lease, Entry& entry) {
@@ -129,7 +132,12 @@ void LedgerModel::ObserveGrant(const Lease& lease, Entry& entry) {
   Require(slab.tenant == entry.tenant && (entry.asker || !warm), "lease ", id,
           " has the slab of another tenant");
   Require(slab.pool == entry.pool && slab.size == entry.size, "lease ", id, " has the wrong slab");
-  if (warm) seen_.insert("admitted: to a warm slab");
+  Require(!warm || (!slab.spoiled && slab.use == UseOf(entry)), "lease ", id,
+          " has a slab that others may still have");
+  if (warm)
+    seen_.insert(entry.version ? "admitted: to an earlier version's slab"
+                               : "admitted: to a warm slab");
+  if (entry.asker) Map(entry, *entry.asker);
   slab.stage = Slab::Stage::kLeased;
 }
 
@@ -139,7 +147,8 @@ void LedgerModel::Observe(const Opened& opened) {
   const bool openable = lease.linked && lease.published && lease.has_slab;
   Require(request.stage == Stage::kOpening && (openable || lease.now.was_openable) &&
               !lease.now.over && lease.pool == request.pool && lease.name == request.name &&
-              Sees(request.tenant, lease.tenant) && Suits(lease, request.mode),
+              Sees(request.tenant, lease.tenant) && Suits(lease, request.mode) &&
+              !lease.TooOldFor(request),
           "request ", Number(opened.request), " has opened what it may not");
   if (request.tenant != lease.tenant) {
     const std::vector<LeaseId> ids = Meanings(request.pool, request.tenant, request.name);
@@ -149,7 +158,9 @@ void LedgerModel::Observe(const Opened& opened) {
     lease.spoiled = true;
     seen_.insert("opened: another tenant's");
   }
-  if (!request.now.fresh) seen_.insert("opened: after a wait");
+  if (!request.now.fresh)
+    seen_.insert(request.version && lease.version ? "opened: a newer version"
+                                                  : "opened: after a wait");
   request.now.over = true;
   ++opened_;
   if (sessions_.contains(*request.asker)) {
@@ -157,6 +168,10 @@ void LedgerModel::Observe(const Opened& opened) {
   } else {
     lease.spoiled = true;
   }
+}
+
+void LedgerModel::Observe(const Done& done) {
+  Require(done_.erase(done.request) == 1, "request ", Number(done.request), " got nothing");
 }
 
 void LedgerModel::Observe(const Refusal& refusal) {
@@ -191,11 +206,15 @@ void LedgerModel::CheckLeases(const Ledger& ledger) const {
     };
     Require(lease.holds.size() == entry.holds.size() && std::ranges::all_of(lease.holds, agrees),
             "lease ", Number(id), " has the wrong holds");
-    Require(lease.size == entry.size && lease.pool == entry.pool && lease.kind == entry.kind &&
-                lease.tenant == entry.tenant && lease.slab == entry.slab &&
-                lease.has_slab == entry.has_slab && lease.linked == entry.linked &&
-                lease.published == entry.published && lease.name == entry.name,
-            "lease ", Number(id), " is not as it should be");
+    Require(
+        lease.size == entry.size && lease.pool == entry.pool && lease.kind == entry.kind &&
+            lease.tenant == entry.tenant && lease.slab == entry.slab &&
+            lease.has_slab == entry.has_slab &&
+            (lease.linked() && !lease.name.empty()) == entry.linked &&
+            lease.published() == entry.published && lease.draft() == entry.draft &&
+            lease.name == entry.name &&
+            (lease.version ? std::optional(lease.version->number) : std::nullopt) == entry.version,
+        "lease ", Number(id), " is not as it should be");
   }
   Require(leases == ledger.leases().size() && sessions_.size() == ledger.sessions().size(),
           "the ledger has a lease or a session too many");
@@ -204,13 +223,28 @@ void LedgerModel::CheckLeases(const Ledger& ledger) const {
 void LedgerModel::CheckPool(PoolId pool, const Ledger& ledger) {
   PoolUsage sum{};
   bool freeing = false;
-  for (const auto& [id, slab] : slabs_) {
+  const Mappings& mappings = ledger.pool(pool).mappings();
+  for (auto& [id, slab] : slabs_) {
     if (slab.pool != pool) continue;
+    Require(mappings.Has(id) == !slab.mappers.empty(), "slab ", Number(id),
+            " has the wrong mappings");
+    // Giving up on a slab that is still mapped has no effect. Its mappers hear of it as news.
+    if (mappings.Has(id) &&
+        std::ranges::count(mappings.UnwantedOf(*slab.mappers.begin()), id) > 0) {
+      Require(slab.stage == Slab::Stage::kWarm || slab.stage == Slab::Stage::kUnwanted, "slab ",
+              Number(id), " is taken from the living");
+      slab.stage = Slab::Stage::kUnwanted;
+    }
+    const bool lives_by_mappings = slab.stage == Slab::Stage::kUnwanted ||
+                                   (slab.stage == Slab::Stage::kWarm && !slab.use.empty());
+    Require(!lives_by_mappings || mappings.Has(id), "slab ", Number(id), " is kept for nobody");
     Require(slab.stage != Slab::Stage::kNew, "slab ", Number(id), " is neither leased nor freed");
     const bool warm = slab.stage == Slab::Stage::kWarm;
     const bool on_gpu = options_.pools[Number(pool)].is_gpu;
     Require(!warm || (now_ < slab.warm_until && !Shut({.pool = pool}) && !on_gpu), "slab ",
             Number(id), " is kept too long");
+    Require(!warm || !slab.spoiled, "slab ", Number(id),
+            " is kept, though others may still have it");
     const bool wanted =
         slab.stage == Slab::Stage::kLeased ||
         (slab.stage == Slab::Stage::kCreating && entries_.contains(LeaseId{Number(id)}));

@@ -31,10 +31,10 @@ bool Meet(const Members& some, const Members& others, bool in_tenant) {
 }  // namespace
 
 LedgerModel::Members LedgerModel::GangOf(const Entry& entry) const {
-  if (entry.turn == 0 || entry.gang.size <= 1) return {&entry};
+  if (entry.order == 0 || entry.gang.size <= 1) return {&entry};
   Members gang;
   for (const auto& [id, other] : entries_) {
-    if (other.turn == entry.turn) gang.push_back(&other);
+    if (other.order == entry.order) gang.push_back(&other);
   }
   return gang;
 }
@@ -85,19 +85,31 @@ bool LedgerModel::NeverFits(const Members& gang) const {
   });
 }
 
+// The latest version stays until the next is published.
+bool LedgerModel::NoRoomForTwo(const Entry& request) const {
+  const Bytes room =
+      std::min(options_.pools[Number(request.pool)].limit, QuotaOf(request).value_or(kMaxSize));
+  return request.version && std::ranges::any_of(entries_, [&](const auto& each) {
+           const Entry& latest = each.second;
+           return latest.version && latest.published && latest.pool == request.pool &&
+                  latest.tenant == request.tenant && latest.name == request.name &&
+                  latest.size + request.size > room;
+         });
+}
+
 // One event can have several steps. `as_it_was` keeps those who have left the line during it, so
 // that a gang counts as at its quota if it may have been at any step.
 std::vector<LedgerModel::Place> LedgerModel::Line(bool as_it_was) const {
-  std::map<std::uint64_t, Members> by_turn;
+  std::map<std::uint64_t, Members> by_order;
   for (const auto& [id, entry] : entries_) {
     const bool waits = entry.stage == Stage::kWaiting && (as_it_was || !entry.now.over);
-    if (entry.turn != 0 && (waits || (as_it_was && entry.now.admitted))) {
-      by_turn[entry.turn].push_back(&entry);
+    if (entry.order != 0 && (waits || (as_it_was && entry.now.admitted))) {
+      by_order[entry.order].push_back(&entry);
     }
   }
-  for (const auto& [id, entry] : kept_) by_turn[entry.turn].push_back(&entry);
+  for (const auto& [id, entry] : kept_) by_order[entry.order].push_back(&entry);
   std::vector<Place> line;
-  for (auto& [turn, members] : by_turn) {
+  for (auto& [order, members] : by_order) {
     Place place{std::move(members)};
     place.at_quota =
         OverQuota(place.members, as_it_was) || std::ranges::any_of(line, [&](const Place& ahead) {
@@ -113,7 +125,7 @@ Bytes LedgerModel::HeldSince(const Entry& waiter, bool later) const {
   Bytes bytes = 0;
   for (const auto& [id, entry] : entries_) {
     const bool charged = entry.stage >= Stage::kAdmitted && !entry.now.refused && !Abandoned(entry);
-    if (charged && entry.pool == waiter.pool && (entry.since > waiter.turn) == later) {
+    if (charged && entry.pool == waiter.pool && (entry.since > waiter.order) == later) {
       bytes += entry.size;
     }
   }
@@ -128,12 +140,12 @@ bool LedgerModel::WaitsForEarlier(const Members& waiter) const {
 }
 
 // Whether one who came before the waiter needs this: its asker, or a reader of its name.
-bool LedgerModel::FinishesTurn(const Entry& request, const Members& waiter) const {
+bool LedgerModel::FinishesWork(const Entry& request, const Members& waiter) const {
   std::vector<SessionId> needers;
   if (request.asker) needers.push_back(*request.asker);
   for (const auto& [id, open] : entries_) {
     const bool reads = open.stage == Stage::kOpening && open.pool == request.pool &&
-                       open.name == request.name && !open.now.over;
+                       open.name == request.name && !open.now.over && !request.version;
     if (reads && Sees(open.tenant, request.tenant)) {
       const std::vector<LeaseId> ids = Meanings(open.pool, open.tenant, open.name);
       if (request.now.admitted || (ids.size() == 1 && &entries_.at(ids[0]) == &request)) {
@@ -150,21 +162,21 @@ bool LedgerModel::FinishesTurn(const Entry& request, const Members& waiter) cons
 bool LedgerModel::MustBeLetPast(const Members& gang, const Members& waiter) const {
   return std::ranges::all_of(gang, [&](const Entry* request) {
     const auto rival = std::ranges::find(waiter, request->pool, &Entry::pool);
-    if (rival == waiter.end() || (request->grows && request->since < waiter[0]->turn)) return true;
+    if (rival == waiter.end() || (request->grows && request->since < waiter[0]->order)) return true;
     const Bytes both = Need(gang, *request, false) + Need(waiter, *request, false);
     const bool spared =
         HeldSince(**rival, /*later=*/true) + both <= options_.pools[Number(request->pool)].limit;
-    return WaitsForEarlier(waiter) && (spared || FinishesTurn(*request, waiter));
+    return WaitsForEarlier(waiter) && (spared || FinishesWork(*request, waiter));
   });
 }
 
 bool LedgerModel::HasToWait(const Members& gang, const std::vector<Place>& line) const {
-  if (gang[0]->turn == 0) return true;
+  if (gang[0]->order == 0) return true;
   if (gang[0]->now.paid) return false;
   if (OverLimit(gang) || OverQuota(gang, /*with_refused=*/false)) return true;
   std::set<PoolId> led;  // The pools whose first in line has been found.
   for (const Place& ahead : line) {
-    if (ahead.members[0]->turn >= gang[0]->turn) break;
+    if (ahead.members[0]->order >= gang[0]->order) break;
     const bool sure_of_quota = OverQuota(ahead.members, /*with_refused=*/false);
     if (ahead.at_quota && Meet(ahead.members, gang, /*in_tenant=*/true)) return true;
     if (sure_of_quota) continue;
@@ -201,7 +213,9 @@ std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<P
       return "too many waiters";
     }
   }
-  return code == Code::kOutOfMemory && !entry.now.paid && NeverFits(gang) ? "could never fit" : "";
+  if (code != Code::kOutOfMemory || entry.now.paid) return "";
+  if (NeverFits(gang)) return "could never fit";
+  return NoRoomForTwo(entry) ? "no room for two versions" : "";
 }
 
 std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
@@ -212,7 +226,8 @@ std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
         lease.name != entry.name || !Sees(entry.tenant, lease.tenant)) {
       continue;
     }
-    if (code == Code::kUnavailable && lease.now.unnamed) return "the name was taken away";
+    if (code == Code::kUnavailable && lease.now.unnamed && !lease.version)
+      return "the name was taken away";
     if (code == Code::kFailedPrecondition && !Suits(lease, entry.mode)) return "the wrong kind";
     if (code == Code::kOutOfMemory && use.leases + opened_ >= options_.limits.leases) {
       return "too many opened";
@@ -223,13 +238,14 @@ std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
     return "too many waiters";
   }
   const std::vector<LeaseId> ids = Meanings(entry.pool, entry.tenant, entry.name);
-  const bool there = ids.size() == 1 && entries_.at(ids[0]).published;
+  const bool there =
+      ids.size() == 1 && entries_.at(ids[0]).published && !entries_.at(ids[0]).TooOldFor(entry);
   return code == Code::kNotFound && entry.deadline <= now_ && !there ? "no such name" : "";
 }
 
 void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
   const Members gang = GangOf(entry);
-  Require(entry.turn != 0 && gang.size() == std::max(entry.gang.size, 1U) &&
+  Require(entry.order != 0 && gang.size() == std::max(entry.gang.size, 1U) &&
               std::ranges::all_of(gang, [](const Entry* member) { return member->now.admitted; }),
           "request ", Number(id), " was admitted without its whole party");
   Require(!Shut(entry), "request ", Number(id), " entered a draining pool");
@@ -243,7 +259,7 @@ void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
   if (!entry.now.fresh) seen_.insert("admitted: after a wait");
   for (const Place& ahead : Line(/*as_it_was=*/true)) {
     const Entry& first = *ahead.members[0];
-    if (first.turn >= entry.turn || !Meet(ahead.members, {&entry}, /*in_tenant=*/false)) continue;
+    if (first.order >= entry.order || !Meet(ahead.members, {&entry}, /*in_tenant=*/false)) continue;
     if (ahead.at_quota) seen_.insert("admitted: past one at quota");
     // Whoever was first in line when it passed is then not known.
     if (ahead.at_quota || first.now.admitted || first.now.over) return;
@@ -252,11 +268,11 @@ void LedgerModel::CheckAdmission(LeaseId id, const Entry& entry) {
 }
 
 // Those who pass the first in line together hold only what it does not need, but for a holder that
-// is finishing its turn.
+// is finishing its work.
 void LedgerModel::CheckPassing(LeaseId id, const Entry& entry, const Members& first) {
   if (entry.size == 0) return;
-  if ((entry.grows && entry.since < first[0]->turn) || FinishesTurn(entry, first)) {
-    seen_.insert("admitted: a holder, out of turn");
+  if ((entry.grows && entry.since < first[0]->order) || FinishesWork(entry, first)) {
+    seen_.insert("admitted: a holder, out of order");
     return;
   }
   const Entry& rival = **std::ranges::find(first, entry.pool, &Entry::pool);
@@ -264,7 +280,7 @@ void LedgerModel::CheckPassing(LeaseId id, const Entry& entry, const Members& fi
   Bytes passers = HeldSince(rival, /*later=*/true);
   for (const auto& [other_id, other] : entries_) {
     const bool after = other.now.admitted && other.pool == entry.pool && &other != &entry;
-    if (after && other.since > rival.turn && other.turn != entry.turn) passers -= other.size;
+    if (after && other.since > rival.order && other.order != entry.order) passers -= other.size;
   }
   Require(passers <= room, "request ", Number(id), " has taken room from the first in line");
   seen_.insert("admitted: as backfill");
@@ -292,16 +308,18 @@ void LedgerModel::CheckRequests(const Ledger& ledger) {
     if (entry.stage == Stage::kOpening) {
       const std::vector<LeaseId> ids = Meanings(entry.pool, entry.tenant, entry.name);
       const auto ready = [&](LeaseId lease) {
-        return entries_.at(lease).published && entries_.at(lease).has_slab;
+        return entries_.at(lease).published && entries_.at(lease).has_slab &&
+               !entries_.at(lease).TooOldFor(entry);
       };
       Require(ids.empty() || !std::ranges::all_of(ids, ready), "request ", Number(id),
               " waits for a name that is published");
-    } else if (entry.turn != 0) {
+    } else if (entry.order != 0) {
       const Members gang = GangOf(entry);
       Require(gang.size() == std::max(entry.gang.size, 1U) &&
                   std::ranges::none_of(gang, [](const Entry* member) { return member->now.over; }),
               "request ", Number(id), " waits without its party");
-      Require(!Shut(entry) && !NeverFits(gang), "request ", Number(id), " waits in vain");
+      Require(!Shut(entry) && !NeverFits(gang) && !(entry.now.fresh && NoRoomForTwo(entry)),
+              "request ", Number(id), " waits in vain");
       Require(HasToWait(gang, line), "request ", Number(id), " waits for no reason");
     }
   }

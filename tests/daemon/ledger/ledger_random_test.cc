@@ -15,27 +15,34 @@ constexpr int kRuns = 2;  // Unoptimised and under the sanitizers, an event cost
 
 // A call, alone if it succeeded and otherwise with the number of the code that it threw.
 constexpr const char* kCalls[] = {
-    "advance",    "connect",   "connect 3", "heard",      "disconnect", "close",     "lease",
-    "lease 1",    "lease 2",   "claim",     "claim 1",    "create",     "create 1",  "create 11",
-    "open",       "cancel",    "deposit",   "deposit 2",  "deposit 7",  "register",  "register 2",
-    "register 7", "publish",   "publish 2", "publish 7",  "unlink",     "unlink 2",  "release",
-    "release 1",  "release 2", "acquire",   "acquire 11", "renew",      "renew 2",   "renew 7",
-    "end",        "end 2",     "end 7",     "revoke",     "revoke 2",   "quota",     "quota 2",
-    "share",      "share 1",   "share 2",   "share 7",    "drain",      "configure", "created",
-    "failed",     "freed"};
+    "advance",      "connect",   "connect 3", "heard",      "disconnect", "close",     "lease",
+    "lease 1",      "lease 2",   "claim",     "claim 1",    "create",     "create 1",  "create 11",
+    "open",         "cancel",    "deposit",   "deposit 2",  "deposit 7",  "register",  "register 2",
+    "register 7",   "publish",   "publish 2", "publish 7",  "unlink",     "unlink 2",  "release",
+    "release 1",    "release 2", "acquire",   "acquire 11", "renew",      "renew 2",   "renew 7",
+    "end",          "end 2",     "end 7",     "revoke",     "revoke 2",   "quota",     "quota 2",
+    "share",        "share 1",   "share 2",   "share 7",    "drain",      "configure", "created",
+    "failed",       "freed",     "draft",     "draft 1",    "draft 11",   "fetch",     "join",
+    "join 2",       "join 3",    "join 7",    "publish 11", "park",       "park 1",    "unmap",
+    "keep nothing", "resize",    "resize 1",  "resize 2",   "resize 3"};
 
 constexpr const char* kOutcomes[] = {"restart with an fd store",
                                      "restart without one",
                                      "torn record",
                                      "admitted: a party",
                                      "admitted: after a wait",
-                                     "admitted: a holder, out of turn",
+                                     "admitted: a holder, out of order",
                                      "admitted: as backfill",
                                      "took its place again",
                                      "a top-up gave way",
                                      "admitted: past one at quota",
                                      "admitted: paid for, though over",
                                      "admitted: to a warm slab",
+                                     "admitted: to an earlier version's slab",
+                                     "a version followed another",
+                                     "a version expired",
+                                     "no room for two versions",
+                                     "opened: a newer version",
                                      "opened: after a wait",
                                      "opened: another tenant's",
                                      "a peer left",
@@ -64,7 +71,7 @@ TEST(Simulation, KeepsThePromisesAfterEveryEventAndEndsEmpty) {
   if (kRuns * kEventsInARun < 1'000'000) return;
   std::vector<std::string> wanted(std::begin(kCalls), std::end(kCalls));
   wanted.insert(wanted.end(), std::begin(kOutcomes), std::end(kOutcomes));
-  for (int cause = 1; cause <= 9; ++cause) wanted.push_back(Cat("cause ", cause));
+  for (int cause = 1; cause <= 10; ++cause) wanted.push_back(Cat("cause ", cause));
   for (int state = 1; state <= 5; ++state) wanted.push_back(Cat("state ", state));
   for (int obstacle = 1; obstacle <= 5; ++obstacle) wanted.push_back(Cat("obstacle ", obstacle));
   for (const std::string& what : wanted) EXPECT_TRUE(seen.contains(what)) << "never saw: " << what;

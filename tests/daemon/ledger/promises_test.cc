@@ -33,23 +33,27 @@ class Switches : public LedgerTest {
 
   LeaseId Draw(SessionId session, LeaseId promise, Bytes mebibytes,
                std::optional<LeaseId> into = std::nullopt) {
+    if (into) {
+      return Ask(
+          ResizeRequest{session, *into, (MiBOf(*into) + mebibytes) * kMiB, false, 2s, promise});
+    }
     SessionRequest request = Room(session, Kind::kRegion, mebibytes, 2s);
     request.claim = promise;
-    request.into = into;
     return Ask(request);
   }
 
   void Shrink(SessionId session, LeaseId id, Bytes mebibytes, bool leaving = true) {
-    ledger_.Shrink(session, id, mebibytes * kMiB, leaving);
-    FinishWork();
+    const LeaseId request = Ask(ResizeRequest{session, id, mebibytes * kMiB, leaving});
+    EXPECT_TRUE(done_.contains(request));
   }
 
-  LeaseId Park(SessionId session, PoolId from = kGpu0) {
+  LeaseId Park(SessionId session, PoolId from = kGpu0, bool only_idle = false) {
     return Ask(SessionRequest{.session = session,
                               .pool = kHost,
                               .size = 40 * kMiB,
                               .kind = Kind::kParked,
-                              .parked_from = from});
+                              .parked_from = from,
+                              .only_idle = only_idle});
   }
 
   Bytes MiBOf(LeaseId id) const { return ledger_.FindLease(id).size / kMiB; }
@@ -116,16 +120,42 @@ TEST_F(Switches, ALeaverIsToldWhatTheFirstInLineWillReturnOnlyIfItCanUseThat) {
 
 TEST_F(Switches, GrowthOfAClaimThatHasBeenReleasedChargesNothing) {
   const LeaseId other = Region(bob_, 70);
-  SessionRequest request = Room(alice_, Kind::kRegion, 20, 5s);
-  request.into = Region(alice_, 10);
-  const LeaseId growth = Ask(request);
-  Give(alice_, *request.into);
+  const LeaseId region = Region(alice_, 10);
+  const LeaseId growth = Ask(ResizeRequest{alice_, region, 30 * kMiB, false, 5s});
+  Give(alice_, region);
   Give(bob_, other);
   EXPECT_EQ(Refused(growth), Code::kNotFound);
   EXPECT_EQ(LeasedMiB(kGpu0), 0);
 }
 
-TEST_F(Switches, OneThatWentAheadByItsPriorityMayFinishItsTurn) {
+TEST_F(Switches, OnlyAClaimGrowsAndNeitherPastTheLimitNorWhileItLeaves) {
+  const LeaseId region = Region(alice_, 10);
+  const auto resize = [&](LeaseId id, Bytes mebibytes, bool leaving) {
+    return CodeOf([&] { Ask(ResizeRequest{alice_, id, mebibytes * kMiB, leaving, 5s}); });
+  };
+  EXPECT_EQ(resize(Promise(alice_, 10), 4, false), Code::kInvalidArgument);
+  EXPECT_EQ(resize(region, 0, false), Code::kInvalidArgument);
+  EXPECT_EQ(resize(region, 20, true), Code::kInvalidArgument);
+  EXPECT_EQ(resize(region, 82, false), Code::kOutOfMemory);
+  EXPECT_EQ(resize(region, 19, false), std::nullopt);
+  EXPECT_EQ(MiBOf(region), 20);
+}
+
+TEST_F(Switches, AnotherSessionsPromiseNeedsItsTokenAndItsTenant) {
+  const LeaseId promise = Promise(alice_, 20);
+  const auto draw = [&](SessionId session, std::uint64_t token) {
+    SessionRequest request = Room(session, Kind::kRegion, 4);
+    request.claim = promise;
+    request.claim_token = token;
+    return CodeOf([&] { Ask(request); });
+  };
+  EXPECT_EQ(draw(also_alice_, 2), Code::kNotFound);
+  EXPECT_EQ(draw(bob_, 1), Code::kNotFound);
+  EXPECT_EQ(draw(also_alice_, 1), std::nullopt);
+  EXPECT_EQ(MiBOf(promise), 16);
+}
+
+TEST_F(Switches, OneThatWentAheadByItsPriorityMayFinishItsWork) {
   const LeaseId holder = Region(alice_, 80);
   const LeaseId low = Promise(bob_, 70);
   const LeaseId high = Promise(carol_, 40, /*priority=*/1);
@@ -161,6 +191,15 @@ TEST_F(Switches, AParkedSlabWaitsForTheSameGpuForAsLongAsItIsMapped) {
   FinishWork();
   EXPECT_EQ(IdleMiB(), 0);
   EXPECT_EQ(LeasedMiB(), 40);
+}
+
+TEST_F(Switches, AChunkThatWantsOnlyAnIdleSlabGetsNoNewOne) {
+  EXPECT_EQ(CodeOf([&] { Park(alice_, kHost); }), Code::kInvalidArgument);
+  const LeaseId none = Park(alice_, kGpu0, /*only_idle=*/true);
+  EXPECT_TRUE(done_.contains(none));
+  EXPECT_EQ(LeasedMiB(), 0);
+  Give(alice_, Park(alice_));
+  EXPECT_EQ(State(Park(alice_, kGpu0, /*only_idle=*/true)), LeaseState::kActive);
 }
 
 TEST_F(Switches, AnUnwantedSlabIsCountedUntilEveryoneHasUnmappedIt) {

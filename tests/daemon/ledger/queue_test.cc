@@ -48,12 +48,12 @@ TEST_F(Line, NobodyPassesOnceOnlyThoseWhoPassedAreInTheWay) {
   const LeaseId passer = Claim(carol_, 10);
   Give(alice_, leaves);
   EXPECT_FALSE(Holds(Claim(also_alice_, 1)));
-  EXPECT_TRUE(Holds(Create(carol_, "buckets"))) << "the first in line is waiting for this turn";
+  EXPECT_TRUE(Holds(Create(carol_, "buckets"))) << "the first in line is waiting for this holder";
   Give(carol_, passer);
   EXPECT_TRUE(Holds(first));
 }
 
-TEST_F(Line, AHolderFinishesItsTurnWithAnyKindOfLeaseFromAnyOfItsSessions) {
+TEST_F(Line, AHolderFinishesItsWorkWithAnyKindOfLeaseFromAnyOfItsSessions) {
   Claim(alice_, 40);
   Claim(bob_, 80, 5s);
   Take(alice_, 10);
@@ -63,7 +63,7 @@ TEST_F(Line, AHolderFinishesItsTurnWithAnyKindOfLeaseFromAnyOfItsSessions) {
   EXPECT_FALSE(Holds(Claim(also_alice_, 1)));
 }
 
-TEST_F(Line, WhatAHolderTakesPastTheFirstDoesNotProlongItsTurn) {
+TEST_F(Line, WhatAHolderTakesPastTheFirstGivesNoRightToPassAgain) {
   Take(alice_, 1);
   const LeaseId earlier = Claim(alice_, 20);
   const LeaseId first = Claim(bob_, 70, 5s);
@@ -95,7 +95,7 @@ TEST_F(Line, TheSameRuleHoldsUnderAQuota) {
   EXPECT_TRUE(Holds(first));
 }
 
-TEST_F(Line, ATopUpAndATradeAreOneTurn) {
+TEST_F(Line, ATopUpAndATradeHaveOnePlace) {
   LeaseId slab = Take(alice_, 50);
   Claim(bob_, 70, 5s);
   for (const Bytes size : {55, 60}) {
@@ -156,6 +156,7 @@ TEST(Starvation, TheFirstInLineGetsInHoweverTheOthersOverlap) {
       for (auto& [session, lease] : clients) {
         const LeaseId last = std::exchange(lease, claim(session, (1 + random() % 12) * kMiB));
         if (last != LeaseId{}) ledger.Release(session, {{SlabReturn{last}}});
+        ledger.TakeEffects();
       }
     }
     EXPECT_TRUE(ledger.leases().contains(first));

@@ -133,8 +133,19 @@ class Simulation {
   }
 
   void Pass(Duration duration) {
+    // As the library does within a heartbeat. A process that does not has tests of its own.
+    while (const auto id = Pick(model_.slabs(), [](const auto& slab) {
+             return slab.stage == SlabStage::kUnwanted;
+           })) {
+      Unmap(*model_.slabs().at(*id).mappers.begin(), *id);
+    }
     now_ += duration;
     Do("advance", [&](auto& each) { each.Advance(now_); });
+  }
+
+  void Unmap(SessionId session, SlabId slab) {
+    const std::vector<SlabId> slabs = {slab};
+    Do("unmap", [&](auto& each) { each.Unmap(session, slabs); });
   }
 
   void ClientActs() {
@@ -143,10 +154,12 @@ class Simulation {
     const SessionId session = *found;
     // Those that are not heard from for long are the stalled.
     if (OneIn(3)) return Do("heard", [&](auto& each) { each.Heartbeat(session); });
+    if (OneIn(versions_odds_)) return UseVersions(session);
+    if (OneIn(12)) return UseARegionsCalls(session);
     const std::uint64_t dice = Below(32);
     if (dice < 12) return AskForRoom(session);
     if (dice < 16) {
-      const auto mode = OneIn(2) ? OpenMode::kRead : static_cast<OpenMode>(1 + Below(3));
+      const auto mode = OneIn(2) ? OpenMode::kRead : static_cast<OpenMode>(1 + Below(4));
       return Ask("open", OpenRequest{session, AnyPool(), Name(), mode, Timeout()});
     }
     if (dice < 22) {
@@ -159,12 +172,74 @@ class Simulation {
       return Do("cancel", [&](auto& each) { each.Cancel(session, id); });
     }
     const PoolId pool = AnyPool();
-    const std::string name = Name();
+    const std::string name = OneIn(5) ? "v" : Name();
     if (model_.Meanings(pool, model_.sessions().at(session).process.tenant, name).size() > 1)
       return;
     std::optional<LeaseId> only;
     if (OneIn(3)) only = AnyId([](const Entry& entry) { return entry.linked; });
     Do("unlink", [&](auto& each) { return each.Unlink(session, pool, name, only); });
+  }
+
+  void UseVersions(SessionId session) {
+    const std::string name = OneIn(4) ? Name() : "v";
+    const std::uint64_t dice = Below(10);
+    if (dice < 3) {
+      return Ask("draft", SessionRequest{.session = session,
+                                         .pool = AnyPool(),
+                                         .size = OneIn(2) ? unit_ : Size(),
+                                         .timeout = Timeout(),
+                                         .kind = Kind::kVersion,
+                                         .name = name,
+                                         .version = AnyVersion(),
+                                         .ttl = seconds(1 + Below(32))});
+    }
+    if (dice < 5) {
+      const auto newer_than = OneIn(2) ? std::optional(AnyVersion()) : std::nullopt;
+      return Ask("fetch", OpenRequest{session, AnyPool(), name, OpenMode::kFetch, Timeout(), "",
+                                      newer_than});
+    }
+    const LeaseId id = AnyId([](const Entry& entry) { return entry.draft && entry.granted(); });
+    if (id == LeaseId{}) return;
+    const Entry draft = model_.entries().at(id);
+    if (dice < 7) {
+      const std::string named = OneIn(8) ? name : draft.name;
+      return Do("join", [&](auto& each) -> decltype(auto) {
+        return each.Join(session, draft.pool, named, id);
+      });
+    }
+    Publish(draft.asker && draft.holds.contains(*draft.asker) ? *draft.asker : session, id);
+  }
+
+  // But for promises and growth, which promises_test.cc drives.
+  void UseARegionsCalls(SessionId session) {
+    const std::uint64_t dice = Below(8);
+    if (dice < 3) {
+      return Ask("park", SessionRequest{.session = session,
+                                        .pool = PoolId{0},
+                                        .size = Size(),
+                                        .timeout = Timeout(),
+                                        .kind = Kind::kParked,
+                                        .parked_from = PoolId{Below(3)},
+                                        .only_idle = OneIn(3)});
+    }
+    if (dice == 3) return Do("keep nothing", [&](auto& each) { each.NoteKeepsNothing(session); });
+    if (dice == 4) {
+      const auto slab =
+          Pick(model_.slabs(), [&](const auto& each) { return each.mappers.contains(session); });
+      if (slab) Unmap(session, *slab);
+      return;
+    }
+    const LeaseId id =
+        AnyId([&](const Entry& e) { return e.kind == Kind::kClaim && e.holds.contains(session); });
+    const Bytes has = id == LeaseId{} ? 0 : model_.entries().at(id).size;
+    Ask("resize", OneIn(4) ? ResizeRequest{session, id, 200 * kMiB, OneIn(2)}
+                           : ResizeRequest{session, id, Below(has + 1)});
+  }
+
+  void Publish(SessionId session, LeaseId id) {
+    Do(
+        "publish", [&] { ledger_->Publish(session, id, /*writable=*/false); },
+        [&] { return model_.Publish(session, id); });
   }
 
   void AskForRoom(SessionId session) {
@@ -181,6 +256,8 @@ class Simulation {
       request.kind = before.kind;
       request.name = before.name;
       request.ttl = seconds(9);
+      if (before.kind == Kind::kVersion) request.version = AnyVersion();
+      if (before.kind == Kind::kParked) request.parked_from = PoolId{1};
       return Ask("ask again", request);
     }
     const GroupLabel group{
@@ -215,10 +292,7 @@ class Simulation {
       return AnyId([&](const Entry& e) { return e.holds.contains(session) && matches(e); });
     };
     if (dice < 4) {
-      const LeaseId id = own([](const Entry& entry) { return entry.has_name(); });
-      Do(
-          "publish", [&] { ledger_->Publish(session, id, /*writable=*/false); },
-          [&] { return model_.Publish(session, id); });
+      Publish(session, own([](const Entry& entry) { return entry.has_name(); }));
     } else if (dice < 7) {
       const LeaseId id = own([](const Entry& entry) { return !entry.has_name(); });
       Do(
@@ -340,8 +414,8 @@ class Simulation {
       accounts.leases.at(id).lease.has_slab = true;
     }
     for (const auto& [id, entry] : model_.entries()) {
-      if (torn || entry.stage != Stage::kWaiting || entry.turn == 0) continue;
-      Require(accounts.line.contains(id) && Number(accounts.line.at(id).lease.place) == entry.turn,
+      if (torn || entry.stage != Stage::kWaiting || entry.order == 0) continue;
+      Require(accounts.line.contains(id) && Number(accounts.line.at(id).lease.place) == entry.order,
               "the record lacks the place of request ", Number(id));
     }
     for (const auto& [id, saved] : accounts.line) {
@@ -371,6 +445,7 @@ class Simulation {
   bool OneIn(std::uint64_t odds) { return Below(odds) == 0; }
   std::string Tenant() { return std::array{"uid:0", "uid:1", "uid:2", "uid:0"}[Below(4)]; }
   std::string Name() { return OneIn(3) ? "b" : "a"; }
+  Version AnyVersion() { return {static_cast<std::int64_t>(Below(4))}; }
   PoolId AnyPool() { return PoolId{OneIn(2) ? busy_pool_ : Below(3)}; }
   Duration Timeout() { return milliseconds(OneIn(4) ? 0 : 250 * Below(40)); }
 
@@ -408,6 +483,7 @@ class Simulation {
 
   std::mt19937_64 random_;
   const std::uint64_t busy_pool_ = Below(2);
+  const std::uint64_t versions_odds_ = OneIn(2) ? 3 : 20;
   const Bytes unit_ = (OneIn(2) ? 4 : 8) * kMiB;
   LedgerOptions options_ = FirstOptions();
   std::unique_ptr<Ledger> ledger_ = std::make_unique<Ledger>(options_);

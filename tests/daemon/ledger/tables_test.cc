@@ -42,8 +42,8 @@ TEST_F(Tables, ASessionListsExactlyWhatItHolds) {
 
 TEST_F(Tables, AnOpenRequestHasOneDeadline) {
   const Lease request = Named(sessions_.Add({1, "uid:1"}));
-  waiters_.Add(request, std::chrono::seconds(1));
-  waiters_.AwaitSlab(request);
+  waiters_.Add({request.id, *request.holder, request.full_name(), Time(std::chrono::seconds(1))});
+  waiters_.AwaitSlab({request});
   EXPECT_TRUE(waiters_.all().empty());
   context_.now += std::chrono::seconds(2);
   EXPECT_EQ(waiters_.TakeDue(), std::nullopt);
@@ -56,16 +56,16 @@ TEST_F(Tables, ANameHasOneLease) {
   const SessionId session = sessions_.Add({1, "uid:1"});
   Lease first = Named(session);
   Lease second = Named(session);
-  names_.Link(first);
-  names_.Link(second);
-  EXPECT_FALSE(second.linked);
+  names_.Link(first, Naming::kLinked);
+  names_.Link(second, Naming::kLinked);
+  EXPECT_FALSE(second.linked());
   EXPECT_THROW(names_.CheckIsFree({PoolId{}, "uid:1", "a"}, Kind::kBuffer, ""), Failure);
   EXPECT_EQ(names_.FindGranted({PoolId{}, "uid:1", "a"}), nullptr);
   first.slab = SlabId{1};
   EXPECT_EQ(names_.FindGranted({PoolId{}, "uid:1", "a"}), &first);
   names_.Drop(first, "");
-  names_.Link(second);
-  EXPECT_TRUE(second.linked);
+  names_.Link(second, Naming::kLinked);
+  EXPECT_TRUE(second.linked());
 }
 
 }  // namespace

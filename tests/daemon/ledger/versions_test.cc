@@ -82,6 +82,15 @@ TEST_F(Versions, AreApartByNamespaceAndByTenant) {
   EXPECT_TRUE(Waits(Fetch(bob_)));
 }
 
+TEST_F(Versions, AReaderGetsNoOtherTenantsWhileOneFollowsAnother) {
+  Finish(bob_, Draft(bob_, 9));
+  Finish(alice_, Draft(alice_, 1));
+  ledger_.SetShare("uid:1", "uid:2", true);
+  const LeaseId reader = Fetch(also_alice_, Version{1});
+  const LeaseId second = Finish(alice_, Draft(alice_, 2));
+  EXPECT_EQ(OpenedBy(reader), second);
+}
+
 TEST_F(Versions, DoNotTakeTheNameOfABuffer) {
   Publish(alice_, "policy");
   EXPECT_EQ(CodeOf([&] { Draft(alice_, 1); }), Code::kAlreadyExists);

@@ -1,5 +1,6 @@
-// The record's bytes, and its file. record_v1.bin is what a daemon of format version 1 can leave:
-// it never changes, and every later daemon must read it.
+// The record's bytes, and its file. The samples are what daemons have left: they never change, and
+// every later daemon must read them. record_v1.bin has the kinds that the first release had. The
+// other two were written by real daemons, one of each format, that were sent the same requests.
 #include "daemon/record/record.h"
 
 #include <fstream>
@@ -18,7 +19,9 @@ using ::testing::ThrowsMessage;
 
 constexpr std::size_t kFirstLine = std::string_view("commpool record 1\n").size();
 
-std::string Sample() { return ReadFile(COMMPOOL_SAMPLE_RECORD).value(); }
+std::string Sample(const char* name = "record_v1.bin") {
+  return ReadFile(Cat(COMMPOOL_SAMPLE_RECORDS, name)).value();
+}
 
 // Where each entry of the sample starts, and then its end. No entry is as long as 256 bytes.
 std::vector<std::size_t> Boundaries(const std::string& bytes) {
@@ -36,8 +39,8 @@ std::string Describe(const SavedLease& saved) {
       " kind ", Number(lease.kind), " state ", Number(lease.state), " origin ",
       Number(lease.origin), " registration ", Number(lease.registration), " ttl ",
       FormatDuration(lease.ttl), " pid ", lease.holder ? lease.holder->pid : 0, " inode ",
-      saved.inode, lease.name.empty() ? "" : " named ", lease.name, lease.linked ? " linked" : "",
-      lease.published ? " published" : "", lease.writable ? " writable" : "");
+      saved.inode, lease.name.empty() ? "" : " named ", lease.name, lease.linked() ? " linked" : "",
+      lease.published() ? " published" : "", lease.writable ? " writable" : "");
   if (const auto& [id, name, job, rank, size] = lease.group; id != 0) {
     text += Cat(" group ", id, ":", job, ":", name, ":", rank, "/", size);
   }
@@ -62,6 +65,7 @@ std::string Encoded(const RecordContents& contents) {
   EncodeHead(contents.daemon_id, contents.boot_id, contents.accounts.last_lease, bytes);
   EncodeRules(contents.accounts.rules, bytes);
   for (const auto& [id, saved] : contents.accounts.leases) EncodeLease(saved, bytes);
+  for (const auto& [id, saved] : contents.accounts.line) EncodeWaiter(saved, bytes);
   return bytes;
 }
 
@@ -102,23 +106,71 @@ TEST(RecordFormat, SampleOfVersion1OpensWhole) {
   CheckInvariants(ledger);
 }
 
+// All but what differs from one run to the next.
+std::vector<std::string> Outline(const std::map<LeaseId, SavedLease>& leases) {
+  constexpr std::array kNamings = {"", " draft", " linked", " published"};
+  std::vector<std::string> lines;
+  for (const auto& [id, saved] : leases) {
+    const Lease& lease = saved.lease;
+    lines.push_back(Cat(Number(id), " ", lease.traits().word, " ", lease.size / kMiB, " MiB ",
+                        saved.pool.substr(0, 4), " state ", Number(lease.state), " holds ",
+                        saved.holds.size(), " ", lease.group.job, ":", lease.group.name, ":",
+                        lease.space, ":", lease.name,
+                        lease.version ? Cat(" v", lease.version->number) : "",
+                        kNamings.at(Number(lease.naming)), " priority ", saved.priority));
+  }
+  return lines;
+}
+
+void ExpectRegionsAndVersions(const std::string& bytes) {
+  const RecordContents contents = DecodeRecord(bytes);
+  EXPECT_EQ(contents.ignored_bytes, 0);
+  EXPECT_THAT(
+      Outline(contents.accounts.leases),
+      ElementsAre(
+          "1 region 8 MiB GPU- state 1 holds 1 engine:weights:: priority 0",
+          "2 parked 2 MiB host state 1 holds 1 engine:weights:: priority 0",
+          "3 promise 16 MiB GPU- state 1 holds 1 trainer::: priority 0",
+          "4 version 1 MiB host state 1 holds 1 trainer::run:policy v1 priority 0",
+          "5 version 1 MiB host state 1 holds 1 trainer::run:policy v2 published priority 0",
+          "6 version 1 MiB host state 1 holds 1 trainer::run:policy v3 draft priority 0",
+          "7 buffer 1 MiB host state 1 holds 1 trainer::run:notes linked priority 0",
+          "8 group 2 MiB GPU- state 4 holds 1 :dp:: priority 0"));
+  EXPECT_THAT(Outline(contents.accounts.line),
+              ElementsAre("9 promise 64 MiB GPU- state 1 holds 0 ::: priority -3"));
+
+  LedgerOptions options = TestOptions();
+  options.pools[1].name = contents.accounts.leases.at(LeaseId{1}).pool;
+  Ledger ledger(options);
+  EXPECT_THAT(ledger.Restore(contents.accounts), IsEmpty());
+  EXPECT_EQ(ledger.leases().size(), 8);
+  EXPECT_EQ(ledger.SaveLine().at(0).priority, -3);
+  CheckInvariants(ledger);
+}
+
+TEST(RecordFormat, SampleOfVersion1WithRegionsAndVersionsOpensWhole) {
+  ExpectRegionsAndVersions(Sample("record_v1_regions.bin"));
+}
+
+TEST(RecordFormat, SampleOfVersion2OpensWhole) {
+  ExpectRegionsAndVersions(Sample("record_v2.bin"));
+}
+
 TEST(RecordFormat, WritesAllThatItReads) {
   const RecordContents contents = DecodeRecord(Sample());
   const RecordContents again = DecodeRecord(Encoded(contents));
   EXPECT_EQ(Leases(again), Leases(contents));
   EXPECT_EQ(again.accounts.rules, contents.accounts.rules);
+  ExpectRegionsAndVersions(Encoded(DecodeRecord(Sample("record_v1_regions.bin"))));
 }
 
-TEST(RecordFormat, KeepsTheKindsOfARegionAndAPriority) {
-  for (const Kind kind : {Kind::kRegion, Kind::kParked, Kind::kPromise}) {
-    RecordContents contents = DecodeRecord(Sample());
-    Lease& lease = contents.accounts.leases.at(LeaseId{3}).lease;
-    lease.kind = kind;
-    lease.priority = -3;
-    const RecordContents again = DecodeRecord(Encoded(contents));
-    EXPECT_EQ(Leases(again), Leases(contents));
-    EXPECT_EQ(again.accounts.leases.at(LeaseId{3}).lease.priority, -3);
-  }
+TEST(RecordFormat, ATenantThatWasSpelledTwoWaysIsNoDamage) {
+  RecordContents contents = DecodeRecord(Sample());
+  contents.accounts.rules = {{{{"host", "uid:0"}, kMiB}, {{"host", "uid:00"}, 2 * kMiB}},
+                             {{"uid:0", "uid:00"}}};
+  const RecordContents again = DecodeRecord(Encoded(contents));
+  EXPECT_EQ(Leases(again), Leases(contents));
+  EXPECT_EQ(again.accounts.rules, (Rules{{{{"host", "uid:0"}, kMiB}}}));
 }
 
 TEST(RecordFormat, CutAtAnyByteLosesOnlyTheEntryThatWasCut) {
@@ -147,7 +199,7 @@ TEST(RecordFormat, FlippedBitIsNeverTakenForData) {
     std::string bytes = sample;
     const std::size_t byte = bit / 8;
     bytes[byte] = static_cast<char>(bytes[byte] ^ (1 << bit % 8));
-    if (byte == kFirstLine - 2 && bytes[byte] > '1' && bytes[byte] <= '9') {
+    if (byte == kFirstLine - 2 && bytes[byte] > '0' + kRecordVersion && bytes[byte] <= '9') {
       ASSERT_EQ(CodeOf([&] { DecodeRecord(bytes); }), Code::kUnsupported);
     } else if (byte < kFirstLine) {
       ASSERT_EQ(DecodeRecord(bytes).daemon_id, 0) << "bit " << bit;
@@ -182,11 +234,11 @@ class RecordFile : public ::testing::Test {
 };
 
 TEST_F(RecordFile, OfALaterVersionIsRefusedClearlyAndLeftAlone) {
-  const std::string later = "commpool record 2\n" + Sample().substr(kFirstLine);
+  const std::string later = "commpool record 3\n" + Sample().substr(kFirstLine);
   Write(later);
   EXPECT_THAT([&] { Record{path_}; },
-              ThrowsMessage<Failure>(AllOf(HasSubstr(path_.native()), HasSubstr("format version 2"),
-                                           HasSubstr("reads up to version 1"))));
+              ThrowsMessage<Failure>(AllOf(HasSubstr(path_.native()), HasSubstr("format version 3"),
+                                           HasSubstr("reads up to version 2"))));
   EXPECT_EQ(ReadFile(path_), later);
 }
 
@@ -212,6 +264,7 @@ TEST_F(RecordFile, DoesNotGrowWithChangesThatAreOutOfDate) {
   Record record(path_);
   const LeaseId id = ledger_.Request(SessionRequest{session_, kHost, kMiB});
   ledger_.SlabCreated(kHost, SlabId{Number(id)});
+  ASSERT_FALSE(Update(record));
   const std::vector<std::string> names(200, std::string(250, 'n'));
   for (int i = 0; i < 60; ++i) {
     ledger_.Register(session_, id, Registration::kLocal, names);

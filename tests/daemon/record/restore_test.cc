@@ -24,6 +24,7 @@ class Restore : public LedgerTest {
         old_.SlabCreated(create->pool, create->slab);
       }
     }
+    old_.TakeEffects();
     return id;
   }
 
@@ -176,6 +177,16 @@ TEST_F(Restore, OpensAHandOffOnlyOnceItIsPublishedAgain) {
   EXPECT_TRUE(Waits(reader));
   ledger_.Publish(HolderOf(buckets), buckets, /*writable=*/false);
   EXPECT_EQ(OpenedBy(reader), buckets);
+}
+
+TEST_F(Restore, GivesANameToOneOfTwoLeasesThatClaimIt) {
+  const LeaseId first = PublishBefore("weights");
+  const LeaseId second = PublishBefore("other");
+  Accounts accounts = Saved();
+  accounts.leases.at(second).lease.name = "weights";
+  Restart(accounts);
+  EXPECT_TRUE(ledger_.FindLease(first).published());
+  EXPECT_EQ(ledger_.FindLease(second).naming, Naming::kNone);
 }
 
 TEST_F(Restore, LeavesOutOnlyTheLeasesThatMakeNoSense) {

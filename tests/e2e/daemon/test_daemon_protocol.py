@@ -11,7 +11,7 @@ import socket
 import pytest
 
 from harness import CallError, MiB, refused, wait_until
-from raw_session import Session, group
+from raw_session import Reply, Session, group
 
 
 @pytest.fixture
@@ -31,6 +31,56 @@ def test_handshake_comes_first_and_gives_the_daemons_own_version(daemon, version
             session.call(hello={"protocol_version": 1})
         session.call(goodbye={})
         assert session.socket.recv(1) == b""
+
+
+def test_whatever_names_no_job_gets_the_sessions(start_daemon):
+    daemon = start_daemon("--lease-ttl", "10m", sim=True)
+    gpu = daemon.grpcurl("ListPools")["pools"][1]["name"]
+    with Session(daemon.client_socket, hello=False) as session:
+        session.call(hello={"protocol_version": 2, "job": b"mine"})
+        session.open_gpu(gpu)
+        room, region = {"pool": gpu, "size_bytes": 2 * MiB}, group("weights", id=2)
+        session.lease(MiB)
+        session.call(claim_room=room)
+        session.call(claim_room=room | {"use": "CLAIM_USE_PROMISE"})
+        session.call(claim_room=room | {"use": "CLAIM_USE_REGION", "group": region})
+        session.call(park_chunk={"gpu": gpu, "size_bytes": 2 * MiB, "label": region})
+        session.call(create_buffer=room | {"name": b"notes", "ttl_ms": 1000})
+        session.lease(MiB, group=group(id=3, job="its own"))
+        session.call(heartbeat={"regions": [{"label": region, "pool": gpu}]})
+        assert [lease["job"] for lease in daemon.leases()] == ["mine"] * 6 + ["its own"]
+        assert [each["job"] for each in daemon.grpcurl("ListRegions")["regions"]] == ["mine"]
+        groups = daemon.grpcurl("ListGroups")["groups"]
+        assert [each["job"] for each in groups] == ["mine", "its own"]
+
+
+ROOM = {"pool": "host", "size_bytes": MiB}
+ADVISED = {
+    "Pass timeout= to wait, or raise the limit.": {"claim_room": ROOM},
+    "Wait longer, or raise the limit.": {"claim_room": ROOM | {"timeout_ms": 1}},
+    "Ask for less, or raise the limit.": {"resize_claim": {"lease_id": 1, "size_bytes": 2 * MiB}},
+    "Pass timeout= to wait for it.": {"open_buffer": {"pool": "host", "name": b"absent"}},
+    "Unlink it, or choose another name or namespace.": {
+        "create_buffer": ROOM | {"name": b"notes", "ttl_ms": 1000}
+    },
+}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_advice_is_a_field_for_a_client_that_reads_it(start_daemon, version):
+    daemon = start_daemon("--host-limit", "1M", "--lease-ttl", "10m")
+    with Session(daemon.client_socket, hello=False) as session:
+        session.call(hello={"protocol_version": version})
+        session.call(claim_room=ROOM | {"size_bytes": 1})
+        session.call(create_buffer=ROOM | {"size_bytes": 1, "name": b"notes", "ttl_ms": 1000})
+        for advice, call in ADVISED.items():
+            session.send(**call)
+            error = Reply.FromString(session.socket.recv(1 << 16)).error
+            if version == 1:
+                assert (error.message.endswith(f". {advice}"), error.advice) == (True, "")
+            else:
+                assert (error.message[-1], error.advice) == (".", advice)
+                assert advice not in error.message
 
 
 def test_host_slab_is_a_sealed_untouched_memfd_of_whole_pages(session):

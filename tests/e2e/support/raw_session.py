@@ -85,7 +85,7 @@ class Session:
         if reply.HasField("error"):
             code = _descriptors.FindEnumTypeByName("commpool.v1.ErrorCode").values_by_number
             name = code[reply.error.code].name.removeprefix("ERROR_CODE_")
-            raise CallError(name, reply.error.message)
+            raise CallError(name, f"{reply.error.message} {reply.error.advice}".rstrip())
         return reply, fds[0] if fds else None
 
     def call(self, fds=(), **call):

@@ -1,4 +1,4 @@
-#include "daemon/ledger/holdings.h"
+#include "daemon/ledger/usage_totals.h"
 
 #include <algorithm>
 #include <array>
@@ -21,21 +21,20 @@ void Subtract(Totals& totals, const Key& key, Bytes size) {
 
 }  // namespace
 
-Holdings::Owner Holdings::Owner::Of(const Lease& lease) {
+UsageTotals::Owner UsageTotals::Owner::Of(const Lease& lease) {
   // A named lease outlives its writer.
   const int pid = lease.holder && !lease.named() ? lease.holder->pid : 0;
   const auto owner = [&](By by, const std::string& name) {
     return Owner{pid, lease.state == LeaseState::kDraining, by, name, lease.tenant};
   };
   if (!lease.group.job.empty()) return owner(By::kJob, lease.group.job);
-  const bool of_region = lease.kind == Kind::kRegion || lease.kind == Kind::kParked;
   if (!lease.group.name.empty())
-    return owner(of_region ? By::kRegion : By::kGroup, lease.group.name);
+    return owner(lease.traits().of_region ? By::kRegion : By::kGroup, lease.group.name);
   if (!lease.name.empty()) return owner(By::kName, lease.name);
   return owner(lease.is_room() ? By::kClaim : By::kTenant, lease.tenant);
 }
 
-std::string Holdings::Owner::Describe(Bytes bytes) const {
+std::string UsageTotals::Owner::Describe(Bytes bytes) const {
   constexpr std::array kWords = {"job ", "group ", "region ", "lease ", "a claim of ", "tenant "};
   std::string text = Cat(kWords.at(static_cast<std::size_t>(by)), Printable(name), " (");
   if (draining) text += "draining after ";
@@ -43,32 +42,36 @@ std::string Holdings::Owner::Describe(Bytes bytes) const {
   return Cat(text, FormatBytes(bytes), ")");
 }
 
-void Holdings::Add(const Lease& lease) {
+void UsageTotals::Add(const Lease& lease) {
   if (lease.size == 0) return;
   by_owner_[Owner::Of(lease)] += lease.size;
   by_tenant_[lease.tenant] += lease.size;
   by_place_.emplace_hint(by_place_.end(), std::pair(lease.place, lease.id), &lease);
 }
 
-void Holdings::Remove(const Lease& lease) {
+void UsageTotals::Remove(const Lease& lease) {
   if (lease.size == 0) return;
   Subtract(by_owner_, Owner::Of(lease), lease.size);
   Subtract(by_tenant_, lease.tenant, lease.size);
   by_place_.erase({lease.place, lease.id});
 }
 
-Holdings::Later Holdings::After(LeaseId place, const std::string& tenant) const {
+void UsageTotals::NoteMoved(const Lease& lease) {
+  if (lease.size != 0) by_place_.at({lease.place, lease.id}) = &lease;
+}
+
+UsageTotals::Later UsageTotals::After(LeaseId place, const std::string& tenant) const {
   Later later;
   for (auto it = by_place_.rbegin(); it != by_place_.rend() && it->first.first > place; ++it) {
     const Lease& lease = *it->second;
     if (!tenant.empty() && lease.tenant != tenant) continue;
     later.all += lease.size;
-    if (lease.extra) later.extras += lease.size;
+    if (lease.skipped) later.skipped += lease.size;
   }
   return later;
 }
 
-std::vector<const Lease*> Holdings::VersionsOf(const Name& name) const {
+std::vector<const Lease*> UsageTotals::VersionsOf(const Name& name) const {
   std::vector<const Lease*> versions;
   for (const auto& [place, lease] : by_place_) {
     if (lease->version && lease->granted() && lease->full_name() == name) versions.push_back(lease);
@@ -76,12 +79,12 @@ std::vector<const Lease*> Holdings::VersionsOf(const Name& name) const {
   return versions;
 }
 
-Bytes Holdings::Of(const std::string& tenant) const {
+Bytes UsageTotals::Of(const std::string& tenant) const {
   const auto found = by_tenant_.find(tenant);
   return found == by_tenant_.end() ? 0 : found->second;
 }
 
-std::string Holdings::Describe(const std::string& tenant) const {
+std::string UsageTotals::Describe(const std::string& tenant) const {
   std::vector<std::pair<const Owner*, Bytes>> owners;
   for (const auto& [owner, bytes] : by_owner_) {
     if (tenant.empty() || owner.tenant == tenant) owners.emplace_back(&owner, bytes);

@@ -11,18 +11,20 @@
 namespace commpool::daemon {
 
 // Running totals, so that a refusal need not walk every lease.
-class Holdings {
+class UsageTotals {
  public:
   // It keeps a pointer to the lease. Remove one before changing its size or state, and add it
   // again.
   void Add(const Lease& lease);
   void Remove(const Lease& lease);
+  // A lease that was added is now at this address.
+  void NoteMoved(const Lease& lease);
 
   Bytes Of(const std::string& tenant) const;
 
   struct Later {
     Bytes all = 0;
-    Bytes extras = 0;  // Part of `all`.
+    Bytes skipped = 0;  // Part of `all`.
   };
   // What is held by those who came after `place`. Only what `tenant` holds, unless that is empty.
   Later After(LeaseId place, const std::string& tenant) const;

@@ -12,18 +12,18 @@
 namespace commpool::daemon {
 
 // An index of the holds that are in use, which are all but those on draining leases.
-class Holders {
+class HolderIndex {
  public:
   // How a holder stands to a waiter, by the best of its leases.
   enum class Standing {
-    kNone,     // It holds nothing, or only extras that came after the waiter.
-    kLater,    // Its turn began after the waiter came.
+    kNone,     // It holds nothing, or only what skipped the line after the waiter came.
+    kLater,    // It became a holder after the waiter came.
     kEarlier,  // It holds something that came before the waiter.
   };
 
-  struct RankTurn {
+  struct RankPlace {
     LeaseId place;
-    bool extra;
+    bool skipped;
     int leases = 0;
   };
 
@@ -34,9 +34,9 @@ class Holders {
 
   bool ProcessHolds(const Holder& holder, PoolId pool) const;
   // Nullopt if the request's rank of its group holds nothing in the pool.
-  std::optional<RankTurn> TurnOfRank(const Lease& request) const;
+  std::optional<RankPlace> PlaceOfRank(const Lease& request) const;
 
-  // A process has one turn, whichever of its sessions holds the leases. Only towards a waiter of
+  // A process stands as one, whichever of its sessions holds the leases. Only towards a waiter of
   // the same process does each session stand by itself, and one cannot pass its own waiter.
   Standing StandingOf(const Holder& holder, const Lease& waiter, LeaseId place) const;
 
@@ -46,12 +46,12 @@ class Holders {
 
   static Owner SessionOf(const Holder& holder);
   static Owner ProcessOf(const Holder& holder);
-  std::optional<LeaseId> Earliest(Owner owner, PoolId pool, bool extra) const;
+  std::optional<LeaseId> Earliest(Owner owner, PoolId pool, bool skipped) const;
 
-  // By owner, pool, `extra` and place. Each hold is here for its process and for its session.
+  // By owner, pool, `skipped` and place. Each hold is here for its process and for its session.
   std::multiset<std::tuple<Owner, PoolId, bool, LeaseId>> holds_;
   // By session, pool, group id and rank.
-  std::map<std::tuple<SessionId, PoolId, std::uint64_t, std::uint32_t>, RankTurn> ranks_;
+  std::map<std::tuple<SessionId, PoolId, std::uint64_t, std::uint32_t>, RankPlace> ranks_;
   std::uint64_t changes_ = 0;
 };
 

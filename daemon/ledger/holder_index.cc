@@ -1,4 +1,4 @@
-#include "daemon/ledger/holders.h"
+#include "daemon/ledger/holder_index.h"
 
 #include "common/check.h"
 
@@ -15,20 +15,20 @@ auto RankOf(const Lease& lease, const Holder& holder) {
 
 }  // namespace
 
-void Holders::Add(const Lease& lease, const Holder& holder) {
+void HolderIndex::Add(const Lease& lease, const Holder& holder) {
   ++changes_;
   for (const Owner owner : {ProcessOf(holder), SessionOf(holder)}) {
-    holds_.emplace(owner, lease.pool, lease.extra, lease.place);
+    holds_.emplace(owner, lease.pool, lease.skipped, lease.place);
   }
   if (!IsOfARank(lease)) return;
-  ++ranks_.try_emplace(RankOf(lease, holder), RankTurn{lease.place, lease.extra})
+  ++ranks_.try_emplace(RankOf(lease, holder), RankPlace{lease.place, lease.skipped})
         .first->second.leases;
 }
 
-void Holders::Remove(const Lease& lease, const Holder& holder) {
+void HolderIndex::Remove(const Lease& lease, const Holder& holder) {
   ++changes_;
   for (const Owner owner : {ProcessOf(holder), SessionOf(holder)}) {
-    holds_.erase(holds_.find({owner, lease.pool, lease.extra, lease.place}));
+    holds_.erase(holds_.find({owner, lease.pool, lease.skipped, lease.place}));
   }
   if (!IsOfARank(lease)) return;
   const auto rank = ranks_.find(RankOf(lease, holder));
@@ -36,42 +36,43 @@ void Holders::Remove(const Lease& lease, const Holder& holder) {
   if (--rank->second.leases == 0) ranks_.erase(rank);
 }
 
-bool Holders::ProcessHolds(const Holder& holder, PoolId pool) const {
+bool HolderIndex::ProcessHolds(const Holder& holder, PoolId pool) const {
   return Earliest(ProcessOf(holder), pool, false) || Earliest(ProcessOf(holder), pool, true);
 }
 
-std::optional<Holders::RankTurn> Holders::TurnOfRank(const Lease& request) const {
+std::optional<HolderIndex::RankPlace> HolderIndex::PlaceOfRank(const Lease& request) const {
   if (!IsOfARank(request)) return std::nullopt;
   const auto rank = ranks_.find(RankOf(request, *request.holder));
   return rank == ranks_.end() ? std::nullopt : std::optional(rank->second);
 }
 
-Holders::Standing Holders::StandingOf(const Holder& holder, const Lease& waiter,
-                                      LeaseId place) const {
+HolderIndex::Standing HolderIndex::StandingOf(const Holder& holder, const Lease& waiter,
+                                              LeaseId place) const {
   Owner owner = ProcessOf(holder);
   if (waiter.holder && ProcessOf(*waiter.holder) == owner) {
     if (waiter.holder->session == holder.session) return Standing::kNone;
     owner = SessionOf(holder);
   }
-  const std::optional<LeaseId> turn = Earliest(owner, waiter.pool, false);
-  const std::optional<LeaseId> extra = Earliest(owner, waiter.pool, true);
-  if (turn.value_or(place) < place || extra.value_or(place) < place) return Standing::kEarlier;
-  return turn ? Standing::kLater : Standing::kNone;
+  const std::optional<LeaseId> in_order = Earliest(owner, waiter.pool, false);
+  const std::optional<LeaseId> skipped = Earliest(owner, waiter.pool, true);
+  if (in_order.value_or(place) < place || skipped.value_or(place) < place)
+    return Standing::kEarlier;
+  return in_order ? Standing::kLater : Standing::kNone;
 }
 
-Holders::Owner Holders::SessionOf(const Holder& holder) {
+HolderIndex::Owner HolderIndex::SessionOf(const Holder& holder) {
   return -static_cast<Owner>(holder.session);
 }
 
-Holders::Owner Holders::ProcessOf(const Holder& holder) {
+HolderIndex::Owner HolderIndex::ProcessOf(const Holder& holder) {
   return holder.pid != 0 ? holder.pid : SessionOf(holder);
 }
 
-std::optional<LeaseId> Holders::Earliest(Owner owner, PoolId pool, bool extra) const {
-  const auto first = holds_.lower_bound({owner, pool, extra, LeaseId{}});
+std::optional<LeaseId> HolderIndex::Earliest(Owner owner, PoolId pool, bool skipped) const {
+  const auto first = holds_.lower_bound({owner, pool, skipped, LeaseId{}});
   if (first == holds_.end()) return std::nullopt;
   const LeaseId place = std::get<LeaseId>(*first);
-  return *first == std::tuple(owner, pool, extra, place) ? std::optional(place) : std::nullopt;
+  return *first == std::tuple(owner, pool, skipped, place) ? std::optional(place) : std::nullopt;
 }
 
 }  // namespace commpool::daemon
