@@ -17,10 +17,21 @@ from ranks import run_ranks
 from training import TINY, batches, new_model
 
 TABLES = {"DDP": scripts_ddp.SCRIPTS, "FSDP2": scripts_fsdp.SCRIPTS}
-
-
-def cases(but):
-    return [(table, name) for table in TABLES for name in TABLES[table] if but not in name]
+CASES = [(table, name) for table in TABLES for name in TABLES[table]]
+HOST_ONLY = [(table, name) for table, name in CASES if "on the host" in name]
+# Their ranks differ in what they do, or they divide by the number of ranks, which two would hide.
+NEED_THREE_RANKS = [
+    ("DDP", "join"),
+    ("DDP", "join, over all ranks"),
+    ("DDP", "join_hook join_device join_process_group, with ZeRO"),
+    ("DDP", "forward, on one rank alone"),
+    ("DDP", "no_sync"),
+    ("DDP", "register_comm_hook, after some steps"),
+    ("FSDP2", "module mesh reshard_after_forward, generating unevenly"),
+    ("FSDP2", "set_requires_gradient_sync"),
+    ("FSDP2", "set_force_sum_reduction_for_comms"),
+    ("FSDP2", "set_custom_reduce_scatter"),
+]
 
 
 def with_and_without(table, name):
@@ -36,12 +47,12 @@ def with_and_without(table, name):
         assert pool.stats().acquires > 0 or ": no: " in pool.report(), "it did nothing, in silence"
 
 
-@pytest.mark.parametrize(("table", "name"), cases(but="on a GPU"))
+@pytest.mark.parametrize(("table", "name"), HOST_ONLY + NEED_THREE_RANKS)
 def test_on_three_ranks_of_gloo(daemon, table, name):
     run_ranks(daemon, 3, with_and_without, table, name)
 
 
-@pytest.mark.parametrize(("table", "name"), cases(but="on the host"))
+@pytest.mark.parametrize(("table", "name"), [case for case in CASES if case not in HOST_ONLY])
 def test_on_two_simulated_gpus(gpus, table, name):
     run_ranks(gpus, 2, with_and_without, table, name)
 
