@@ -1,4 +1,4 @@
-"""What commpool.torch.send and receive carry from one process to another."""
+"""How send and receive use their buckets. test_state_dicts.py has what they carry."""
 
 import itertools
 import struct
@@ -20,53 +20,22 @@ from state_dicts import (
     REFUSED,
     around_a_buckets_size,
     describe,
-    every_dtype,
     known_to_safetensors,
-    large_and_not_contiguous,
     noise,
-    odd_layouts,
-    only_empty_tensors,
-    plain,
+    send_made,
     tied,
-    tiny_tensors,
-    use_as_any_tensor,
+    two_small,
 )
 from training import TINY, new_model
 
 
-def odd_names():
-    names = [
-        "",
-        " ",
-        'a"b\\',
-        "a\nb\0",
-        "重み",
-        "\U0001f600",
-        "\ud83d",
-        "__metadata__",
-        "last",
-        "}",
-    ]
-    names += ["\U0001f600" * 4096, "x", "x", "y", "x"]
-    return [(name, torch.tensor(i)) for i, name in enumerate(names)]
+def names_that_no_version_can_have():
+    return [(name, torch.tensor(i)) for i, name in enumerate(["__metadata__", "x", "x", "y", "x"])]
 
 
-def send_made(make, **options):
-    send("policy", make(), **options)
-
-
-@pytest.mark.filterwarnings("ignore:.*support is experimental")
-@pytest.mark.parametrize(
-    "make",
-    [
-        *(every_dtype, odd_layouts, around_a_buckets_size, large_and_not_contiguous),
-        *(odd_names, tiny_tensors, only_empty_tensors, list),
-    ],
-)
-@pytest.mark.parametrize("views", [False, True])
-def test_tensors_arrive_in_order_and_bit_for_bit(fork, make, views):
-    sender = fork(send_made, make, bucket_bytes=BUCKET)
-    assert describe(plain(receive("policy", views=views))) == describe(make())
+def test_a_name_may_come_twice_or_be_that_of_a_header(fork):
+    sender = fork(send_made, names_that_no_version_can_have)
+    assert describe(receive("policy")) == describe(names_that_no_version_can_have())
     sender.result()
 
 
@@ -107,15 +76,6 @@ def test_a_large_tensor_goes_through_large_buckets_in_pieces(fork):
     assert describe(copies) == describe(large_state().items())
 
 
-def test_tied_tensors_go_once_and_arrive_tied(fork):
-    sender = fork(send_made, tied, bucket_bytes=BUCKET)
-    state = dict(receive("policy", views=True))
-    sender.result()
-    assert describe(state.items()) == describe(tied().items())
-    assert state["head"] is state["embedding"]
-    assert state["large again"] is state["large"]
-
-
 @pytest.mark.parametrize(("note_format", "copies"), [(0, 2), (1, 1)])
 def test_a_reader_that_knows_no_ties_gets_the_bytes_twice(fork, note_format, copies):
     sender = fork(send_made, tied, bucket_bytes=BUCKET)
@@ -126,28 +86,6 @@ def test_a_reader_that_knows_no_ties_gets_the_bytes_twice(fork, note_format, cop
                 size += parcel.size
     sender.result()
     assert size // tied()["large"].nbytes == copies
-
-
-def from_one_buffer():
-    buffer = torch.zeros(4)
-    return ((str(i), buffer.fill_(i)) for i in range(3))
-
-
-def test_a_buffer_that_an_iterator_fills_again_is_no_tie(fork):
-    sender = fork(send_made, from_one_buffer)
-    assert describe(receive("policy")) == describe(from_one_buffer())
-    sender.result()
-
-
-def two_small():
-    return {"a": noise(3, 2), "b": noise(5)}
-
-
-@pytest.mark.parametrize("views", [False, True])
-def test_what_arrives_can_be_used_as_any_tensor(fork, views):
-    sender = fork(send_made, two_small)
-    use_as_any_tensor(dict(receive("policy", views=views)))
-    sender.result()
 
 
 @pytest.mark.parametrize(("make", "free"), [(two_small, 16 * KiB), (large_state, 4 * MiB)])
@@ -235,33 +173,12 @@ def read_to_a_failure():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("make", "words"),
-    REFUSED,
-)
+@pytest.mark.parametrize(("make", "words"), REFUSED)
 def test_an_entry_that_cannot_be_sent_is_named_and_fails_the_reader_too(fork, make, words):
     reader = fork(read_to_a_failure)
     with pytest.raises(commpool.InvalidArgument, match=words):
         send("policy", [("fine", torch.ones(1)), make()])
     reader.result()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        *({"name": ""}, {"name": "a\0"}, {"name": "n" * 257}, {"device": "meta"}),
-        *({"tensors": torch.nn.Linear(1, 1)}, {"tensors": torch.ones(2, 2)}),
-        *({"readers": -1}, {"readers": 257}, {"readers": 1 << 40}),
-        *({"bucket_bytes": 0}, {"bucket_bytes": -1}, {"timeout": 0}, {"timeout": float("nan")}),
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_bad_arguments_are_refused_without_waiting_for_the_other_side(daemon, change):
-    with pytest.raises(commpool.InvalidArgument):
-        send(**{"name": "policy", "tensors": {}, "dir": daemon.dir} | change)
-    if change.keys() <= {"name", "device", "timeout"}:
-        with pytest.raises(commpool.InvalidArgument):
-            next(receive(**{"name": "policy", "dir": daemon.dir} | change))
 
 
 def sharded_state():

@@ -1,4 +1,4 @@
-"""What commpool.torch.publish and fetch carry, and what becomes of a version."""
+"""What becomes of a version. test_state_dicts.py has what publish and fetch carry."""
 
 import contextlib
 import json
@@ -15,20 +15,7 @@ from commpool.torch import fetch, publish, receive, send, unpublish
 from forked import die
 from harness import MiB, wait_until
 from ranks import context
-from state_dicts import (
-    REFUSED,
-    describe,
-    every_dtype,
-    known_to_safetensors,
-    large_and_not_contiguous,
-    noise,
-    odd_layouts,
-    only_empty_tensors,
-    plain,
-    tied,
-    tiny_tensors,
-    use_as_any_tensor,
-)
+from state_dicts import REFUSED, describe, known_to_safetensors, tied
 
 
 @pytest.fixture
@@ -63,53 +50,11 @@ def look(**options):
         return weights.version
 
 
-def odd_names():
-    names = ["", 'a"b\\', "a\nb\0", "重み", "\ud83d", "}", "\U0001f600" * 4096]
-    return [(name, torch.tensor(i)) for i, name in enumerate(names)]
-
-
-@pytest.mark.filterwarnings("ignore:.*support is experimental")
-@pytest.mark.parametrize("given_as", [dict, iter])
-@pytest.mark.parametrize(
-    "make",
-    [
-        every_dtype,
-        odd_layouts,
-        large_and_not_contiguous,
-        odd_names,
-        tiny_tensors,
-        only_empty_tensors,
-        list,
-    ],
-)
-def test_tensors_arrive_in_order_and_bit_for_bit(make, given_as):
-    publish("policy", given_as(make()), version=1)
-    with fetch("policy") as weights:
-        assert describe(plain(weights.items())) == describe(make())
-        assert all(tensor.data_ptr() % 256 == 0 for tensor in weights.values())
-
-
-@pytest.mark.oldest
 @pytest.mark.parametrize("given_as", [list, iter])
-def test_tied_tensors_are_stored_once_and_arrive_tied(daemon, given_as):
+def test_tied_tensors_are_stored_once(daemon, given_as):
     state = tied()
     publish("policy", given_as(state.items()), version=1)
-    with fetch("policy") as weights:
-        assert describe(weights.items()) == describe(state.items())
-        assert weights["head"] is weights["embedding"]
     assert daemon.pool()["leased_bytes"] < 1.1 * state["large"].nbytes
-
-
-def test_an_iterator_may_overwrite_or_free_what_it_has_yielded():
-    def items():
-        buffer = torch.nn.Parameter(torch.zeros(4))
-        for i in range(3):
-            buffer.data.fill_(i)
-            yield str(i), buffer
-        buffer.untyped_storage().resize_(0)
-
-    publish("policy", items(), version=1)
-    assert [tensor.tolist() for tensor in fetch("policy").values()] == [[i] * 4 for i in range(3)]
 
 
 @pytest.mark.parametrize("given_as", [list, iter])
@@ -118,12 +63,6 @@ def test_dtype_casts_floating_point_tensors_alone(given_as):
     publish("policy", given_as(state.items()), version=1, dtype=torch.bfloat16)
     expected = state | {name: state[name].bfloat16() for name in ("w", "wide")}
     assert describe(fetch("policy").items()) == describe(expected.items())
-
-
-@pytest.mark.oldest
-def test_what_arrives_can_be_used_as_any_tensor():
-    publish("policy", {"a": noise(3, 2), "b": noise(5)}, version=1)
-    use_as_any_tensor(dict(fetch("policy")))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -140,25 +79,6 @@ def test_an_entry_that_cannot_be_published_is_named_and_the_version_before_stays
     with pytest.raises(commpool.InvalidArgument, match=words):
         publish("policy", [("fine", torch.ones(1)), make()], version=2)
     assert look() == 1
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        *({"name": ""}, {"name": "a\0"}, {"name": "n" * 257}, {"device": "meta"}),
-        *({"namespace": "a\0"}, {"namespace": "n" * 257}, {"timeout": float("nan")}),
-        *({"tensors": torch.nn.Linear(1, 1)}, {"tensors": torch.ones(2, 2)}),
-        *({"version": "7"}, {"version": 1.5}, {"version": 1 << 63}, {"version": None}),
-        *({"dtype": torch.int8}, {"dtype": "bfloat16"}, {"ttl": 0}, {"ttl": -1}),
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_bad_arguments_are_refused(change):
-    with pytest.raises(commpool.InvalidArgument):
-        publish(**{"name": "policy", "tensors": {}, "version": 1} | change)
-    if change.keys() <= {"name", "device", "namespace", "timeout"}:
-        with pytest.raises(commpool.InvalidArgument):
-            fetch(**{"name": "policy"} | change)
 
 
 def test_the_last_one_published_is_the_latest_and_newer_than_compares_numbers(daemon, fork):

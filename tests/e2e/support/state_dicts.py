@@ -7,6 +7,7 @@ import pickle
 import safetensors.torch
 import torch
 
+from commpool.torch import send
 from harness import KiB
 
 BUCKET = 64 * KiB
@@ -74,6 +75,15 @@ def large_and_not_contiguous():
     ]
 
 
+def odd_names():
+    names = ["", " ", 'a"b\\', "a\nb\0", "重み", "\ud83d", "last", "}", "\U0001f600" * 4096]
+    return [(name, torch.tensor(i)) for i, name in enumerate(names)]
+
+
+def two_small():
+    return {"a": noise(3, 2), "b": noise(5)}
+
+
 def tiny_tensors():
     return [(f"layer.{i}", row) for i, row in enumerate(noise(20_000, 2))]
 
@@ -92,6 +102,10 @@ def known_to_safetensors():
             continue
         known[str(dtype)] = tensor
     return dict(sorted(known.items()))
+
+
+def send_made(make, **options):
+    send("policy", make(), **options)
 
 
 def plain(items):
