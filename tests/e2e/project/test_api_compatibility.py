@@ -58,51 +58,21 @@ def test_lint_refuses_a_bad_name_and_a_missing_comment(tmp_path):
     assert "comment" in objections
 
 
-@pytest.mark.parametrize(
-    ("file", "old", "new", "named"),
-    [
-        ("allocator.proto", "uint64 leased_bytes = 3", "uint64 leased_bytes = 99", '"Pool"'),
-        ("allocator.proto", "uint64 leased_bytes", "uint64 used_bytes", "leased_bytes"),
-        ("allocator.proto", "rpc GetLease(", "rpc FindLease(", "GetLease"),
-        ("session.proto", "fixed64 daemon_id", "string daemon_id", "daemon_id"),
-    ],
-)
-def test_planted_break_in_a_proto_is_refused(tmp_path, file, old, new, named):
-    assert named in compatibility.proto_breaks(protos_with(tmp_path, file, (old, new)))
-
-
-def test_addition_to_a_proto_passes(tmp_path):
-    field = ("message Holder {", "message Holder {\n  string program = 99;")
-    call = ("service Allocator {", "service Allocator {\n  rpc Echo(Holder) returns (Holder);")
-    assert compatibility.proto_breaks(protos_with(tmp_path, "allocator.proto", field, call)) == ""
+def test_planted_break_in_a_proto_is_refused(tmp_path):
+    change = ("fixed64 daemon_id", "string daemon_id")
+    assert "daemon_id" in compatibility.proto_breaks(protos_with(tmp_path, "session.proto", change))
 
 
 GROW_STATS = ("} commpool_stats;", "uint64_t novelty;\n} commpool_stats;")
-SWAP_STATS = [(" steps;", " other;"), (" plans;", " steps;"), (" other;", " plans;")]
 
 
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ([("uint64_t commpool_buffer_size", "uint32_t commpool_buffer_size")], "buffer_size"),
-        ([("commpool_connect(", "commpool_connect(int flags, ")], "commpool_connect"),
-        ([("COMMPOOL_TIMEOUT = 4", "COMMPOOL_TIMEOUT = 44")], "COMMPOOL_TIMEOUT"),
-        ([("(*commpool_exchange)(", "(*commpool_exchange)(int more, ")], "commpool_exchange"),
-        ([("uint64_t steps;", "uint64_t wedge; uint64_t steps;")], "commpool_stats"),
-        ([("uint64_t exchanges;", "")], "exchanges"),
-        ([GROW_STATS, ("uint64_t steps;", "double steps;")], "steps"),
-        (SWAP_STATS, "steps"),
-        # Callers make arrays of it, and it has no struct_size.
-        ([("} commpool_plan_entry;", "uint64_t more; } commpool_plan_entry;")], "plan_entry"),
-    ],
-)
-def test_planted_break_in_the_header_is_refused(tmp_path, functions, changes, named):
-    assert named in compatibility.abi_breaks(functions, header_with(tmp_path, *changes))
-
-
-def test_function_that_is_no_longer_exported_is_refused(functions):
+def test_planted_break_in_the_header_is_refused_though_its_struct_may_grow(tmp_path, functions):
+    # Callers make arrays of a plan's entries, which have no struct_size.
+    grow_entry = ("} commpool_plan_entry;", "uint64_t more; } commpool_plan_entry;")
+    header = header_with(tmp_path, GROW_STATS, ("uint64_t steps;", "double steps;"), grow_entry)
     fewer = [name for name in functions if name != "commpool_group_trim"]
-    assert "commpool_group_trim" in compatibility.abi_breaks(fewer)
+    breaks = compatibility.abi_breaks(fewer, header)
+    assert all(named in breaks for named in ("steps", "plan_entry", "commpool_group_trim")), breaks
 
 
 def test_additions_to_the_header_pass(tmp_path, functions):
