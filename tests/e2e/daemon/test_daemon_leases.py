@@ -1,4 +1,4 @@
-"""Each row of the lease table, with real processes."""
+"""What only real processes and fds can show of leases. lease_table_test.cc has the rules."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import BUILD, NOBODY, MiB, refused, run, wait_until
+from harness import BUILD, MiB, refused, run, wait_until
 from raw_session import Holder, Request, Session, group
 
 
@@ -42,28 +42,6 @@ def test_release_frees_the_bytes_before_its_reply(start_daemon):
             session.close_fd(slab)  # The daemon's close is now the last, and slow.
             session.release(slab, unclean=True)
         assert daemon.pool()["leased_bytes"] == 0
-
-
-def test_released_slab_is_kept_warm_for_its_tenant(daemon):
-    with Session(daemon.client_socket) as first:
-        slab = first.lease(MiB)
-        write(first, slab, b"warm")
-        first.release(slab)
-    pool = daemon.pool()
-    assert (pool["leased_bytes"], pool["idle_bytes"]) == (0, MiB)
-    with Session(daemon.client_socket) as second:
-        assert read(second, second.lease(MiB), 4) == b"warm"
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
-def test_another_user_gets_the_room_of_a_warm_slab_but_not_its_data(start_daemon):
-    daemon = start_daemon("--host-limit", "1M")
-    with Session(daemon.client_socket) as mine, Holder(daemon.client_socket, uid=NOBODY) as theirs:
-        slab = mine.lease(MiB)
-        write(mine, slab, b"mine")
-        mine.release(slab)
-        assert theirs.do(read, theirs.lease(MiB), 4) == bytes(4)
-        assert daemon.leases()[0]["tenant"].split("/")[0] == f"uid:{NOBODY}"
 
 
 @pytest.mark.parametrize("warm_for", ["0", "200ms"])
@@ -155,28 +133,6 @@ def test_registered_slab_drains_until_the_other_rank_lets_go(daemon, end):
         wait_until(lambda: daemon.pool()["idle_bytes"] == 0)
 
 
-def test_revoked_holder_is_told_and_keeps_the_bytes_until_it_lets_go(daemon):
-    with Session(daemon.client_socket) as session:
-        slab, other = session.lease(MiB), session.lease(MiB)
-        assert daemon.grpcurl("RevokeLease", {"id": slab.id})["state"] == "LEASE_STATE_REVOKED"
-        assert session.revoked() == [slab.id]
-        assert daemon.states() == {slab.id: "REVOKED", other.id: "ACTIVE"}
-        session.release(slab)
-        assert session.revoked() == []
-        assert daemon.pool()["leased_bytes"] == MiB
-
-
-def test_daemon_stopped_past_the_ttl_expires_nobody(start_daemon):
-    daemon = start_daemon("--lease-ttl", "2s")
-    with Session(daemon.client_socket) as session:
-        by_hand = daemon.grpcurl("AcquireLease", {"pool": "host", "size_bytes": 1})
-        slab = session.lease(MiB)
-        daemon.process.send_signal(signal.SIGSTOP)
-        time.sleep(3)  # The stall is what is tested.
-        daemon.process.send_signal(signal.SIGCONT)
-        assert daemon.states() == {int(by_hand["id"]): "ACTIVE", slab.id: "ACTIVE"}
-
-
 def test_waiters_are_served_in_order_and_a_dead_one_gets_nothing(start_daemon):
     daemon = start_daemon("--host-limit", "8M")
     path = daemon.client_socket
@@ -200,14 +156,6 @@ def test_timeout_names_who_held_the_bytes(start_daemon):
             waiter.lease(4 * MiB, timeout_ms=100)
         with refused("OUT_OF_MEMORY", "more than the pool's limit"):
             waiter.lease(9 * MiB, timeout_ms=600_000)
-
-
-def test_trade_swaps_slabs_in_a_full_pool(start_daemon):
-    daemon = start_daemon("--host-limit", "8M")
-    with Session(daemon.client_socket) as session:
-        old = [{"lease_id": session.lease(4 * MiB).id} for _ in range(2)]
-        new = session.lease(8 * MiB, trade=old)
-        assert daemon.states() == {new.id: "ACTIVE"}
 
 
 def test_socket_that_outlives_the_process_that_connected_it_opens_no_session(daemon):

@@ -1,14 +1,12 @@
-"""Named buffers, through the Python package."""
+"""Named buffers, through the Python package. names_test.cc has the ledger's rules."""
 
-import contextlib
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import commpool
+from client_process import Client
 from control import Control
 from harness import MiB, wait_until
 
@@ -20,37 +18,11 @@ def publish(session, name="weights", data=b"seven", **options):
     return buffer
 
 
-@contextlib.contextmanager
-def writer(daemon, ending):
-    """A process that has created and filled "weights", and has then run `ending`."""
-    script = f"""
-import commpool
-buffer = commpool.connect().create("weights", 5, ttl=60)
-memoryview(buffer)[:] = b"seven"
-{ending}
-print(flush=True)
-input()
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], env=daemon.env, **pipes) as process:
-        try:
-            assert process.stdout.readline()
-            yield process
-        finally:
-            process.kill()
-
-
-def test_data_outlives_its_writer(daemon, session):
-    with writer(daemon, "buffer.publish()"):
-        pass
-    wait_until(lambda: not daemon.leases()[0]["holders"])
-    assert bytes(session.open("weights")) == b"seven"
-
-
 def test_a_writer_that_dies_before_publishing_leaves_nothing_and_its_readers_are_told(
     daemon, session
 ):
-    with ThreadPoolExecutor(1) as pool, Control(daemon) as control, writer(daemon, "") as process:
+    with ThreadPoolExecutor(1) as pool, Control(daemon) as control, Client(daemon) as process:
+        process("buffer = session.create('weights', 5, ttl=60)")
         with pytest.raises(commpool.NotFound, match=f"pid {process.pid}.* has not published"):
             session.open("weights")
         reader = pool.submit(session.open, "weights", timeout=60)
@@ -67,17 +39,6 @@ def test_the_ttl_ends_a_buffer_that_nobody_has_open_though_its_session_beats(dae
     wait_until(lambda: not daemon.leases())
     with pytest.raises(commpool.Timeout, match="has published nothing of that name"):
         session.open("weights", timeout=0.05)
-
-
-def test_data_outlives_the_ttl_and_the_name_while_it_is_open(daemon, session):
-    with publish(session):
-        seen = session.open("weights")
-    daemon.grpcurl("RenewLease", {"id": daemon.leases()[0]["id"], "ttl": "0.01s"})
-    wait_until(lambda: not daemon.leases()[0]["published"])
-    publish(session, data=b"eight")
-    assert (bytes(seen), bytes(session.open("weights"))) == (b"seven", b"eight")
-    seen.release()
-    assert len(daemon.leases()) == 1
 
 
 def test_releasing_twice_harms_no_other_holder(daemon, session):

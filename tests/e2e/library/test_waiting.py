@@ -1,7 +1,6 @@
 """Quotas, waiting, claims and the admission of groups, through the Python package."""
 
 import contextlib
-import multiprocessing
 import os
 import random
 import signal
@@ -12,11 +11,10 @@ import pytest
 
 import commpool
 from control import Control
-from harness import NOBODY, MiB, refused, wait_until
+from harness import MiB, refused, wait_until
 from raw_session import Holder
 
 LONG = 60
-second_user = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 
 
 @pytest.fixture
@@ -44,74 +42,6 @@ def set_own_quota(control, session, limit):
     with session.claim(1):
         tenant = control.list("leases", pid=os.getpid())[0].tenant
     control.call("SetQuota", "Quota", pool="host", tenant=tenant, limit_bytes=limit)
-
-
-def test_a_lowered_quota_takes_nothing_and_stops_growth(control, session):
-    group = session.group("dp")
-    buffer = group.acquire(40 * MiB)
-    memoryview(buffer)[-1] = 7
-    set_own_quota(control, session, 10 * MiB)
-    with pytest.raises(commpool.OutOfMemory, match=r"holds 40.0 MiB of its quota of 10.0 MiB"):
-        group.acquire(4 * MiB)
-    assert memoryview(buffer)[-1] == 7
-    buffer.release()
-    assert group.acquire(10 * MiB).size == 10 * MiB
-
-
-def test_a_request_that_could_never_fit_fails_at_once_whatever_its_timeout(control, session):
-    with pytest.raises(commpool.OutOfMemory, match="more than the pool's limit"):
-        session.claim(81 * MiB, timeout=3600)
-    set_own_quota(control, session, 10 * MiB)
-    with pytest.raises(commpool.OutOfMemory, match="more than the quota"):
-        session.create("weights", 11 * MiB, timeout=3600)
-
-
-@second_user
-def test_a_tenant_at_its_quota_holds_up_nobody_else(daemon, control, session, threads):
-    set_own_quota(control, session, 30 * MiB)
-    first = session.claim(30 * MiB)
-    second = threads.submit(session.claim, 30 * MiB, timeout=LONG)
-    await_waiters(control, 1)
-    with Holder(daemon.client_socket, uid=NOBODY) as other:
-        assert other.lease(50 * MiB).size == 50 * MiB
-        assert not second.done()
-        first.release()
-        second.result().release()
-
-
-def test_a_large_request_is_not_starved_by_small_ones_that_overlap(control, session, threads):
-    stop = threading.Event()
-
-    def churn():
-        held = session.claim(20 * MiB, timeout=LONG)
-        while not stop.is_set():
-            try:
-                held, old = session.claim(20 * MiB), held
-                old.release()
-            except commpool.OutOfMemory:
-                held.release()
-                held = session.claim(20 * MiB, timeout=LONG)
-        held.release()
-
-    churners = [threads.submit(churn) for _ in range(2)]
-    wait_until(lambda: control.list("leases"))
-    with session.claim(70 * MiB, timeout=LONG):
-        stop.set()
-    for churner in churners:
-        churner.result()
-
-
-def test_a_process_finishes_its_turn_past_those_who_wait_for_it(daemon, control, session):
-    with Holder(daemon.client_socket) as engine:
-        with session.claim(40 * MiB), session.group("dp") as group:
-            engine.ask(70 * MiB, timeout_ms=LONG * 1000)
-            await_waiters(control, 1)
-            group.acquire(10 * MiB).release()
-            session.create("weights", 10 * MiB).release()
-            session.claim(10 * MiB).release()
-            with Holder(daemon.client_socket) as newcomer, refused("OUT_OF_MEMORY", "an earlier"):
-                newcomer.lease(MiB)
-        assert engine.grant().size == 70 * MiB
 
 
 def step(group, size, **options):
@@ -236,36 +166,6 @@ def test_a_drained_pool_lets_its_holders_go_on_until_they_are_revoked(daemon, se
         group.acquire(8 * MiB)
     daemon.grpcurl("UndrainPool", {"pool": "host"})
     group.acquire(8 * MiB)
-
-
-def race(directory, start, results, timeout):
-    with commpool.connect(directory) as session:
-        group = session.group("racer")
-        start.wait()
-        try:
-            with group.acquire(50 * MiB, timeout=timeout):
-                results.put("won")
-                if not timeout:
-                    start.wait()
-        except commpool.OutOfMemory:
-            results.put("refused")
-            start.wait()
-
-
-@pytest.mark.parametrize(("timeout", "winners"), [(0, 1), (LONG, 8)])
-def test_of_eight_processes_one_gets_the_last_bytes_and_the_rest_wait_or_fail(
-    daemon, timeout, winners
-):
-    context = multiprocessing.get_context("spawn")
-    start, results = context.Barrier(8), context.Queue()
-    arguments = (daemon.dir, start, results, timeout)
-    racers = [context.Process(target=race, args=arguments, daemon=True) for _ in range(8)]
-    for racer in racers:
-        racer.start()
-    assert [results.get(timeout=120) for _ in racers].count("won") == winners
-    for racer in racers:
-        racer.join()
-        assert racer.exitcode == 0
 
 
 class Meeting:
