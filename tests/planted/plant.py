@@ -86,7 +86,7 @@ FAULTS = [
         "        return None if work is None else",
         "        self._pool._end_use(output_tensor)\n        return None if work is None else",
         "pytest",
-        "test_stream_safety.py::test_training_equals_stock_bit_for_bit[plain]",
+        "test_stream_safety.py::test_training_equals_stock_bit_for_bit[FSDP2-plain]",
     ),
     Fault(
         "deregister after an abort",

@@ -12,49 +12,35 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
 import scripts_ddp
-import scripts_fsdp
 from ranks import run_ranks
+from scripts import TABLES, cases_on_gpus, compare
 from training import TINY, batches, new_model
 
-TABLES = {"DDP": scripts_ddp.SCRIPTS, "FSDP2": scripts_fsdp.SCRIPTS}
-CASES = [(table, name) for table in TABLES for name in TABLES[table]]
-HOST_ONLY = [(table, name) for table, name in CASES if "on the host" in name]
-# Their ranks differ in what they do, or they divide by the number of ranks, which two would hide.
+HOST_ONLY = [(table, name) for table in TABLES for name in TABLES[table] if "on the host" in name]
+# Their ranks differ in what they do, or they divide by the number of ranks: by two, that is exact.
 NEED_THREE_RANKS = [
     ("DDP", "join"),
     ("DDP", "join, over all ranks"),
     ("DDP", "join_hook join_device join_process_group, with ZeRO"),
     ("DDP", "forward, on one rank alone"),
     ("DDP", "no_sync"),
-    ("DDP", "register_comm_hook, after some steps"),
+    ("DDP", ", plain"),
+    ("DDP", "batched_grad_copy"),
     ("FSDP2", "module mesh reshard_after_forward, generating unevenly"),
     ("FSDP2", "set_requires_gradient_sync"),
     ("FSDP2", "set_force_sum_reduction_for_comms"),
-    ("FSDP2", "set_custom_reduce_scatter"),
 ]
-
-
-def with_and_without(table, name):
-    pools = []
-
-    def install(model):
-        # On the host, `check` is what makes the ranks meet as registration does on a GPU.
-        pools.append(commpool.torch.install(model, poison=True, check=True, timeout=20))
-
-    script = TABLES[table][name]
-    assert script(lambda model: None) == script(install)
-    for pool in pools:
-        assert pool.stats().acquires > 0 or ": no: " in pool.report(), "it did nothing, in silence"
 
 
 @pytest.mark.parametrize(("table", "name"), HOST_ONLY + NEED_THREE_RANKS)
 def test_on_three_ranks_of_gloo(daemon, table, name):
-    run_ranks(daemon, 3, with_and_without, table, name)
+    run_ranks(daemon, 3, compare, table, name)
 
 
-@pytest.mark.parametrize(("table", "name"), [case for case in CASES if case not in HOST_ONLY])
-def test_on_two_simulated_gpus(gpus, table, name):
-    run_ranks(gpus, 2, with_and_without, table, name)
+@pytest.mark.parametrize(("table", "name", "ranks"), cases_on_gpus(streams=False))
+def test_on_simulated_gpus(gpus, table, name, ranks):
+    """test_stream_safety.py has the rest."""
+    run_ranks(gpus, ranks, compare, table, name)
 
 
 @pytest.mark.parametrize(

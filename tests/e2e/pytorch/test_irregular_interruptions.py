@@ -19,15 +19,15 @@ import commpool.torch
 from commpool.torch import _internals
 from commpool.torch._core.dlpack import borrow
 from llama import Llama, shard
+from loops import settles, update
 from ranks import device, run_ranks
-from settling import optimizer_for, settles, update
-from training import TINY, batches, bits, new_model, outcome, plain_steps
+from training import TINY, batches, bits, new_model, outcome, plain_steps, sgd
 
 
 def rolling_back(model, directory):
     """Saves after the second step, and loads after the fourth to take the last two again."""
-    optimizer, data = optimizer_for(model), list(itertools.islice(batches(), 4))
-    losses = []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    data, losses = list(itertools.islice(batches(), 4)), []
     for index in (0, 1, 2, 3, 2, 3):
         losses.append(model(data[index]))
         losses[-1].backward()
@@ -88,7 +88,7 @@ class Collecting(torch.utils.data.Dataset):
 
 def loading_in_workers(model):
     """Forks while FSDP2 holds the last reduce-scatter's input."""
-    optimizer, data = optimizer_for(model), batches()
+    optimizer, data = sgd(model), batches()
     loader = DataLoader(Collecting(model), 4, num_workers=2, multiprocessing_context="fork")
     for _ in range(3):
         model.set_is_last_backward(False)
@@ -143,7 +143,7 @@ def reset(model):
 
 
 def retrying(model, failing_step):
-    optimizer = optimizer_for(model)
+    optimizer = sgd(model)
     for step, tokens in enumerate(itertools.islice(batches(), 5)):
         if step == failing_step:
             with model.blocks[1].up.register_full_backward_hook(fail), pytest.raises(Overflow):

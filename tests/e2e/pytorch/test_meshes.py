@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Shard
@@ -19,14 +18,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import commpool.torch
 from harness import COMMPOOLCTL, run
 from llama import Llama, shard
-from ranks import device, run_ranks
-from settling import prefetch, settles
-from training import BUFFERS_IN_A_STEP, TINY, batches, new_model, outcome, plain_steps
-
-
-@functools.cache  # So that the stock model and ours share their process groups.
-def mesh(**sizes):
-    return init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+from loops import settles, steps
+from ranks import run_ranks
+from scripts_fsdp import mesh, prefetching_model
+from training import BUFFERS_IN_A_STEP, TINY, new_model, outcome, plain_steps
 
 
 def hsdp_model():
@@ -73,10 +68,6 @@ def tensor_parallel_model():
     return shard(model, mesh=both["dp"])
 
 
-def sgd_steps(model, steps=3):
-    return plain_steps(model, steps, torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
-
-
 def sizes(labels):
     return [int(label.removesuffix("]").rpartition("[")[2]) for label in labels]
 
@@ -100,28 +91,12 @@ def sizes(labels):
     ],
 )
 def test_one_slab_serves_all_of_a_models_process_groups(gpus, make, buffers, group_sizes):
-    ranks = run_ranks(gpus, 4, settles, sgd_steps, make)
+    ranks = run_ranks(gpus, 4, settles, steps, make)
     assert len({stats.plan for stats in ranks}) == 1
     for stats in ranks:
         assert (stats.plans, len(stats.plan)) == (1, buffers)
         assert sizes(stats.process_groups) == group_sizes
         assert stats.communicators == stats.registrations == len(group_sizes)
-
-
-def skipping_the_all_reduce(model):
-    optimizer, data = torch.optim.SGD(model.parameters(), lr=0.1), batches()
-    for _ in range(3):
-        for last in (False, True):
-            model.set_requires_all_reduce(last)
-            loss = model(next(data))
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss
-
-
-def test_hsdp_may_hold_partly_reduced_gradients_between_passes(gpus):
-    run_ranks(gpus, 4, settles, skipping_the_all_reduce, hsdp_model)
 
 
 def reducing_on_a_group_of_its_own():
@@ -134,14 +109,14 @@ def reducing_on_a_group_of_its_own():
     not hasattr(FSDPModule, "set_separate_reduce_scatter_group"), reason="not in this torch"
 )
 def test_a_separate_reduce_scatter_group_is_served_too(gpus):
-    for stats in run_ranks(gpus, 2, settles, sgd_steps, reducing_on_a_group_of_its_own):
+    for stats in run_ranks(gpus, 2, settles, steps, reducing_on_a_group_of_its_own):
         assert sizes(stats.process_groups) == [2, 2]
 
 
 def names_in_stats_and_leases():
     model = experts_on_their_own_mesh()
     with commpool.torch.install(model) as pool:
-        list(sgd_steps(model, 1))
+        list(plain_steps(model, 1))
         dist.barrier()
         leases = json.loads(run(COMMPOOLCTL, "leases", "--json").stdout)["leases"]
         dist.barrier()
@@ -196,15 +171,9 @@ def test_a_model_may_be_installed_again_after_uninstall(gpus):
         ] * 2
 
 
-def prefetching_model(depth, async_op):
-    model = new_model()
-    model._set_unshard_async_op(async_op)
-    return prefetch(model, depth)
-
-
 def without_and_with_async_op(depth):
     makers = [functools.partial(prefetching_model, depth, async_op) for async_op in (False, True)]
-    return [settles(sgd_steps, make) for make in makers]
+    return [settles(steps, make) for make in makers]
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import commpool.torch
 from commpool.torch import _internals, all_gather_in_place
 from harness import wait_until
+from loops import settles
 from ranks import run_ranks
-from settling import settles
 from training import BUFFERS_IN_A_STEP, bits, new_model, plain_steps
 
 functional = torch.ops._c10d_functional

@@ -1,7 +1,4 @@
-"""A script for each option and method of DDP, and for torch's tools around it.
-
-Each is given `install`, which may do nothing, and returns what must not differ.
-"""
+"""A script for each option and method of DDP, and for torch's tools around it. See loops.py."""
 
 import copy
 import functools
@@ -18,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _MixedPrecision
 
 from llama import Llama
+from loops import Loop, on_a_side_stream, with_adam
 from scripts_tools import TOOLS
-from training import TINY, batches, bits, ddp_model, device, outcome, plain_steps
+from training import TINY, batches, bits, ddp_model, device, outcome, plain_steps, sgd
 
 
 def gradients(model):
@@ -60,11 +58,6 @@ def finalizing_by_hand(install):
     return results
 
 
-def copying_in_batches(install):
-    install(model := ddp_model(batched_grad_copy=True))
-    return outcome(model, plain_steps)
-
-
 def sparse_gradients(install):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 2))
@@ -90,17 +83,37 @@ def compiling_the_wrapper(install):
     return outcome(model, plain_steps)
 
 
-def with_options(install, **options):
-    install(model := ddp_model(**options))
-    return outcome(model, plain_steps)
+def with_options(train=plain_steps, streams=False, settles=2, **options):
+    return Loop(train, lambda: ddp_model(**options), streams=streams, settles=settles)
 
 
-def keeping_gradients_in_buckets(install):
-    install(model := ddp_model(gradient_as_bucket_view=True))
-    for _, tokens in zip(range(3), batches(), strict=False):
-        model.zero_grad(set_to_none=False)
-        model(tokens).backward()
-    return gradients(model)
+def accumulating(model):
+    optimizer, data = sgd(model), batches()
+    for _ in range(4):
+        with model.no_sync():
+            model(next(data)).backward()
+        loss = model(next(data))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        yield loss
+
+
+def skipping_a_block(model):
+    blocks = model.module.blocks
+    for step, loss in enumerate(plain_steps(model)):
+        model.module.blocks = blocks if step % 2 else blocks[:2]
+        yield loss
+    model.module.blocks = blocks
+
+
+def on_a_mesh():
+    return ddp_model(device_mesh=init_device_mesh(device().type, (dist.get_world_size(),)))
+
+
+def on_named_devices():
+    index = torch.cuda.current_device()
+    return ddp_model(device_ids=[index], output_device=index, dim=0)
 
 
 def in_mixed_precision(install):
@@ -112,21 +125,6 @@ def in_mixed_precision(install):
     loss = model(torch.full((4,), 1.0 + dist.get_rank()).cuda()).sum()
     loss.backward()
     return bits(loss)  # Stock DDP's own gradients are not finite on the simulated GPU.
-
-
-def on_a_group(install):
-    return with_options(install, process_group=dist.new_group())
-
-
-def on_a_mesh(install):
-    return with_options(
-        install, device_mesh=init_device_mesh(device().type, (dist.get_world_size(),))
-    )
-
-
-def on_named_devices(install):
-    index = torch.cuda.current_device()
-    return with_options(install, device_ids=[index], output_device=index, dim=0)
 
 
 def delaying(install):
@@ -219,6 +217,8 @@ case = functools.partial
 
 # By what each tries: the names of options and methods, and then anything else.
 SCRIPTS = {
+    ", plain": with_options(with_adam, streams=True),
+    ", on a side stream": with_options(on_a_side_stream, streams=True),
     "join": joining,
     "join, over all ranks": joining_over_all_ranks,
     "join_hook join_device join_process_group, with ZeRO": joining_with_zero,
@@ -226,21 +226,31 @@ SCRIPTS = {
     "finalize_backward require_manual_backward_finalization should_finalize_after_backward": (
         finalizing_by_hand
     ),
-    "batched_grad_copy": copying_in_batches,
-    "gradient_as_bucket_view": keeping_gradients_in_buckets,
-    "module bucket_cap_mb check_reduction init_sync": case(
-        with_options, check_reduction=True, init_sync=False
+    "batched_grad_copy": with_options(batched_grad_copy=True),
+    "gradient_as_bucket_view": with_options(
+        accumulating, streams=True, gradient_as_bucket_view=True
     ),
-    "bucket_cap_mb_list": case(with_options, bucket_cap_mb_list=[1, 2]),
-    "lazy_bucket_allocation": case(with_options, lazy_bucket_allocation=True),
-    "static_graph": case(with_options, static_graph=True),
-    "find_unused_parameters skip_all_reduce_unused_params": case(
-        with_options, find_unused_parameters=True, skip_all_reduce_unused_params=True
+    # With three ranks it is left to stock DDP.
+    "gradient_as_bucket_view, on the host": with_options(
+        accumulating, settles=0, gradient_as_bucket_view=True
     ),
-    "process_group": on_a_group,
-    "device_mesh": on_a_mesh,
-    "device_ids output_device dim to_kwargs scatter gather, on a GPU": on_named_devices,
-    "mixed_precision, on a GPU": in_mixed_precision,
+    "module bucket_cap_mb check_reduction init_sync": with_options(
+        check_reduction=True, init_sync=False
+    ),
+    "bucket_cap_mb_list": with_options(bucket_cap_mb_list=[1, 2]),
+    "lazy_bucket_allocation": with_options(lazy_bucket_allocation=True),
+    # DDP makes its buckets again a step later than otherwise.
+    "static_graph": with_options(streams=True, settles=1, static_graph=True),
+    "find_unused_parameters": with_options(
+        skipping_a_block, streams=True, find_unused_parameters=True
+    ),
+    "skip_all_reduce_unused_params": with_options(
+        find_unused_parameters=True, skip_all_reduce_unused_params=True
+    ),
+    "process_group": Loop(make=lambda: ddp_model(process_group=dist.new_group())),
+    "device_mesh": Loop(make=on_a_mesh),
+    "device_ids output_device dim to_kwargs scatter gather": Loop(make=on_named_devices),
+    "mixed_precision": in_mixed_precision,
     "delay_all_reduce_named_params param_to_hook_all_reduce": delaying,
     "broadcast_buffers will_sync_module_buffers train": with_buffers,
     "forward_sync_buffers": case(with_buffers, forward_sync_buffers=False),

@@ -36,8 +36,13 @@ def batches():
         yield torch.randint(TINY.vocabulary, (2, 9), generator=data).to(device())
 
 
+def sgd(model):
+    """Adam would hide a gradient of the wrong scale, and on DTensors take half of a test's time."""
+    return torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+
+
 def plain_steps(model, steps=4, optimizer=None):
-    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = optimizer or sgd(model)
     for _, tokens in zip(range(steps), batches(), strict=False):
         loss = model(tokens)
         loss.backward()
