@@ -1,4 +1,4 @@
-"""The .deb: what it holds, and its install, upgrade, removal and purge."""
+"""The .deb: what it holds, and its install, reinstall, removal and purge."""
 
 import pytest
 
@@ -24,7 +24,8 @@ def test_installing_starts_the_service_and_brings_manuals_and_completions(node):
     assert node.exists("/usr/share/doc/commpool/docs/installing.md")
 
 
-def test_an_upgrade_replaces_the_daemon_under_a_client_and_keeps_the_config(node, deb, python):
+def test_reinstalling_restarts_the_daemon_under_a_client_and_keeps_the_config(node, deb, python):
+    """dpkg takes it for an upgrade, but the program is the same: see test_upgrade.py."""
     node.sh(f"""dpkg-deb --raw-extract {deb} newer
                 sed -i '/^Version:/s/$/+1/' newer/DEBIAN/control
                 dpkg-deb -Znone --build newer""")

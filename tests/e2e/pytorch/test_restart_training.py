@@ -1,4 +1,4 @@
-"""FSDP2 on gloo, bit for bit as stock, while the daemon is replaced."""
+"""FSDP2 on gloo, bit for bit as stock, while the daemon is restarted."""
 
 import signal
 import time
@@ -76,7 +76,7 @@ def with_ranks(daemon, dir, irregular, direct):
     return calls
 
 
-def test_training_goes_on_without_a_pause_through_a_kill_and_an_upgrade(daemon, tmp_path):
+def test_training_goes_on_without_a_pause_through_a_kill_and_a_restart(daemon, tmp_path):
     def direct(cues, job):
         cues.run_until(1, job)
         leases = daemon.states()

@@ -107,10 +107,11 @@ class Daemon:
 
     `flags` go to the daemon, and `env` adds to its environment and its clients'. With `sim`, both
     use the simulated GPU driver, and must break none of its rules. `dir` names a directory to use,
-    and to leave in place.
+    and to leave in place. `program` is the commpoold to run, and may be changed between starts.
     """
 
-    def __init__(self, *flags, sim=False, env=None, dir=None):
+    def __init__(self, *flags, sim=False, env=None, dir=None, program=COMMPOOLD):
+        self.program = program
         self._cleanup = contextlib.ExitStack()
         # Not pytest's tmp_path, which can be too long for a socket.
         scratch = tempfile.TemporaryDirectory(prefix="commpool-", dir="/tmp")
@@ -144,7 +145,7 @@ class Daemon:
         reader, writer = os.pipe()
         command = [
             *prefix,
-            COMMPOOLD,
+            self.program,
             "--dir",
             self.dir,
             "--ready-fd",
