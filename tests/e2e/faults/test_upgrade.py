@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+import commpool
 import released
 from client_process import Client
 from harness import COMMPOOLD, MiB, stopped, wait_until
@@ -125,3 +126,11 @@ def test_a_job_that_waits_is_served_by_the_new_daemon(daemon, old_job):
     wait_until(daemon.waiters)
     holder("claim.release()")
     assert waiter.result() == 8 * MiB
+
+
+def test_this_library_is_refused_by_the_released_daemon_until_that_is_upgraded(daemon):
+    with pytest.raises(commpool.Unavailable, match=r"older than this library.*Upgrade the daemon"):
+        commpool.connect(daemon.dir)
+    daemon.program = COMMPOOLD
+    daemon.restart()
+    commpool.connect(daemon.dir).close()
