@@ -7,12 +7,11 @@ set(package ${PROJECT_BINARY_DIR}/python/commpool)
 
 add_library(commpool_python MODULE
   native/buffer.cc
+  native/calls.cc
   native/dlpack.cc
   native/group.cc
   native/module.cc
-  native/sharing.cc
-  native/tensors.cc
-  native/turns.cc)
+  native/tensors.cc)
 target_include_directories(commpool_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(commpool_python PRIVATE commpool Python::Module)
 # The stable ABI, so that one build serves every Python from 3.11 on.

@@ -10,14 +10,19 @@ from commpool._sizes import Size, to_bytes
 class Claim:
     """Made by ``Session.claim`` or ``Group.claim``. Held until it is released, even if dropped."""
 
-    def __init__(self, handle: object, size: Size, device: str) -> None:
+    def __init__(self, handle: "_native.ClaimHandle", size: Size, device: str) -> None:
         self._handle = handle
         HELD[self] = device, to_bytes(size)
 
     @property
     def revoked(self) -> bool:
         """Whether an operator has asked for the room back."""
-        return self._handle is not None and _native.claim_revoked(self._handle)
+        try:
+            return _native.claim_revoked(self._handle)
+        except FailedPrecondition:
+            if self in HELD:  # It is a forked parent's.
+                raise
+            return False
 
     def resize(self, size: Size, timeout: float | None = None) -> None:
         """Hold ``size`` bytes from now on.
@@ -25,18 +30,14 @@ class Claim:
         Growing waits up to ``timeout`` seconds for the difference, and if it raises the claim is as
         it was. Shrinking never waits: free the memory first.
         """
-        if (handle := self._handle) is None:
-            raise FailedPrecondition("the claim has been released")
-        _native.resize_claim(handle, size, timeout or 0.0)
+        _native.claim_resize(self._handle, size, timeout or 0.0)
         if held := HELD.get(self):
             HELD[self] = held[0], to_bytes(size)
 
     def release(self) -> None:
         """Give the room back, once the memory it stood for is free. Twice does nothing."""
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            _native.close_claim(handle)
         HELD.pop(self, None)
+        _native.close(self._handle)
 
     def __enter__(self) -> Self:
         return self

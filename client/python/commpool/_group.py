@@ -8,7 +8,7 @@ from typing import Self
 from commpool import _native
 from commpool._claim import Claim
 from commpool._native import Buffer
-from commpool._sizes import Size, to_bytes
+from commpool._sizes import Size
 from commpool._stats import PlanEntry, Stats
 
 Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
@@ -38,43 +38,43 @@ class Group:
         Ranks with an exchange wait only together, and only for their first buffer.
         On a GPU, ``stream`` (a raw handle) is made to wait for the memory's earlier users.
         """
-        buffer = self._handle.acquire(self, size, stream, timeout or 0.0)
+        buffer = _native.group_acquire(self._handle, self, size, stream, timeout or 0.0)
         buffers, key = self._buffers, id(buffer)
         buffers[key] = weakref.ref(buffer, lambda _: buffers.pop(key, None))
         return buffer
 
     def reserve(self, size: Size, *, timeout: float | None = None) -> None:
         """Lease and register one more slab to cut buffers from, in place of a plan. Collective."""
-        self._handle.reserve(size, timeout or 0.0)
+        _native.group_reserve(self._handle, size, timeout or 0.0)
 
     def add_communicator(self, communicator: int, name: str = "") -> None:
         """Register slabs with this ``ncclComm_t`` from the next ``reserve`` or ``mark_step`` on."""
-        self._handle.add_communicator(communicator, name)
+        _native.group_add_communicator(self._handle, communicator, name)
 
     def mark_step(self) -> None:
         """End a step. Its buffers are packed into one slab for the steps to come. Collective.
 
         A buffer that is still live stays where it is. It joins the plan if later steps replace it.
         """
-        self._handle.mark_step()
+        _native.group_mark_step(self._handle)
 
     def trim(self) -> None:
         """Give back every slab that has no live buffer, and forget the plan. Collective."""
-        self._handle.trim()
+        _native.group_trim(self._handle)
 
     def suspend(self) -> None:
         """Give back every slab, and keep the plan. Collective.
 
         Raises ``FailedPrecondition``, which names it, if a buffer or a view of one is still live.
         """
-        self._handle.suspend()
+        _native.group_suspend(self._handle)
 
     def resume(self, timeout: float | None = None) -> None:
         """Wait for room for the slabs that it had, then lease and register them. Collective.
 
         If it raises, the group is still suspended on every rank, and holds nothing.
         """
-        self._handle.resume(timeout or 0.0)
+        _native.group_resume(self._handle, timeout or 0.0)
 
     def claim(self, size: Size, timeout: float | None = None) -> Claim:
         """Like ``Session.claim``, but every rank gets its room or none does. Collective.
@@ -91,16 +91,18 @@ class Group:
 
         Collective, over the new exchange. Add the new communicators next.
         """
-        self._handle.rebind(exchange, exchange_communicator)
+        _native.group_rebind(self._handle, exchange, exchange_communicator)
 
     def unpin(self, stream: int = 0) -> None:
         """Free the buffers of CUDA graphs. Their last launches must be on ``stream``."""
-        self._handle.unpin(stream)
+        _native.group_unpin(self._handle, stream)
 
     def stats(self) -> Stats:
         """Return what the group holds and has done, with its plan."""
-        plan = tuple(map(PlanEntry._make, struct.iter_unpack("5Q", self._handle.plan())))
-        return Stats(**self._handle.stats(), plan=plan, process_groups=())
+        plan = tuple(
+            map(PlanEntry._make, struct.iter_unpack("5Q", _native.group_plan(self._handle)))
+        )
+        return Stats(**_native.group_stats(self._handle), plan=plan, process_groups=())
 
     def close(self) -> None:
         """Release every buffer, deregister the slabs and give them back. Collective.
@@ -108,12 +110,12 @@ class Group:
         A view that is still alive stays valid, and its slab goes back when it dies.
         """
         self._release_buffers()
-        self._handle.close()
+        _native.group_close(self._handle)
 
     def abandon(self) -> None:
         """Close without calling NCCL or the other ranks: for after an abort or a dead peer."""
         self._release_buffers()
-        self._handle.abandon()
+        _native.group_abandon(self._handle)
 
     def _release_buffers(self) -> None:
         for reference in self._buffers.copy().values():
@@ -136,4 +138,4 @@ def dry_run(granularity: Size = 2 << 20) -> Group:
 
     ``granularity`` is the pool's: 2 MiB on a GPU, the page size on the host.
     """
-    return Group(_native.open_dry_run(to_bytes(granularity)), "cpu", lambda _: None)
+    return Group(_native.group_open_dry_run(granularity), "cpu", lambda _: None)

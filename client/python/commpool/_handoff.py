@@ -1,32 +1,22 @@
 """Hand-offs: any amount of data, from one process to others, through two reused buckets."""
 
-from collections.abc import Callable
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from commpool import _native
-from commpool._errors import FailedPrecondition
 from commpool._native import Buffer
-from commpool._sizes import Size, to_bytes
+from commpool._sizes import Size
+
+_Handle = TypeVar("_Handle", "_native.SenderHandle", "_native.ReceiverHandle")
 
 
-class _Side:
-    _end_waits: Callable[[object], None]
-
-    def __init__(self, handle: object, device: str) -> None:
-        self._open = handle
+class _Side(Generic[_Handle]):
+    def __init__(self, handle: _Handle, device: str) -> None:
+        self._handle: _Handle = handle
         self._device = device
-
-    @property
-    def _handle(self) -> object:
-        if self._open is None:
-            raise FailedPrecondition("the hand-off is closed")
-        return self._open
 
     def close(self) -> None:
         """Let go. Before the end, that is an error on the other side. Any thread may call it."""
-        handle, self._open = self._open, None
-        if handle is not None:
-            self._end_waits(handle)
+        _native.close(self._handle)
 
     def __enter__(self) -> Self:
         return self
@@ -35,21 +25,19 @@ class _Side:
         self.close()
 
 
-class Sender(_Side):
+class Sender(_Side["_native.SenderHandle"]):
     """Made by ``Session.send``, for one thread at a time. A ``stream`` is a raw handle."""
 
-    _end_waits = staticmethod(_native.close_sender)
-
-    def __init__(self, handle: object, bucket_bytes: int, note_format: int, device: str) -> None:
+    def __init__(self, handle: "_native.SenderHandle", device: str) -> None:
         super().__init__(handle, device)
-        self.bucket_bytes = bucket_bytes
+        self.bucket_bytes = _native.sender_bucket_bytes(handle)
         """The most that a parcel can hold."""
-        self.note_format = note_format
+        self.note_format = _native.sender_note_format(handle)
         """The lowest that a reader gave to ``Session.receive``."""
 
     def next(self, least: Size, *, stream: int = 0) -> Buffer:
         """Wait for a free buffer of at least ``least`` bytes, to be filled on ``stream``."""
-        return _native.sender_next(self._handle, self._device, to_bytes(least), stream)
+        return _native.sender_next(self._handle, self._device, least, stream)
 
     def post(self, room: Buffer, size: Size, note: bytes = b"", *, stream: int = 0) -> None:
         """Hand the first ``size`` bytes of ``room`` to every reader, and release it.
@@ -57,7 +45,7 @@ class Sender(_Side):
         ``room`` is the buffer that ``next`` returned last. This waits for its streams first.
         The note, of at most 60 KiB, says what is in it.
         """
-        _native.sender_post(self._handle, room, to_bytes(size), note, stream)
+        _native.sender_post(self._handle, room, size, note, stream)
         room.release()
 
     def finish(self) -> None:
@@ -65,13 +53,11 @@ class Sender(_Side):
         _native.sender_finish(self._handle)
 
 
-class Receiver(_Side):
+class Receiver(_Side["_native.ReceiverHandle"]):
     """Made by ``Session.receive``, for one thread at a time. It yields each parcel and its note.
 
     A parcel stays right until it is released, and its bucket is not reused before that.
     """
-
-    _end_waits = staticmethod(_native.close_receiver)
 
     def next(self, *, stream: int = 0) -> tuple[Buffer, bytes] | None:
         """Wait for a parcel, to be read on ``stream``. Return None once the sender has finished."""

@@ -43,7 +43,7 @@ class Region:
     Whichever call raises, no byte that it was told to keep is lost, and the call can be made again.
     """
 
-    def __init__(self, handle: object, device: str) -> None:
+    def __init__(self, handle: "_native.RegionHandle", device: str) -> None:
         self._handle = handle
         self._device = device
 
@@ -82,7 +82,7 @@ class Region:
         return self.stats().suspended
 
     def stats(self) -> RegionStats:
-        return RegionStats(*_native.region_stats(self._handle))
+        return RegionStats(*_native.region_get_stats(self._handle))
 
     def close(self) -> None:
         """End its waits, and take no more calls. Twice does nothing.
@@ -90,7 +90,7 @@ class Region:
         Buffers that are still alive stay valid, and their chunks go back with them. If it is
         suspended, its host copies go, and its buffers must never be touched again.
         """
-        _native.close_region(self._handle)
+        _native.region_close(self._handle)
 
     def __enter__(self) -> Self:
         return self

@@ -52,8 +52,9 @@ class Session:
     ``"host"`` means ``"cpu"``.
     """
 
-    def __init__(self, handle: object) -> None:
+    def __init__(self, handle: "_native.SessionHandle") -> None:
         self._handle = handle
+        self._closed = False
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
         self._holds: weakref.WeakValueDictionary[int, Buffer | Claim | Region | Turn] = (
             weakref.WeakValueDictionary()
@@ -96,7 +97,7 @@ class Session:
         if size < 1:
             raise InvalidArgument(f"a group has at least 1 rank, not {size}")
         handle = self._call(
-            _native.open_group,
+            _native.group_open,
             name,
             _named(device),
             job or "",
@@ -110,7 +111,7 @@ class Session:
             timeout,
         )
         group = self._groups[id(handle)] = Group(handle, _named(device), self._keep)
-        if self._handle is None:
+        if self._closed:
             group.abandon()
             raise FailedPrecondition("the session is closed")
         return group
@@ -130,7 +131,7 @@ class Session:
         $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        handle = self._call(_native.claim, _named(device), size, job, timeout or 0.0)
+        handle = self._call(_native.session_claim, _named(device), size, job, timeout or 0.0)
         return self._keep(Claim(handle, size, _named(device)))
 
     def region(
@@ -152,7 +153,7 @@ class Session:
             job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         """
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        handle = self._call(_native.open_region, name, _named(device), job, not keep, frozen)
+        handle = self._call(_native.region_open, name, _named(device), job, not keep, frozen)
         return self._keep(Region(handle, _named(device)))
 
     def turn(
@@ -177,7 +178,7 @@ class Session:
         where = _named(device or next((p._device for p in parts if p._device != "cpu"), "cpu"))
         job = job or os.environ.get("COMMPOOL_JOB", "")
         handles = tuple(part._handle for part in parts)
-        handle = self._call(_native.open_turn, handles, extra, where, job, priority)
+        handle = self._call(_native.turn_open, handles, extra, where, job, priority)
         return self._keep(Turn(handle, parts, where, to_bytes(extra)))
 
     def create(
@@ -194,18 +195,18 @@ class Session:
         From then on it outlives this process for ``ttl`` seconds, and those for as long as anyone
         has it open. ``timeout`` is how long to wait for room.
         """
-        return self._hold(_native.create, _named(device), name, size, ttl, timeout or 0.0)
+        return self._hold(_native.session_create, _named(device), name, size, ttl, timeout or 0.0)
 
     def open(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
         """Open a buffer for reading, waiting up to ``timeout`` seconds for it to be published.
 
         On the host a write changes only this process's copy of the page. On a GPU it is a fault.
         """
-        return self._hold(_native.open, _named(device), name, timeout or 0.0)
+        return self._hold(_native.session_open, _named(device), name, timeout or 0.0)
 
     def attach(self, name: str, device: object = "cpu", *, timeout: float | None = None) -> Buffer:
         """Open a lease that an operator made with ``AcquireLease``, for writing too."""
-        return self._hold(_native.attach, _named(device), name, timeout or 0.0)
+        return self._hold(_native.session_attach, _named(device), name, timeout or 0.0)
 
     def draft(
         self,
@@ -222,13 +223,17 @@ class Session:
         Until it is closed, the session holds the latest version that it has published, and keeps
         host memory mapped for the next. For tensors there is ``commpool.torch.publish``.
         """
-        return self._hold(_native.draft, _named(device), name, size, version, ttl, timeout or 0.0)
+        return self._hold(
+            _native.session_draft, _named(device), name, size, version, ttl, timeout or 0.0
+        )
 
     def join_draft(
         self, name: str, lease_id: int, device: object = "cpu", *, timeout: float | None = None
     ) -> Buffer:
         """Open another session's draft by its ``lease_id``, to write a part of it."""
-        return self._hold(_native.join_draft, _named(device), name, timeout or 0.0, lease_id)
+        return self._hold(
+            _native.session_join_draft, _named(device), name, lease_id, timeout or 0.0
+        )
 
     def fetch(
         self,
@@ -242,12 +247,11 @@ class Session:
 
         With ``newer_than``, it waits for one with a higher number than that.
         """
-        bound = () if newer_than is None else (newer_than,)
-        return self._hold(_native.fetch, _named(device), name, timeout or 0.0, *bound)
+        return self._hold(_native.session_fetch, _named(device), name, newer_than, timeout or 0.0)
 
     def unlink(self, name: str, device: object = "cpu") -> None:
         """Remove a name. The memory is freed once no process has it open."""
-        self._call(_native.unlink, _named(device), name)
+        self._call(_native.session_unlink, _named(device), name)
 
     def send(
         self,
@@ -266,7 +270,7 @@ class Session:
         if bucket_bytes is not None and to_bytes(bucket_bytes) == 0:
             raise InvalidArgument("a bucket needs at least 1 byte")
         arguments = (_named(device), name, readers, bucket_bytes or 0, timeout)
-        return Sender(*self._call(_native.open_sender, *arguments), _named(device))
+        return Sender(self._call(_native.sender_open, *arguments), _named(device))
 
     def receive(
         self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0
@@ -275,7 +279,9 @@ class Session:
 
         ``note_format`` tells the sender the newest format of notes that this reader knows.
         """
-        handle = self._call(_native.open_receiver, _named(device), name, timeout, note_format)
+        handle = self._call(
+            _native.receiver_open_format, _named(device), name, note_format, timeout
+        )
         return Receiver(handle, _named(device))
 
     def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
@@ -284,20 +290,18 @@ class Session:
     def _keep(self, hold: _Hold) -> _Hold:
         """Have ``close`` release it, also if that has begun on another thread."""
         self._holds[id(hold)] = hold
-        if self._handle is None:
+        if self._closed:
             _end(hold)
             raise FailedPrecondition("the session is closed")
         return hold
 
     def _call(self, function: Callable[..., _T], *arguments: object) -> _T:
-        if (handle := self._handle) is None:
-            raise FailedPrecondition("the session is closed")
         try:
-            return function(handle, *arguments)
+            return function(self._handle, *arguments)
         except InvalidArgument:
             raise
         except (ValueError, OverflowError) as error:  # A NUL, a lone surrogate, a huge rank.
-            raise InvalidArgument(f"cannot {function.__name__}: {error}") from None
+            raise InvalidArgument(f"bad argument to {function.__name__}: {error}") from None
 
     def close(self) -> None:
         """Close its groups, regions and turns, release its claims and buffers, and disconnect.
@@ -311,9 +315,8 @@ class Session:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            _native.close_session(handle)
+        self._closed = True
+        _native.close(self._handle)
         endings = contextlib.ExitStack()
         for hold in _alive(self._holds):
             endings.callback(_end, hold)
@@ -354,11 +357,11 @@ def connect(
     """
     if "multiprocessing.util" in sys.modules:
         _announce_a_childs_exit(os.getpid())
-    where = () if dir is None else (os.fsencode(dir),)
+    where = None if dir is None else os.fsencode(dir)
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return Session(_native.connect(namespace, job, *where))
+            return Session(_native.connect(where, namespace, job))
         except Unavailable:
             if not time.monotonic() < deadline:
                 raise

@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 
 from commpool import _native
 from commpool._claim import HELD
-from commpool._errors import FailedPrecondition
 
 _T = TypeVar("_T")
 
@@ -32,7 +31,9 @@ class Turn:
     group among them, ``take`` and ``release`` are collective over the first group's ranks.
     """
 
-    def __init__(self, handle: object, parts: tuple[object, ...], device: str, extra: int) -> None:
+    def __init__(
+        self, handle: "_native.TurnHandle", parts: tuple[object, ...], device: str, extra: int
+    ) -> None:
         self._handle = handle
         self._parts = parts  # The library does not keep a group alive.
         self._extra = device, extra
@@ -42,7 +43,7 @@ class Turn:
 
         Every rank gets its turn or none does. If it raises, the parts are as they were.
         """
-        _native.turn_take(self._open(), timeout or 0.0)
+        _native.turn_take(self._handle, timeout or 0.0)
         HELD[self] = self._extra
         return Taken(self, lambda alone: self._release(alone, timeout))
 
@@ -56,22 +57,15 @@ class Turn:
 
     def _release(self, alone: bool, timeout: float | None) -> None:
         release = _native.turn_release_alone if alone else _native.turn_release
-        release(self._open(), timeout or 0.0)
+        release(self._handle, timeout or 0.0)
         HELD.pop(self, None)
 
     @property
     def wanted(self) -> bool:
         """Whether another process is waiting for room that this one has. Ranks can differ."""
-        return _native.turn_wanted(self._open())
+        return _native.turn_wanted(self._handle)
 
     def close(self) -> None:
         """End its wait, and give up the extra room. The parts stay as they are."""
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            _native.close_turn(handle)
+        _native.close(self._handle)
         HELD.pop(self, None)
-
-    def _open(self) -> object:
-        if (handle := self._handle) is None:
-            raise FailedPrecondition("the turn is closed")
-        return handle

@@ -17,11 +17,7 @@ struct Group {
   PyObject* next_exchange;  // From a rebind. It takes over at its own round 0.
 };
 
-// In tensors.cc: what commpool.torch makes its tensors with.
+// In tensors.cc. It is a method, since that is the quickest way in.
 PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count);
-PyObject* ExportRegionTensor(PyObject* module, PyObject* args);
-PyObject* ExportAlias(PyObject* module, PyObject* args);
-PyObject* RecordTensorStream(PyObject* self, PyObject* args);
-PyObject* EndTensorUse(PyObject* self, PyObject* args);
 
 }  // namespace commpool::python

@@ -2,17 +2,14 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <bit>
 #include <cstring>
 #include <string>
 #include <utility>
 
-#include "client/python/native/native.h"
+#include "client/python/native/forward.h"
 
 namespace commpool::python {
 namespace {
-
-constexpr const char* kSessionCapsule = "commpool.session";
 
 std::atomic<bool> finalizing{false};
 // What a signal handler has raised in this thread's call. It is kept apart until that call ends,
@@ -31,39 +28,8 @@ Ref TakeException() {
   return Ref(value);
 }
 
-PyObject* Connect(PyObject* /*module*/, PyObject* args) {
-  const char* dir = nullptr;
-  const char* space = nullptr;
-  const char* job = nullptr;
-  if (PyArg_ParseTuple(args, "zz|y", &space, &job, &dir) == 0) return nullptr;
-  commpool_session* session = nullptr;
-  if (!Call([&] { return commpool_connect_as(dir, space, job, &session); })) return nullptr;
-  return PyCapsule_New(session, kSessionCapsule, [](PyObject* capsule) {
-    auto* owned = static_cast<commpool_session*>(PyCapsule_GetPointer(capsule, kSessionCapsule));
-    Unlocked([&] { commpool_session_destroy(owned); });
-  });
-}
-
-PyObject* CloseSession(PyObject* /*module*/, PyObject* capsule) {
-  commpool_session* session = nullptr;
-  if (ToSession(capsule, static_cast<void*>(&session)) == 0) return nullptr;
-  commpool_session_close(session);
-  Py_RETURN_NONE;
-}
-
-PyObject* DlpackType(PyObject* /*module*/, PyObject* capsule) {
-  DataType type{};
-  if (!ReadDlpackType(capsule, type)) return nullptr;
-  return PyLong_FromUnsignedLong(std::bit_cast<std::uint32_t>(type));
-}
-
-PyObject* NoteExit(PyObject* /*module*/, PyObject* /*unused*/) {
+PyObject* NoteExit() {
   finalizing = true;
-  Py_RETURN_NONE;
-}
-
-PyObject* AnnounceExit(PyObject* /*module*/, PyObject* /*unused*/) {
-  commpool_announce_exit();
   Py_RETURN_NONE;
 }
 
@@ -99,44 +65,14 @@ void OnFullDevice() {
   });
 }
 
-PyObject* SetFullDeviceHandler(PyObject* /*module*/, PyObject* handler) {
+PyObject* SetFullDeviceHandler(PyObject* handler) {
   Py_DecRef(std::exchange(full_device_handler, Py_NewRef(handler)));
   commpool_set_full_device_handler(OnFullDevice);
   Py_RETURN_NONE;
 }
 
-PyObject* HasRegistrations(PyObject* /*module*/, PyObject* address) {
-  void* communicator = nullptr;
-  if (ToPointer(address, &communicator) == 0) return nullptr;
-  return PyBool_FromLong(commpool_communicator_has_registrations(communicator));
-}
-
-PyObject* Deregister(PyObject* /*module*/, PyObject* args) {
-  void* communicator = nullptr;
-  double timeout = 0;
-  return NoneIf(PyArg_ParseTuple(args, "O&d", ToPointer, &communicator, &timeout) != 0 &&
-                Call([&] { return commpool_communicator_deregister(communicator, timeout); }));
-}
-
-PyObject* CommunicatorEnded(PyObject* /*module*/, PyObject* address) {
-  void* communicator = nullptr;
-  if (ToPointer(address, &communicator) == 0) return nullptr;
-  Unlocked([&] { commpool_communicator_ended(communicator); });
-  Py_RETURN_NONE;
-}
-
-PyMethodDef functions[] = {{"set_full_device_handler", SetFullDeviceHandler, METH_O, nullptr},
-                           {"communicator_has_registrations", HasRegistrations, METH_O, nullptr},
-                           {"communicator_deregister", Deregister, METH_VARARGS, nullptr},
-                           {"communicator_ended", CommunicatorEnded, METH_O, nullptr},
-                           {"connect", Connect, METH_VARARGS, nullptr},
-                           {"close_session", CloseSession, METH_O, nullptr},
-                           {"open_group", OpenGroup, METH_VARARGS, nullptr},
-                           {"open_dry_run", OpenDryRun, METH_O, nullptr},
-                           {"dlpack_type", DlpackType, METH_O, nullptr},
-                           {"note_exit", NoteExit, METH_NOARGS, nullptr},
-                           {"announce_exit", AnnounceExit, METH_NOARGS, nullptr},
-                           {}};
+PyMethodDef functions[] = {
+    Entry<SetFullDeviceHandler>("set_full_device_handler"), Entry<NoteExit>("note_exit"), {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};
 
@@ -162,25 +98,20 @@ Device DeviceOf(const char* name) {
   return colon != nullptr ? Device{Device::kCuda, std::stoi(colon + 1)} : Device{};
 }
 
-int ToSession(PyObject* capsule, void* session) {
-  *static_cast<void**>(session) = PyCapsule_GetPointer(capsule, kSessionCapsule);
-  return *static_cast<void**>(session) != nullptr ? 1 : 0;
-}
-
-int ToSize(PyObject* object, void* size) {
-  const bool is_text = PyUnicode_Check(object);
+bool Read(PyObject* from, std::uint64_t& size) {
+  const bool is_text = PyUnicode_Check(from);
   const Ref sizes(is_text ? PyImport_ImportModule("commpool._sizes") : nullptr);
-  if (is_text && !sizes) return 0;
-  const Ref number(is_text ? PyObject_CallMethod(sizes.get(), "to_bytes", "O", object)
-                           : PyNumber_Index(object));
-  if (!number) return 0;
-  *static_cast<std::uint64_t*>(size) = PyLong_AsUnsignedLongLong(number.get());
-  if (PyErr_Occurred() == nullptr) return 1;
+  if (is_text && !sizes) return false;
+  const Ref number(is_text ? PyObject_CallMethod(sizes.get(), "to_bytes", "O", from)
+                           : PyNumber_Index(from));
+  if (!number) return false;
+  size = PyLong_AsUnsignedLongLong(number.get());
+  if (PyErr_Occurred() == nullptr) return true;
   PyErr_Clear();
   const Ref text(
       PyUnicode_FromFormat("size %S is negative or too large for 64 bits", number.get()));
   if (text) Raise(COMMPOOL_INVALID_ARGUMENT, PyUnicode_AsUTF8AndSize(text.get(), nullptr));
-  return 0;
+  return false;
 }
 
 int ToPointer(PyObject* object, void* pointer) {
@@ -201,7 +132,7 @@ PyMODINIT_FUNC PyInit__native() {
   namespace python = commpool::python;
   python::Ref module(PyModule_Create(&python::definition));
   if (!module || !python::AddBufferType(module.get()) || !python::AddGroupType(module.get()) ||
-      !python::AddSharingFunctions(module.get()) || !python::AddTurnFunctions(module.get()) ||
+      !python::AddCalls(module.get()) || !python::AddTensorFunctions(module.get()) ||
       PyModule_AddStringConstant(module.get(), "version", commpool_version()) < 0) {
     return nullptr;
   }

@@ -33,9 +33,7 @@ bool Call(auto call) {
   return status == COMMPOOL_OK;
 }
 
-// Converters for PyArg_Parse's "O&": a size, which may be text, to a uint64_t, and an address to a
-// void*.
-int ToSize(PyObject* object, void* size);
+// A converter for PyArg_Parse's "O&", from an address to a void*.
 int ToPointer(PyObject* object, void* pointer);
 
 // Frees an instance of a heap type.
@@ -80,20 +78,11 @@ PyObject* NewBuffer(PyObject* group, commpool_buffer* handle, Device device, voi
 // The handle of a Buffer, kept for as long as the result. Null, having raised, if it has none.
 std::shared_ptr<commpool_buffer> HandleOf(PyObject* buffer);
 
-// Each adds its type to the module, and returns false, having raised, if it cannot.
+// Each adds its file's types and functions to the module, and returns false, having raised, if it
+// cannot.
 bool AddBufferType(PyObject* module);
 bool AddGroupType(PyObject* module);
-
-// The module's functions that make groups.
-PyObject* OpenGroup(PyObject* module, PyObject* args);
-PyObject* OpenDryRun(PyObject* module, PyObject* granularity);
-
-// Adds the functions for claims, named buffers and hand-offs.
-bool AddSharingFunctions(PyObject* module);
-// And those for regions and turns.
-bool AddTurnFunctions(PyObject* module);
-
-// A converter from what `connect` returns to its commpool_session*.
-int ToSession(PyObject* capsule, void* session);
+bool AddCalls(PyObject* module);
+bool AddTensorFunctions(PyObject* module);
 
 }  // namespace commpool::python

@@ -4,8 +4,7 @@
 #include <bit>
 #include <unordered_map>
 
-#include "client/python/native/capsules.h"
-#include "client/python/native/group.h"
+#include "client/python/native/forward.h"
 
 namespace commpool::python {
 namespace {
@@ -78,11 +77,9 @@ DataType Unpack(unsigned long packed) {
   return std::bit_cast<DataType>(static_cast<std::uint32_t>(packed));
 }
 
-// Takes a tensor's address and a stream. Returns False if no tensor of ours begins there.
-PyObject* OnGpuTensor(PyObject* args, commpool_status (*function)(commpool_buffer*, void*)) {
-  void* data = nullptr;
-  void* stream = nullptr;
-  if (PyArg_ParseTuple(args, "O&O&", ToPointer, &data, ToPointer, &stream) == 0) return nullptr;
+// Returns False if no tensor of ours begins at `data`.
+template <commpool_status (*function)(commpool_buffer*, void*)>
+PyObject* OnGpuTensor(void* data, void* stream) {
   const auto found = GpuTensors().find(data);
   if (found == GpuTensors().end()) Py_RETURN_FALSE;
   commpool_buffer* buffer = found->second;
@@ -125,6 +122,37 @@ PyObject* NewTensor(PyObject* const* args, Device device, auto acquire, auto rel
   return ExportDlpack(std::move(owner), data, device, type, lengths, /*versioned=*/false);
 }
 
+// A release may give a chunk back to the daemon.
+PyObject* ExportRegionTensor(commpool_region* region, const char* device, PyObject* shape,
+                             PyObject* type, PyObject* stream_getter, PyObject* timeout) {
+  const std::array rest{shape, type, stream_getter, timeout};
+  return NewTensor(
+      rest.data(), DeviceOf(device),
+      [&](auto... others) { return commpool_region_allocate(region, others...); },
+      [](commpool_buffer* done) {
+        UnlockedAnywhere([&] { commpool_buffer_release(done, nullptr); });
+      });
+}
+
+PyObject* ExportAlias(void* data, std::int32_t gpu, std::int64_t length, std::uint32_t type) {
+  const Device device = gpu < 0 ? Device{} : Device{Device::kCuda, gpu};
+  return ExportDlpack(nullptr, data, device, Unpack(type), {&length, 1}, /*versioned=*/false);
+}
+
+PyObject* DlpackType(PyObject* capsule) {
+  DataType type{};
+  if (!ReadDlpackType(capsule, type)) return nullptr;
+  return PyLong_FromUnsignedLong(std::bit_cast<std::uint32_t>(type));
+}
+
+PyMethodDef tensor_functions[] = {
+    Entry<ExportRegionTensor>("region_tensor"),
+    Entry<ExportAlias>("export_alias"),
+    Entry<DlpackType>("dlpack_type"),
+    Entry<OnGpuTensor<commpool_buffer_record_stream>>("record_tensor_stream"),
+    Entry<OnGpuTensor<commpool_buffer_end_use>>("end_tensor_use"),
+    {}};
+
 }  // namespace
 
 PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) {
@@ -136,41 +164,8 @@ PyObject* ExportTensor(PyObject* self, PyObject* const* args, Py_ssize_t count) 
       [](commpool_buffer* done) { commpool_buffer_release(done, nullptr); });
 }
 
-// The same, after the region and its device. A release may give a chunk back to the daemon.
-PyObject* ExportRegionTensor(PyObject* /*module*/, PyObject* args) {
-  commpool_region* region = nullptr;
-  const char* device = nullptr;
-  std::array<PyObject*, 4> rest{};
-  if (PyArg_ParseTuple(args, "O&sO!OOO", To<commpool_region>, &region, &device, &PyTuple_Type,
-                       rest.data(), &rest[1], &rest[2], &rest[3]) == 0) {
-    return nullptr;
-  }
-  return NewTensor(
-      rest.data(), DeviceOf(device),
-      [&](auto... others) { return commpool_region_allocate(region, others...); },
-      [](commpool_buffer* done) {
-        UnlockedAnywhere([&] { commpool_buffer_release(done, nullptr); });
-      });
-}
-
-PyObject* ExportAlias(PyObject* /*module*/, PyObject* args) {
-  void* data = nullptr;
-  int gpu = 0;
-  long long length = 0;
-  unsigned long type = 0;
-  if (PyArg_ParseTuple(args, "O&iLk", ToPointer, &data, &gpu, &length, &type) == 0) return nullptr;
-  const std::int64_t shape = length;
-  const Device device = gpu < 0 ? Device{} : Device{Device::kCuda, gpu};
-  return ExportDlpack(nullptr, data, device, Unpack(type), {&shape, 1},
-                      /*versioned=*/false);
-}
-
-PyObject* RecordTensorStream(PyObject* /*self*/, PyObject* args) {
-  return OnGpuTensor(args, commpool_buffer_record_stream);
-}
-
-PyObject* EndTensorUse(PyObject* /*self*/, PyObject* args) {
-  return OnGpuTensor(args, commpool_buffer_end_use);
+bool AddTensorFunctions(PyObject* module) {
+  return PyModule_AddFunctions(module, tensor_functions) == 0;
 }
 
 }  // namespace commpool::python

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -47,6 +48,91 @@ def test_a_view_holds_its_buffer_past_release_and_close(daemon, view_of):
     assert (view[-1], len(view), leased(daemon)) == (7, MiB, MiB)
     del view
     assert leased(daemon) == 0
+
+
+def a_claim(session):
+    claim = session.claim(MiB)
+    return lambda timeout: claim.resize(7 * MiB, timeout), claim.release
+
+
+def a_groups_claim(session):
+    claim = session.group("g").claim(MiB)
+    return lambda timeout: claim.resize(7 * MiB, timeout), claim.release
+
+
+def a_turn(session):
+    region = session.region("r", keep=False)
+    turn = session.turn(region, extra=MiB)
+    turn.take()
+    return lambda _: turn.release(-1), turn.close
+
+
+def a_sessions_version(session):
+    with session.draft("v", MiB, version=1, ttl=0.001) as draft:
+        draft.publish()
+    return lambda timeout: session.claim(7 * MiB, timeout=timeout), session.close
+
+
+def a_hand_off(session):
+    with ThreadPoolExecutor(1) as thread:
+        receiving = thread.submit(session.receive, "h")
+        sender = session.send("h", bucket_bytes=MiB)
+        receiver = receiving.result()
+    return lambda _: sender.next(2 * MiB), lambda: (receiver.close(), sender.close())
+
+
+@pytest.fixture
+def crowded(start_daemon):
+    """A daemon with 8 MiB, of which another session holds 2."""
+    daemon = start_daemon("--host-limit", "8MiB")
+    with commpool.connect(daemon.dir) as other, other.claim(2 * MiB):
+        yield daemon
+
+
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim, a_turn, a_sessions_version, a_hand_off])
+def test_room_goes_back_though_a_traceback_has_the_handle(crowded, make):
+    with commpool.connect(crowded.dir) as session:
+        fail, end = make(session)
+        with pytest.raises(commpool.Error) as raised:
+            fail(None)
+        end()
+        wait_until(lambda: leased(crowded) == 2 * MiB)
+        assert raised.value.__traceback__
+
+
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim])
+def test_room_is_back_when_release_returns_though_another_thread_was_waiting(crowded, make):
+    with (
+        commpool.connect(crowded.dir) as session,
+        commpool.connect(crowded.dir) as next_one,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        grow, release = make(session)
+        waiting = thread.submit(grow, 3600)
+        wait_until(crowded.waiters)
+        release()
+        next_one.claim(6 * MiB).release()
+        with pytest.raises(commpool.FailedPrecondition):
+            waiting.result(30)
+
+
+def test_a_signal_handler_may_release_the_claim_that_is_waiting(crowded):
+    def interrupt():
+        wait_until(crowded.waiters)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    with commpool.connect(crowded.dir) as session, ThreadPoolExecutor(1) as thread:
+        claim = session.claim(MiB)
+        before = signal.signal(signal.SIGUSR1, lambda *_: claim.release())
+        try:
+            thread.submit(interrupt)
+            with pytest.raises(commpool.FailedPrecondition):
+                claim.resize(7 * MiB, 60)
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+        assert (leased(crowded), claim.revoked) == (2 * MiB, False)
+        with pytest.raises(commpool.FailedPrecondition, match="released"):
+            claim.resize(MiB)
 
 
 def test_a_capsule_that_nobody_takes_lets_go(session):

@@ -1,11 +1,14 @@
 """The manual names only what exists, and its examples run."""
 
+import inspect
 import re
 import runpy
 import sys
 
 import pytest
 
+import commpool
+from commpool import _native
 from harness import REPO, run
 
 PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted((REPO / "docs").glob("*.md"))]
@@ -44,6 +47,27 @@ def test_every_test_that_is_said_to_hold_a_promise_exists():
 def test_every_fault_can_still_be_planted():
     for fault in runpy.run_path(REPO / "tests" / "planted" / "plant.py")["FAULTS"]:
         assert (REPO / fault.file).read_text().count(fault.right) == 1, fault.name
+
+
+def test_the_bindings_stub_is_what_its_table_says():
+    stub = runpy.run_path(REPO / "tests/manual/native_stub.py")
+    assert stub["STUB"].read_text() == stub["text"](), "run ./dev docs"
+    functions = {name for name, value in vars(_native).items() if inspect.isbuiltin(value)}
+    assert set(re.findall(r"^def (\w+)", stub["text"](), re.MULTILINE)) == functions
+
+
+@pytest.mark.parametrize("page", ["regions.md", "sharing.md", "weights.md"])
+def test_each_name_in_a_table_of_the_three_languages_exists(page):
+    text = (REPO / "docs" / page).read_text()
+    table = re.search(r"\| Python \| C, after .*\n.*\n((?:\|.*\n)+)", text)[1]
+    c, cpp = ((REPO / f"client/include/commpool/commpool.{x}").read_text() for x in ("h", "hpp"))
+    for row in table.splitlines():
+        cells = [re.findall(r"`(.*?)`", cell) for cell in row.split("|")[1:4]]
+        for in_python, in_c, in_cpp in zip(*cells, strict=True):
+            owner, method = in_cpp.split("::")
+            assert hasattr(getattr(commpool, owner), in_python.split(".")[-1])
+            assert f" commpool_{in_c}(" in c
+            assert f" {method}(" in re.search(rf"^class {owner} [:{{].*?^}};", cpp, re.M | re.S)[0]
 
 
 def test_the_librarys_first_example_runs(daemon):

@@ -139,18 +139,18 @@ class Pool:
                 device_type=stream.device_type,
             )
         address = tensor.untyped_storage().data_ptr()
-        if not self._handle.record_tensor_stream(address, stream.cuda_stream):
+        if not _native.record_tensor_stream(address, stream.cuda_stream):
             tensor.record_stream(stream)
 
     def _note_use(self, tensor: torch.Tensor) -> None:
         """Like ``record_stream`` with the current stream, for a tensor as ``empty`` made it."""
         if self._current_stream:
-            self._handle.record_tensor_stream(tensor.data_ptr(), self._current_stream())
+            _native.record_tensor_stream(tensor.data_ptr(), self._current_stream())
 
     def _end_use(self, tensor: torch.Tensor) -> None:
         """Say that the current stream has the tensor's last use, and has waited for the others."""
         if self._current_stream:
-            self._handle.end_tensor_use(tensor.data_ptr(), self._current_stream())
+            _native.end_tensor_use(tensor.data_ptr(), self._current_stream())
 
     def reserve(self, size: int | str, *, timeout: float | None = None) -> None:
         """Allocate and register ``size`` bytes now, for tensors that have no plan. Collective."""
@@ -172,7 +172,10 @@ class Pool:
 
     def _has_new_requests(self) -> bool:
         """Whether a tensor has been made since this was last asked."""
-        before, self._acquires_seen = self._acquires_seen, self._handle.stats()["acquires"]
+        before, self._acquires_seen = (
+            self._acquires_seen,
+            _native.group_stats(self._handle)["acquires"],
+        )
         return self._acquires_seen != before
 
     def trim(self) -> None:
@@ -202,7 +205,7 @@ class Pool:
         """A dropped tensor may be in a cycle, or still with a backend's thread."""
 
         def any_live() -> bool:
-            stats = self._handle.stats()
+            stats = _native.group_stats(self._handle)
             return stats["live_buffers"] > stats["pinned_buffers"]
 
         if any_live():
@@ -285,7 +288,7 @@ class Pool:
         commpool does not register them: pass the MemPool to the backend's ``register_mem_pool``.
         Keep this Pool open for as long as the MemPool may grow.
         """
-        return _internals.groups.pluggable_allocator(*self._handle.allocator())
+        return _internals.groups.pluggable_allocator(*_native.group_allocator(self._handle))
 
     def uninstall(self) -> None:
         """Restore the model's stock behaviour, and free the memory. Collective."""

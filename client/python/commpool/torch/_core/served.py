@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import commpool
+from commpool import _native
 from commpool.torch import _internals
 from commpool.torch._core import backends, communicators
 from commpool.torch._core.exchange import StoreExchange, Votes
@@ -108,7 +109,9 @@ class Served:
     def registration(self, slabs: commpool.Group, group: dist.ProcessGroup) -> Registration:
         if communicator := self._added.get(group):
             with contextlib.suppress(commpool.Error):  # It has ended, or the pool is closed.
-                return Registration(*slabs._handle.registration(communicator.address))
+                return Registration(
+                    *_native.group_registration(slabs._handle, communicator.address)
+                )
         return Registration()
 
     def explain(self, slabs: commpool.Group) -> Iterator[str]:

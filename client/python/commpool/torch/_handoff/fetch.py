@@ -27,7 +27,7 @@ class Weights(Mapping[str, torch.Tensor]):
         return self._open()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._open())
+        return iter(list(self._open()))  # The dict's own iterator would keep the tensors.
 
     def __len__(self) -> int:
         return len(self._open())
