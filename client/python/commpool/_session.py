@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from commpool import _native
 from commpool._claim import Claim
@@ -327,17 +328,22 @@ class Session:
 
 
 @functools.cache
-def _announce_a_childs_exit(_pid: int) -> None:
-    """A forked child of multiprocessing ends with ``os._exit``, which runs no exit handler."""
-    import multiprocessing.util
+def _announce_normal_exits() -> None:
+    """A forked child of multiprocessing ends with ``os._exit``, which runs no exit handler.
 
-    def announce() -> None:
-        error = sys.exception()
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            _native.announce_exit()
+    Only that call sees its status: from Python 3.13 on, finalizers cannot tell that it has failed.
+    """
+    plain_exit = os._exit
 
-    if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, announce, exitpriority=0)
+    def announce_and_exit(status: int) -> NoReturn:
+        code = operator.index(status)
+        try:
+            if code == 0:
+                _native.announce_exit()
+        finally:  # Even if a signal handler raises.
+            plain_exit(code)
+
+    os._exit = announce_and_exit
 
 
 def connect(
@@ -356,7 +362,10 @@ def connect(
         job: The job that operators see those under. By default $COMMPOOL_JOB.
     """
     if "multiprocessing.util" in sys.modules:
-        _announce_a_childs_exit(os.getpid())
+        import multiprocessing
+
+        if multiprocessing.parent_process() is not None:
+            _announce_normal_exits()
     where = None if dir is None else os.fsencode(dir)
     deadline = time.monotonic() + timeout
     while True:

@@ -220,6 +220,24 @@ sys.stdin.read()
     assert daemon.pool()["idle_bytes"] == 0
 
 
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize(
+    ("end", "ending"),
+    [("", "exited"), ("sys.exit()", "exited"), ("sys.exit(3)", "died"), ("1 / 0", "died")],
+)
+def test_a_child_of_multiprocessing_dies_only_if_it_fails(daemon, start, end, ending):
+    child = f"import commpool, sys; commpool.connect().claim(4096); {end}"
+    script = f"""
+import multiprocessing
+child = multiprocessing.get_context({start!r}).Process(target=exec, args=({child!r}, {{}}))
+child.start()
+child.join()
+"""
+    run(sys.executable, "-c", script, env=daemon.env)
+    wait_until(lambda: "is released" in daemon.log())
+    assert f"is released: its holder {ending}" in daemon.log()
+
+
 def test_a_stopped_holder_comes_back_to_its_data(start_daemon):
     daemon = start_daemon("--lease-ttl", "300ms")
     script = """
