@@ -69,7 +69,7 @@ def generate(model: Llama, cache: torch.Tensor, noise: torch.Tensor) -> dict[str
         tokens[:, n + 1] = (logits[:, 0] - noise[n].log()).argmax(-1)
     rewards = (tokens[:, 1:] % 2 == 0).float().mean(1)
     best = tokens[rewards.topk(8).indices].unflatten(0, (RANKS, -1))
-    losses = torch.stack([model(share) for share in best])
+    losses = torch.stack([model(part) for part in best])
     return {"tokens": best, "losses": losses, "reward": rewards.mean()}
 
 

@@ -33,7 +33,7 @@ LAYERS = {
     "client/python/commpool/torch": [
         "_internals",
         "_core",
-        "_trainers _estimate _handoff _turns",
+        "_trainers _estimate _turns _weights",
         "_engines",
         "__init__.py",
     ],

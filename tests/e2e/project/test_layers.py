@@ -27,7 +27,7 @@ def check(root, file, line):
         ("daemon/ctl/a.h", '#include "client/src/base/b.h"', "may not use client"),
         ("common/a.h", '#include "tests/support/b.h"', "may not use tests"),
         (f"{TORCH}/_core/a.py", "from commpool.torch._trainers import fsdp", "not below it"),
-        (f"{TORCH}/_estimate/a.py", "from commpool.torch import _handoff", "not below it"),
+        (f"{TORCH}/_estimate/a.py", "from commpool.torch import _weights", "not below it"),
         (f"{TORCH}/_internals/a.py", "import commpool.torch._core.pool", "not below it"),
     ],
 )

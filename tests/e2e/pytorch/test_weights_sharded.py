@@ -174,7 +174,7 @@ def publish_until_a_rank_dies(dying, directory):
     state = sharded({"dp": 2}, 7).state_dict()
     publish("policy", state, version=1)
     if dying:
-        with mock.patch("commpool.torch._handoff.memory.copy", side_effect=lambda *_: die()):
+        with mock.patch("commpool.torch._weights.memory.copy", side_effect=lambda *_: die()):
             publish("policy", state, version=2)
     with pytest.raises(commpool.Unavailable, match="another rank does not answer"):
         publish("policy", state, version=2)

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines.memory import EngineMemory
-from commpool.torch._engines.share import size_from
+from commpool.torch._engines.turn import size_from
 from commpool.torch._engines.versions import Loader, incomplete_weights
-from commpool.torch._handoff.fetch import Weights
+from commpool.torch._weights.fetch import Weights
 
 # Most of SGLang's models have these, and do not say so.
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}

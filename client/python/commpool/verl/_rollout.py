@@ -10,9 +10,9 @@ import torch.distributed as dist
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
 import commpool
-from commpool.torch._engines.share import turn_timeout
-from commpool.torch._handoff.publish import publish
-from commpool.torch._handoff.team import Team
+from commpool.torch._engines.turn import turn_timeout
+from commpool.torch._weights.publish import publish
+from commpool.torch._weights.team import Team
 from commpool.verl._trainer import state
 
 _NAME = "policy"
@@ -25,7 +25,7 @@ class Adapter(ServerAdapter):
         super().__init__(config, model_config, *arguments, **options)
         # Ray's job ids would not do: every new cluster begins with the same one.
         ours = os.environ.get("COMMPOOL_NAMESPACE") or f"verl-{uuid.uuid4().hex[:12]}"
-        self._namespace = Team(dist.group.WORLD).share(ours)[0]
+        self._namespace = Team(dist.group.WORLD).gather(ours)[0]
         self._versions = itertools.count()
 
     async def resume(self, tags: list[str]) -> None:
@@ -50,7 +50,7 @@ class Adapter(ServerAdapter):
             group=dist.group.WORLD,
             namespace=self._namespace,
         )
-        state().share.release()
+        state().turn.release()
         await super().resume(["weights"])
         await self._execute_method(
             "init_weight_transfer_engine", args=({"namespace": self._namespace},)

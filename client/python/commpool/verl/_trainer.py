@@ -14,10 +14,10 @@ from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp import transformer_impl
 
 import commpool
-from commpool.torch._engines.share import Share, size_from
+from commpool.torch._engines.turn import EngineTurn, size_from
 from commpool.torch._turns.region import Region
 
-_DEFAULT_SHARE = 0.8
+_DEFAULT_FRACTION = 0.8
 
 
 class State:
@@ -25,13 +25,13 @@ class State:
         job = os.environ.get("COMMPOOL_JOB") or "trainer"
         self.region = Region("state", job=job)
         card = torch.cuda.get_device_properties(self.region.device).total_memory
-        size = size_from("COMMPOOL_TRAINER_BYTES") or int(_DEFAULT_SHARE * card)
+        size = size_from("COMMPOOL_TRAINER_BYTES") or int(_DEFAULT_FRACTION * card)
         assert dist.group.WORLD is not None
-        self.share = Share(self.region, size=size, ranks=dist.group.WORLD, job=job)
+        self.turn = EngineTurn(self.region, size=size, ranks=dist.group.WORLD, job=job)
 
     def take(self) -> None:
         try:
-            self.share.take()
+            self.turn.take()
         except commpool.OutOfMemory as error:
             raise commpool.OutOfMemory(
                 f"the trainer's turn does not fit. Set COMMPOOL_TRAINER_BYTES lower, or raise the "
@@ -59,7 +59,7 @@ class _TakesTurns(transformer_impl.FSDPEngine):
         super().initialize()
         if not self._uses_fsdp2_cpu_offload_policy:  # As a reference model does.
             state().region.adopt(self.module, self.optimizer or ())
-        state().share.release()  # The rollout engines start next.
+        state().turn.release()  # The rollout engines start next.
 
     def to(self, device: str, *_: object, **__: object) -> None:
         """verl asks for the host after every pass. The state leaves only when an engine wakes."""

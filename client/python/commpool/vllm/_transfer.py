@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines.versions import Loader
-from commpool.torch._handoff.fetch import Weights
+from commpool.torch._weights.fetch import Weights
 from commpool.vllm._release import IS_OLD, require
 
 # isort: split

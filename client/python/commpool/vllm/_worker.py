@@ -43,10 +43,12 @@ class Worker(gpu_worker.Worker):
         def join_and_take_the_turn(*arguments: Any, **options: Any) -> None:
             join(*arguments, **options)
             cache = self.cache_config
-            share = (
+            fraction = (
                 cache.gpu_memory_utilization if IS_OLD else cache.resolved_gpu_memory_utilization
             )
-            self._memory = EngineMemory("vllm", self.device, share, ranks_of(self.parallel_config))
+            self._memory = EngineMemory(
+                "vllm", self.device, fraction, ranks_of(self.parallel_config)
+            )
 
         gpu_worker.init_worker_distributed_environment = join_and_take_the_turn
         try:

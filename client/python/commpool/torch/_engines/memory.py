@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool._stats import format_bytes
-from commpool.torch._engines.share import Share
+from commpool.torch._engines.turn import EngineTurn
 from commpool.torch._internals.memory import live_blocks
 from commpool.torch._turns.region import Region
 
@@ -37,7 +37,9 @@ class EngineMemory:
         self.weights = Region("weights", device, job=job)
         self.runtime = Region("runtime", device, job=job)
         self.cache = Region("kv_cache", device, keep=False, job=job)
-        self._share = Share(self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job)
+        self._turn = EngineTurn(
+            self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job
+        )
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
         try:
             self.wake()
@@ -49,13 +51,13 @@ class EngineMemory:
 
     @property
     def awake(self) -> bool:
-        return self._share.held
+        return self._turn.held
 
     def wake(self) -> None:
         """Wait for the turn. If it raises, every rank is still asleep."""
         if self.awake:
             return
-        self._share.take()
+        self._turn.take()
         for block, copy in self._saved:
             block.copy_(copy)
         self._saved = []
@@ -69,7 +71,7 @@ class EngineMemory:
             blocks = live_blocks(self.weights.device, self.weights._addresses)
             self._saved = [(block, block.cpu()) for block in blocks if block.data_ptr() not in drop]
             self.weights.suspend(keep=False)
-        self._share.release()
+        self._turn.release()
 
 
 def parameter_addresses(model: torch.nn.Module) -> set[int]:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import commpool
-from commpool.torch._handoff.fetch import Weights, fetch
-from commpool.torch._handoff.team import Team
+from commpool.torch._weights.fetch import Weights, fetch
+from commpool.torch._weights.team import Team
 
 _MOST_NAMED = 5
 _OF_ONE_EXPERT = re.compile(r"(.*\.experts\.)\d+(\..*weight)")
@@ -49,7 +49,7 @@ class Loader:
         with _fetch_together(team, name, version, where) as weights:
             with team.attempt():
                 self.needs.check_before_loading(weights)
-            team.share(None)
+            team.gather(None)
             self.half_loaded = True
             with team.attempt():
                 try:
@@ -61,7 +61,7 @@ class Loader:
                     raise commpool.InvalidArgument(
                         f"{self._engine} cannot load version {weights.version}: {error!r}"
                     ) from error
-            team.share(None)
+            team.gather(None)
         self.half_loaded, self.version = False, weights.version
 
 
@@ -88,7 +88,7 @@ def _fetch_together(team: Team, name: str, version: int | None, where: dict[str,
                     f"version {version} of {name!r} has been replaced by {number}. Ask for that, "
                     "or for no version, which means the latest."
                 )
-        if len(set(team.share(number).values())) == 1:  # Or a new one came between two fetches.
+        if len(set(team.gather(number).values())) == 1:  # Or a new one came between two fetches.
             return weights
 
 

@@ -154,11 +154,11 @@ def estimate(
     """
     if sharded := _internals.rehearsal.sharded_over(model):
         given = {"mp_policy": mp_policy, "units": units, "shard": shard}
-        extra = [name for name, value in given.items() if value is not None]
-        if extra or world_size not in (None, sharded[0]):
+        needless = [name for name, value in given.items() if value is not None]
+        if needless or world_size not in (None, sharded[0]):
             raise commpool.InvalidArgument(
                 f"the model is already sharded over {sharded[0]} ranks, so leave out "
-                f"{' and '.join(extra) or 'world_size'}, or pass a model that is not sharded"
+                f"{' and '.join(needless) or 'world_size'}, or pass a model that is not sharded"
             )
         world_size, device = sharded[0], device or sharded[1]
     elif shard is None:

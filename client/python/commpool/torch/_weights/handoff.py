@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 
 import commpool
 from commpool.torch._core.device import resolve_device
-from commpool.torch._handoff import items, memory
-from commpool.torch._handoff.parcels import NOTE_FORMAT, Packer, Unpacker
-from commpool.torch._handoff.team import Team
+from commpool.torch._weights import items, memory
+from commpool.torch._weights.parcels import NOTE_FORMAT, Packer, Unpacker
+from commpool.torch._weights.team import Team
 
 # So little goes quickly through small buckets, which find room in a pool that is nearly full.
 _LITTLE, _SMALL_BUCKET = 1 << 20, 64 << 10
@@ -74,7 +74,7 @@ def send(
             with team.attempt():
                 if packer:
                     packer.finish()
-    team.share(None)
+    team.gather(None)
 
 
 def _survey(pairs: Iterable[object]) -> tuple[dict[int, int], int]:
@@ -82,7 +82,7 @@ def _survey(pairs: Iterable[object]) -> tuple[dict[int, int], int]:
     indices = defaultdict(list)
     size = 0
     for index, item in enumerate(pairs):
-        with contextlib.suppress(commpool.InvalidArgument):  # The walk reports it, in its turn.
+        with contextlib.suppress(commpool.InvalidArgument):  # The walk reports it, in order.
             _, tensor, local = items.checked(item)
             indices[items.identity(tensor, local)].append(index)
             size += memory.aligned(tensor.numel() * tensor.element_size())

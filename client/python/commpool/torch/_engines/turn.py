@@ -1,4 +1,4 @@
-"""A fixed share of a GPU, held by turns, in which regions can grow."""
+"""A fixed part of a GPU, held by turns, in which regions can grow."""
 
 import math
 import os
@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 import commpool
 from commpool._sizes import to_bytes
-from commpool.torch._handoff.team import Team
 from commpool.torch._turns.region import Region
 from commpool.torch._turns.turn import Turn
+from commpool.torch._weights.team import Team
 
 _DEFAULT_TIMEOUT = 1800.0  # The other side's turn may be a whole training step.
 
@@ -35,7 +35,7 @@ def size_from(variable: str) -> int | None:
         raise commpool.InvalidArgument(f"{variable}: {error}") from None
 
 
-class Share:
+class EngineTurn:
     """A turn of ``size`` bytes in all, unless its regions outgrow that. It begins released.
 
     Args:
@@ -63,7 +63,7 @@ class Share:
             self.held = not any(region.suspended for region in self._regions)
             raise
         self.held = False
-        if any(Team(self._ranks).share(self._extra != self._rest()).values()):
+        if any(Team(self._ranks).gather(self._extra != self._rest()).values()):
             self._turn.close()
             self._new_turn()
 

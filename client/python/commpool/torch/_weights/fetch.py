@@ -7,8 +7,8 @@ import torch
 
 import commpool
 from commpool.torch._core.device import resolve_device
-from commpool.torch._handoff import memory
-from commpool.torch._handoff.version import tensors_in
+from commpool.torch._weights import memory
+from commpool.torch._weights.version import tensors_in
 
 
 class Weights(Mapping[str, torch.Tensor]):

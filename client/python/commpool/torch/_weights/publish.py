@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 
 import commpool
 from commpool.torch._core.device import resolve_device
-from commpool.torch._handoff import items, memory
-from commpool.torch._handoff.shards import Writers, block_of
-from commpool.torch._handoff.team import Team
-from commpool.torch._handoff.version import Layout, entries_of
+from commpool.torch._weights import items, memory
+from commpool.torch._weights.shards import Writers, block_of
+from commpool.torch._weights.team import Team
+from commpool.torch._weights.version import Layout, entries_of
 
 # A writer's session outlives the call. It keeps its mappings, through which the next version is
 # written several times as fast, and it gives the latest version back to a daemon that restarts.
@@ -96,9 +96,9 @@ def publish(
         names.add((name, where))
         copy = _copy_key(directory, namespace, name, where)
     misfits = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
-    said = team.share(_Intent(copy, misfits, version, hashlib.sha256(header).digest()))
+    said = team.gather(_Intent(copy, misfits, version, hashlib.sha256(header).digest()))
     if len({(each.version, each.digest) for each in said.values()}) > 1:
-        raise _difference(team.share((version, entries_of(header))))
+        raise _difference(team.gather((version, entries_of(header))))
     first = {each.target: rank for rank, each in reversed(said.items())}
     leaders = {rank: first[each.target] for rank, each in said.items()}
     leads = leaders[team.rank] == team.rank
@@ -114,7 +114,7 @@ def publish(
                 text = torch.frombuffer(bytearray(header), dtype=torch.uint8)
                 room.put(0, text, torch.uint8)
                 lease_id = draft.lease_id
-        lease_id = team.share(lease_id)[leaders[team.rank]]
+        lease_id = team.gather(lease_id)[leaders[team.rank]]
         if not leads:
             with team.attempt():
                 draft = session.join_draft(name, lease_id, where, timeout=timeout)
@@ -135,11 +135,11 @@ def publish(
         with team.attempt():
             if where.type == "cuda":
                 torch.cuda.current_stream(where).synchronize()
-        team.share(None)
+        team.gather(None)
         if leads:
             with team.attempt():
                 draft.publish(memory.current_stream(where))
-        team.share(None)
+        team.gather(None)
 
 
 def unpublish(

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 import commpool
-from commpool.torch._handoff import items, memory
+from commpool.torch._weights import items, memory
 
 _FORMAT = "1"
 _METADATA = "__metadata__"

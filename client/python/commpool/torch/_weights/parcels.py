@@ -14,7 +14,7 @@ import torch
 
 import commpool
 from commpool import _native
-from commpool.torch._handoff import memory
+from commpool.torch._weights import memory
 
 NOTE_FORMAT = 1  # The first with tied tensors.
 

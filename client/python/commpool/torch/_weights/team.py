@@ -78,7 +78,7 @@ class Team:
             )
         return bool(highest == -lowest)
 
-    def share(self, value: _T) -> dict[int, _T]:
+    def gather(self, value: _T) -> dict[int, _T]:
         """Return each rank's value, in the order of the ranks. If any has failed, all raise."""
         error, self._error = self._error, None
         told = error and (type(error).__name__, str(error))
