@@ -75,7 +75,7 @@ FAULTS = [
     Fault(
         "drop a stream wait in the FSDP2 hook",
         "client/python/commpool/torch/_trainers/fsdp.py",
-        "        self._pool._note_use(output_tensor)\n",
+        "        self._core.note_use(output_tensor)\n",
         "",
         "pytest",
         "test_gpu_teardown.py::test_a_dropped_models_memory_waits_for_its_collectives",
@@ -84,7 +84,7 @@ FAULTS = [
         "end a buffer's use before FSDP2 has copied it out",
         "client/python/commpool/torch/_trainers/fsdp.py",
         "        return None if work is None else",
-        "        self._pool._end_use(output_tensor)\n        return None if work is None else",
+        "        self._core.end_use(output_tensor)\n        return None if work is None else",
         "pytest",
         "test_stream_safety.py::test_training_equals_stock_bit_for_bit[plain]",
     ),

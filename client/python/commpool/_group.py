@@ -10,13 +10,14 @@ from commpool._claim import Claim
 from commpool._native import Buffer
 from commpool._sizes import Size
 from commpool._stats import PlanEntry, Stats
+from commpool._wrapper import Wrapper
 
 Exchange = Callable[[int, bytes, float], Sequence[bytes | None]]
 """An all-gather between the ranks: ``exchange(round, mine, timeout)`` returns each rank's bytes for
 that round, or None for a rank that did not come within ``timeout`` seconds."""
 
 
-class Group:
+class Group(Wrapper[_native.Group]):
     """Hands out buffers from leased slabs. Made by ``Session.group``. Thread-safe.
 
     Ranks that make the same calls get the same offsets. A collective method is called by every rank
@@ -26,8 +27,7 @@ class Group:
     def __init__(
         self, handle: _native.Group, device: str, on_claim: Callable[[Claim], object]
     ) -> None:
-        self._handle = handle
-        self._device = device
+        super().__init__(handle, device)
         self._on_claim = on_claim
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
 

@@ -1,19 +1,16 @@
 """Hand-offs: any amount of data, from one process to others, through two reused buckets."""
 
-from typing import Generic, Self, TypeVar
+from typing import Self, TypeVar
 
 from commpool import _native
 from commpool._native import Buffer
 from commpool._sizes import Size
+from commpool._wrapper import Wrapper
 
 _Handle = TypeVar("_Handle", "_native.SenderHandle", "_native.ReceiverHandle")
 
 
-class _Side(Generic[_Handle]):
-    def __init__(self, handle: _Handle, device: str) -> None:
-        self._handle: _Handle = handle
-        self._device = device
-
+class _Side(Wrapper[_Handle]):
     def close(self) -> None:
         """Let go. Before the end, that is an error on the other side. Any thread may call it."""
         _native.close(self._handle)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 from commpool import _native
 from commpool._native import Buffer
 from commpool._sizes import Size
+from commpool._wrapper import Wrapper
 
 # By commpool_keep.
 _KEEP = {None: 0, True: 1, False: 2}
@@ -37,15 +38,11 @@ class RegionStats(NamedTuple):
     """An operator has asked for its room back."""
 
 
-class Region:
+class Region(Wrapper["_native.RegionHandle"]):
     """Made by ``Session.region``. Thread-safe. For tensors there is ``commpool.torch.Region``.
 
     Whichever call raises, no byte that it was told to keep is lost, and the call can be made again.
     """
-
-    def __init__(self, handle: "_native.RegionHandle", device: str) -> None:
-        self._handle = handle
-        self._device = device
 
     def allocate(self, size: Size, *, timeout: float | None = None, stream: int = 0) -> Buffer:
         """Return ``size`` bytes, aligned to 512, with undefined contents, for use on any stream.

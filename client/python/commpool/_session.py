@@ -19,6 +19,7 @@ from commpool._native import Buffer
 from commpool._region import Region
 from commpool._sizes import Size, to_bytes
 from commpool._turn import Turn
+from commpool._wrapper import Wrapper, device_of, handle_of
 
 Registration = Literal["none", "local", "symmetric"]
 
@@ -176,9 +177,10 @@ class Session:
         for part in parts:
             if not isinstance(part, Region | Group):
                 raise InvalidArgument(f"a turn is made of regions and groups, not of {type(part)}")
-        where = _named(device or next((p._device for p in parts if p._device != "cpu"), "cpu"))
+        where = _named(device or next((d for d in map(device_of, parts) if d != "cpu"), "cpu"))
         job = job or os.environ.get("COMMPOOL_JOB", "")
-        handles = tuple(part._handle for part in parts)
+        wrappers: tuple[Wrapper[Any], ...] = parts
+        handles = tuple(handle_of(part) for part in wrappers)
         handle = self._call(_native.turn_open, handles, extra, where, job, priority)
         return self._keep(Turn(handle, parts, where, to_bytes(extra)))
 

@@ -45,7 +45,7 @@ class Turn:
         """
         _native.turn_take(self._handle, timeout or 0.0)
         HELD[self] = self._extra
-        return Taken(self, lambda alone: self._release(alone, timeout))
+        return Taken(self, lambda alone: release_turn(self, alone, timeout))
 
     def release(self, timeout: float | None = None) -> None:
         """Suspend every part, and give up the extra room. Twice does nothing.
@@ -53,12 +53,7 @@ class Turn:
         It waits up to ``timeout`` seconds for room on the host. If any rank finds none, nothing
         changes on any.
         """
-        self._release(False, timeout)
-
-    def _release(self, alone: bool, timeout: float | None) -> None:
-        release = _native.turn_release_alone if alone else _native.turn_release
-        release(self._handle, timeout or 0.0)
-        HELD.pop(self, None)
+        release_turn(self, False, timeout)
 
     @property
     def wanted(self) -> bool:
@@ -69,3 +64,10 @@ class Turn:
         """End its wait, and give up the extra room. The parts stay as they are."""
         _native.close(self._handle)
         HELD.pop(self, None)
+
+
+def release_turn(turn: Turn, alone: bool, timeout: float | None) -> None:
+    """``alone`` does not meet the other ranks, so groups of several ranks stay as they are."""
+    release = _native.turn_release_alone if alone else _native.turn_release
+    release(turn._handle, timeout or 0.0)
+    HELD.pop(turn, None)

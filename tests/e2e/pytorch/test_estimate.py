@@ -78,7 +78,7 @@ def report_after_evaluations():
             model(TOKENS)
     evaluating = pool.report()
     list(plain_steps(model))
-    return evaluating, pool.report(), list(plain_steps(model)) and pool._journal.wanted
+    return evaluating, pool.report(), list(plain_steps(model)) and pool._core.journal.wanted
 
 
 def test_the_report_takes_in_training_that_starts_late_and_then_stops_watching(daemon):

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import gc
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -13,14 +11,14 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
+from commpool._wrapper import handle_of
 from commpool.torch import _internals
-from commpool.torch._core import backends, report
+from commpool.torch._core import report
 from commpool.torch._core.backends import label
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.dlpack import dlpack_type
-from commpool.torch._core.full import as_torch_would, empty_cache
-from commpool.torch._core.journal import Journal
-from commpool.torch._core.served import Served
+from commpool.torch._core.full import as_torch_would
+from commpool.torch._core.pool_core import PoolCore
 from commpool.torch._internals.groups import from_dlpack
 
 
@@ -65,45 +63,20 @@ class Pool:
             )
         self.device = resolve_device(device, process_group)
         self.name = name or (label(process_group) if process_group else "torch")
-        self._dir = dir
-        self._session = commpool.connect(dir)
-        on_gpu = self.device.type == "cuda"
-        self._registers = on_gpu and registration != "none"
-        self._served = Served(self.device, self._registers)
-        rank, size, exchange, default_timeout = 0, 1, None, 300.0
-        if process_group is not None and process_group.size() > 1:
-            rank, size = process_group.rank(), process_group.size()
-            exchange = self._served.exchange_over(process_group)
-            default_timeout = backends.timeout(process_group, self.device)
-        self._group = self._session.group(
+        self._core = PoolCore(
             self.name,
             self.device,
-            rank=rank,
-            size=size,
+            process_group,
+            dir,
+            timeout,
+            registration,
             job=job or os.environ.get("COMMPOOL_JOB"),
-            registration=registration,
             check=check,
             poison=os.environ.get("COMMPOOL_POISON") == "1" if poison is None else poison,
-            exchange=exchange,
-            timeout=default_timeout if timeout is None else timeout,
         )
-        self._handle = self._group._handle
-        self._current_stream = (
-            _internals.groups.current_stream_getter(self.device) if on_gpu else None
-        )
-        if on_gpu:
-            _native.set_full_device_handler(empty_cache)
-        self._acquires_seen = 0
-        self._undo: list[Callable[[], None]] = []
-        self._process_group = process_group if exchange else None  # The one whose store it uses.
-        self._place = rank, size
-        self._spans_world = process_group is dist.group.WORLD or (
-            process_group is not None and size == dist.get_world_size()
-        )
-        self._end_step: Callable[[], None] | None = None  # Drops what a hook holds between steps.
-        self._journal: Journal | None = None  # Of FSDP2's first steps, for report().
-        if process_group is not None:
-            self._served.add(process_group)
+        self._group = self._core.group
+        self._handle = handle_of(self._group)
+        self._current_stream = self._core.current_stream
 
     def empty(
         self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, timeout: float = 0.0
@@ -142,19 +115,9 @@ class Pool:
         if not _native.record_tensor_stream(address, stream.cuda_stream):
             tensor.record_stream(stream)
 
-    def _note_use(self, tensor: torch.Tensor) -> None:
-        """Like ``record_stream`` with the current stream, for a tensor as ``empty`` made it."""
-        if self._current_stream:
-            _native.record_tensor_stream(tensor.data_ptr(), self._current_stream())
-
-    def _end_use(self, tensor: torch.Tensor) -> None:
-        """Say that the current stream has the tensor's last use, and has waited for the others."""
-        if self._current_stream:
-            _native.end_tensor_use(tensor.data_ptr(), self._current_stream())
-
     def reserve(self, size: int | str, *, timeout: float | None = None) -> None:
         """Allocate and register ``size`` bytes now, for tensors that have no plan. Collective."""
-        self._add_communicators(create=True)
+        self._core.add_communicators(create=True)
         with as_torch_would(self.device):
             self._group.reserve(size, timeout=timeout)
 
@@ -166,21 +129,13 @@ class Pool:
         """
         if self._current_stream and torch.cuda.is_current_stream_capturing():
             return
-        self._add_communicators(create=False)
+        self._core.add_communicators(create=False)
         with as_torch_would(self.device):
             self._group.mark_step()
 
-    def _has_new_requests(self) -> bool:
-        """Whether a tensor has been made since this was last asked."""
-        before, self._acquires_seen = (
-            self._acquires_seen,
-            _native.group_stats(self._handle)["acquires"],
-        )
-        return self._acquires_seen != before
-
     def trim(self) -> None:
         """Free every slab that has no live tensor, and forget the plan. Collective."""
-        self._add_communicators(create=False)
+        self._core.add_communicators(create=False)
         self._group.trim()
 
     def suspend(self) -> None:
@@ -189,30 +144,8 @@ class Pool:
         The plan is kept. Raises ``FailedPrecondition``, which names it, if a tensor is still alive.
         Suspend first, and destroy the process group after.
         """
-        self._prepare_to_suspend()
+        self._core.prepare_to_suspend()
         self._group.suspend()
-
-    def _prepare_to_suspend(self) -> None:
-        if not self._served.is_intact():
-            self._rebind(None)
-        if self._end_step:
-            self._end_step()
-        if self._registers:
-            torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
-        self._await_dead_tensors()
-
-    def _await_dead_tensors(self) -> None:
-        """A dropped tensor may be in a cycle, or still with a backend's thread."""
-
-        def any_live() -> bool:
-            stats = _native.group_stats(self._handle)
-            return stats["live_buffers"] > stats["pinned_buffers"]
-
-        if any_live():
-            gc.collect()
-        deadline = time.monotonic() + 1
-        while any_live() and time.monotonic() < deadline:
-            time.sleep(0.002)
 
     def resume(
         self, timeout: float | None = None, *, process_group: dist.ProcessGroup | None = None
@@ -223,7 +156,7 @@ class Pool:
         been destroyed, it moves to ``process_group``, or to the default one if it had all ranks.
         A model cannot move: make it again, and pass this pool to ``install``.
         """
-        self._prepare_to_resume(process_group)
+        self._core.prepare_to_resume(process_group)
         with as_torch_would(self.device):
             self._group.resume(timeout)
 
@@ -239,40 +172,9 @@ class Pool:
         Every rank gets its claim or none does, so two jobs cannot each hold a part. A suspended
         pool resumes in the same wait, as by ``resume``.
         """
-        self._prepare_to_resume(process_group)
+        self._core.prepare_to_resume(process_group)
         with as_torch_would(self.device):
             return self._group.claim(size, timeout)
-
-    def _prepare_to_resume(self, process_group: dist.ProcessGroup | None) -> None:
-        groups = filter(None, [self._process_group, *self._served])
-        destroyed = any(map(_internals.groups.is_destroyed, groups))
-        if process_group is not None or destroyed or not self._served.is_intact():
-            self._rebind(process_group)
-        self._add_communicators(create=True)
-
-    def _rebind(self, group: dist.ProcessGroup | None) -> None:
-        """Move to a new process group, and forget those that have been lost."""
-        if group is None and self._process_group is not None:
-            group = self._process_group
-            if _internals.groups.is_destroyed(group):
-                if not (self._spans_world and dist.group.WORLD):
-                    raise commpool.FailedPrecondition(
-                        f"the process group of pool {self.name} has been destroyed: make it "
-                        "again, and pass it to resume() as process_group="
-                    )
-                group = dist.group.WORLD
-        if group is not None and (group.rank(), group.size()) != self._place:
-            raise commpool.InvalidArgument(
-                "pool {} is rank {} of {}, but in the new process group rank {} of {}".format(
-                    self.name, *self._place, group.rank(), group.size()
-                )
-            )
-        exchange = None
-        if group is not None and group.size() > 1:
-            exchange = self._served.exchange_over(group)
-        self._group.rebind(exchange)
-        self._process_group = group if exchange else None
-        self._served.start_again(group)
 
     def unpin(self) -> None:
         """Free the tensors made while CUDA graphs were captured. Call it on every rank.
@@ -292,28 +194,15 @@ class Pool:
 
     def uninstall(self) -> None:
         """Restore the model's stock behaviour, and free the memory. Collective."""
-        self._unhook()
-        if self._registers and self._served.lost():
+        self._core.unhook()
+        if self._core.registers and self._core.served.lost():
             self.close()
         else:
             self.trim()
 
-    def _take_over(self, device: torch.device) -> None:
-        """Leave the model that it serves, if any, for one on this device."""
-        if resolve_device(device) != self.device:
-            raise commpool.InvalidArgument(
-                f"pool {self.name} is on {self.device}, and the model on {device}"
-            )
-        self._unhook()
-
-    def _unhook(self) -> None:
-        self._end_step = None
-        while self._undo:
-            self._undo.pop()()
-
     def stats(self) -> commpool.Stats:
         """Return what the pool holds and has done, with its plan."""
-        names = tuple(map(label, self._served))
+        names = tuple(map(label, self._core.served))
         return dataclasses.replace(self._group.stats(), process_groups=names)
 
     def report(self) -> str:
@@ -324,13 +213,16 @@ class Pool:
         first steps, as ``estimate`` does.
         """
         stats = self.stats()
-        lines = [f"commpool {self.name} on {self.device}", *report.memory(stats, self._journal)]
-        if self._registers:
-            lines += report.registration(stats, self._served.explain(self._group))
+        lines = [
+            f"commpool {self.name} on {self.device}",
+            *report.memory(stats, self._core.journal),
+        ]
+        if self._core.registers:
+            lines += report.registration(stats, self._core.served.explain(self._group))
         else:
             why = "" if self.device.type == "cuda" else ": NCCL does not use host pools"
             lines.append(f"  registration  none{why}")
-            lines += [f"  in the pool   {line}" for line in self._served.left_out()]
+            lines += [f"  in the pool   {line}" for line in self._core.served.left_out()]
         return "\n".join(lines)
 
     def close(self) -> None:
@@ -338,29 +230,15 @@ class Pool:
 
         Tensors that are still alive stay valid. It is safe to exit without closing.
         """
-        self._close(deregister=self._served.is_intact())
-
-    def _close(self, deregister: bool) -> None:
-        self._unhook()
-        if not deregister:
-            self._group.abandon()
-        elif self._registers:
-            torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
-        self._session.close()
+        self._core.close(deregister=self._core.served.is_intact())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(deregister=kind is None and self._served.is_intact())
+        self._core.close(deregister=kind is None and self._core.served.is_intact())
 
-    def _add_communicators(self, create: bool) -> None:
-        if not self._served.is_intact():
-            if lost := self._served.lost():
-                self._close(deregister=False)
-                raise commpool.FailedPrecondition(
-                    f"a process group of pool {self.name} has been destroyed or aborted, or has "
-                    f"failed, so the pool is closed: {label(lost[0])}"
-                )
-            self._rebind(None)  # torch has given a group a new communicator.
-        self._served.add_communicators(self._group, create)
+
+def core_of(pool: Pool) -> PoolCore:
+    """For hooks and turns, which need more of a pool than its users do."""
+    return pool._core

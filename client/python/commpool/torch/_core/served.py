@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
+from commpool._wrapper import handle_of
 from commpool.torch import _internals
 from commpool.torch._core import backends, communicators
 from commpool.torch._core.exchange import StoreExchange, Votes
@@ -110,7 +111,7 @@ class Served:
         if communicator := self._added.get(group):
             with contextlib.suppress(commpool.Error):  # It has ended, or the pool is closed.
                 return Registration(
-                    *_native.group_registration(slabs._handle, communicator.address)
+                    *_native.group_registration(handle_of(slabs), communicator.address)
                 )
         return Registration()
 

@@ -68,7 +68,9 @@ class EngineMemory:
         if drop and not self.weights.suspended:
             # The rest of the region is little: buffers, tables and the like.
             torch.cuda.synchronize(self.weights.device)
-            blocks = live_blocks(self.weights.device, self.weights._addresses)
+            stats = self.weights.stats()
+            addresses = range(stats.base, stats.base + stats.address_bytes)
+            blocks = live_blocks(self.weights.device, addresses)
             self._saved = [(block, block.cpu()) for block in blocks if block.data_ptr() not in drop]
             self.weights.suspend(keep=False)
         self._turn.release()

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import commpool
 from commpool.torch import _internals
 from commpool.torch._core import communicators
-from commpool.torch._core.pool import Pool
+from commpool.torch._core.pool import Pool, core_of
 from commpool.torch._trainers import fsdp
 from commpool.torch._trainers.ddp import install_ddp
 from commpool.torch._trainers.install import automatic
@@ -43,7 +43,7 @@ class _Reporter(Pool):
 
     def leave_report(self) -> None:
         with contextlib.suppress(commpool.Error):  # It is closed, or this is a forked child.
-            if self._served.is_intact() or not _reports[self._number]:
+            if core_of(self).served.is_intact() or not _reports[self._number]:
                 _reports[self._number] = self.report()
 
     def __del__(self) -> None:
@@ -101,7 +101,7 @@ def _install_on_fsdp(model: nn.Module) -> None:
             )
         key = group, options["device"]
         pool = _in_first_step.get(key) or _Reporter(**options)
-        pool._unhook()
+        core_of(pool).unhook()
         automatic[model] = weakref.ref(fsdp.install_fsdp(pool.models.append(model), pool, {}))
         _in_first_step[key] = pool
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import commpool
 from commpool.torch import _internals
 from commpool.torch._core.dlpack import borrow
-from commpool.torch._core.pool import Pool
+from commpool.torch._core.pool import Pool, core_of
 from commpool.torch._core.registration import Collective
 from commpool.torch._trainers.in_flight import InFlight
 
@@ -46,7 +46,7 @@ class _Staging:
         state = self._group if state is _internals.ddp.OWN_GROUP else state
         self._scripts_hook = functools.partial(hook, state)
         if self._pool is not None:
-            self._pool._served.leave_out(self._group, "all-reduce", _HAS_A_HOOK)
+            core_of(self._pool).served.leave_out(self._group, "all-reduce", _HAS_A_HOOK)
 
     def reduce(self, _state: object, bucket: dist.GradBucket) -> Future:
         if self._scripts_hook is not None:
@@ -55,7 +55,7 @@ class _Staging:
         if self._pool is None:
             work = self._average(gradients, gradients)
         elif why := self._why_not_staged(gradients):
-            self._pool._served.leave_out(self._group, "all-reduce", why)
+            core_of(self._pool).served.leave_out(self._group, "all-reduce", why)
             work = self._average(gradients, gradients)
         else:
             work = self._stage(self._pool, bucket)
@@ -71,10 +71,10 @@ class _Staging:
         if bucket.index() in self._buckets:
             self.end_step()
         gradients = bucket.buffer()
-        pool._served.add(self._group, Collective("all-reduce", "SUM", gradients.dtype))
+        core_of(pool).served.add(self._group, Collective("all-reduce", "SUM", gradients.dtype))
         staged = pool.empty(gradients.shape, dtype=gradients.dtype)
         work = self._average(gradients, borrow(staged))
-        self._buckets[bucket.index()] = InFlight(work, staged, pool)
+        self._buckets[bucket.index()] = InFlight(work, staged, core_of(pool))
         by_hand = getattr(self._model, "require_manual_backward_finalization", False)
         if bucket.is_last() and not by_hand:
             _internals.ddp.at_end_of_backward(self.end_step)
@@ -125,13 +125,14 @@ def install_ddp(
         raise commpool.InvalidArgument("cannot hook the DDP model: install() has done so before")
     defaults: dict[str, Any] = {"process_group": model.process_group, "device": model.device}
     pool = given or Pool(**defaults | options)
+    core = core_of(pool)
     if given:
-        pool._take_over(model.device)
-        pool._served.add(model.process_group)
+        core.take_over(model.device)
+        core.served.add(model.process_group)
     staging = _Staging(pool, model)
     why = _why_left_to_stock(model)
     if why or not _internals.ddp.hook_reducer(model, staging.reduce, staging.give_way):
-        pool._served.leave_out(model.process_group, "all-reduce", why or _HAS_A_HOOK)
-    pool._end_step = staging.end_step
-    pool._undo.append(staging.stop)
+        core.served.leave_out(model.process_group, "all-reduce", why or _HAS_A_HOOK)
+    core.end_step = staging.end_step
+    core.undo.append(staging.stop)
     return pool

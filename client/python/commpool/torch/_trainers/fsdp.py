@@ -15,7 +15,7 @@ from commpool.torch import _internals
 from commpool.torch._core.backends import label
 from commpool.torch._core.dlpack import borrow
 from commpool.torch._core.journal import FirstSteps
-from commpool.torch._core.pool import Pool
+from commpool.torch._core.pool import Pool, core_of
 from commpool.torch._core.registration import ALL_GATHER, Collective, Mode, explain, is_ruled_out
 from commpool.torch._core.served import LeftOut
 from commpool.torch._core.steps import Steps
@@ -39,6 +39,7 @@ class _AllGather(_internals.fsdp.DefaultAllGather):
 
     def __init__(self, pool: Pool, journal: FirstSteps, steps: Steps) -> None:
         self._pool = pool
+        self._core = core_of(pool)
         self._steps = steps
         self._journal = journal
 
@@ -58,12 +59,12 @@ class _AllGather(_internals.fsdp.DefaultAllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        self._pool._served.add(group, ALL_GATHER)
-        self._pool._note_use(output_tensor)
+        self._core.served.add(group, ALL_GATHER)
+        self._core.note_use(output_tensor)
         work = _internals.fsdp.stock_all_gather(
             borrow(output_tensor), borrow(input_tensor), group, async_op
         )
-        return None if work is None else InFlight(work, output_tensor, self._pool)
+        return None if work is None else InFlight(work, output_tensor, self._core)
 
 
 class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
@@ -76,6 +77,7 @@ class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
 
     def __init__(self, pool: Pool, journal: FirstSteps, steps: Steps, ranks: int) -> None:
         self._pool = pool
+        self._core = core_of(pool)
         self._steps = steps
         self._journal = journal
         self._ranks = ranks
@@ -106,9 +108,9 @@ class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
         async_op: bool = False,
     ) -> None:
         collective = Collective("reduce-scatter", getattr(op, "op", op).name, input_tensor.dtype)
-        self._pool._served.add(group, collective)
+        self._core.served.add(group, collective)
         whole = borrow(input_tensor)
-        self._pool._note_use(input_tensor)
+        self._core.note_use(input_tensor)
         if whole.is_cuda and not self._gains_in_place(collective, group):
             _internals.fsdp.stock_reduce_scatter(output_tensor, whole, group, op)
         else:
@@ -116,10 +118,10 @@ class _ReduceScatter(_internals.fsdp.DefaultReduceScatter):
             shard = whole.narrow(0, group.rank() * length, length)
             _internals.fsdp.stock_reduce_scatter(shard, whole, group, op)
             output_tensor.copy_(shard)
-        self._pool._end_use(input_tensor)
+        self._core.end_use(input_tensor)
 
     def _gains_in_place(self, collective: Collective, group: dist.ProcessGroup) -> bool:
-        registration = self._pool._served.registration(self._pool._group, group)
+        registration = self._core.served.registration(self._core.group, group)
         if not is_ruled_out(collective, registration):
             return registration.mode in (Mode.LOCAL, Mode.SYMMETRIC)
         if registration.mode == Mode.SYMMETRIC:
@@ -195,30 +197,31 @@ def install_fsdp(model: nn.Module, given: Pool | None, options: dict[str, Any]) 
             raise commpool.InvalidArgument(f"cannot hook {unit.name}: install() has done so before")
     check_one_device(units)
     pool = given or Pool(**default_options(units) | options)
+    core = core_of(pool)
     if given:
-        pool._take_over(units[0].device)
-    stream = pool._current_stream or (lambda: id(torch.cpu.current_stream()))
-    journal = pool._journal = FirstSteps(lambda: str(stream()))
+        core.take_over(units[0].device)
+    stream = core.current_stream or (lambda: id(torch.cpu.current_stream()))
+    journal = core.journal = FirstSteps(lambda: str(stream()))
 
     def mark_step() -> None:
         # The requests are all that the ranks are sure to share. A pass that made none ran no
         # collective, and other ranks may run more such passes or fewer.
-        if pool._has_new_requests():
+        if core.has_new_requests():
             journal.mark_step()
             pool.mark_step()
 
     steps = Steps(model, mark_step)
-    pool._undo += steps.undo
+    core.undo += steps.undo
     for unit in units:
         ranks = unit.process_group.size()
         ours = _AllGather(pool, journal, steps), _ReduceScatter(pool, journal, steps, ranks)
-        pool._undo.append(_hook(unit, ours))
+        core.undo.append(_hook(unit, ours))
         if pool.device.type == "cuda":
             # FSDP2 drops the buffer much later, when its stream has more work that nobody need
             # wait for.
-            pool._undo.append(unit.after_copy_out(pool._end_use))
+            core.undo.append(unit.after_copy_out(core.end_use))
         if unit.replicas is not None and unit.replicas.size() > 1:
-            pool._served.leave_out(unit.replicas, "all-reduce", "gradients are not in the pool")
+            core.served.leave_out(unit.replicas, "all-reduce", "gradients are not in the pool")
 
-    pool._undo.append(pool._served.leave_out_as_found(functools.partial(_customised, units)))
+    core.undo.append(core.served.leave_out_as_found(functools.partial(_customised, units)))
     return pool

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from commpool.torch._core.pool import Pool
+from commpool.torch._core.pool_core import PoolCore
 
 
 def _is_captured(tensor: torch.Tensor) -> bool:
@@ -22,11 +22,11 @@ class InFlight(dist.Work):
     as after an exception, would otherwise release or unmap memory that is still being written.
     """
 
-    def __init__(self, work: dist.Work, buffer: torch.Tensor, pool: Pool) -> None:
+    def __init__(self, work: dist.Work, buffer: torch.Tensor, core: PoolCore) -> None:
         super().__init__()
         self._work = work
         self._buffer: torch.Tensor | None = buffer
-        self._pool = pool
+        self._core = core
         self._captured = _is_captured(buffer)
         self._pid = os.getpid()
 
@@ -36,7 +36,7 @@ class InFlight(dist.Work):
             return self._work.wait(timeout)
         finally:
             if buffer is not None:
-                self._pool._note_use(buffer)
+                self._core.note_use(buffer)
 
     def __del__(self) -> None:
         # A forked child has none of the backend's threads, and an exiting process reuses nothing.

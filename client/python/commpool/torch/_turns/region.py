@@ -4,13 +4,14 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 
 import commpool
 from commpool import _native
+from commpool._wrapper import handle_of
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.dlpack import dlpack_type
 from commpool.torch._core.full import as_torch_would, empty_cache
@@ -110,7 +111,7 @@ class Region:
         dtype = dtype or torch.get_default_dtype()
         arguments = shape, dlpack_type(dtype), self._current_stream, timeout
         with as_torch_would(self.device):
-            capsule = _native.region_tensor(self._region._handle, str(self.device), *arguments)
+            capsule = _native.region_tensor(handle_of(self._region), str(self.device), *arguments)
         if capsule is None:
             return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
         return groups.from_dlpack(capsule)
@@ -276,3 +277,19 @@ class Region:
         self._region.close()
         self._adopted.stop_following()
         self._blocks.trim(for_good=True)
+
+
+class Part(NamedTuple):
+    """What a turn needs of a region."""
+
+    region: commpool.Region
+    device: torch.device
+    dir: Directory
+    prepare_to_suspend: Callable[[], None]
+    switching: Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def as_part(region: Region) -> Part:
+    return Part(
+        region._region, region.device, region._dir, region._prepare_to_suspend, region._switching
+    )

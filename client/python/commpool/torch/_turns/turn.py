@@ -12,11 +12,11 @@ import commpool
 from commpool._claim import HELD
 from commpool._sizes import Size, to_bytes
 from commpool._stats import format_bytes
-from commpool._turn import Taken
+from commpool._turn import Taken, release_turn
 from commpool.torch._core.full import as_torch_would, empty_cache
-from commpool.torch._core.pool import Pool
+from commpool.torch._core.pool import Pool, core_of
 from commpool.torch._turns import blocks
-from commpool.torch._turns.region import Directory, Region, default_device, shared_session
+from commpool.torch._turns.region import Directory, Region, as_part, default_device, shared_session
 
 # A process is warned if what it keeps without a lease is above a tenth of its turn, within these.
 _LEAST_WORTH_A_WARNING, _MOST_WITHOUT_A_WARNING = 32 << 20, 512 << 20
@@ -58,17 +58,19 @@ class Turn:
         self.device = default_device(device or next(iter(devices), None))
         self._gpus = {each for each in (self.device, *devices) if each.type == "cuda"}
         self._extra = to_bytes(extra)
-        self._regions = [part for part in parts if isinstance(part, Region)]
-        self._pools = [part for part in parts if isinstance(part, Pool)]
-        dir = dir or next((part._dir for part in parts), None)
+        self._regions = [as_part(part) for part in parts if isinstance(part, Region)]
+        self._pools = [core_of(part) for part in parts if isinstance(part, Pool)]
+        if parts and not dir:
+            dir = (self._pools if isinstance(parts[0], Pool) else self._regions)[0].dir
         self._own_pool = None
         if process_group is not None:  # It holds nothing, and is only where the ranks meet.
-            self._own_pool = Pool(process_group, self.device, registration="none", job=job, dir=dir)
+            own = Pool(process_group, self.device, registration="none", job=job, dir=dir)
+            self._own_pool = core_of(own)
             self._pools.insert(0, self._own_pool)
         self._session = shared_session(dir)
         self._turn = self._session.turn(
-            *(region._region for region in self._regions),
-            *(pool._group for pool in self._pools),
+            *(part.region for part in self._regions),
+            *(pool.group for pool in self._pools),
             extra=self._extra,
             device=self.device,
             priority=priority,
@@ -83,7 +85,7 @@ class Turn:
         keeps its memory until the next ``release``.
         """
         for pool in self._pools:
-            pool._prepare_to_resume(None)
+            pool.prepare_to_resume(None)
         with self._switching(), as_torch_would(self.device):
             self._turn.take(timeout)
         return Taken(self, functools.partial(self._release, timeout=timeout))
@@ -98,13 +100,13 @@ class Turn:
 
     def _release(self, alone: bool, timeout: float | None) -> None:
         for region in self._regions:
-            region._prepare_to_suspend()
+            region.prepare_to_suspend()
         for pool in self._pools:
-            if not alone or pool._place[1] == 1:
-                pool._prepare_to_suspend()
+            if not alone or pool.place[1] == 1:
+                pool.prepare_to_suspend()
         empty_cache()
         with self._switching():
-            self._turn._release(alone, timeout)
+            release_turn(self._turn, alone, timeout)
         for gpu in self._gpus:
             self._warn_of_unleased_memory(gpu)
 
@@ -112,13 +114,13 @@ class Turn:
     def _switching(self) -> Iterator[None]:
         with contextlib.ExitStack() as all_regions:
             for region in self._regions:
-                all_regions.enter_context(region._switching())
+                all_regions.enter_context(region.switching())
             yield
 
     def _warn_of_unleased_memory(self, gpu: torch.device) -> None:
         held = torch.cuda.memory_reserved(gpu) - blocks.segment_bytes(gpu)
         leased = sum(size for where, size in list(HELD.values()) if where == str(gpu))
-        turn = self._extra + sum(r._region.nbytes for r in self._regions if r.device == gpu)
+        turn = self._extra + sum(r.region.nbytes for r in self._regions if r.device == gpu)
         if held - leased > min(max(turn // 10, _LEAST_WORTH_A_WARNING), _MOST_WITHOUT_A_WARNING):
             warnings.warn(
                 f"commpool: the turn is released, but torch still holds {format_bytes(held)} of "
@@ -141,4 +143,4 @@ class Turn:
         """End its wait, and give up the extra room. The parts stay as they are."""
         self._turn.close()
         if self._own_pool is not None:
-            self._own_pool._close(deregister=False)
+            self._own_pool.close(deregister=False)
