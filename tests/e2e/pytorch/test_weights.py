@@ -199,6 +199,19 @@ def test_a_kept_tensor_stays_right_and_its_version_goes_with_it(daemon):
         look(timeout=0)
 
 
+def test_a_version_goes_though_a_traceback_has_its_writer_and_an_iterator_its_names(daemon):
+    put(1)
+    with fetch("policy") as weights:
+        names = iter(weights)
+    with pytest.raises(commpool.OutOfMemory) as raised:
+        put(2, 128 * MiB, timeout=0)
+    unpublish("policy")
+    wait_until(
+        lambda: not daemon.leases() and "memfd:commpool" not in Path("/proc/self/maps").read_text()
+    )
+    assert (list(names), bool(raised.value.__traceback__)) == (["a", "b"], True)
+
+
 def scribble():
     with fetch("policy") as weights:
         assert is_of(9, [weights["a"].fill_(9)])

@@ -12,25 +12,21 @@ import torch
 import commpool
 from commpool import _native
 from commpool._wrapper import handle_of
+from commpool.torch._core import sessions
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.dlpack import dlpack_type
 from commpool.torch._core.full import as_torch_would, empty_cache
+from commpool.torch._core.sessions import Directory
 from commpool.torch._internals import groups, memory
 from commpool.torch._turns import adoption
 from commpool.torch._turns.blocks import Blocks
 
-Directory = str | os.PathLike[str] | None
-
-_sessions: weakref.WeakValueDictionary[tuple[int, str | None], commpool.Session] = (
-    weakref.WeakValueDictionary()
-)
 _regions: weakref.WeakSet["Region"] = weakref.WeakSet()
 
 
 def shared_session(dir: Directory) -> commpool.Session:
     """Regions of one session share the host slabs that it has pinned."""
-    key = os.getpid(), os.environ.get("COMMPOOL_DIR") if dir is None else os.fspath(dir)
-    return _sessions.get(key) or _sessions.setdefault(key, commpool.connect(dir))
+    return sessions.get(sessions.key_of(dir, "regions"))
 
 
 def default_device(device: torch.device | str | None) -> torch.device:

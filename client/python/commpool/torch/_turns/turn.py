@@ -15,8 +15,9 @@ from commpool._stats import format_bytes
 from commpool._turn import Taken, release_turn
 from commpool.torch._core.full import as_torch_would, empty_cache
 from commpool.torch._core.pool import Pool, core_of
+from commpool.torch._core.sessions import Directory
 from commpool.torch._turns import blocks
-from commpool.torch._turns.region import Directory, Region, as_part, default_device, shared_session
+from commpool.torch._turns.region import Region, as_part, default_device, shared_session
 
 # A process is warned if what it keeps without a lease is above a tenth of its turn, within these.
 _LEAST_WORTH_A_WARNING, _MOST_WITHOUT_A_WARNING = 32 << 20, 512 << 20

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import commpool
+from commpool.torch._core import sessions
 from commpool.torch._core.device import resolve_device
 from commpool.torch._weights import items, memory
 from commpool.torch._weights.shards import Writers, block_of
@@ -22,7 +23,7 @@ from commpool.torch._weights.version import Layout, entries_of
 # A writer's session outlives the call. It keeps its mappings, through which the next version is
 # written several times as fast, and it gives the latest version back to a daemon that restarts.
 # With each are the names and devices that it has written.
-_sessions: dict[tuple[int, str, str], tuple[commpool.Session, set[Hashable]]] = {}
+_written: dict[commpool.Session, set[Hashable]] = {}
 
 
 @dataclass(slots=True)
@@ -88,13 +89,10 @@ def publish(
     copy = None
     with team.attempt():
         where = resolve_device(device)
-        key = _session_key(dir, namespace)
-        _, directory, namespace = key
-        session, names = _sessions.get(key) or _sessions.setdefault(
-            key, (commpool.connect(directory, timeout=timeout, namespace=namespace), set())
-        )
-        names.add((name, where))
-        copy = _copy_key(directory, namespace, name, where)
+        key = sessions.key_of(dir, "versions", namespace)
+        session = sessions.get(key, timeout)
+        _written.setdefault(session, set()).add((name, where))
+        copy = _copy_key(key.directory, key.namespace, name, where)
     misfits = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
     said = team.gather(_Intent(copy, misfits, version, hashlib.sha256(header).digest()))
     if len({(each.version, each.digest) for each in said.values()}) > 1:
@@ -150,12 +148,13 @@ def unpublish(
     dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Take the latest version of ``name`` away. What readers have fetched stays right."""
-    where, key = resolve_device(device), _session_key(dir, namespace)
-    if key in _sessions:
-        names = _sessions[key][1]
+    where, key = resolve_device(device), sessions.key_of(dir, "versions", namespace)
+    if (writer := sessions.cache.get(key)) and (names := _written.get(writer)):
         names.discard((name, where))
         if not names:
-            del _sessions[key]
+            sessions.cache.pop(key, None)
+            _written.pop(writer, None)
+            writer.close()
     with commpool.connect(dir, namespace=namespace) as session:
         session.unlink(name, where)
 
@@ -213,13 +212,6 @@ def _write(
             memory.copy(room.view(start, part.dtype, part.sharded.shape)[block], source)
     except NotImplementedError as error:
         raise items.refusal(part.name, f"torch cannot cast it to {part.dtype}: {error}") from None
-
-
-def _session_key(dir: str | os.PathLike[str] | None, namespace: str | None) -> tuple[int, str, str]:
-    if namespace is None:
-        namespace = os.environ.get("COMMPOOL_NAMESPACE", "")
-    directory = dir or os.environ.get("COMMPOOL_DIR") or "/run/commpool"
-    return os.getpid(), os.path.abspath(directory), namespace
 
 
 def _copy_key(directory: str, namespace: str, name: str, device: torch.device) -> Hashable:
