@@ -67,12 +67,6 @@ def a_turn(session):
     return lambda _: turn.release(-1), turn.close
 
 
-def a_sessions_version(session):
-    with session.draft("v", MiB, version=1, ttl=0.001) as draft:
-        draft.publish()
-    return lambda timeout: session.claim(7 * MiB, timeout=timeout), session.close
-
-
 def a_hand_off(session):
     with ThreadPoolExecutor(1) as thread:
         receiving = thread.submit(session.receive, "h")
@@ -89,7 +83,7 @@ def crowded(start_daemon):
         yield daemon
 
 
-@pytest.mark.parametrize("make", [a_claim, a_groups_claim, a_turn, a_sessions_version, a_hand_off])
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim, a_turn, a_hand_off])
 def test_room_goes_back_though_a_traceback_has_the_handle(crowded, make):
     with commpool.connect(crowded.dir) as session:
         fail, end = make(session)
@@ -98,6 +92,14 @@ def test_room_goes_back_though_a_traceback_has_the_handle(crowded, make):
         end()
         wait_until(lambda: leased(crowded) == 2 * MiB)
         assert raised.value.__traceback__
+
+
+def test_a_session_disconnects_though_a_traceback_has_its_handle(daemon):
+    before = daemon.fds()
+    with pytest.raises(commpool.NotFound) as raised, commpool.connect(daemon.dir) as session:
+        session.open("nothing")
+    wait_until(lambda: daemon.fds() == before)
+    assert raised.value.__traceback__
 
 
 @pytest.mark.parametrize("make", [a_claim, a_groups_claim])

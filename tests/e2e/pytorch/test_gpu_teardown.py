@@ -267,7 +267,7 @@ def dropping_with_collectives_queued(make, then):
     assert count("queued") > 0
     if then == "abandon":
         leave_by_exception([pool])
-    pool._unhook()
+    pool._core.unhook()
     del model, blocks
     # Autograd's thread lets go of the failed pass a moment after it has raised.
     wait_until(lambda: gc.collect() >= 0 and pool.stats().live_buffers == 0)
