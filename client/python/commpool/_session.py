@@ -84,7 +84,7 @@ class Session:
             device: Whose pool its slabs come from.
             rank: This process's place among the group's ranks.
             size: How many ranks there are.
-            job: The job's label in commpoolctl.
+            job: The job's label in commpoolctl. By default the session's.
             registration: How slabs are registered with NCCL. ``"local"`` by default on a GPU.
             check: Compare every request between the ranks.
             poison: Fill released buffers with NaN, so that a late reader shows.
@@ -102,7 +102,7 @@ class Session:
             _native.group_open,
             name,
             _named(device),
-            job or "",
+            job,
             rank,
             size,
             _REGISTRATIONS[registration],
@@ -130,9 +130,8 @@ class Session:
 
         Claim all that a turn needs at once: two jobs that each hold a part can wait for each other.
         The ranks of a job use ``Group.claim``. ``job`` is what operators see it under, by default
-        $COMMPOOL_JOB.
+        the session's.
         """
-        job = job or os.environ.get("COMMPOOL_JOB", "")
         handle = self._call(_native.session_claim, _named(device), size, job, timeout or 0.0)
         return self._keep(Claim(handle, size, _named(device)))
 
@@ -152,9 +151,8 @@ class Session:
             device: Whose pool its chunks come from.
             keep: Whether its bytes survive a suspend. If not, it comes back as zeros.
             frozen: A buffer does not change after its first suspend, so it is copied out only once.
-            job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
+            job: The job's label in commpoolctl. By default the session's.
         """
-        job = job or os.environ.get("COMMPOOL_JOB", "")
         handle = self._call(_native.region_open, name, _named(device), job, not keep, frozen)
         return self._keep(Region(handle, _named(device)))
 
@@ -172,13 +170,12 @@ class Session:
             extra: Room to claim while the turn is held, for what the caller allocates itself.
             device: Where that room is. By default on the first part's GPU, or else on the host.
             priority: A higher one goes earlier in the queue. It never takes memory that is in use.
-            job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
+            job: The job's label in commpoolctl. By default the session's.
         """
         for part in parts:
             if not isinstance(part, Region | Group):
                 raise InvalidArgument(f"a turn is made of regions and groups, not of {type(part)}")
         where = _named(device or next((d for d in map(device_of, parts) if d != "cpu"), "cpu"))
-        job = job or os.environ.get("COMMPOOL_JOB", "")
         wrappers: tuple[Wrapper[Any], ...] = parts
         handles = tuple(handle_of(part) for part in wrappers)
         handle = self._call(_native.turn_open, handles, extra, where, job, priority)
@@ -361,7 +358,8 @@ def connect(
         timeout: How long to wait for a daemon if there is none, in seconds.
         namespace: The names of its buffers, versions and hand-offs are apart from those in any
             other. By default $COMMPOOL_NAMESPACE. An empty one is none.
-        job: The job that operators see those under. By default $COMMPOOL_JOB.
+        job: The label in commpoolctl of all that it holds, unless a call names another. By default
+            $COMMPOOL_JOB.
     """
     if "multiprocessing.util" in sys.modules:
         import multiprocessing

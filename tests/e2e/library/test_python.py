@@ -34,6 +34,26 @@ def test_operators_see_the_lease_until_the_session_closes(daemon):
         session.group("late")
 
 
+@pytest.mark.parametrize(
+    ("of_session", "of_call", "shown"),
+    [(None, None, "variable"), ("session", None, "session"), ("session", "call", "call")],
+)
+def test_every_lease_has_its_calls_job_or_else_its_sessions(
+    daemon, monkeypatch, of_session, of_call, shown
+):
+    monkeypatch.setenv("COMMPOOL_JOB", "variable")
+    with commpool.connect(daemon.dir, job=of_session) as session:
+        held = [
+            session.claim(MiB, job=of_call),
+            session.group("g", job=of_call).acquire(MiB),
+            session.turn(extra=MiB, job=of_call).take(),
+            region := session.region("r", job=of_call),
+            region.allocate(MiB),
+        ]
+        jobs = [lease["job"] for lease in daemon.leases()]
+        assert (len(jobs) >= len(held) - 1, set(jobs)) == (True, {shown})
+
+
 @pytest.mark.parametrize("view_of", [memoryview, numpy.from_dlpack])
 def test_a_view_holds_its_buffer_past_release_and_close(daemon, view_of):
     with commpool.connect(daemon.dir) as session:

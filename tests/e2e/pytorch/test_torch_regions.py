@@ -405,6 +405,19 @@ def forks():
     assert (tensor.sum(), leased()[0]) == (20, region.nbytes)
 
 
+def test_a_region_has_the_job_that_is_set_as_it_is_made(daemon, monkeypatch):
+    regions = []
+    for job in "first", "second":
+        monkeypatch.setenv("COMMPOOL_JOB", job)
+        regions.append(Region(job, "cpu", dir=daemon.dir))
+    tensors = [region.empty(1) for region in regions]
+    shown = {(lease["group"], lease["job"]) for lease in daemon.leases()}
+    assert shown == {("first", "first"), ("second", "second")}
+    del tensors
+    for region in regions:
+        region.close()
+
+
 def test_a_forked_child_can_read_a_host_region_and_frees_nothing(daemon):
     run_ranks(daemon, 1, forks, joined=False)
 

@@ -70,7 +70,7 @@ class Pool:
             dir,
             timeout,
             registration,
-            job=job or os.environ.get("COMMPOOL_JOB"),
+            job=job,
             check=check,
             poison=os.environ.get("COMMPOOL_POISON") == "1" if poison is None else poison,
         )

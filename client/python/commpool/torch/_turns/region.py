@@ -26,7 +26,8 @@ _regions: weakref.WeakSet["Region"] = weakref.WeakSet()
 
 def shared_session(dir: Directory) -> commpool.Session:
     """Regions of one session share the host slabs that it has pinned."""
-    return sessions.get(sessions.key_of(dir, "regions"))
+    job = os.environ.get("COMMPOOL_JOB")  # A session reads it only as it connects.
+    return sessions.get(sessions.key_of(dir, ("regions", job)))
 
 
 def default_device(device: torch.device | str | None) -> torch.device:
