@@ -45,7 +45,7 @@ struct Handle {
   // Shared only with the calls in progress, so no Python object can put off its end. Null once
   // it is closed.
   std::shared_ptr<void> pointer;
-  void (*end_waits)(void*);
+  void (*end_waits)(void*) = nullptr;
   pid_t owner = ::getpid();
 
   // How many calls on handles this thread is inside. A handler or an exchange runs inside one.
@@ -55,9 +55,9 @@ struct Handle {
 template <HasKind T>
 PyObject* NewCapsule(T* pointer) {
   static constexpr Kind<T> kKind = KindOf(static_cast<T*>(nullptr));
-  std::unique_ptr<Handle> handle(
-      new Handle{std::shared_ptr<T>(pointer, [](T* own) { Unlocked([&] { kKind.destroy(own); }); }),
-                 [](void* own) { kKind.end_waits(static_cast<T*>(own)); }});
+  auto handle = std::make_unique<Handle>();
+  handle->pointer.reset(pointer, [](T* own) { Unlocked([&] { kKind.destroy(own); }); });
+  handle->end_waits = [](void* own) { kKind.end_waits(static_cast<T*>(own)); };
   PyObject* capsule = PyCapsule_New(handle.get(), kKind.name, [](PyObject* self) {
     // At exit the memory that a claim stands for is still there. The daemon sees the death.
     if (Finalizing() && !std::is_same_v<T, commpool_session>) return;
