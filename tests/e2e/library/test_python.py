@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -33,6 +34,26 @@ def test_operators_see_the_lease_until_the_session_closes(daemon):
         session.group("late")
 
 
+@pytest.mark.parametrize(
+    ("of_session", "of_call", "shown"),
+    [(None, None, "variable"), ("session", None, "session"), ("session", "call", "call")],
+)
+def test_every_lease_has_its_calls_job_or_else_its_sessions(
+    daemon, monkeypatch, of_session, of_call, shown
+):
+    monkeypatch.setenv("COMMPOOL_JOB", "variable")
+    with commpool.connect(daemon.dir, job=of_session) as session:
+        held = [
+            session.claim(MiB, job=of_call),
+            session.group("g", job=of_call).acquire(MiB),
+            session.turn(extra=MiB, job=of_call).take(),
+            region := session.region("r", job=of_call),
+            region.allocate(MiB),
+        ]
+        jobs = [lease["job"] for lease in daemon.leases()]
+        assert (len(jobs) >= len(held) - 1, set(jobs)) == (True, {shown})
+
+
 @pytest.mark.parametrize("view_of", [memoryview, numpy.from_dlpack])
 def test_a_view_holds_its_buffer_past_release_and_close(daemon, view_of):
     with commpool.connect(daemon.dir) as session:
@@ -47,6 +68,93 @@ def test_a_view_holds_its_buffer_past_release_and_close(daemon, view_of):
     assert (view[-1], len(view), leased(daemon)) == (7, MiB, MiB)
     del view
     assert leased(daemon) == 0
+
+
+def a_claim(session):
+    claim = session.claim(MiB)
+    return lambda timeout: claim.resize(7 * MiB, timeout), claim.release
+
+
+def a_groups_claim(session):
+    claim = session.group("g").claim(MiB)
+    return lambda timeout: claim.resize(7 * MiB, timeout), claim.release
+
+
+def a_turn(session):
+    region = session.region("r", keep=False)
+    turn = session.turn(region, extra=MiB)
+    turn.take()
+    return lambda _: turn.release(-1), turn.close
+
+
+def a_hand_off(session):
+    with ThreadPoolExecutor(1) as thread:
+        receiving = thread.submit(session.receive, "h")
+        sender = session.send("h", bucket_bytes=MiB)
+        receiver = receiving.result()
+    return lambda _: sender.next(2 * MiB), lambda: (receiver.close(), sender.close())
+
+
+@pytest.fixture
+def crowded(start_daemon):
+    """A daemon with 8 MiB, of which another session holds 2."""
+    daemon = start_daemon("--host-limit", "8MiB")
+    with commpool.connect(daemon.dir) as other, other.claim(2 * MiB):
+        yield daemon
+
+
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim, a_turn, a_hand_off])
+def test_room_goes_back_though_a_traceback_has_the_handle(crowded, make):
+    with commpool.connect(crowded.dir) as session:
+        fail, end = make(session)
+        with pytest.raises(commpool.Error) as raised:
+            fail(None)
+        end()
+        wait_until(lambda: leased(crowded) == 2 * MiB)
+        assert raised.value.__traceback__
+
+
+def test_a_session_disconnects_though_a_traceback_has_its_handle(daemon):
+    before = daemon.fds()
+    with pytest.raises(commpool.NotFound) as raised, commpool.connect(daemon.dir) as session:
+        session.open("nothing")
+    wait_until(lambda: daemon.fds() == before)
+    assert raised.value.__traceback__
+
+
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim])
+def test_room_is_back_when_release_returns_though_another_thread_was_waiting(crowded, make):
+    with (
+        commpool.connect(crowded.dir) as session,
+        commpool.connect(crowded.dir) as next_one,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        grow, release = make(session)
+        waiting = thread.submit(grow, 3600)
+        wait_until(crowded.waiters)
+        release()
+        next_one.claim(6 * MiB).release()
+        with pytest.raises(commpool.FailedPrecondition):
+            waiting.result(30)
+
+
+def test_a_signal_handler_may_release_the_claim_that_is_waiting(crowded):
+    def interrupt():
+        wait_until(crowded.waiters)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    with commpool.connect(crowded.dir) as session, ThreadPoolExecutor(1) as thread:
+        claim = session.claim(MiB)
+        before = signal.signal(signal.SIGUSR1, lambda *_: claim.release())
+        try:
+            thread.submit(interrupt)
+            with pytest.raises(commpool.FailedPrecondition):
+                claim.resize(7 * MiB, 60)
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+        assert (leased(crowded), claim.revoked) == (2 * MiB, False)
+        with pytest.raises(commpool.FailedPrecondition, match="released"):
+            claim.resize(MiB)
 
 
 def test_a_capsule_that_nobody_takes_lets_go(session):
@@ -132,6 +240,24 @@ sys.stdin.read()
         inherited = [os.readlink(fd) for fd in (child / "fd").iterdir()]
         assert not [fd for fd in inherited if re.search("memfd:commpool|socket:", fd)]
     assert daemon.pool()["idle_bytes"] == 0
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize(
+    ("end", "ending"),
+    [("", "exited"), ("sys.exit()", "exited"), ("sys.exit(3)", "died"), ("1 / 0", "died")],
+)
+def test_a_child_of_multiprocessing_dies_only_if_it_fails(daemon, start, end, ending):
+    child = f"import commpool, sys; commpool.connect().claim(4096); {end}"
+    script = f"""
+import multiprocessing
+child = multiprocessing.get_context({start!r}).Process(target=exec, args=({child!r}, {{}}))
+child.start()
+child.join()
+"""
+    run(sys.executable, "-c", script, env=daemon.env)
+    wait_until(lambda: "is released" in daemon.log())
+    assert f"is released: its holder {ending}" in daemon.log()
 
 
 def test_a_stopped_holder_comes_back_to_its_data(start_daemon):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
+from commpool._wrapper import handle_of
 from commpool.torch._core import backends
 from commpool.torch._internals import memory
 from commpool.torch._turns import graphs
@@ -57,7 +58,7 @@ class Blocks:
             )
         thread = threading.get_ident()
         if thread not in self._current:
-            functions = _native.region_allocator(self._region._handle)
+            functions = _native.region_allocator(handle_of(self._region))
             self._current[thread] = memory.new_mem_pool(self._device, *functions)
             memory.around_new_groups(_while_making_a_group)
             graphs.follow()
@@ -208,8 +209,8 @@ def _while_making_a_group(made: list[object]) -> Iterator[None]:
     with _lock, contextlib.ExitStack() as covers:
         for blocks in list(_all):
             if blocks._region.suspended:
-                covers.callback(_native.region_cover, blocks._region._handle, False)
-                _native.region_cover(blocks._region._handle, True)
+                covers.callback(_native.region_cover, handle_of(blocks._region), False)
+                _native.region_cover(handle_of(blocks._region), True)
         yield
         for blocks in list(_all):
             blocks.deregister(made)

@@ -4,32 +4,30 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 
 import commpool
 from commpool import _native
+from commpool._wrapper import handle_of
+from commpool.torch._core import sessions
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.dlpack import dlpack_type
 from commpool.torch._core.full import as_torch_would, empty_cache
+from commpool.torch._core.sessions import Directory
 from commpool.torch._internals import groups, memory
 from commpool.torch._turns import adoption
 from commpool.torch._turns.blocks import Blocks
 
-Directory = str | os.PathLike[str] | None
-
-_sessions: weakref.WeakValueDictionary[tuple[int, str | None], commpool.Session] = (
-    weakref.WeakValueDictionary()
-)
 _regions: weakref.WeakSet["Region"] = weakref.WeakSet()
 
 
 def shared_session(dir: Directory) -> commpool.Session:
     """Regions of one session share the host slabs that it has pinned."""
-    key = os.getpid(), os.environ.get("COMMPOOL_DIR") if dir is None else os.fspath(dir)
-    return _sessions.get(key) or _sessions.setdefault(key, commpool.connect(dir))
+    job = os.environ.get("COMMPOOL_JOB")  # A session reads it only as it connects.
+    return sessions.get(sessions.key_of(dir, ("regions", job)))
 
 
 def default_device(device: torch.device | str | None) -> torch.device:
@@ -111,7 +109,7 @@ class Region:
         dtype = dtype or torch.get_default_dtype()
         arguments = shape, dlpack_type(dtype), self._current_stream, timeout
         with as_torch_would(self.device):
-            capsule = _native.region_tensor(self._region._handle, str(self.device), *arguments)
+            capsule = _native.region_tensor(handle_of(self._region), str(self.device), *arguments)
         if capsule is None:
             return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
         return groups.from_dlpack(capsule)
@@ -278,3 +276,19 @@ class Region:
         self._adopted.stop_following()
         self._blocks.abandon()
         self._blocks.trim()
+
+
+class Part(NamedTuple):
+    """What a turn needs of a region."""
+
+    region: commpool.Region
+    device: torch.device
+    dir: Directory
+    prepare_to_suspend: Callable[[], None]
+    switching: Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def as_part(region: Region) -> Part:
+    return Part(
+        region._region, region.device, region._dir, region._prepare_to_suspend, region._switching
+    )

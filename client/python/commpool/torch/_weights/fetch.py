@@ -7,8 +7,8 @@ import torch
 
 import commpool
 from commpool.torch._core.device import resolve_device
-from commpool.torch._handoff import memory
-from commpool.torch._handoff.version import tensors_in
+from commpool.torch._weights import memory
+from commpool.torch._weights.version import tensors_in
 
 
 class Weights(Mapping[str, torch.Tensor]):
@@ -27,7 +27,7 @@ class Weights(Mapping[str, torch.Tensor]):
         return self._open()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._open())
+        return iter(list(self._open()))  # The dict's own iterator would keep the tensors.
 
     def __len__(self) -> int:
         return len(self._open())
