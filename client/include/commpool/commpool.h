@@ -44,7 +44,7 @@ typedef enum commpool_status {
   COMMPOOL_RANK_MISMATCH = 6,       /* The ranks of a group did different things. */
   COMMPOOL_FAILED_PRECONDITION = 7, /* Closed, suspended, still in use, or a forked child. */
   COMMPOOL_PERMISSION_DENIED = 8,
-  COMMPOOL_UNSUPPORTED = 9,    /* The driver, NCCL or the daemon lacks something. */
+  COMMPOOL_UNSUPPORTED = 9,    /* The driver or NCCL lacks something. */
   COMMPOOL_INTERNAL = 10,      /* A system, driver or NCCL call failed. */
   COMMPOOL_ALREADY_EXISTS = 11 /* The name is in use. */
 } commpool_status;
@@ -89,7 +89,8 @@ void commpool_set_full_device_handler(commpool_full_device_handler handler);
 /* A connection to the daemon. A thread of its own keeps all its leases alive. */
 typedef struct commpool_session commpool_session;
 
-/* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool. */
+/* Connects to the daemon that serves `dir`. NULL means $COMMPOOL_DIR, then /run/commpool.
+ * A daemon that is older than this library is refused, with COMMPOOL_UNAVAILABLE. */
 commpool_status commpool_connect(const char* dir, commpool_session** session);
 
 /* The same. The names of the session's buffers, versions and hand-offs are apart from those in any
@@ -406,7 +407,7 @@ void commpool_claim_release(commpool_claim* claim);
  *
  * Whichever call fails, and whichever other process dies, no byte that it was told to keep is lost,
  * and the call can be made again. Calls on a region take turns: one waits up to its `timeout` for
- * another thread's, or 10 s if it has none. A daemon that is too old gives COMMPOOL_UNSUPPORTED.
+ * another thread's, or 10 s if it has none.
  *
  * NCCL knows a registration by its address, and would go on using the old memory. So deregister a
  * region's memory before a suspend, and capture collectives on it with NCCL_GRAPH_REGISTER=0. */

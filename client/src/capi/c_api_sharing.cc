@@ -123,7 +123,6 @@ commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, doub
   return GuardOpen(claim, "claim", "the claim", [&](commpool_claim& own) {
     CheckSize(size);
     const Seconds limit = Timeout(timeout);
-    own.session->RequireRegions("resizing a claim");
     if (own.resizing.exchange(true)) {
       throw Failure(Code::kFailedPrecondition, "another thread is resizing the claim");
     }

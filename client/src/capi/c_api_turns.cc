@@ -42,7 +42,6 @@ std::span<Part* const> PartsOf(Part* const* parts, std::size_t count, const char
 TurnConfig ConfigOf(Session& session, const commpool_turn_options& given) {
   const commpool_turn_options options = ReadStruct(given, "options");
   session.AwaitDaemon({});
-  session.RequireRegions("regions and turns");
   TurnConfig config{.job = Label(options.job, "the job's name"),
                     .extra = options.extra,
                     .priority = options.priority};

@@ -23,8 +23,6 @@ Bytes ChunkBytes(const PoolInfo& pool, const PoolInfo& host) {
 }
 
 Chunks::Source SourceFor(const std::shared_ptr<Session>& session, const RegionConfig& config) {
-  session->AwaitDaemon({});
-  session->RequireRegions("regions and turns");
   const auto gpu = config.gpu ? std::make_shared<const CudaDevice>(*config.gpu) : nullptr;
   const PoolInfo host = session->OpenPool("host");
   const PoolInfo pool = gpu ? session->OpenPool(gpu->gpu().uuid) : host;

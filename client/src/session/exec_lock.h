@@ -8,7 +8,7 @@ namespace commpool::client {
 
 class ExecLock {
  public:
-  // Holds no lock if `file` cannot be locked and mapped: an older daemon has no such file.
+  // Holds no lock if `file` cannot be locked and mapped.
   explicit ExecLock(const std::filesystem::path& file);
   ExecLock(const ExecLock&) = delete;
   ~ExecLock();

@@ -14,6 +14,8 @@ namespace {
 constexpr Seconds kGreetingLimit{10};
 constexpr Seconds kShortestPause{0.005};
 constexpr Seconds kLongestPause{0.1};
+// A daemon that was downgraded may yet be upgraded again, but logs each session that it is offered.
+constexpr Seconds kPauseAfterRefusal{1};
 // A call that this many connections have ended under is more likely their cause than their victim.
 constexpr int kMaxAttempts = 16;
 
@@ -27,7 +29,7 @@ Link::Link(std::filesystem::path socket, Identity identity)
       exec_lock_(ExecLocksPath(socket_)),
       channel_(std::make_shared<Channel>(socket_)),
       ready_(true) {
-  Greet(*channel_);
+  if (const std::optional<Failure> refusal = Greet(*channel_)) throw Failure(*refusal);
 }
 
 void Link::Run() {
@@ -149,16 +151,6 @@ bool Link::connected() const {
   return ready_ && !channel_->IsShut();
 }
 
-bool Link::has_regions() const {
-  const MutexLock lock(mutex_);
-  return has_regions_;
-}
-
-bool Link::has_versions() const {
-  const MutexLock lock(mutex_);
-  return has_versions_;
-}
-
 std::uint64_t Link::token() const {
   const MutexLock lock(mutex_);
   return token_;
@@ -174,7 +166,7 @@ std::uint64_t Link::daemon_id() const {
   return daemon_id_;
 }
 
-void Link::Greet(Channel& channel) {
+std::optional<Failure> Link::Greet(Channel& channel) {
   Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
   hello.protocol_version = kProtocolVersion;
   {
@@ -190,18 +182,17 @@ void Link::Greet(Channel& channel) {
       channel.Call(request, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);
   if (welcome.protocol_version < kProtocolVersion) {
-    throw Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
-                  " is older than this library: it speaks session protocol version ",
-                  welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
-                  kProtocolVersion, ". Upgrade the daemon.");
+    return Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
+                   " is older than this library: it speaks session protocol version ",
+                   welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
+                   kProtocolVersion, ".")
+        .WithAdvice("Upgrade the daemon.");
   }
-  if (!identity_.space.empty() && welcome.has_versions == 0) throw TooOldFor("namespaces");
   const MutexLock lock(mutex_);
-  has_versions_ = welcome.has_versions != 0;
   token_ = welcome.session_token;
   daemon_id_ = welcome.daemon_id;
-  has_regions_ = welcome.has_regions != 0;
   lease_ttl_ = FromMilliseconds(welcome.lease_ttl_ms);
+  return std::nullopt;
 }
 
 void Link::BeatNow() noexcept {
@@ -243,17 +234,15 @@ bool Link::Reconnect() {
   while (uses_ > 0) changed_.WaitFor(mutex_, RunningTimeout::kSlice);
   for (Seconds pause = kShortestPause;; pause = std::min(2 * pause, kLongestPause)) {
     channel_.reset();
-    if (!IsNeedless()) changed_.WaitFor(mutex_, pause);
+    if (!IsNeedless()) changed_.WaitFor(mutex_, refusal_ ? kPauseAfterRefusal : pause);
     if (IsNeedless()) return false;
     try {
       const auto channel = mutex_.Unlocked([this] { return std::make_shared<Channel>(socket_); });
       if (IsNeedless()) return false;
       channel_ = channel;  // For Close() to shut.
-      const bool said_goodbye = mutex_.Unlocked([&, closed = closed_] {
-        Greet(*channel);
-        return closed && SayGoodbye(*channel);
-      });
-      if (said_goodbye) return false;
+      refusal_ = mutex_.Unlocked([&] { return Greet(*channel); });
+      if (closed_ && mutex_.Unlocked([&] { return SayGoodbye(*channel); })) return false;
+      if (refusal_) continue;
       Reconcile(*channel);
       if (closed_) continue;
       ++connection_;
@@ -262,6 +251,7 @@ bool Link::Reconnect() {
       return true;
     } catch (const std::exception& error) {
       trouble_ = error.what();
+      refusal_.reset();
     }
   }
 }
@@ -295,6 +285,7 @@ void Link::Reconcile(Channel& channel) {
 void Link::AwaitConnection(Seconds limit) {
   RunningTimeout timeout(limit);
   while (!ready_ || channel_->IsShut()) {
+    if (refusal_) throw Failure(*refusal_);
     if (timeout.Spent()) {
       throw Failure(Code::kUnavailable, "waited ", limit.count(), " s for commpoold at ", socket_,
                     " to come back. Slabs already leased stay usable. Last seen: ", trouble_);

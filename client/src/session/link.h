@@ -15,11 +15,6 @@
 
 namespace commpool::client {
 
-inline Failure TooOldFor(const char* what) {
-  return Failure(Code::kUnsupported, "this commpoold is too old for ", what,
-                 ". Upgrade it to the release of libcommpool, and restart it.");
-}
-
 // Thread-safe. Run() sends the heartbeats and, when the connection ends, makes the next one.
 class Link {
  public:
@@ -40,7 +35,7 @@ class Link {
     std::vector<std::uint64_t> unpublished;  // Leases, by the daemon's ids.
   };
 
-  // Throws kUnavailable if no daemon is there now.
+  // Throws kUnavailable if no daemon is there now, or it is older than this library.
   Link(std::filesystem::path socket, Identity identity);
 
   // Returns once Close() has been called and the daemon knows.
@@ -76,14 +71,13 @@ class Link {
   Unwanted TakeUnwanted();
 
   bool connected() const;
-  bool has_regions() const;
-  bool has_versions() const;
   std::uint64_t token() const;
   std::uint64_t connection() const;
   std::uint64_t daemon_id() const;
 
  private:
-  void Greet(Channel& channel);
+  // Returns the refusal of a daemon that is older than this library.
+  [[nodiscard]] std::optional<Failure> Greet(Channel& channel);
   void Beat(Channel& channel, bool brief);
   bool Reconnect();
   bool IsNeedless() const COMMPOOL_REQUIRES(mutex_);
@@ -109,11 +103,10 @@ class Link {
   bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
   bool owes_goodbye_ COMMPOOL_GUARDED_BY(mutex_) = false;
   std::string trouble_ COMMPOOL_GUARDED_BY(mutex_);  // Why the last try to reconnect failed.
+  std::optional<Failure> refusal_ COMMPOOL_GUARDED_BY(mutex_);  // That try's, from Greet().
   std::set<std::string> pools_ COMMPOOL_GUARDED_BY(mutex_);
   std::uint64_t token_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::uint64_t daemon_id_ COMMPOOL_GUARDED_BY(mutex_) = 0;
-  bool has_regions_ COMMPOOL_GUARDED_BY(mutex_) = false;
-  bool has_versions_ COMMPOOL_GUARDED_BY(mutex_) = false;
   Unwanted unwanted_ COMMPOOL_GUARDED_BY(mutex_);
   Seconds lease_ttl_ COMMPOOL_GUARDED_BY(mutex_){};
 

@@ -102,7 +102,6 @@ LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& gr
                        ClaimTerms terms, Seconds timeout) {
   LeaseId hold{};
   link_->Call(timeout, [&](const Attempt& attempt) {
-    if (terms.use != ClaimUse::kPlain) RequireRegions("regions and turns");
     Commpool__V1__RoomSource source = Identify(terms.source);
     const LeaseId id =
         calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait, &source);
@@ -130,7 +129,6 @@ void Session::Grow(LeaseId claim, Bytes size, RoomSource source, Seconds timeout
   const Bytes before = SizeOf(claim);
   try {
     link_->Call(timeout, [&](const Attempt& attempt) {
-      RequireRegions("resizing a claim");
       // If this connection ends, the next must put the daemon back to the size that is known here.
       link_->Resize(claim, before, /*leaving=*/false);
       const Holds::Hold hold = link_->holds().at(claim);
@@ -164,19 +162,10 @@ void Session::Shrink(LeaseId claim, Bytes size, bool leaving) noexcept {
   });
 }
 
-void Session::RequireRegions(const char* what) const {
-  if (!link_->has_regions()) throw TooOldFor(what);
-}
-
-void Session::RequireVersions() const {
-  if (!link_->has_versions()) throw TooOldFor("publishing and fetching versions");
-}
-
 std::optional<Grant> Session::Park(const ParkOrder& order, Seconds timeout) {
   const RoomSource source = order.claim ? RoomSource{this, *order.claim} : RoomSource{};
   std::optional<Grant> grant;
   link_->Call(timeout, [&](const Attempt& attempt) {
-    RequireRegions("regions and turns");
     Commpool__V1__GroupLabel label = Borrow(order.label);
     Commpool__V1__ParkChunk park = COMMPOOL__V1__PARK_CHUNK__INIT;
     park.gpu = Borrow(order.gpu);
@@ -232,7 +221,6 @@ Grant Session::Create(const std::string& pool, const std::string& name, Bytes si
     create.handoff = ttl ? 0 : 1;
     Commpool__V1__Version number = COMMPOOL__V1__VERSION__INIT;
     if (version) {
-      RequireVersions();
       number.number = *version;
       create.version = &number;
     }
@@ -246,7 +234,6 @@ Grant Session::Join(const std::string& pool, const std::string& name, LeaseId dr
                     Seconds timeout) {
   Grant grant;
   link_->Call(timeout, [&](const Attempt& attempt) {
-    RequireVersions();
     Commpool__V1__JoinDraft join = COMMPOOL__V1__JOIN_DRAFT__INIT;
     join.pool = Borrow(pool);
     join.name = BorrowBytes(name);
@@ -282,7 +269,6 @@ Grant Session::Open(const std::string& pool, const std::string& name, OpenMode m
     open.name = BorrowBytes(name);
     open.mode = static_cast<Commpool__V1__OpenMode>(mode);
     open.timeout_ms = Milliseconds(attempt.wait.timeout);
-    if (mode == OpenMode::kFetch) RequireVersions();
     Commpool__V1__Version too_old = COMMPOOL__V1__VERSION__INIT;
     too_old.number = newer_than.value_or(0);
     if (newer_than) open.newer_than = &too_old;
@@ -348,7 +334,7 @@ void Session::Abandon(LeaseId lease) noexcept {
     Commpool__V1__AbandonSlab abandon = COMMPOOL__V1__ABANDON_SLAB__INIT;
     abandon.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
     COMMPOOL_REQUEST(ABANDON_SLAB, abandon_slab, abandon);
-    channel.Tell(request);  // A daemon that refuses is too old, or has lost the lease.
+    channel.Tell(request);  // A daemon that refuses has lost the lease.
   });
 }
 

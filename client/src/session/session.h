@@ -67,8 +67,6 @@ class Session {
   // As Release(). REQUIRES: the same, and `size` is from 1 to what the claim has.
   void Shrink(LeaseId claim, Bytes size, bool leaving) noexcept;
 
-  // Throws kUnsupported, naming `what`, if the daemon is older than regions.
-  void RequireRegions(const char* what) const;
   // Nullopt only for an order of an idle slab.
   std::optional<Grant> Park(const ParkOrder& order, Seconds timeout);
   Link::Unwanted TakeUnwanted() { return link_->TakeUnwanted(); }
@@ -121,7 +119,6 @@ class Session {
   static Commpool__V1__RoomSource Identify(RoomSource source);
   // A request that fails may have drawn on it too, after which it is only fit to be released.
   static void NoteDrawn(RoomSource source, Bytes size);
-  void RequireVersions() const;
   Grant Accept(const Link::Attempt& attempt, Reply reply, const std::string& pool,
                const GroupLabel& group, bool named);
 

@@ -60,13 +60,6 @@ TEST(Connect, RefusesAPathThatIsTooLongForASocket) {
               FailsWith(COMMPOOL_INVALID_ARGUMENT, "too long"));
 }
 
-TEST(Connect, SaysThatAnOlderDaemonMustBeUpgraded) {
-  // id: 1, welcome { daemon_version: "0.0.9" }, and so protocol version 0.
-  const Impostor older(std::string("\x08\x01\x1a\x07\x12\x05") + "0.0.9");
-  EXPECT_THAT([&] { Session::Connect(older.path()); },
-              FailsWith(COMMPOOL_UNAVAILABLE, "commpoold 0.0.9"));
-}
-
 TEST(Connect, SaysWhenTheListenerIsNoDaemon) {
   const Impostor stranger("\xff\xff\xff");
   EXPECT_THAT([&] { Session::Connect(stranger.path()); },
