@@ -62,13 +62,17 @@ class Failure : public std::runtime_error {
   // The message is the parts, joined. It says what failed, with numbers.
   template <typename... Parts>
   explicit Failure(Code code, const Parts&... parts)
-      : std::runtime_error(Cat(parts...)), code_(code), cause_size_(std::string_view(what()).size()) {}
+      : std::runtime_error(Cat(parts...)),
+        code_(code),
+        cause_size_(std::string_view(what()).size()) {}
 
   Code code() const { return code_; }
 
   // A copy that also says what to do, in place of any advice that this has. Its what() is the cause
   // and then the advice, so both are whole sentences.
   Failure WithAdvice(std::string_view advice) const;
+  // A copy whose cause begins with `context`. It keeps the advice.
+  Failure Within(std::string_view context) const;
   std::string_view cause() const { return {what(), cause_size_}; }
   std::string_view advice() const;
 

@@ -14,26 +14,25 @@ namespace {
 
 class Member {
  public:
-  Member(const std::string& dir, int leases) : session_(dir), pool_(session_.OpenPool("host")) {
+  Member(const std::string& dir, int leases)
+      : session_(std::make_shared<client::Session>(dir)), pool_(session_->OpenPool("host")) {
     for (int i = 0; i < leases; ++i) Lease();
   }
 
   void Lease() {
-    held_.push_back(session_.Lease(pool_.name, label_, {pool_.granularity}, {}).lease);
+    held_.push_back(session_->Lease(pool_.name, label_, {pool_.granularity}, {}).hold);
   }
 
   void Release() {
     Require(!held_.empty(), "there is no lease to give back");
-    const client::SlabReturn slab{held_.back(), /*unclean=*/false};
     held_.pop_back();
-    session_.Release({&slab, 1});
   }
 
  private:
-  client::Session session_;
+  const std::shared_ptr<client::Session> session_;
   const client::PoolInfo pool_;
   const client::GroupLabel label_{.id = 1, .name = "bench"};
-  std::vector<client::LeaseId> held_;
+  std::vector<client::Hold> held_;
 };
 
 void Time(std::list<Member>& members, int calls) {

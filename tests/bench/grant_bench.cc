@@ -20,20 +20,21 @@ constexpr std::chrono::milliseconds kPause(1);
 class Lessee {
  public:
   Lessee(const std::string& dir, std::uint64_t id)
-      : session_(dir), pool_(session_.OpenPool("host")), label_{.id = id, .name = "bench"} {}
+      : session_(std::make_shared<client::Session>(dir)),
+        pool_(session_->OpenPool("host")),
+        label_{.id = id, .name = "bench"} {}
 
   void Lease(client::Seconds timeout) {
-    grant_ = session_.Lease(pool_.name, label_, {kSlabBytes}, timeout);
+    grant_ = session_->Lease(pool_.name, label_, {kSlabBytes}, timeout);
   }
 
   void Release() {
     grant_.fd = {};
-    const client::SlabReturn slab{grant_.lease, /*unclean=*/false};
-    session_.Release({&slab, 1});
+    grant_.hold = {};
   }
 
  private:
-  client::Session session_;
+  const std::shared_ptr<client::Session> session_;
   const client::PoolInfo pool_;
   const client::GroupLabel label_;
   client::Grant grant_;

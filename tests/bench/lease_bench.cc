@@ -81,8 +81,9 @@ class Lessee {
     double release;
   };
 
-  Lessee(const std::string& dir, int others) : session_(dir), pool_(session_.OpenPool("host")) {
-    for (int i = 0; i < others; ++i) Lease(pool_.granularity);
+  Lessee(const std::string& dir, int others)
+      : session_(std::make_shared<client::Session>(dir)), pool_(session_->OpenPool("host")) {
+    for (int i = 0; i < others; ++i) others_.push_back(Lease(pool_.granularity).hold);
     Cycle();
   }
 
@@ -94,16 +95,16 @@ class Lessee {
     if (inode_ == 0) inode_ = file.st_ino;
     Require(file.st_ino == inode_, "the slab was not kept warm");
     grant.fd = {};
-    const client::SlabReturn slab{grant.lease, /*unclean=*/false};
-    return {lease, SecondsOf([&] { session_.Release({&slab, 1}); })};
+    return {lease, SecondsOf([&] { grant.hold = {}; })};
   }
 
  private:
-  client::Grant Lease(Bytes size) { return session_.Lease(pool_.name, label_, {size}, {}); }
+  client::Grant Lease(Bytes size) { return session_->Lease(pool_.name, label_, {size}, {}); }
 
-  client::Session session_;
+  const std::shared_ptr<client::Session> session_;
   const client::PoolInfo pool_;
   const client::GroupLabel label_{.id = 1, .name = "bench"};
+  std::vector<client::Hold> others_;
   ino_t inode_ = 0;
 };
 

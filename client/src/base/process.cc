@@ -4,8 +4,9 @@
 
 #include <csignal>
 #include <cstdlib>
-#include <memory>
 #include <vector>
+
+#include "client/src/base/scope_guard.h"
 
 namespace commpool::client {
 
@@ -67,8 +68,7 @@ std::thread StartQuietThread(const char* name, std::function<void()> run) {
   sigset_t before;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); });
+  const ScopeGuard restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
   return std::thread([name, run = std::move(run)] {
     ::pthread_setname_np(::pthread_self(), name);
     run();

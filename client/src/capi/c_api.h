@@ -29,8 +29,7 @@ struct commpool_session {
 
 struct commpool_claim {
   commpool::client::ForkGuard fork_guard;
-  std::shared_ptr<commpool::client::Session> session;
-  commpool::client::LeaseId lease{};
+  commpool::client::Claim claim;
   std::atomic<bool> closed{false};
   std::atomic<bool> resizing{false};
 };

@@ -150,10 +150,7 @@ commpool_status commpool_group_claim(commpool_group* group, uint64_t size, doubl
                                      commpool_claim** claim) {
   return Guard([&] {
     commpool_claim*& out = Require(claim, "claim");
-    auto held = std::make_unique<commpool_claim>();
-    held->session = Unwrap(group).session();
-    held->lease = Unwrap(group).Claim(size, Timeout(timeout));
-    out = held.release();
+    out = new commpool_claim{.claim = Claim(Unwrap(group).Claim(size, Timeout(timeout)))};
   });
 }
 

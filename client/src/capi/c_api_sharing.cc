@@ -53,8 +53,8 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
     NamedSlab::Draft draft;
     if (use == Purpose::kDraft || use == Purpose::kJoin)
       draft = DraftOf(*handle, pool + "/" + Name(name));
-    const Grant grant = obtain(*session, pool, deadline.left());
-    auto slab = std::make_shared<NamedSlab>(session, gpu, grant, std::move(draft));
+    Grant grant = obtain(*session, pool, deadline.left());
+    auto slab = std::make_shared<NamedSlab>(gpu, grant, std::move(draft));
     if ((use == Purpose::kWhole || use == Purpose::kDraft) && !slab->was_kept()) {
       slab->backing().Fill(0, grant.size);
     }
@@ -103,11 +103,9 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
     CheckSize(size);
     const GroupLabel label{.job = Label(job, "the job's name")};
     const Deadline deadline(Timeout(timeout));
-    auto held = std::make_unique<commpool_claim>();
-    held->session = own;
-    const PoolInfo pool = OpenPoolOf(*held->session, ParseDevice(device), deadline.left());
-    held->lease = held->session->Claim(pool.name, size, label, {}, deadline.left());
-    out = held.release();
+    const PoolInfo pool = OpenPoolOf(*own, ParseDevice(device), deadline.left());
+    out =
+        new commpool_claim{.claim = Claim(own->Claim(pool.name, size, label, {}, deadline.left()))};
   });
 }
 
@@ -115,7 +113,7 @@ commpool_status commpool_claim_revoked(const commpool_claim* claim, int32_t* rev
   return Guard([&] {
     int32_t& out = Require(revoked, "revoked");
     Require(claim, "claim").fork_guard.Check();
-    out = claim->session->IsRevoked(claim->lease) ? 1 : 0;
+    out = claim->claim.revoked() ? 1 : 0;
   });
 }
 
@@ -126,10 +124,8 @@ commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, doub
     if (own.resizing.exchange(true)) {
       throw Failure(Code::kFailedPrecondition, "another thread is resizing the claim");
     }
-    const std::shared_ptr<void> done(nullptr, [&own](void*) { own.resizing = false; });
-    if (size <= own.session->SizeOf(own.lease))
-      return own.session->Shrink(own.lease, size, /*leaving=*/false);
-    own.session->Grow(own.lease, size, {}, limit);
+    const ScopeGuard done([&own] { own.resizing = false; });
+    size <= own.claim.size() ? own.claim.Shrink(size) : own.claim.Grow(size, {}, limit);
   });
 }
 
@@ -137,11 +133,7 @@ void commpool_claim_close(commpool_claim* claim) {
   if (claim != nullptr) claim->closed = true;
 }
 
-void commpool_claim_release(commpool_claim* claim) {
-  if (claim == nullptr || !claim->fork_guard.IsHere() || Exiting()) return;
-  claim->session->Release({{{claim->lease, /*unclean=*/false}}});
-  delete claim;
-}
+void commpool_claim_release(commpool_claim* claim) { Destroy(claim); }
 
 commpool_status commpool_session_create(commpool_session* session, const char* device,
                                         const char* name, uint64_t size, double ttl, double timeout,
@@ -180,9 +172,7 @@ commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* versio
     const std::optional<std::int64_t> number = slab.version();
     if (!number) throw Failure(Code::kInvalidArgument, "the buffer is not a version");
     if (version != nullptr) *version = *number;
-    if (id != nullptr) {
-      *id = static_cast<std::uint64_t>(slab.session().IdOf(slab.lease()).value_or(LeaseId{}));
-    }
+    if (id != nullptr) *id = slab.hold().lease_id();
   });
 }
 

@@ -99,7 +99,8 @@ Agreement::Agreement(std::string group, int rank, int size, Exchange exchange, b
 std::uint64_t Agreement::Open(std::uint64_t settings, std::uint64_t daemon_id,
                               const std::function<void()>& work) {
   settings_ = settings;
-  return Greet(rank_ == 0 || !connected() ? RandomId() : 0, daemon_id, work).front().note;
+  id_ = Greet(rank_ == 0 || !connected() ? RandomId() : 0, daemon_id, work).front().note;
+  return id_;
 }
 
 std::vector<Agreement::Vote> Agreement::Greet(std::uint64_t note, std::uint64_t daemon_id,
@@ -136,10 +137,15 @@ bool Agreement::Any(const Proposal& proposal, const std::function<bool()>& work)
   return std::ranges::any_of(votes, [](const Vote& vote) { return vote.note != 0; });
 }
 
-std::vector<int> Agreement::GatherFlags(const Proposal& proposal, const std::function<bool()>& work,
-                                        Seconds wait) {
+void Agreement::Gather(const Proposal& proposal, const std::function<void()>& work, Seconds wait) {
   Vote mine(proposal);
-  const auto votes = Meet(mine, connected(), [&] { mine.note = work() ? 1 : 0; }, wait);
+  Meet(mine, connected(), work, wait);
+}
+
+std::vector<int> Agreement::GatherFlags(const Proposal& proposal,
+                                        const std::function<bool()>& work) {
+  Vote mine(proposal);
+  const auto votes = Meet(mine, connected(), [&] { mine.note = work() ? 1 : 0; });
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(votes); ++rank) {
     if (votes[rank].note != 0) ranks.push_back(rank);
@@ -156,8 +162,8 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote& mine, bool exchange,
   } catch (const Failure& failure) {
     if (!exchange) throw;
     mine.failure = static_cast<std::uint32_t>(failure.code());
-    own_failure = std::make_exception_ptr(
-        Failure(failure.code(), "rank ", rank_, " of group ", group_, ": ", failure.what()));
+    own_failure =
+        std::make_exception_ptr(failure.Within(Cat("rank ", rank_, " of group ", group_, ": ")));
   }
   if (!exchange) return {mine};
 
@@ -169,8 +175,7 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote& mine, bool exchange,
     exchange_(round_++, std::as_bytes(std::span(&mine, 1)),
               std::as_writable_bytes(std::span(votes)), came, limit_ + wait);
   } catch (const Failure& failure) {
-    throw Failure(failure.code(), "rank ", rank_, " of group ", group_, " was ", mine.Activity(),
-                  ": ", failure.what());
+    throw failure.Within(Cat("rank ", rank_, " of group ", group_, " was ", mine.Activity(), ": "));
   }
   CheckAllCame(mine, came);
   rank_lost_ = false;

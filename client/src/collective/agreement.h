@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/src/base/hash.h"
 #include "client/src/collective/exchange.h"
 #include "common/bytes.h"
 
@@ -43,7 +44,7 @@ struct Proposal {
 class Agreement {
  public:
   // `exchange` may be empty for a rank that never meets the others. Unless `binding`, the ranks
-  // meet in Open() and GatherFlags() only, and everything else is decided by each alone.
+  // meet in Open() and the two Gathers only, and everything else is decided by each alone.
   Agreement(std::string group, int rank, int size, Exchange exchange, bool binding, Seconds limit);
 
   // The first exchange. `settings` must be equal on all ranks. Returns the id that rank 0 drew.
@@ -61,9 +62,9 @@ class Agreement {
   bool Any(const Proposal& proposal, const std::function<bool()>& work);
 
   // As RunCollective(), but binding or not, and `work` may take `wait` on top of the usual limit.
-  // Returns the ranks on which it returned true.
-  std::vector<int> GatherFlags(const Proposal& proposal, const std::function<bool()>& work,
-                               Seconds wait = {});
+  void Gather(const Proposal& proposal, const std::function<void()>& work, Seconds wait = {});
+  // The same. Returns the ranks on which `work` returned true.
+  std::vector<int> GatherFlags(const Proposal& proposal, const std::function<bool()>& work);
 
   bool binding() const { return binding_; }
   // Whether there are other ranks, and a way to them.
@@ -75,8 +76,8 @@ class Agreement {
   // Whether the latest exchange lacked a rank. NCCL must not be called then: it would wait for it.
   bool rank_lost() const { return rank_lost_; }
   std::uint64_t exchanges() const { return exchanges_; }
-  // Those on this transport. It is equal on ranks that have just met.
-  std::uint64_t rounds() const { return round_; }
+  // Equal on ranks that have just met, and different for each meeting of each group.
+  std::uint64_t ticket() const { return Hash().Add(id_).Add(round_).value(); }
 
  private:
   struct Vote;
@@ -94,6 +95,7 @@ class Agreement {
   Exchange exchange_;
   const bool binding_;
   const Seconds limit_;
+  std::uint64_t id_ = 0;
   std::uint64_t settings_ = 0;
   std::vector<std::uint64_t> daemons_ = {0};
   int local_ranks_ = 1;

@@ -15,8 +15,7 @@ void SlabProvisioner::Grow(const DynamicArena::Growth& growth, Seconds timeout) 
   allocator_.Add(slab);
 }
 
-std::shared_ptr<void> SlabProvisioner::TopUp(Bytes size, const std::vector<SlabId>& trade,
-                                             Seconds timeout) {
+ScopeGuard SlabProvisioner::TopUp(Bytes size, const std::vector<SlabId>& trade, Seconds timeout) {
   std::set<SlabId> all(trade.begin(), trade.end());
   for (const SlabId id : allocator_.Where(&SlabUse::spent)) all.insert(id);
   return slabs_.TopUp(size, std::move(all), timeout);
@@ -37,7 +36,7 @@ void SlabProvisioner::CatchUp() {
   if (const unsigned revocations = slabs_.revocations(); revocations != revocations_seen_) {
     revocations_seen_ = revocations;
     allocator_.Retire(allocator_.Where(
-        [&](const SlabUse& slab) { return !IsBound(slab) && slabs_.IsRevoked(*slab.slab); }));
+        [&](const SlabUse& slab) { return !IsBound(slab) && slab.slab->revoked(); }));
   }
   allocator_.NoteSwept();
   Sweep();
@@ -63,13 +62,11 @@ std::vector<SlabUse> SlabProvisioner::Establish(const BufferAllocator::Layout& l
   const auto registers = [&](std::size_t i) { return layout.slabs[i].role != Role::kDynamic; };
   std::vector<SlabUse> taken;
   try {
-    agreement_.GatherFlags({.operation = Operation::kResume, .layout = registrar_.communicators()},
-                           [&] {
-                             for (std::size_t i = 0; i < layout.slabs.size(); ++i) {
-                               taken.push_back(Lease(layout.slabs[i].size, registers(i), {}));
-                             }
-                             return false;
-                           });
+    agreement_.Gather({.operation = Operation::kResume, .layout = registrar_.communicators()}, [&] {
+      for (std::size_t i = 0; i < layout.slabs.size(); ++i) {
+        taken.push_back(Lease(layout.slabs[i].size, registers(i), {}));
+      }
+    });
     for (std::size_t i = 0; i < taken.size(); ++i) {
       if (registers(i)) registrar_.Register(*taken[i].slab);
     }

@@ -25,8 +25,7 @@ class SlabProvisioner {
   // Grows the dynamic arena, on this rank alone.
   void Grow(const DynamicArena::Growth& growth, Seconds timeout);
   // Slabs::TopUp for an Establish() that is to come after the slabs in `trade` have been retired.
-  [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, const std::vector<SlabId>& trade,
-                                            Seconds timeout);
+  ScopeGuard TopUp(Bytes size, const std::vector<SlabId>& trade, Seconds timeout);
   // Gives back the spent slabs that are not registered. Throws only if their streams do not finish.
   void Sweep();
   bool HasSpentSlabs() const;
@@ -42,7 +41,7 @@ class SlabProvisioner {
   // Trades the spent slabs for one that every rank has and has registered. The caller gives it to
   // the allocator.
   SlabUse Establish(Bytes size, Seconds timeout);
-  // The same for every slab of a layout. REQUIRES: an Admission holds their room.
+  // The same for every slab of a layout. REQUIRES: the slabs draw on room for them all.
   std::vector<SlabUse> Establish(const BufferAllocator::Layout& layout);
   // Whether either of the next two has to meet the other ranks.
   bool HasCollectiveWork() const;

@@ -298,12 +298,12 @@ std::string Group::DescribeLive() const {
              " of it. Destroy that first.");
 }
 
-bool Group::Resume(Seconds timeout, std::optional<RoomSource> promise) {
+bool Group::Resume(Seconds timeout, const Hold* promise) {
   const MutexLock lock(OwnMutex());
   AwaitOpen(&timeout);
   RefuseInCapture("resume");
   const bool suspended = suspension_.suspended();
-  WhileBusy([&] { suspension_.Resume(timeout, promise); });
+  if (suspended) WhileBusy([&] { suspension_.Admit(Room::kForSlabs, 0, timeout, promise); });
   return suspended;
 }
 
@@ -316,14 +316,14 @@ void Group::Meet(Seconds timeout, const std::function<void(Agreement&)>& work) {
   });
 }
 
-LeaseId Group::Claim(Bytes size, Seconds timeout) {
+Hold Group::Claim(Bytes size, Seconds timeout) {
   CheckSize(size);
   const MutexLock lock(OwnMutex());
   AwaitOpen(&timeout);
   if (!session()) throw Failure(Code::kUnsupported, "a dry run has no pool to claim room in");
   RefuseInCapture("claim");
-  LeaseId claim{};
-  WhileBusy([&] { claim = suspension_.Claim(size, timeout); });
+  Hold claim;
+  WhileBusy([&] { claim = suspension_.Admit(Room::kForCaller, size, timeout, nullptr); });
   return claim;
 }
 

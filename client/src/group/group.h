@@ -69,18 +69,19 @@ class Group {
   void Trim();
   void Unpin(void* stream);
   void Suspend();
-  // Returns whether it was suspended. `promise` is as for Admission.
-  bool Resume(Seconds timeout, std::optional<RoomSource> promise = std::nullopt);
+  // Returns whether it was suspended. With a `promise`, which every rank has or none, the room
+  // comes from that.
+  bool Resume(Seconds timeout, const Hold* promise = nullptr);
   // Lets a turn's ranks meet as the group's do. `work` may wait up to `timeout` for room.
   void Meet(Seconds timeout, const std::function<void(Agreement&)>& work);
-  LeaseId Claim(Bytes size, Seconds timeout);
+  Hold Claim(Bytes size, Seconds timeout);
   const std::shared_ptr<Session>& session() const { return slabs_.source().session; }
   const PoolInfo& pool() const { return slabs_.pool(); }
   const GroupLabel& label() const { return slabs_.source().group; }
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
     fork_guard_.Check();
-    return slabs_.IsRevoked(buffer.slab());
+    return buffer.slab().revoked();
   }
   commpool_allocator Allocator();
   void Close(bool deregister);
@@ -157,7 +158,7 @@ class Group {
   bool left_to_abandon_ COMMPOOL_GUARDED_BY(mutex_) = false;  // By the busy call, on its way out.
   bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
   bool destroyed_ COMMPOOL_GUARDED_BY(mutex_) = false;
-  std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.
+  ScopeGuard reporting_;  // Last, since heartbeats read the rest while it lives.
 };
 
 }  // namespace commpool::client

@@ -8,11 +8,10 @@ namespace commpool::client {
 
 Allocation Placement::Acquire(Bytes size, Seconds timeout) {
   provisioner_.CatchUp();
-  std::optional<Admission> admission;
+  ScopeGuard admission;
   if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
       allocator_.counts().acquires == acquires_at_trim_) {
-    admission.emplace(slabs_, agreement_, Room::kForSlabs, RoundUp(size, slabs_.pool().granularity),
-                      timeout);
+    admission = Admit(RoundUp(size, slabs_.pool().granularity), timeout);
   }
   if (slabs_.frozen()) allocator_.StayInPlanSlab(size);
   BufferAllocator::Choice choice = allocator_.Choose(size);
@@ -29,7 +28,7 @@ Allocation Placement::Acquire(Bytes size, Seconds timeout) {
     while (!allocator_.FindRoom(choice)) Grow(span, timeout);
   };
   try {
-    if (check_ || choice.departs || choice.out_of_turn) {
+    if (check_ || choice.departs || choice.skips_a_slot) {
       agreement_.RunCollective(proposal, find_room);
     } else {
       find_room();
@@ -40,6 +39,16 @@ Allocation Placement::Acquire(Bytes size, Seconds timeout) {
     throw;
   }
   return allocator_.Commit(choice);
+}
+
+// While the result lives, each rank has a claim that its next leases draw on.
+ScopeGuard Placement::Admit(Bytes size, Seconds timeout) {
+  const auto wait = slabs_.NoteWait(timeout);
+  const auto ask = [&](Gang gang, Seconds left) {
+    return slabs_.ClaimRoom(Room::kForSlabs, size, {gang}, left);
+  };
+  return slabs_.DrawOn(AdmitTogether(agreement_, Operation::kAdmit, ask, timeout,
+                                     [&] { return slabs_.HoldsAny(); }));
 }
 
 void Placement::Grow(Bytes size, Seconds timeout) {
@@ -64,19 +73,19 @@ void Placement::Reserve(Bytes size, Seconds timeout) {
   const std::vector<SlabId> trade = allocator_.dynamic().Empty();
   const Deadline deadline(timeout);
   const bool waits_together = timeout > Seconds::zero() && agreement_.connected();
-  std::shared_ptr<void> top_up;
+  ScopeGuard top_up;
   agreement_.RunCollective(
       {.operation = Operation::kReserve, .size = size, .layout = allocator_.sequence()}, [&] {
         if (!waits_together) top_up = provisioner_.TopUp(whole, trade, timeout);
       });
   if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) allocator_.Retire(trade);
-  std::optional<Admission> admission;
+  ScopeGuard admission;
   if (waits_together) {
     provisioner_.ReturnSpent();
-    admission.emplace(slabs_, agreement_, Room::kForSlabs, whole, timeout);
+    admission = Admit(whole, timeout);
   }
   SlabUse slab = provisioner_.Establish(whole, waits_together ? Seconds::zero() : deadline.left());
-  admission.reset();
+  admission = {};
   slab.role = Role::kReserved;
   allocator_.Add(slab);
   provisioner_.ReturnSpent();
@@ -136,7 +145,7 @@ bool Placement::SyncRanks(Proposal proposal) {
   for (const auto& [id, slab] : allocator_.slabs()) {
     if (!is_bound(slab)) continue;
     state.Add(slab.size).Add(slab.live);
-    revoked |= slab.laid_out() && slabs_.IsRevoked(*slab.slab);
+    revoked |= slab.laid_out() && slab.slab->revoked();
   }
   proposal.layout = state.value();
   try {
@@ -165,7 +174,7 @@ void Placement::Replan() {
   if (vacant != nullptr) trade.push_back(vacant->id);
   std::optional<SlabUse> slab;
   try {
-    std::shared_ptr<void> top_up;
+    ScopeGuard top_up;
     const auto make_sure_of_room = [&] {
       if (!fits) top_up = provisioner_.TopUp(size, trade, Seconds::zero());
       return no_daemon;

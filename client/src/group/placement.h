@@ -36,6 +36,7 @@ class Placement {
   void Rebind(Exchange exchange, std::uint64_t daemon_id);
 
  private:
+  ScopeGuard Admit(Bytes size, Seconds timeout);
   void Grow(Bytes size, Seconds timeout);
   Proposal StepSoFar(Operation operation) const;
   bool SyncRanks(Proposal proposal);

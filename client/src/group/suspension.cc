@@ -6,10 +6,9 @@ namespace commpool::client {
 
 void Suspension::Suspend(const std::function<void()>& check) {
   if (layout_) return;
-  agreement_.GatherFlags({.operation = Operation::kSuspend}, [&] {
+  agreement_.Gather({.operation = Operation::kSuspend}, [&] {
     provisioner_.CatchUp();
     check();
-    return false;
   });
   // The next user may allocate for itself, where a warm slab is in the way.
   for (const auto& [id, slab] : slabs_.all()) slabs_.at(id).MarkDiscard();
@@ -17,16 +16,21 @@ void Suspension::Suspend(const std::function<void()>& check) {
   provisioner_.ReturnSpent();
 }
 
-void Suspension::Resume(Seconds timeout, std::optional<RoomSource> promise) {
-  if (!layout_) return;
-  const Admission admission(slabs_, agreement_, Room::kForSlabs, bytes(), timeout, promise);
-  Restore();
-}
-
 // One wait for both: two jobs that each held a claim could wait for their slabs for ever.
-LeaseId Suspension::Claim(Bytes size, Seconds timeout) {
+Hold Suspension::Admit(Room use, Bytes size, Seconds timeout, const Hold* promise) {
+  const Operation operation = use == Room::kForSlabs ? Operation::kAdmit : Operation::kClaim;
   const Bytes total = RoundUp(size, slabs_.pool().granularity) + bytes();
-  const Admission admission(slabs_, agreement_, Room::kForCaller, total, timeout);
+  const auto ask = [&](Gang gang, Seconds left) {
+    return slabs_.ClaimRoom(use, total, {.gang = gang, .source = promise}, left);
+  };
+  Hold room;
+  if (const auto wait = slabs_.NoteWait(timeout); promise != nullptr) {
+    agreement_.Gather({.operation = operation}, [&] { room = ask({}, timeout); }, timeout);
+  } else {
+    room = AdmitTogether(agreement_, operation, ask, timeout,
+                         [&] { return slabs_.HoldsAny() && use == Room::kForSlabs; });
+  }
+  const ScopeGuard drawing = slabs_.DrawOn(std::move(room));
   if (layout_) Restore();
   return slabs_.TakeRoom();
 }

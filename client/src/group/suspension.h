@@ -1,4 +1,4 @@
-// Taking turns with other processes: suspend, resume and claim.
+// A group's suspend, resume and claim.
 #pragma once
 
 #include "client/src/collective/slab_provisioner.h"
@@ -16,10 +16,9 @@ class Suspension {
 
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
-  // `promise` is as for Admission.
-  void Resume(Seconds timeout, std::optional<RoomSource> promise);
-  // The claim is the caller's to release.
-  LeaseId Claim(Bytes size, Seconds timeout);
+  // Resumes, and returns `size` more bytes of room. With a `promise`, which every rank has or none,
+  // the room comes from that.
+  Hold Admit(Room use, Bytes size, Seconds timeout, const Hold* promise);
 
   // Throws kFailedPrecondition, naming `call`, while the group is suspended.
   void Refuse(const char* call) const;

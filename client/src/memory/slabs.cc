@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "client/src/base/full_device.h"
-#include "client/src/base/hash.h"
 #include "common/check.h"
 
 namespace commpool::client {
@@ -11,16 +10,8 @@ namespace {
 
 // A slab that only NCCL still holds. It stays mapped, so that it can yet be deregistered.
 struct AbandonedSlab {
-  std::shared_ptr<Session> session;
-  LeaseId lease;
+  Hold hold;
   std::unique_ptr<Mapping> mapping;
-
-  AbandonedSlab(std::shared_ptr<Session> session, LeaseId lease, std::unique_ptr<Mapping> mapping)
-      : session(std::move(session)), lease(lease), mapping(std::move(mapping)) {}
-  ~AbandonedSlab() {
-    mapping.reset();
-    session->Release({{{lease, /*unclean=*/true}}});
-  }
 };
 
 }  // namespace
@@ -46,9 +37,9 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
         " more while the stream is capturing a CUDA graph. A graph keeps its memory until it is "
         "unpinned. Before each capture, run the step and mark it, or reserve room.");
   }
-  std::vector<SlabReturn> trade = UnmapReturned();
-  if (top_up_) trade.push_back({*std::exchange(top_up_, std::nullopt), /*unclean=*/false});
-  if (trade.size() > kMaxReturnsInCall) Release(std::exchange(trade, {}));
+  std::vector<Hold> trade = UnmapReturned();
+  if (top_up_) trade.push_back(std::move(top_up_));
+  if (trade.size() > kMaxReturnsInCall) Release(trade);
   Slab slab(SlabId{last_id_ + 1}, size);
   if (source_.session) {
     Obtain(slab, for_nccl && source_.gpu != nullptr, trade, timeout);
@@ -61,24 +52,26 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
-std::shared_ptr<void> Slabs::TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout) {
+ScopeGuard Slabs::TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout) {
   trade.insert(returned_.begin(), returned_.end());
   Bytes traded = 0;
   for (const SlabId id : trade) traded += at(id).size();
-  if (traded == 0 || traded >= size || room_ || !CanLease()) return nullptr;
-  ++daemon_calls_;
-  if (!source_.session) return nullptr;
+  if (traded == 0 || traded >= size || room_ || !CanLease()) return {};
   if (traded < reserved_bytes_) timeout = Seconds::zero();
   try {
     const auto wait = NoteWait(timeout);
-    top_up_ = source_.session->Claim(source_.pool.name, size - traded, source_.group,
-                                     {.for_slab = size}, timeout);
+    return Keep(top_up_, ClaimRoom(Room::kForSlabs, size - traded, {.for_slab = size}, timeout));
   } catch (const Failure& failure) {
     if (failure.code() != Code::kFailedPrecondition) throw;
+    return {};
   }
-  return {nullptr, [this](void*) {
-            if (top_up_) Release({{{*std::exchange(top_up_, std::nullopt), /*unclean=*/false}}});
-          }};
+}
+
+ScopeGuard Slabs::Keep(Hold& place, Hold hold) {
+  place = std::move(hold);
+  return ScopeGuard([this, &place] {
+    if (place) Release({&place, 1});
+  });
 }
 
 bool Slabs::IsWithinLimit(Bytes size) {
@@ -89,25 +82,18 @@ bool Slabs::IsWithinLimit(Bytes size) {
   return size <= limit_;
 }
 
-void Slabs::ClaimRoom(Room use, Bytes size, ClaimTerms terms, Seconds timeout) {
-  Gang& gang = terms.gang;
-  if (size == 0 && gang.size == 1) return;
-  ++daemon_calls_;
-  if (!source_.session) return;
+Hold Slabs::ClaimRoom(Room use, Bytes size, const ClaimTerms& terms, Seconds timeout) {
+  if (size > 0 || terms.gang.size > 1) ++daemon_calls_;
+  if (!source_.session) return {};
   GroupLabel label = source_.group;
-  if (use == Room::kForCaller) {
-    // Without the group's id it is a claim like any other, so the ticket alone names the gang.
-    gang.ticket = Hash().Add(std::exchange(label.id, 0)).Add(gang.ticket).value();
-  }
-  room_ = source_.session->Claim(source_.pool.name, size, label, terms, timeout);
-}
-
-void Slabs::ReleaseRoom() noexcept {
-  if (room_) Release({{{*std::exchange(room_, std::nullopt), /*unclean=*/false}}});
+  if (use == Room::kForCaller) label.id = 0;  // It is then a claim like any other.
+  return source_.session->Claim(source_.pool.name, size, label, terms, timeout);
 }
 
 void Slabs::Sweep() {
-  if (!frozen_) Release(UnmapReturned());
+  if (frozen_) return;
+  std::vector<Hold> holds = UnmapReturned();
+  Release(holds);
 }
 
 void Slabs::Finish(const Slab& slab) {
@@ -117,15 +103,11 @@ void Slabs::Finish(const Slab& slab) {
 
 void Slabs::AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names) {
   ++daemon_calls_;
-  source_.session->AnnounceRegistration(slab.lease_, mode, names);
+  source_.session->AnnounceRegistration(slab.hold_, mode, names);
   slab.announced_ = true;
 }
 
-bool Slabs::IsRevoked(const Slab& slab) const {
-  return source_.session && source_.session->IsRevoked(slab.lease_);
-}
-
-std::vector<SlabReturn> Slabs::UnmapReturned() {
+std::vector<Hold> Slabs::UnmapReturned() {
   for (const SlabId id : returned_) {
     try {
       Finish(at(id));
@@ -135,11 +117,12 @@ std::vector<SlabReturn> Slabs::UnmapReturned() {
       at(id).MarkUnclean();
     }
   }
-  std::vector<SlabReturn> returns;
+  std::vector<Hold> returns;
   for (const SlabId id : std::exchange(returned_, {})) {
     Slab& slab = at(id);
     if (slab.keepers_.empty()) {
-      returns.push_back({slab.lease_, slab.unclean_ || (slab.discard_ && !slab.announced_)});
+      if (slab.discard_ && !slab.announced_) slab.MarkUnclean();
+      returns.push_back(std::move(slab.hold_));
     } else {
       LeaveToNccl(slab);
     }
@@ -151,37 +134,38 @@ std::vector<SlabReturn> Slabs::UnmapReturned() {
 
 void Slabs::LeaveToNccl(Slab& slab) {
   ++daemon_calls_;
-  const auto left =
-      std::make_shared<AbandonedSlab>(source_.session, slab.lease_, std::move(slab.mapping_));
+  slab.MarkUnclean();
+  const auto left = std::make_shared<AbandonedSlab>(
+      AbandonedSlab{std::move(slab.hold_), std::move(slab.mapping_)});
   for (const Slab::Keeper& keep : slab.keepers_) keep(left);
-  if (left.use_count() > 1) source_.session->Abandon(slab.lease_);
+  if (left.use_count() > 1) source_.session->Abandon(left->hold);
 }
 
-void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout) {
+void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<Hold> trade, Seconds timeout) {
   const bool deposit = for_nccl && !reexports_.value_or(true);
   slab.origin_ = deposit ? Origin::kClient : Origin::kDaemon;
   // Even a refused request ends its trade and draws on the claim, so a second does neither.
-  Session::SlabOrder order{slab.size_, slab.origin_, trade, room_};
+  Session::SlabOrder order{slab.size_, slab.origin_, trade, &room_};
   Grant grant = Retrying([&] {
     ++daemon_calls_;
     const auto wait = NoteWait(timeout);
     return source_.session->Lease(source_.pool.name, source_.group,
                                   std::exchange(order, {slab.size_, slab.origin_}), timeout);
   });
-  slab.lease_ = grant.lease;
+  slab.hold_ = std::move(grant.hold);
   slab.exportable_ = for_nccl || reexports_.value_or(false);
   try {
     Map(slab, std::exchange(grant.fd, nullptr).get());
     if (!for_nccl || reexports_.has_value()) return;
     reexports_ = Retrying([&] { return source_.gpu->CanExport(slab.mapping_->data()); });
   } catch (...) {
-    slab.mapping_.reset();
-    Release({{{slab.lease_, true}}});
+    ++daemon_calls_;  // The caller drops the slab, which ends its hold.
+    slab.MarkUnclean();
     throw;
   }
   if (*reexports_) return;
   slab.mapping_.reset();
-  Obtain(slab, for_nccl, {{{slab.lease_, false}}}, timeout);
+  Obtain(slab, for_nccl, {&slab.hold_, 1}, timeout);
 }
 
 void Slabs::Map(Slab& slab, const PrivateFd* fd) {
@@ -198,13 +182,13 @@ void Slabs::Map(Slab& slab, const PrivateFd* fd) {
       slab.size_, Backing::Source{.gpu = source_.gpu, .allocation = &allocation});
   const PrivateFd exported([&] { return allocation.Export(); });
   ++daemon_calls_;
-  source_.session->Deposit(slab.lease_, exported.get());
+  source_.session->Deposit(slab.hold_, exported.get());
 }
 
-void Slabs::Release(std::span<const SlabReturn> slabs) {
-  if (slabs.empty()) return;
+void Slabs::Release(std::span<Hold> holds) {
+  if (holds.empty()) return;
   ++daemon_calls_;
-  if (source_.session) source_.session->Release(slabs);
+  if (source_.session) source_.session->Release(holds);
 }
 
 }  // namespace commpool::client

@@ -26,12 +26,13 @@ class Slab {
   Bytes size() const { return size_; }
   std::byte* data() const { return data_; }  // Null in a dry run.
   Origin origin() const { return origin_; }
+  bool revoked() const { return hold_.revoked(); }
   bool exportable() const { return exportable_; }  // Known to be, as NCCL needs.
 
   // The daemon is not to keep it warm: a graph has had it, or its room is wanted.
   void MarkDiscard() { discard_ = true; }
   // Work on it, or its deregistration, is not known to have ended well.
-  void MarkUnclean() { unclean_ = true; }
+  void MarkUnclean() { hold_.SetUnclean(true); }
   // See AddressRange::Quarantine.
   void Quarantine() { mapping_->range.Quarantine(); }
   // For a registration that stays with its communicator.
@@ -45,11 +46,10 @@ class Slab {
   SlabId id_;
   Bytes size_;
   std::byte* data_ = nullptr;
-  LeaseId lease_{};
+  Hold hold_;  // Before the mapping, which must end first.
   Origin origin_ = Origin::kDaemon;
   std::unique_ptr<Mapping> mapping_;
   bool exportable_ = false;
-  bool unclean_ = false;
   bool discard_ = false;
   bool announced_ = false;  // As registered, which also keeps the daemon from reusing it.
   std::vector<Keeper> keepers_;
@@ -77,6 +77,11 @@ class Slabs {
 
   // Gives back the returned slabs. Throws only if their streams do not finish.
   void Sweep();
+  // Sweeps, and returns whether any slab is left.
+  bool HoldsAny() {
+    Sweep();
+    return !slabs_.empty();
+  }
 
   // Trades the returned slabs for a new one. They go back even if this fails: see TopUp(). On a
   // GPU, NCCL can register one that is `for_nccl`. REQUIRES: `size` is a multiple of the
@@ -89,18 +94,18 @@ class Slabs {
   //
   // It waits only if that trade is all that the group holds. If the daemon will not have it wait
   // while it holds them, it claims nothing, and the lease waits.
-  [[nodiscard]] std::shared_ptr<void> TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
+  ScopeGuard TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
 
-  // Holds room that the next leases draw on, until the rest is released or taken over.
-  void ClaimRoom(Room use, Bytes size, ClaimTerms terms, Seconds timeout);
-  void ReleaseRoom() noexcept;
-  LeaseId TakeRoom() { return std::exchange(room_, std::nullopt).value(); }
+  Hold ClaimRoom(Room use, Bytes size, const ClaimTerms& terms, Seconds timeout);
+  // The next leases draw on `room`. What is left goes with the result, unless it is taken back.
+  ScopeGuard DrawOn(Hold room) { return Keep(room_, std::move(room)); }
+  Hold TakeRoom() { return std::move(room_); }
 
   // While the result lives, the group counts as waiting for room. Any thread may ask whether it is.
-  [[nodiscard]] std::shared_ptr<void> NoteWait(Seconds timeout) {
-    if (timeout <= Seconds::zero()) return nullptr;
+  ScopeGuard NoteWait(Seconds timeout) {
+    if (timeout <= Seconds::zero()) return {};
     ++waits_;
-    return {nullptr, [this](void*) { --waits_; }};
+    return ScopeGuard([this] { --waits_; });
   }
   bool waiting() const { return waits_ > 0; }
 
@@ -118,8 +123,9 @@ class Slabs {
 
   void AnnounceRegistration(Slab& slab, Mode mode, std::span<const std::string> names);
 
-  unsigned revocations() const { return source_.session ? source_.session->revocations() : 0; }
-  bool IsRevoked(const Slab& slab) const;
+  unsigned revocations() const {
+    return source_.session ? source_.session->holds().revocations() : 0;
+  }
 
   // Whether the pool's limit allows a slab of `size`. Before it says no it asks the daemon, since
   // an operator may have raised the limit.
@@ -138,20 +144,21 @@ class Slabs {
   std::uint64_t daemon_calls() const { return daemon_calls_; }
 
  private:
-  std::vector<SlabReturn> UnmapReturned();
+  std::vector<Hold> UnmapReturned();
   void LeaveToNccl(Slab& slab);
   auto Retrying(auto attempt) const;
-  void Obtain(Slab& slab, bool for_nccl, std::span<const SlabReturn> trade, Seconds timeout);
+  void Obtain(Slab& slab, bool for_nccl, std::span<Hold> trade, Seconds timeout);
   void Map(Slab& slab, const PrivateFd* fd);
-  void Release(std::span<const SlabReturn> slabs);
+  ScopeGuard Keep(Hold& place, Hold hold);
+  void Release(std::span<Hold> holds);
 
   const Source source_;
   Bytes limit_ = source_.pool.limit;  // As last heard.
   std::map<SlabId, Slab> slabs_;
   std::set<SlabId> returned_;
   std::uint64_t last_id_ = 0;
-  std::optional<LeaseId> room_;
-  std::optional<LeaseId> top_up_;
+  Hold room_;
+  Hold top_up_;
   std::atomic<int> waits_{0};
   bool frozen_ = false;
   // Whether the driver exports an imported slab again. Unknown until the first one for NCCL.

@@ -12,7 +12,7 @@ bool BufferAllocator::TryAcquire(Bytes size, Allocation& allocation) {
   Plan::NodeId node = Plan::kNone;
   if (following_) {
     node = plan_.Next(span);
-    if (node == Plan::kNone || plan_.IsOutOfTurn(node)) return false;
+    if (node == Plan::kNone || plan_.SkipsASlot(node)) return false;
     if (plan_.HasOffset(node)) {
       allocation = Issue(*plan_slab_, plan_.Offset(node), size, node);
       return true;
@@ -63,7 +63,7 @@ BufferAllocator::Choice BufferAllocator::Choose(Bytes size) {
   const std::optional<Range> range =
       planned ? Range{plan_slab_->id, plan_.Offset(node), span} : reserved_.Take(span);
   const bool departs = following_ ? node == Plan::kNone : reserved_slabs_ > 0 && !range;
-  return {size, range, node, departs, plan_.IsOutOfTurn(node)};
+  return {size, range, node, departs, plan_.SkipsASlot(node)};
 }
 
 bool BufferAllocator::FindRoom(Choice& choice) {

@@ -72,8 +72,8 @@ class BufferAllocator {
     Bytes size;
     std::optional<Range> range;
     Plan::NodeId node;
-    bool departs;      // From the plan, or from the reserved slabs.
-    bool out_of_turn;  // See Plan::IsOutOfTurn.
+    bool departs;       // From the plan, or from the reserved slabs.
+    bool skips_a_slot;  // See Plan::SkipsASlot.
   };
   Choice Choose(Bytes size);
   // Returns false if the dynamic arena must grow first.

@@ -46,7 +46,7 @@ class Plan {
   bool HasOffset(NodeId id) const { return !nodes_[id].carried; }
   // Whether the node is a slot that is not next in its ring, since that is still in use. Only then
   // does an offset depend on the order of releases.
-  bool IsOutOfTurn(NodeId id) const {
+  bool SkipsASlot(NodeId id) const {
     return nodes_[id].ring != kNoRing && id != rings_[nodes_[id].ring].next;
   }
   Bytes Offset(NodeId id) const { return nodes_[id].offset; }

@@ -31,7 +31,7 @@ Chunks::Chunks(Source source)
       claim_(source_.session, source_.pool, source_.label, ClaimUse::kRegion),
       range_(source_.gpu.get(), source_.address_bytes) {}
 
-void Chunks::Use(Bytes offset, Bytes size, RoomSource spare, Seconds timeout) {
+void Chunks::Use(Bytes offset, Bytes size, const Hold* spare, Seconds timeout) {
   const Deadline deadline(timeout);
   const Bytes step = source_.chunk_bytes;
   const Bytes first = offset / step * step;
@@ -42,7 +42,7 @@ void Chunks::Use(Bytes offset, Bytes size, RoomSource spare, Seconds timeout) {
   if (!missing.empty()) {
     const Work work(*this);
     const Bytes more = missing.size() * step;
-    const bool has_spare = spare.session != nullptr && spare.session->SizeOf(spare.hold) >= more;
+    const bool has_spare = spare != nullptr && spare->size() >= more;
     const Bytes total = claim_.size() + more;
     try {
       claim_.Grow(total, {}, has_spare ? Seconds::zero() : timeout);
@@ -128,22 +128,22 @@ Bytes Chunks::Park(const std::function<std::shared_ptr<ParkingSpot>()>& next_spo
   return copied;
 }
 
-Bytes Chunks::Unpark(RoomSource promise, const Deadline& deadline) {
+Bytes Chunks::Unpark(const Hold& promise, const Deadline& deadline) {
   return MoveIn(/*parked=*/true, promise, deadline);
 }
 
-void Chunks::FillWithZeros(RoomSource promise, const Deadline& deadline) {
+void Chunks::FillWithZeros(const Hold& promise, const Deadline& deadline) {
   MoveIn(/*parked=*/false, promise, deadline);
 }
 
-Bytes Chunks::MoveIn(bool parked, RoomSource promise, const Deadline& deadline) {
+Bytes Chunks::MoveIn(bool parked, const Hold& promise, const Deadline& deadline) {
   const Work work(*this);
   CopyQueue queue;
   Bytes moved = 0;
   for (auto& [offset, each] : chunks_) {
     Chunk& chunk = each;
     if (chunk.memory || (chunk.copy != nullptr) != parked) continue;
-    claim_.Grow(claim_.size() + source_.chunk_bytes, {.source = promise}, StallLimit(deadline));
+    claim_.Grow(claim_.size() + source_.chunk_bytes, {.source = &promise}, StallLimit(deadline));
     chunk.cover.reset();
     const std::shared_ptr<Backing> memory = Make(offset, deadline);
     moved += source_.chunk_bytes;

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "client/src/region/parking.h"
-#include "client/src/session/claim.h"
 
 namespace commpool::client {
 
@@ -35,7 +34,7 @@ class Chunks {
   const Claim& claim() const { return claim_; }
 
   // Puts memory behind these addresses. If the pool has no room, that comes from `spare`.
-  void Use(Bytes offset, Bytes size, RoomSource spare, Seconds timeout);
+  void Use(Bytes offset, Bytes size, const Hold* spare, Seconds timeout);
   // Undoes one Use(). The chunks that nothing uses stay until DropUnused().
   void Unuse(Bytes offset, Bytes size) noexcept;
   bool HasUnused() const { return unused_ > 0; }
@@ -65,8 +64,8 @@ class Chunks {
   // Those of a resume. Room comes from `promise`, a chunk at a time.
 
   // Returns the bytes copied.
-  Bytes Unpark(RoomSource promise, const Deadline& deadline);
-  void FillWithZeros(RoomSource promise, const Deadline& deadline);
+  Bytes Unpark(const Hold& promise, const Deadline& deadline);
+  void FillWithZeros(const Hold& promise, const Deadline& deadline);
 
   void DropCopies() noexcept;
   // See commpool_region_cover.
@@ -83,7 +82,7 @@ class Chunks {
   // Sets up this thread for the driver, and at its end fits the claim to the chunks.
   class Work;
 
-  Bytes MoveIn(bool parked, RoomSource promise, const Deadline& deadline);
+  Bytes MoveIn(bool parked, const Hold& promise, const Deadline& deadline);
   std::shared_ptr<Backing> Make(Bytes offset, const Deadline& deadline);
   CUdeviceptr AddressOf(Bytes offset) const {
     return reinterpret_cast<CUdeviceptr>(data() + offset);

@@ -38,13 +38,13 @@ std::shared_ptr<ParkingSpot> ParkingSpot::Lease(const std::shared_ptr<KeptSlabs>
                                                 const std::shared_ptr<const CudaDevice>& gpu,
                                                 const Session::ParkOrder& order, Seconds timeout) {
   kept->StartWatching();
-  const std::optional<Grant> grant = kept->session()->Park(order, timeout);
-  return grant ? std::make_shared<ParkingSpot>(kept, gpu, *grant) : nullptr;
+  Grant grant = kept->session()->Park(order, timeout);
+  return grant.hold ? std::make_shared<ParkingSpot>(kept, gpu, std::move(grant)) : nullptr;
 }
 
 ParkingSpot::ParkingSpot(const std::shared_ptr<KeptSlabs>& kept,
-                         const std::shared_ptr<const CudaDevice>& gpu, const Grant& grant)
-    : hold_(kept->session(), grant.lease), loan_(kept, grant) {
+                         const std::shared_ptr<const CudaDevice>& gpu, Grant grant)
+    : hold_(std::move(grant.hold)), loan_(kept, grant) {
   const auto pin = [&] {
     if (!grant.fd) throw NoFdToSpare();
     return std::make_shared<Pinned>(gpu, grant.fd->get(), grant.size);

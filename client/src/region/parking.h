@@ -18,12 +18,12 @@ class ParkingSpot {
                                             const Session::ParkOrder& order, Seconds timeout);
 
   ParkingSpot(const std::shared_ptr<KeptSlabs>& kept, const std::shared_ptr<const CudaDevice>& gpu,
-              const Grant& grant);
+              Grant grant);
 
   std::byte* data() const { return data_; }
 
  private:
-  SlabHold hold_;
+  const Hold hold_;
   KeptSlabs::Loan loan_;
   std::byte* data_ = nullptr;
 };

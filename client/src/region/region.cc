@@ -18,8 +18,8 @@ constexpr SlabId kWholeRange{1};
 // enough for the daemon's calls not to count. It depends only on the limits, so that processes
 // which share a GPU can use each other's host slabs.
 Bytes ChunkBytes(const PoolInfo& pool, const PoolInfo& host) {
-  const Bytes share = std::min(pool.limit / 256, host.limit / 16);
-  return RoundUp(std::bit_floor(std::clamp<Bytes>(share, 2 << 20, 256 << 20)), pool.granularity);
+  const Bytes most = std::min(pool.limit / 256, host.limit / 16);
+  return RoundUp(std::bit_floor(std::clamp<Bytes>(most, 2 << 20, 256 << 20)), pool.granularity);
 }
 
 Chunks::Source SourceFor(const std::shared_ptr<Session>& session, const RegionConfig& config) {
@@ -163,7 +163,7 @@ Bytes Region::Take(Bytes size, void* stream, Seconds timeout) {
   const MutexLock lock(mutex_);
   try {
     mutex_.Unlocked([&, spare = spare_.lock()] {
-      chunks_.Use(range->offset, range->size, spare ? spare->AsSource() : RoomSource{}, timeout);
+      chunks_.Use(range->offset, range->size, spare.get(), timeout);
     });
   } catch (...) {
     arena_.Give(*range);
@@ -223,7 +223,7 @@ void Region::EndAccess() noexcept {
     if (closed_ && kept_) {
       chunks_.DropCopies();
       kept_.reset();
-      reporting_.reset();
+      reporting_ = {};
       has_news = true;
     }
     const Chunks::Totals totals = chunks_.Count();
@@ -232,7 +232,7 @@ void Region::EndAccess() noexcept {
     stats_.resident_bytes = totals.resident;
     stats_.parked_bytes = totals.parked;
     stats_.suspended = state_.suspended ? 1 : 0;
-    lease_ = chunks_.claim().hold();
+    claim_ = chunks_.claim().id();
     has_news |= std::exchange(use_.suspended, state_.suspended) != state_.suspended;
     if (const std::optional<Switch> last = std::exchange(state_.new_switch, std::nullopt)) {
       use_.last_switch = last;
@@ -248,7 +248,7 @@ void Region::EndAccess() noexcept {
   if (has_news) source().session->ReportNow();
 }
 
-void Region::SetSpareRoom(std::weak_ptr<const Claim> spare) {
+void Region::SetSpareRoom(std::weak_ptr<const Hold> spare) {
   const MutexLock lock(mutex_);
   spare_ = std::move(spare);
 }
@@ -268,7 +268,7 @@ commpool_region_stats Region::Stats() {
   fork_guard_.Check();
   const MutexLock lock(mutex_);
   commpool_region_stats stats = stats_;
-  stats.revoked = lease_ && source().session->IsRevoked(*lease_) ? 1 : 0;
+  stats.revoked = source().session->holds().IsRevoked(claim_) ? 1 : 0;
   return stats;
 }
 

@@ -59,7 +59,7 @@ class Region final : public SegmentSource {
   void Free(void* segment, void* stream) override;
 
   // Room to grow into if the pool has none, for as long as the claim lives.
-  void SetSpareRoom(std::weak_ptr<const Claim> spare);
+  void SetSpareRoom(std::weak_ptr<const Hold> spare);
   void Cover(bool covered) { Access(*this, {}, /*even_if_closed=*/true).chunks().Cover(covered); }
   void Shut() noexcept;
   commpool_region_stats Stats();
@@ -90,13 +90,13 @@ class Region final : public SegmentSource {
   std::thread::id user_ COMMPOOL_GUARDED_BY(mutex_);
   std::vector<Range> released_ COMMPOOL_GUARDED_BY(mutex_);
   std::map<void*, Bytes> segments_ COMMPOOL_GUARDED_BY(mutex_);
-  std::weak_ptr<const Claim> spare_ COMMPOOL_GUARDED_BY(mutex_);
+  std::weak_ptr<const Hold> spare_ COMMPOOL_GUARDED_BY(mutex_);
   // As of the end of the latest Access.
   commpool_region_stats stats_ COMMPOOL_GUARDED_BY(mutex_){};
-  std::optional<LeaseId> lease_ COMMPOOL_GUARDED_BY(mutex_);
+  HoldId claim_ COMMPOOL_GUARDED_BY(mutex_){};
   RegionUse use_ COMMPOOL_GUARDED_BY(mutex_);
 
-  std::shared_ptr<void> reporting_;  // Last, since heartbeats read the rest while it lives.
+  ScopeGuard reporting_;  // Last, since heartbeats read the rest while it lives.
 };
 
 }  // namespace commpool::client

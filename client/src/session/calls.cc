@@ -11,15 +11,14 @@ namespace commpool::client::calls {
 PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
   Commpool__V1__OpenPool open = COMMPOOL__V1__OPEN_POOL__INIT;
   open.pool = Borrow(name);
-  COMMPOOL_REQUEST(OPEN_POOL, open_pool, open);
-  const Reply reply = channel.Call(request, wait);
+  const Reply reply = channel.Call(open.base, wait);
   const auto& access = COMMPOOL_RESULT(POOL, pool, reply);
   if (*access.device_node != '\0') {
     const PrivateFd node([&] {
       return Fd(CheckErrno(::open(access.device_node, O_RDWR | O_CLOEXEC | O_NOCTTY),
                            "cannot lease on ", name, " without opening ", access.device_node));
     });
-    channel.Call(request, wait, node.get());
+    channel.Call(open.base, wait, node.get());
   }
   return {name, access.granularity_bytes, access.limit_bytes, access.taken_bytes};
 }
@@ -39,8 +38,7 @@ LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const G
   claim.priority = terms.priority;
   claim.parked_bytes = terms.parked;
   claim.source = source;
-  COMMPOOL_REQUEST(CLAIM_ROOM, claim_room, claim);
-  const Reply reply = channel.Call(request, wait);
+  const Reply reply = channel.Call(claim.base, wait);
   return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
 }
 
@@ -49,15 +47,13 @@ void SetClaimSize(Channel& channel, LeaseId lease, Bytes size, bool leaving) {
   resize.lease_id = static_cast<std::uint64_t>(lease);
   resize.size_bytes = size;
   resize.leaving = leaving ? 1 : 0;
-  COMMPOOL_REQUEST(RESIZE_CLAIM, resize_claim, resize);
-  channel.Tell(request);
+  channel.Tell(resize.base);
 }
 
 void Deposit(Channel& channel, LeaseId lease, int fd) {
   Commpool__V1__DepositSlab deposit = COMMPOOL__V1__DEPOSIT_SLAB__INIT;
   deposit.lease_id = static_cast<std::uint64_t>(lease);
-  COMMPOOL_REQUEST(DEPOSIT_SLAB, deposit_slab, deposit);
-  channel.Call(request, {}, fd);
+  channel.Call(deposit.base, {}, fd);
 }
 
 void Release(Channel& channel, std::span<const SlabReturn> slabs) {
@@ -67,8 +63,7 @@ void Release(Channel& channel, std::span<const SlabReturn> slabs) {
     slabs = slabs.subspan(count);
     Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
     returns.LendTo(release.slabs, release.n_slabs);
-    COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
-    const std::optional<Reply> reply = channel.Tell(request);
+    const std::optional<Reply> reply = channel.Tell(release.base);
     if (reply && reply->message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
       throw Failure(ToCode(reply->message->error->code), reply->message->error->message);
     }

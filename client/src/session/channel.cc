@@ -3,9 +3,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <string>
 
 #include "client/src/session/messages.h"
+#include "common/check.h"
 #include "common/packet_socket.h"
 
 namespace commpool::client {
@@ -19,16 +21,25 @@ void Poll(int socket, short events, std::chrono::milliseconds limit = RunningTim
   ::poll(&wanted, 1, static_cast<int>(limit.count()));
 }
 
-std::string Serialize(const Request& request) {
+// Packs a SessionRequest whose `call` is the field of `message`'s type.
+std::string Serialize(std::uint64_t id, const Request& message) {
+  Commpool__V1__SessionRequest request = COMMPOOL__V1__SESSION_REQUEST__INIT;
+  const std::span fields(request.base.descriptor->fields, request.base.descriptor->n_fields);
+  const auto field =
+      std::ranges::find(fields, message.descriptor, &ProtobufCFieldDescriptor::descriptor);
+  COMMPOOL_CHECK(field != fields.end(), message.descriptor->name);
+  request.id = id;
+  request.call_case = static_cast<Commpool__V1__SessionRequest__CallCase>(field->id);
+  // The calls are a union of pointers, so any member will do.
+  request.hello = reinterpret_cast<Commpool__V1__Hello*>(const_cast<Request*>(&message));
   std::string payload(commpool__v1__session_request__get_packed_size(&request), '\0');
   commpool__v1__session_request__pack(&request, reinterpret_cast<std::uint8_t*>(payload.data()));
   return payload;
 }
 
 std::string ExitPacket() {
-  Commpool__V1__AnnounceExit announce = COMMPOOL__V1__ANNOUNCE_EXIT__INIT;
-  COMMPOOL_REQUEST(ANNOUNCE_EXIT, announce_exit, announce);
-  return Serialize(request);
+  const Commpool__V1__AnnounceExit announce = COMMPOOL__V1__ANNOUNCE_EXIT__INIT;
+  return Serialize(0, announce.base);
 }
 
 }  // namespace
@@ -49,20 +60,21 @@ Channel::Channel(std::filesystem::path socket)
   if (error == EACCES) throw ErrnoFailure(error, "cannot connect to commpoold at ", path_);
   if (error != 0) {
     throw Failure(Code::kUnavailable, "no commpool daemon at ", path_, " (",
-                  std::generic_category().message(error),
-                  "). Start commpoold, set COMMPOOL_DIR to its directory, or put "
-                  "`commpoolctl run --` before your command.");
+                  std::generic_category().message(error), ").")
+        .WithAdvice(
+            "Start commpoold, set COMMPOOL_DIR to its directory, or put `commpoolctl run --` "
+            "before your command.");
   }
 }
 
-Reply Channel::Call(Request& request, Wait wait, int fd) {
-  Begin(request);
+Reply Channel::Call(const Request& request, Wait wait, int fd) {
+  const std::uint64_t id = Begin();
   Reply reply;
   try {
-    Send(request, fd, wait);
-    reply = Await(request.id, wait);
+    Send(id, request, fd, wait);
+    reply = Await(id, wait);
   } catch (...) {
-    GiveUp(request.id);
+    GiveUp(id);
     throw;
   }
   if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT_ERROR) {
@@ -73,12 +85,12 @@ Reply Channel::Call(Request& request, Wait wait, int fd) {
   return reply;
 }
 
-std::optional<Reply> Channel::Tell(Request& request) {
-  Begin(request);
+std::optional<Reply> Channel::Tell(const Request& request) {
+  const std::uint64_t id = Begin();
   try {
-    Send(request, -1, {.silence = {}});
+    Send(id, request, -1, {.silence = {}});
     const MutexLock lock(mutex_);
-    Pending& call = calls_.at(request.id);
+    Pending& call = calls_.at(id);
     // Whoever reads next hears the daemon again, but there may be nobody until the next heartbeat.
     if (overdue_ && !reading_) {
       ReadOne({});
@@ -89,20 +101,19 @@ std::optional<Reply> Channel::Tell(Request& request) {
     }
   } catch (...) {
     const MutexLock lock(mutex_);
-    calls_.erase(request.id);
+    calls_.erase(id);
     throw;
   }
   const MutexLock lock(mutex_);
-  Reply reply = std::move(calls_.extract(request.id).mapped().reply);
+  Reply reply = std::move(calls_.extract(id).mapped().reply);
   if (reply.message) return reply;
   overdue_ = true;
   return std::nullopt;
 }
 
-void Channel::Begin(Request& request) {
+std::uint64_t Channel::Begin() {
   const MutexLock lock(mutex_);
-  request.id = ++last_id_;
-  calls_[request.id];
+  return calls_.try_emplace(++last_id_).first->first;
 }
 
 void Channel::Shut() { ::shutdown(socket_.get(), SHUT_RDWR); }
@@ -114,8 +125,8 @@ bool Channel::AwaitShut(Seconds limit) const {
 
 // A request that cannot be sent ends the connection, so that the next one's reconciliation makes up
 // for it.
-void Channel::Send(const Request& request, int fd, Wait wait) {
-  const std::string payload = Serialize(request);
+void Channel::Send(std::uint64_t id, const Request& request, int fd, Wait wait) {
+  const std::string payload = Serialize(id, request);
   for (RunningTimeout running(std::max(wait.timeout, wait.silence));;
        Poll(socket_.get(), POLLOUT)) {
     Io result = Io::kWouldBlock;
@@ -178,7 +189,7 @@ void Channel::ReadOne(std::chrono::milliseconds limit) {
     reply = mutex_.Unlocked([&] { return Read(limit); });
   } catch (...) {
     reading_ = false;
-    PassOnReading();  // The next reader will fail in its turn.
+    PassOnReading();  // The next reader will fail too.
     throw;
   }
   reading_ = false;
@@ -224,8 +235,7 @@ void Channel::GiveUp(std::uint64_t id) {
   if (reply.message) return Refuse(reply);
   Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
   cancel.request_id = id;
-  COMMPOOL_REQUEST(CANCEL, cancel, cancel);
-  Post(request);
+  Post(cancel.base);
 }
 
 // Gives back a hold that came after its caller had given up.
@@ -234,15 +244,13 @@ void Channel::Refuse(const Reply& reply) {
   auto returns = ToProto({{{LeaseId{reply.message->grant->lease_id}, /*unclean=*/false}}});
   Commpool__V1__ReleaseSlabs release = COMMPOOL__V1__RELEASE_SLABS__INIT;
   returns.LendTo(release.slabs, release.n_slabs);
-  COMMPOOL_REQUEST(RELEASE_SLABS, release_slabs, release);
-  Post(request);
+  Post(release.base);
 }
 
 // Sends a request whose reply nobody waits for.
-void Channel::Post(Request& request) {
-  request.id = ++last_id_;
+void Channel::Post(const Request& request) {
   try {
-    Send(request, -1, {.silence = {}});
+    Send(++last_id_, request, -1, {.silence = {}});
   } catch (const ConnectionLost&) {  // NOLINT(bugprone-empty-catch): which has the same effect.
   }
 }

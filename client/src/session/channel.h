@@ -17,7 +17,8 @@
 
 namespace commpool::client {
 
-using Request = Commpool__V1__SessionRequest;
+// The `base` of any message that a SessionRequest can carry.
+using Request = ProtobufCMessage;
 
 struct Reply {
   struct Free {
@@ -69,13 +70,13 @@ class Channel {
 
   // Sends `request`, with `fd` unless that is -1, and waits for the reply. Throws the daemon's
   // error, ConnectionLost, or kUnavailable if it does not answer in time.
-  Reply Call(Request& request, Wait wait, int fd = -1);
+  Reply Call(const Request& request, Wait wait, int fd = -1);
 
   // For a request that gives something back, which must not depend on the daemon. It waits a moment
   // for the reply, so that whatever the caller does next finds the room free. Once one such reply
   // is overdue, none is waited for until the daemon speaks again. Returns the reply if it came, an
   // error too. Throws only ConnectionLost.
-  std::optional<Reply> Tell(Request& request);
+  std::optional<Reply> Tell(const Request& request);
 
   // Makes every call fail, those in progress too.
   void Shut();
@@ -90,8 +91,8 @@ class Channel {
     CondVar wake;
   };
 
-  void Begin(Request& request);
-  void Send(const Request& request, int fd, Wait wait);
+  std::uint64_t Begin();
+  void Send(std::uint64_t id, const Request& request, int fd, Wait wait);
   Reply Await(std::uint64_t id, Wait wait);
   bool AwaitOneSlice(Pending& call) COMMPOOL_REQUIRES(mutex_);
   void PassOnReading() COMMPOOL_REQUIRES(mutex_);
@@ -100,7 +101,7 @@ class Channel {
   std::optional<Reply> Read(std::chrono::milliseconds limit);
   void GiveUp(std::uint64_t id);
   void Refuse(const Reply& reply) COMMPOOL_REQUIRES(mutex_);
-  void Post(Request& request) COMMPOOL_REQUIRES(mutex_);
+  void Post(const Request& request) COMMPOOL_REQUIRES(mutex_);
   [[noreturn]] void Lose(std::string_view why);
 
   const std::filesystem::path path_;

@@ -37,7 +37,7 @@ void KeptSlabs::StartWatching() {
   watcher_ = StartQuietThread("commpool-keep", [this] { Watch(); });
 }
 
-void KeptSlabs::HoldLatest(const std::string& name, std::shared_ptr<SlabHold> version) {
+void KeptSlabs::HoldLatest(const std::string& name, std::shared_ptr<const Hold> version) {
   const MutexLock lock(mutex_);
   latest_[name].swap(version);  // The one before is released once the lock is free.
 }
@@ -57,13 +57,11 @@ void KeptSlabs::Watch() {
 
 void KeptSlabs::LetGo(const Link::Unwanted& unwanted) {
   for (const std::uint64_t slab : unwanted.slabs) Unmap({unwanted.connection, slab});
-  std::vector<std::shared_ptr<SlabHold>> ended;  // Released once the lock is free.
+  std::vector<std::shared_ptr<const Hold>> ended;  // Released once the lock is free.
   const MutexLock lock(mutex_);
   std::erase_if(latest_, [&](const auto& entry) {
-    const std::optional<LeaseId> id = session_->IdOf(entry.second->lease);
-    if (id && std::ranges::count(unwanted.unpublished, static_cast<std::uint64_t>(*id)) == 0) {
-      return false;
-    }
+    const std::uint64_t id = entry.second->lease_id();
+    if (id != 0 && std::ranges::count(unwanted.unpublished, id) == 0) return false;
     ended.push_back(entry.second);
     return true;
   });

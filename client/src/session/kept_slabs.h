@@ -11,18 +11,6 @@
 
 namespace commpool::client {
 
-// One hold on a lease.
-struct SlabHold {
-  SlabHold(std::shared_ptr<Session> session, LeaseId lease)
-      : session(std::move(session)), lease(lease) {}
-  SlabHold(const SlabHold&) = delete;
-  ~SlabHold() { session->Release({{{lease, unclean}}}); }
-
-  const std::shared_ptr<Session> session;
-  const LeaseId lease;
-  std::atomic<bool> unclean = false;
-};
-
 // Faulting in host pages, and pinning them, is many times slower than copying to them. So the slab
 // of a parked chunk or of a version stays mapped here after its lease has ended, also while another
 // process has the lease, and is in place when it is granted again. A thread lets go of what the
@@ -63,7 +51,7 @@ class KeptSlabs {
 
   // Holds a version until no name opens it, or the next of that `name` comes here. So the writer
   // can hand it back to a daemon that restarts, and the daemon can tell that the writer still runs.
-  void HoldLatest(const std::string& name, std::shared_ptr<SlabHold> version);
+  void HoldLatest(const std::string& name, std::shared_ptr<const Hold> version);
 
  private:
   void Watch();
@@ -76,8 +64,8 @@ class KeptSlabs {
   CondVar ending_;
   bool ended_ COMMPOOL_GUARDED_BY(mutex_) = false;
   std::map<Key, std::shared_ptr<void>> idle_ COMMPOOL_GUARDED_BY(mutex_);
-  std::map<std::string, std::shared_ptr<SlabHold>> latest_ COMMPOOL_GUARDED_BY(mutex_);
-  std::shared_ptr<void> report_;
+  std::map<std::string, std::shared_ptr<const Hold>> latest_ COMMPOOL_GUARDED_BY(mutex_);
+  ScopeGuard report_;
   std::thread watcher_;
 };
 

@@ -10,7 +10,11 @@
 
 namespace commpool::client {
 
+// The daemon's number for a lease.
 enum class LeaseId : std::uint64_t {};
+// This process's number for a hold on one. It has its own, because a daemon that has lost its
+// record gives out the old ids again.
+enum class HoldId : std::uint64_t {};
 
 enum class Origin { kDaemon, kClient };
 
@@ -43,13 +47,7 @@ struct Gang {
 // The numbers are those of session.proto.
 enum class ClaimUse { kPlain, kRegion, kPromise };
 
-class Session;
-
-// A claim or a promise that a request draws on. It may be another session's.
-struct RoomSource {
-  Session* session = nullptr;  // Null for none.
-  LeaseId hold{};
-};
+class Hold;
 
 // What a claim is for, beyond its size. See ClaimRoom in session.proto.
 struct ClaimTerms {
@@ -58,7 +56,7 @@ struct ClaimTerms {
   ClaimUse use = ClaimUse::kPlain;
   std::int32_t priority = 0;
   Bytes parked = 0;
-  RoomSource source;
+  const Hold* source = nullptr;  // A claim or a promise to draw on. It may be another session's.
 };
 
 // As in session.proto.

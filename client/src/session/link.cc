@@ -4,7 +4,6 @@
 
 #include "client/src/session/calls.h"
 #include "client/src/session/heartbeat.h"
-#include "client/src/session/messages.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
 
@@ -75,7 +74,7 @@ bool Link::Close() {
   return !owes_goodbye_;
 }
 
-void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
+void Link::Try(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
   const bool waits = timeout > Seconds::zero();
   const Deadline deadline(timeout);
   const MutexLock lock(mutex_);
@@ -120,13 +119,13 @@ void Link::Use(const std::function<void(Channel&)>& call) {
   if (failure) std::rethrow_exception(failure);
 }
 
-std::uint64_t Link::Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send) {
+std::uint64_t Link::Forget(std::span<const HoldId> holds, std::vector<SlabReturn>& to_send) {
   const MutexLock lock(mutex_);
   to_send = holds_.Remove(holds);
   return connection_;
 }
 
-std::uint64_t Link::Resize(LeaseId hold, Bytes size, bool leaving) {
+std::uint64_t Link::Resize(HoldId hold, Bytes size, bool leaving) {
   const MutexLock lock(mutex_);
   holds_.Resize(hold, size, leaving);
   return connection_;
@@ -137,13 +136,13 @@ void Link::Remember(const std::string& pool) {
   pools_.insert(pool);
 }
 
-std::shared_ptr<void> Link::Report(Reporter reporter) {
+ScopeGuard Link::Report(Reporter reporter) {
   const MutexLock lock(reporters_mutex_);
   const auto entry = reporters_.insert(reporters_.end(), std::move(reporter));
-  return {nullptr, [this, entry](void*) {
-            const MutexLock erasing(reporters_mutex_);
-            reporters_.erase(entry);
-          }};
+  return ScopeGuard([this, entry] {
+    const MutexLock erasing(reporters_mutex_);
+    reporters_.erase(entry);
+  });
 }
 
 bool Link::connected() const {
@@ -176,10 +175,9 @@ std::optional<Failure> Link::Greet(Channel& channel) {
   hello.exec_lock = exec_lock_.offset();
   hello.namespace_ = BorrowBytes(identity_.space);
   hello.job = BorrowBytes(identity_.job);
-  COMMPOOL_REQUEST(HELLO, hello, hello);
   const bool on_applications_thread = hello.session_token == 0;
-  const Reply reply =
-      channel.Call(request, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
+  const Reply reply = channel.Call(
+      hello.base, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);
   if (welcome.protocol_version < kProtocolVersion) {
     return Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
@@ -207,7 +205,7 @@ void Link::Beat(Channel& channel, bool brief) {
       std::visit([&](auto use) { heartbeat.Add(std::move(use)); }, reporter());
     }
   }
-  COMMPOOL_REQUEST(HEARTBEAT, heartbeat, heartbeat.Finish());
+  const Request& request = heartbeat.Finish().base;
   const std::optional<Reply> reply = brief ? channel.Tell(request) : channel.Call(request, {});
   if (!reply) return;
   const auto& news = COMMPOOL_RESULT(NEWS, news, *reply);
@@ -296,10 +294,9 @@ void Link::AwaitConnection(Seconds limit) {
 }
 
 bool Link::SayGoodbye(Channel& channel) {
-  Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
-  COMMPOOL_REQUEST(GOODBYE, goodbye, goodbye);
+  const Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
   try {
-    return channel.Tell(request).has_value();
+    return channel.Tell(goodbye.base).has_value();
   } catch (const std::exception&) {
     return false;
   }

@@ -8,9 +8,10 @@
 #include <string>
 #include <variant>
 
-#include "client/src/session/channel.h"
+#include "client/src/base/scope_guard.h"
 #include "client/src/session/exec_lock.h"
-#include "client/src/session/holds.h"
+#include "client/src/session/hold_table.h"
+#include "client/src/session/messages.h"
 #include "common/mutex.h"
 
 namespace commpool::client {
@@ -24,6 +25,13 @@ class Link {
     std::uint64_t connection;  // Counts them.
     Wait wait;                 // What is left of the call's timeout.
     bool again;                // An earlier try may have taken effect.
+
+    // If the message has a timeout, it gets what is left of the call's.
+    Reply Ask(auto& message, int fd = -1) const {
+      if constexpr (requires { message.timeout_ms; })
+        message.timeout_ms = Milliseconds(wait.timeout);
+      return channel.Call(message.base, wait, fd);
+    }
   };
 
   using Reporter = std::function<std::variant<GroupUse, RegionUse, KeepsSlabs>()>;
@@ -44,26 +52,35 @@ class Link {
   // otherwise stay charged for as long as this process lives.
   bool Close();
 
-  // Calls `attempt`, and again on the next connection if that one ends under it. While there is no
-  // daemon it waits for `timeout`, or if that is 0 for one lease TTL, and then throws kUnavailable.
-  // No reconciliation overlaps an attempt, so it may add to holds().
-  void Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt);
+  // Returns `attempt(Attempt)`, and tries again on the next connection if that one ends under it.
+  // While there is no daemon it waits for `timeout`, or if that is 0 for one lease TTL, and then
+  // throws kUnavailable. No reconciliation overlaps an attempt, so it may add to holds().
+  auto Call(Seconds timeout, const auto& attempt) {
+    using Result = decltype(attempt(std::declval<Attempt>()));
+    if constexpr (std::is_void_v<Result>) {
+      Try(timeout, attempt);
+    } else {
+      Result result{};
+      Try(timeout, [&](const Attempt& each) { result = attempt(each); });
+      return result;
+    }
+  }
   // The same on this connection only, with no wait for another. It throws nothing.
   void CallNow(std::uint64_t connection, const std::function<void(Channel&)>& attempt) noexcept;
 
   // Removes holds. The daemon learns of that either on the connection of the number returned, from
   // the caller, or in the next reconciliation.
-  std::uint64_t Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send);
+  std::uint64_t Forget(std::span<const HoldId> holds, std::vector<SlabReturn>& to_send);
 
   // The same for a claim's new size.
-  std::uint64_t Resize(LeaseId hold, Bytes size, bool leaving);
+  std::uint64_t Resize(HoldId hold, Bytes size, bool leaving);
 
-  Holds& holds() { return holds_; }
+  HoldTable& holds() { return holds_; }
   // Has each new connection open the pool too.
   void Remember(const std::string& pool);
 
   // Each heartbeat calls `reporter`, until the result is destroyed.
-  [[nodiscard]] std::shared_ptr<void> Report(Reporter reporter);
+  ScopeGuard Report(Reporter reporter);
 
   // Sends a heartbeat now, if the daemon is there, and does not wait long for the answer.
   void BeatNow() noexcept;
@@ -76,6 +93,7 @@ class Link {
   std::uint64_t daemon_id() const;
 
  private:
+  void Try(Seconds timeout, const std::function<void(const Attempt&)>& attempt);
   // Returns the refusal of a daemon that is older than this library.
   [[nodiscard]] std::optional<Failure> Greet(Channel& channel);
   void Beat(Channel& channel, bool brief);
@@ -89,7 +107,7 @@ class Link {
   const std::filesystem::path socket_;
   const Identity identity_;
   const ExecLock exec_lock_;
-  Holds holds_;
+  HoldTable holds_;
 
   mutable Mutex mutex_;
   CondVar changed_;

@@ -75,12 +75,6 @@ const Result& Expect(const Reply& reply, Commpool__V1__SessionReply__ResultCase 
 
 }  // namespace commpool::client
 
-// Declares `request`, with `body` as its call.
-#define COMMPOOL_REQUEST(CASE, field, body)                       \
-  Request request = COMMPOOL__V1__SESSION_REQUEST__INIT;          \
-  request.call_case = COMMPOOL__V1__SESSION_REQUEST__CALL_##CASE; \
-  request.field = &(body)
-
 // The `field` of `reply`. Throws if it has another.
 #define COMMPOOL_RESULT(CASE, field, reply) \
   Expect(reply, COMMPOOL__V1__SESSION_REPLY__RESULT_##CASE, (reply).message->field)

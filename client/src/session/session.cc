@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "client/src/session/calls.h"
-#include "client/src/session/messages.h"
 #include "common/paths.h"
 
 namespace commpool::client {
@@ -19,6 +18,13 @@ bool EndsNoTrade(Code code) {
          code == Code::kPermissionDenied;
 }
 
+Commpool__V1__UnlinkBuffer UnlinkOf(const std::string& pool, const std::string& name) {
+  Commpool__V1__UnlinkBuffer unlink = COMMPOOL__V1__UNLINK_BUFFER__INIT;
+  unlink.pool = Borrow(pool);
+  unlink.name = BorrowBytes(name);
+  return unlink;
+}
+
 }  // namespace
 
 Session::Session(const std::filesystem::path& dir, Identity identity)
@@ -28,320 +34,274 @@ Session::Session(const std::filesystem::path& dir, Identity identity)
 Session::~Session() { link_->Close() ? thread_.join() : thread_.detach(); }
 
 PoolInfo Session::OpenPool(const std::string& name, Seconds timeout) {
-  PoolInfo pool;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    pool = calls::OpenPool(attempt.channel, name, attempt.wait);
+  return link_->Call(timeout, [&](const Attempt& attempt) {
+    PoolInfo pool = calls::OpenPool(attempt.channel, name, attempt.wait);
     link_->Remember(name);
+    return pool;
   });
-  return pool;
 }
 
 Grant Session::Lease(const std::string& pool, const GroupLabel& group, const SlabOrder& order,
                      Seconds timeout) {
   std::vector<SlabReturn> traded;
-  const std::uint64_t connection = link_->Forget(order.trade, traded);
-  Grant grant;
-  link_->Call(timeout, [&](const Attempt& attempt) {
+  const std::uint64_t connection = Forget(order.trade, traded);
+  Commpool__V1__GroupLabel label = Borrow(group);
+  Commpool__V1__LeaseSlab lease = COMMPOOL__V1__LEASE_SLAB__INIT;
+  lease.pool = Borrow(pool);
+  lease.size_bytes = order.size;
+  lease.group = &label;
+  lease.origin = order.origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
+                                                 : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT;
+  Grant grant = link_->Call(timeout, [&](const Attempt& attempt) {
     if (attempt.connection != connection) traded.clear();
     auto trade = ToProto(traded);
-    Commpool__V1__GroupLabel label = Borrow(group);
-    Commpool__V1__LeaseSlab lease = COMMPOOL__V1__LEASE_SLAB__INIT;
-    lease.pool = Borrow(pool);
-    lease.size_bytes = order.size;
-    lease.group = &label;
-    lease.origin = order.origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
-                                                   : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT;
-    lease.timeout_ms = Milliseconds(attempt.wait.timeout);
     trade.LendTo(lease.trade, lease.n_trade);
-    if (order.claim) {
-      lease.claim_id =
-          static_cast<std::uint64_t>(link_->holds().Find(*order.claim).value_or(LeaseId{}));
-    }
-    COMMPOOL_REQUEST(LEASE_SLAB, lease_slab, lease);
+    lease.claim_id = Identify(order.claim).lease_id;
     try {
-      grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, group,
-                     /*named=*/false);
+      return Accept(attempt, attempt.Ask(lease), pool, group, /*named=*/false);
     } catch (const Failure& failure) {
       if (!traded.empty() && EndsNoTrade(failure.code())) attempt.channel.Shut();
       throw;
     }
   });
-  if (order.claim) NoteDrawn({this, *order.claim}, order.size);
+  NoteDrawn(order.claim, order.size);
   return grant;
 }
 
 // In these two, a lease that the daemon has lost is only counted, so it has nothing to be told.
-void Session::Deposit(LeaseId lease, int fd) {
+void Session::Deposit(const Hold& slab, int fd) {
   link_->Call({}, [&](const Attempt& attempt) {
     try {
-      if (const auto id = link_->holds().Find(lease)) calls::Deposit(attempt.channel, *id, fd);
+      if (const std::uint64_t id = slab.lease_id())
+        calls::Deposit(attempt.channel, LeaseId{id}, fd);
     } catch (const Failure& failure) {
       if (!attempt.again || failure.code() != Code::kFailedPrecondition) throw;
     }
   });
 }
 
-void Session::AnnounceRegistration(LeaseId lease, Mode mode,
+void Session::AnnounceRegistration(const Hold& slab, Mode mode,
                                    std::span<const std::string> communicators) {
   std::vector<ProtobufCBinaryData> names(communicators.size());
   std::ranges::transform(communicators, names.begin(), BorrowBytes);
+  Commpool__V1__RegisterSlab announcement = COMMPOOL__V1__REGISTER_SLAB__INIT;
+  announcement.registration = static_cast<Commpool__V1__Registration>(mode);
+  announcement.n_communicators = names.size();
+  announcement.communicators = names.data();
   link_->Call({}, [&](const Attempt& attempt) {
-    const std::optional<LeaseId> id = link_->holds().Find(lease);
-    if (!id) return;
-    Commpool__V1__RegisterSlab announcement = COMMPOOL__V1__REGISTER_SLAB__INIT;
-    announcement.lease_id = static_cast<std::uint64_t>(*id);
-    announcement.registration = static_cast<Commpool__V1__Registration>(mode);
-    announcement.n_communicators = names.size();
-    announcement.communicators = names.data();
-    COMMPOOL_REQUEST(REGISTER_SLAB, register_slab, announcement);
-    attempt.channel.Call(request, attempt.wait);
+    announcement.lease_id = slab.lease_id();
+    if (announcement.lease_id != 0) attempt.Ask(announcement);
   });
 }
 
-LeaseId Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group,
-                       ClaimTerms terms, Seconds timeout) {
-  LeaseId hold{};
-  link_->Call(timeout, [&](const Attempt& attempt) {
+Hold Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group,
+                    const ClaimTerms& terms, Seconds timeout) {
+  if (size == 0 && terms.gang.size == 1) return {};
+  const HoldId hold = link_->Call(timeout, [&](const Attempt& attempt) {
     Commpool__V1__RoomSource source = Identify(terms.source);
     const LeaseId id =
         calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait, &source);
-    hold = link_->holds().Add(
-        {.lease = id, .pool = pool, .size = size, .group = group, .use = terms.use});
+    return holds().Add({.lease = id, .pool = pool, .size = size, .group = group, .use = terms.use});
   });
   NoteDrawn(terms.source, size);
-  return hold;
+  return {shared_from_this(), hold};
 }
 
-Commpool__V1__RoomSource Session::Identify(RoomSource source) {
+Commpool__V1__RoomSource Session::Identify(const Hold* source) {
   Commpool__V1__RoomSource message = COMMPOOL__V1__ROOM_SOURCE__INIT;
-  if (source.session == nullptr) return message;
-  Link& link = *source.session->link_;
-  message.lease_id = static_cast<std::uint64_t>(link.holds().Find(source.hold).value_or(LeaseId{}));
-  message.session_token = link.token();
+  if (source == nullptr || !*source) return message;
+  message.lease_id = source->lease_id();
+  message.session_token = source->session().link_->token();
   return message;
 }
 
-void Session::NoteDrawn(RoomSource source, Bytes size) {
-  if (source.session != nullptr) source.session->link_->holds().NoteDrawn(source.hold, size);
+void Session::NoteDrawn(const Hold* source, Bytes size) {
+  if (source != nullptr && *source) source->session().holds().NoteDrawn(source->id(), size);
 }
 
-void Session::Grow(LeaseId claim, Bytes size, RoomSource source, Seconds timeout) {
-  const Bytes before = SizeOf(claim);
+void Session::Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Seconds timeout) {
+  const Bytes before = claim.size();
   try {
     link_->Call(timeout, [&](const Attempt& attempt) {
       // If this connection ends, the next must put the daemon back to the size that is known here.
-      link_->Resize(claim, before, /*leaving=*/false);
-      const Holds::Hold hold = link_->holds().at(claim);
-      if (hold.lease == LeaseId{}) {
+      link_->Resize(claim.id(), before, /*leaving=*/false);
+      const HoldTable::Entry entry = holds().at(claim.id());
+      if (entry.lease == LeaseId{}) {
         throw Failure(
-            Code::kOutOfMemory, "cannot grow on ", hold.pool,
+            Code::kOutOfMemory, "cannot grow on ", entry.pool,
             ": the daemon restarted without its record, and has had no room since for the ",
             FormatBytes(before), " that are held already");
       }
-      Commpool__V1__RoomSource from = Identify(source);
+      Commpool__V1__RoomSource source = Identify(terms.source);
       Commpool__V1__ResizeClaim resize = COMMPOOL__V1__RESIZE_CLAIM__INIT;
-      resize.lease_id = static_cast<std::uint64_t>(hold.lease);
+      resize.lease_id = static_cast<std::uint64_t>(entry.lease);
       resize.size_bytes = size;
-      resize.timeout_ms = Milliseconds(attempt.wait.timeout);
-      resize.source = &from;
-      COMMPOOL_REQUEST(RESIZE_CLAIM, resize_claim, resize);
-      attempt.channel.Call(request, attempt.wait);
-      link_->Resize(claim, size, /*leaving=*/false);
+      resize.source = &source;
+      attempt.Ask(resize);
+      link_->Resize(claim.id(), size, /*leaving=*/false);
     });
   } catch (...) {
     if (before > 0) Shrink(claim, before, /*leaving=*/false);  // The room may have come too late.
     throw;
   }
-  NoteDrawn(source, size - before);
+  NoteDrawn(terms.source, size - before);
 }
 
-void Session::Shrink(LeaseId claim, Bytes size, bool leaving) noexcept {
-  link_->CallNow(link_->Resize(claim, size, leaving), [&](Channel& channel) {
-    const LeaseId id = link_->holds().at(claim).lease;
+void Session::Shrink(const Hold& claim, Bytes size, bool leaving) noexcept {
+  link_->CallNow(link_->Resize(claim.id(), size, leaving), [&](Channel& channel) {
+    const LeaseId id = holds().at(claim.id()).lease;
     if (id != LeaseId{}) calls::SetClaimSize(channel, id, size, leaving);
   });
 }
 
-std::optional<Grant> Session::Park(const ParkOrder& order, Seconds timeout) {
-  const RoomSource source = order.claim ? RoomSource{this, *order.claim} : RoomSource{};
-  std::optional<Grant> grant;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    Commpool__V1__GroupLabel label = Borrow(order.label);
-    Commpool__V1__ParkChunk park = COMMPOOL__V1__PARK_CHUNK__INIT;
-    park.gpu = Borrow(order.gpu);
-    park.size_bytes = order.size;
-    park.label = &label;
-    park.timeout_ms = Milliseconds(attempt.wait.timeout);
-    park.claim_id = Identify(source).lease_id;
-    park.only_idle = order.only_idle ? 1 : 0;
-    COMMPOOL_REQUEST(PARK_CHUNK, park_chunk, park);
-    Reply reply = attempt.channel.Call(request, attempt.wait);
-    if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return;
-    grant = Accept(attempt, std::move(reply), "host", order.label, /*named=*/false);
+Grant Session::Park(const ParkOrder& order, Seconds timeout) {
+  Commpool__V1__GroupLabel label = Borrow(order.label);
+  Commpool__V1__ParkChunk park = COMMPOOL__V1__PARK_CHUNK__INIT;
+  park.gpu = Borrow(order.gpu);
+  park.size_bytes = order.size;
+  park.label = &label;
+  park.only_idle = order.only_idle ? 1 : 0;
+  Grant grant = link_->Call(timeout, [&](const Attempt& attempt) {
+    park.claim_id = Identify(order.claim).lease_id;
+    Reply reply = attempt.Ask(park);
+    if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return Grant{};
+    return Accept(attempt, std::move(reply), "host", order.label, /*named=*/false);
   });
-  if (grant) NoteDrawn(source, order.size);
+  if (grant.hold) NoteDrawn(order.claim, order.size);
   return grant;
 }
 
 void Session::SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept {
-  link_->CallNow(connection, [&](Channel& channel) {
-    Commpool__V1__UnmapSlabs unmap = COMMPOOL__V1__UNMAP_SLABS__INIT;
-    unmap.n_slab_ids = 1;
-    unmap.slab_ids = &slab;
-    COMMPOOL_REQUEST(UNMAP_SLABS, unmap_slabs, unmap);
-    channel.Tell(request);
-  });
+  Commpool__V1__UnmapSlabs unmap = COMMPOOL__V1__UNMAP_SLABS__INIT;
+  unmap.n_slab_ids = 1;
+  unmap.slab_ids = &slab;
+  link_->CallNow(connection, [&](Channel& channel) { channel.Tell(unmap.base); });
 }
 
 Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
-  Demand demand;
-  link_->CallNow(link_->connection(), [&](Channel& channel) {
-    Commpool__V1__GetDemand get = COMMPOOL__V1__GET_DEMAND__INIT;
-    get.pool = Borrow(pool);
-    get.leaving_bytes = leaving;
-    COMMPOOL_REQUEST(GET_DEMAND, get_demand, get);
-    const std::optional<Reply> reply = channel.Tell(request);
-    if (!reply || reply->message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_DEMAND) return;
-    demand = {reply->message->demand->wanted != 0, reply->message->demand->returning_bytes};
+  Commpool__V1__GetDemand get = COMMPOOL__V1__GET_DEMAND__INIT;
+  get.pool = Borrow(pool);
+  get.leaving_bytes = leaving;
+  std::optional<Reply> reply;
+  link_->CallNow(connection(), [&](Channel& channel) { reply = channel.Tell(get.base); });
+  if (!reply || reply->message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_DEMAND)
+    return {};
+  return {reply->message->demand->wanted != 0, reply->message->demand->returning_bytes};
+}
+
+Grant Session::AskForName(auto& message, Seconds timeout) {
+  return link_->Call(timeout, [&](const Attempt& attempt) {
+    return Accept(attempt, attempt.Ask(message), message.pool, {}, /*named=*/true);
   });
-  return demand;
 }
 
 Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,
                       std::optional<Seconds> ttl, Seconds timeout,
                       std::optional<std::int64_t> version) {
-  Grant grant;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
-    create.pool = Borrow(pool);
-    create.name = BorrowBytes(name);
-    create.size_bytes = size;
-    create.timeout_ms = Milliseconds(attempt.wait.timeout);
-    create.ttl_ms = Milliseconds(ttl.value_or(Seconds::zero()));
-    create.handoff = ttl ? 0 : 1;
-    Commpool__V1__Version number = COMMPOOL__V1__VERSION__INIT;
-    if (version) {
-      number.number = *version;
-      create.version = &number;
-    }
-    COMMPOOL_REQUEST(CREATE_BUFFER, create_buffer, create);
-    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
-  });
-  return grant;
+  Commpool__V1__Version number = COMMPOOL__V1__VERSION__INIT;
+  number.number = version.value_or(0);
+  Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
+  create.pool = Borrow(pool);
+  create.name = BorrowBytes(name);
+  create.size_bytes = size;
+  create.ttl_ms = Milliseconds(ttl.value_or(Seconds::zero()));
+  create.handoff = ttl ? 0 : 1;
+  if (version) create.version = &number;
+  return AskForName(create, timeout);
 }
 
 Grant Session::Join(const std::string& pool, const std::string& name, LeaseId draft,
                     Seconds timeout) {
-  Grant grant;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    Commpool__V1__JoinDraft join = COMMPOOL__V1__JOIN_DRAFT__INIT;
-    join.pool = Borrow(pool);
-    join.name = BorrowBytes(name);
-    join.lease_id = static_cast<std::uint64_t>(draft);
-    COMMPOOL_REQUEST(JOIN_DRAFT, join_draft, join);
-    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
-  });
-  return grant;
+  Commpool__V1__JoinDraft join = COMMPOOL__V1__JOIN_DRAFT__INIT;
+  join.pool = Borrow(pool);
+  join.name = BorrowBytes(name);
+  join.lease_id = static_cast<std::uint64_t>(draft);
+  return AskForName(join, timeout);
 }
 
-void Session::Publish(LeaseId lease, int door, bool writable, Seconds timeout) {
+void Session::Publish(const Hold& slab, int door, bool writable, Seconds timeout) {
+  Commpool__V1__PublishBuffer publish = COMMPOOL__V1__PUBLISH_BUFFER__INIT;
+  publish.writable = writable ? 1 : 0;
   link_->Call(timeout, [&](const Attempt& attempt) {
-    const std::optional<LeaseId> id = link_->holds().Find(lease);
-    if (!id) {
+    publish.lease_id = slab.lease_id();
+    if (publish.lease_id == 0) {
       throw Failure(Code::kUnavailable,
                     "cannot publish the buffer: the daemon restarted without its record, and no "
                     "longer knows the name. Create it again.");
     }
-    Commpool__V1__PublishBuffer publish = COMMPOOL__V1__PUBLISH_BUFFER__INIT;
-    publish.lease_id = static_cast<std::uint64_t>(*id);
-    publish.writable = writable ? 1 : 0;
-    COMMPOOL_REQUEST(PUBLISH_BUFFER, publish_buffer, publish);
-    attempt.channel.Call(request, attempt.wait, door);
+    attempt.Ask(publish, door);
   });
 }
 
 Grant Session::Open(const std::string& pool, const std::string& name, OpenMode mode,
                     Seconds timeout, std::optional<std::int64_t> newer_than) {
-  Grant grant;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    Commpool__V1__OpenBuffer open = COMMPOOL__V1__OPEN_BUFFER__INIT;
-    open.pool = Borrow(pool);
-    open.name = BorrowBytes(name);
-    open.mode = static_cast<Commpool__V1__OpenMode>(mode);
-    open.timeout_ms = Milliseconds(attempt.wait.timeout);
-    Commpool__V1__Version too_old = COMMPOOL__V1__VERSION__INIT;
-    too_old.number = newer_than.value_or(0);
-    if (newer_than) open.newer_than = &too_old;
-    COMMPOOL_REQUEST(OPEN_BUFFER, open_buffer, open);
-    grant = Accept(attempt, attempt.channel.Call(request, attempt.wait), pool, {}, /*named=*/true);
-  });
-  return grant;
+  Commpool__V1__Version too_old = COMMPOOL__V1__VERSION__INIT;
+  too_old.number = newer_than.value_or(0);
+  Commpool__V1__OpenBuffer open = COMMPOOL__V1__OPEN_BUFFER__INIT;
+  open.pool = Borrow(pool);
+  open.name = BorrowBytes(name);
+  open.mode = static_cast<Commpool__V1__OpenMode>(mode);
+  if (newer_than) open.newer_than = &too_old;
+  return AskForName(open, timeout);
 }
 
-PrivateFd Session::FetchDoor(LeaseId lease, Seconds timeout) {
-  PrivateFd door;
-  link_->Call(timeout, [&](const Attempt& attempt) {
-    Commpool__V1__FetchDoor fetch = COMMPOOL__V1__FETCH_DOOR__INIT;
-    fetch.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
-    COMMPOOL_REQUEST(FETCH_DOOR, fetch_door, fetch);
+PrivateFd Session::FetchDoor(const Hold& slab, Seconds timeout) {
+  Commpool__V1__FetchDoor fetch = COMMPOOL__V1__FETCH_DOOR__INIT;
+  return link_->Call(timeout, [&](const Attempt& attempt) {
+    fetch.lease_id = slab.lease_id();
     try {
-      door = attempt.channel.Call(request, attempt.wait).fd;
+      PrivateFd door = attempt.Ask(fetch).fd;
       if (!door) throw NoFdToSpare();
+      return door;
     } catch (const Failure& failure) {
       if (failure.code() != Code::kNotFound) throw;
+      return PrivateFd();
     }
   });
-  return door;
 }
-
-namespace {
-
-Commpool__V1__UnlinkBuffer UnlinkOf(const std::string& pool, const std::string& name,
-                                    LeaseId only) {
-  Commpool__V1__UnlinkBuffer unlink = COMMPOOL__V1__UNLINK_BUFFER__INIT;
-  unlink.pool = Borrow(pool);
-  unlink.name = BorrowBytes(name);
-  unlink.lease_id = static_cast<std::uint64_t>(only);
-  return unlink;
-}
-
-}  // namespace
 
 void Session::Unlink(const std::string& pool, const std::string& name) {
+  Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name);
   link_->Call({}, [&](const Attempt& attempt) {
-    Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name, {});
-    COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
     try {
-      attempt.channel.Call(request, attempt.wait);
+      attempt.Ask(unlink);
     } catch (const Failure& failure) {
       if (!attempt.again || failure.code() != Code::kNotFound) throw;
     }
   });
 }
 
-void Session::TryUnlink(const std::string& pool, const std::string& name, LeaseId lease) noexcept {
-  link_->CallNow(link_->connection(), [&](Channel& channel) {
-    const std::optional<LeaseId> id = link_->holds().Find(lease);
-    if (!id) return;
-    Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name, *id);
-    COMMPOOL_REQUEST(UNLINK_BUFFER, unlink_buffer, unlink);
-    channel.Tell(request);
+void Session::TellOf(const Hold& hold, auto& message) noexcept {
+  link_->CallNow(connection(), [&](Channel& channel) {
+    message.lease_id = hold.lease_id();
+    if (message.lease_id != 0) channel.Tell(message.base);
   });
 }
 
-void Session::Abandon(LeaseId lease) noexcept {
-  link_->CallNow(link_->connection(), [&](Channel& channel) {
-    Commpool__V1__AbandonSlab abandon = COMMPOOL__V1__ABANDON_SLAB__INIT;
-    abandon.lease_id = static_cast<std::uint64_t>(link_->holds().Find(lease).value_or(LeaseId{}));
-    COMMPOOL_REQUEST(ABANDON_SLAB, abandon_slab, abandon);
-    channel.Tell(request);  // A daemon that refuses has lost the lease.
-  });
+void Session::TryUnlink(const std::string& pool, const std::string& name,
+                        const Hold& slab) noexcept {
+  Commpool__V1__UnlinkBuffer unlink = UnlinkOf(pool, name);
+  TellOf(slab, unlink);
 }
 
-void Session::Release(std::span<const SlabReturn> slabs) noexcept {
+void Session::Abandon(const Hold& slab) noexcept {
+  Commpool__V1__AbandonSlab abandon = COMMPOOL__V1__ABANDON_SLAB__INIT;
+  TellOf(slab, abandon);
+}
+
+void Session::Release(std::span<Hold> holds) noexcept {
+  if (!fork_guard_.IsHere()) return;
   std::vector<SlabReturn> returns;
-  link_->CallNow(link_->Forget(slabs, returns),
+  link_->CallNow(Forget(holds, returns),
                  [&](Channel& channel) { calls::Release(channel, returns); });
+}
+
+std::uint64_t Session::Forget(std::span<Hold> holds, std::vector<SlabReturn>& to_send) {
+  std::vector<HoldId> ids;
+  for (Hold& hold : holds) {
+    if (hold) ids.push_back(std::exchange(hold.id_, {}));
+  }
+  return link_->Forget(ids, to_send);
 }
 
 void Session::AwaitDaemon(Seconds timeout) {
@@ -354,10 +314,10 @@ Grant Session::Accept(const Attempt& attempt, Reply reply, const std::string& po
                       const GroupLabel& group, bool named) {
   const auto& granted = COMMPOOL_RESULT(GRANT, grant, reply);
   const auto fd = reply.fd ? std::make_shared<const PrivateFd>(std::move(reply.fd)) : nullptr;
-  const LeaseId hold = link_->holds().Add(
+  const HoldId hold = holds().Add(
       {LeaseId{granted.lease_id}, pool, granted.size_bytes, group, named ? fd : nullptr});
   return {
-      .lease = hold,
+      .hold = {shared_from_this(), hold},
       .fd = fd,
       .size = granted.size_bytes,
       .length = granted.length_bytes,

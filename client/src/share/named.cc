@@ -10,13 +10,12 @@ PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout) {
   return session.OpenPool(gpu ? FindGpu(*gpu).uuid : "host", timeout);
 }
 
-NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant,
-                     Draft draft)
+NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Draft draft)
     : draft_(std::move(draft)),
-      hold_(std::make_shared<SlabHold>(std::move(session), grant.lease)),
+      hold_(std::make_shared<Hold>(std::move(grant.hold))),
       size_(grant.size),
       version_(grant.version) {
-  hold_->unclean = true;
+  Taint();
   if (draft_.kept && grant.slab != 0) loan_.emplace(draft_.kept, grant);
   if (!grant.fd) throw NoFdToSpare();
   const Access access = grant.read_only ? Access::kRead : Access::kWrite;
@@ -36,7 +35,7 @@ NamedSlab::NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, c
                                                      .inherited = forks_before_.has_value()});
   };
   mapping_ = loan_ ? loan_->Take<Mapping>(map) : map();
-  hold_->unclean = false;
+  hold_->SetUnclean(false);
 }
 
 NamedSlab::~NamedSlab() {
@@ -47,7 +46,7 @@ NamedSlab::~NamedSlab() {
 }
 
 void NamedSlab::Publish() {
-  session().Publish(lease());
+  session().Publish(hold());
   if (draft_.kept) draft_.kept->HoldLatest(draft_.name, hold_);
 }
 

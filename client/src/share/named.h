@@ -26,14 +26,13 @@ class NamedSlab {
     std::string name;  // With its pool.
   };
 
-  // Takes the grant over, and gives it back if this throws.
-  NamedSlab(std::shared_ptr<Session> session, std::optional<int> gpu, const Grant& grant,
-            Draft draft = {});
+  // Takes the grant's hold, and gives it back if this throws.
+  NamedSlab(std::optional<int> gpu, Grant& grant, Draft draft = {});
   NamedSlab(const NamedSlab&) = delete;
   ~NamedSlab();
 
-  Session& session() const { return *hold_->session; }
-  LeaseId lease() const { return hold_->lease; }
+  Session& session() const { return hold_->session(); }
+  const Hold& hold() const { return *hold_; }
   std::byte* data() const { return mapping_->data(); }
   Backing& backing() const { return mapping_->backing; }
   bool on_gpu() const { return gpu_.has_value(); }
@@ -46,11 +45,11 @@ class NamedSlab {
   // Blocks until the work that is now on `streams` is done.
   void Await(std::span<void* const> streams, Seconds limit) const;
   // Work on the slab is not known to have ended well, so the daemon must not reuse it.
-  void Taint() { hold_->unclean = true; }
+  void Taint() { hold_->SetUnclean(true); }
 
  private:
   const Draft draft_;
-  const std::shared_ptr<SlabHold> hold_;
+  const std::shared_ptr<const Hold> hold_;
   const Bytes size_;
   const std::optional<std::int64_t> version_;
   std::optional<unsigned> forks_before_;  // Set if a forked child keeps the mapping.
@@ -73,7 +72,7 @@ class View final : public UngroupedBuffer {
       : UngroupedBuffer(offset, size), slab_(std::move(slab)), on_release_(std::move(on_release)) {}
 
   std::byte* data() const override { return slab_->data() + offset(); }
-  bool IsRevoked() const override { return slab().session().IsRevoked(slab_->lease()); }
+  bool IsRevoked() const override { return slab().hold().revoked(); }
   // Throws in a forked child.
   NamedSlab& slab() const;
 

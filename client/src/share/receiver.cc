@@ -21,8 +21,8 @@ Receiver::Receiver(const std::shared_ptr<Session>& session, std::string name,
   const PoolInfo pool = OpenPoolOf(*session, gpu, timeout);
   page_ = pool.granularity;
   for (;;) {
-    const Grant grant = session->Open(pool.name, name_, OpenMode::kReceive, deadline.left());
-    slab_ = std::make_shared<NamedSlab>(session, gpu, grant);
+    Grant grant = session->Open(pool.name, name_, OpenMode::kReceive, deadline.left());
+    slab_ = std::make_shared<NamedSlab>(gpu, grant);
     bucket_ = grant.size / 2;
     read_only_ = grant.read_only;
     if (Knock(deadline)) return;
@@ -41,7 +41,7 @@ Receiver::~Receiver() { ::shutdown(progress_->pipe.fd(), SHUT_RDWR); }
 
 bool Receiver::Knock(const Deadline& deadline) {
   {
-    const Pipe door(slab_->session().FetchDoor(slab_->lease(), deadline.left()));
+    const Pipe door(slab_->session().FetchDoor(slab_->hold(), deadline.left()));
     if (door.fd() < 0) return false;
     auto [ours, theirs] = Pipe::NewPair();
     if (door.Send({Signal::Kind::kKnock, ::getpid(), note_format_}, {}, theirs.fd()) != Io::kDone)

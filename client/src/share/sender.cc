@@ -25,18 +25,19 @@ Bytes DefaultBucket(const PoolInfo& pool) {
 
 }  // namespace
 
-Sender::Sender(std::shared_ptr<Session> session, Config config) : config_(std::move(config)) {
+Sender::Sender(const std::shared_ptr<Session>& session, Config config)
+    : config_(std::move(config)) {
   const Deadline deadline(config_.timeout);
   const PoolInfo pool = OpenPoolOf(*session, config_.gpu, deadline.left());
   if (config_.bucket == 0) config_.bucket = DefaultBucket(pool);
   config_.bucket = RoundUp(config_.bucket, pool.granularity);
   // A reader's write copies a whole host page, which must not hide the start of the next parcel.
   alignment_ = config_.gpu ? kAlignment : pool.granularity;
-  const Grant grant = RetryIfDeviceFull([&] {
+  Grant grant = RetryIfDeviceFull([&] {
     return session->Create(pool.name, config_.name, 2 * config_.bucket, std::nullopt,
                            deadline.left());
   });
-  slab_ = std::make_shared<NamedSlab>(std::move(session), config_.gpu, grant);
+  slab_ = std::make_shared<NamedSlab>(config_.gpu, grant);
   Gather(pool.name, deadline);
 }
 
@@ -51,7 +52,7 @@ void Sender::Gather(const std::string& pool, const Deadline& deadline) {
     if (const std::uint64_t connection = session.connection(); published_on != connection) {
       published_on = connection;
       // A reader that is alone can harm nobody, and is spared the cost of a private mapping.
-      session.Publish(slab_->lease(), door.second.fd(), config_.readers == 1, deadline.left());
+      session.Publish(slab_->hold(), door.second.fd(), config_.readers == 1, deadline.left());
     }
     return false;
   };
@@ -61,7 +62,7 @@ void Sender::Gather(const std::string& pool, const Deadline& deadline) {
                   "\" on ", pool, ": ", readers_.size(), " of ", config_.readers, " readers came");
   }
   // Whoever comes now waits for the next hand-off of this name.
-  session.TryUnlink(pool, config_.name, slab_->lease());
+  session.TryUnlink(pool, config_.name, slab_->hold());
 }
 
 void Sender::Greet(const Pipe& door) {

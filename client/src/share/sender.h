@@ -25,7 +25,7 @@ class Sender {
     Seconds timeout{};
   };
 
-  Sender(std::shared_ptr<Session> session, Config config);
+  Sender(const std::shared_ptr<Session>& session, Config config);
 
   Bytes bucket_bytes() const { return config_.bucket; }
   std::uint32_t note_format() const { return static_cast<std::uint32_t>(note_format_); }

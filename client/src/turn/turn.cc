@@ -1,9 +1,8 @@
 #include "client/src/turn/turn.h"
 
 #include "client/src/base/full_device.h"
-#include "client/src/base/hash.h"
 #include "client/src/collective/admission.h"
-#include "client/src/turn/departure.h"
+#include "client/src/turn/offload.h"
 
 namespace commpool::client {
 namespace {
@@ -13,22 +12,18 @@ void RunTogether(Group* leader, Operation operation, Seconds timeout,
                  const std::function<void()>& work) {
   if (leader == nullptr) return work();
   leader->Meet(timeout, [&](Agreement& agreement) {
-    const auto vote = [&] {
-      work();
-      return false;
-    };
-    agreement.GatherFlags({.operation = operation}, vote, timeout);
+    agreement.Gather({.operation = operation}, work, timeout);
   });
 }
 
 // The parked chunks come first, since the process that is leaving waits for their host slabs.
 std::vector<Switch> MoveIn(std::span<const Region::Access* const> regions,
-                           const std::map<std::string, Claim>& promises, const Deadline& deadline) {
+                           const std::map<std::string, Hold>& promises, const Deadline& deadline) {
   std::vector<Switch> switches(regions.size(), {.resumed = true, .wait = deadline.passed()});
   for (const bool parked : {true, false}) {
     for (std::size_t i = 0; i < regions.size(); ++i) {
       Chunks& chunks = regions[i]->chunks();
-      const RoomSource promise = promises.at(chunks.source().pool).AsSource();
+      const Hold& promise = promises.at(chunks.source().pool);
       const Seconds start = deadline.passed();
       if (parked) {
         switches[i].copied = chunks.Unpark(promise, deadline);
@@ -50,25 +45,26 @@ void GoBack(std::span<const Region::Access* const> regions) noexcept {
       if (region->config().gpu || !region->state().kept) chunks.Vacate(region->state().kept);
       chunks.SetLeaving(false);
       if (!chunks.source().session->reachable()) continue;
-      Departure departure({&region, 1}, std::nullopt, {});
-      departure.Prepare({});
-      departure.Run();
+      Offload offload({&region, 1}, std::nullopt, {});
+      offload.Prepare({});
+      offload.Run();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has its error.
     }
   }
 }
 
-// For the end of an error's message. Empty if each region is all in or all out.
-std::string DescribeHalfway(std::span<const Region::Access* const> regions) {
-  std::string text;
+// Adds to the advice for each region that is neither all in nor all out.
+Failure NoteHalfway(const Failure& failure, std::span<const Region::Access* const> regions) {
+  std::string advice(failure.advice());
   for (const Region::Access* region : regions) {
     const Chunks::Totals totals = region->chunks().Count();
     if (!region->state().suspended || !region->config().gpu || totals.resident == 0) continue;
-    text += Cat(" Region ", region->config().label.name, " is suspended, with ",
-                FormatBytes(totals.resident), " of its ", FormatBytes(totals.all),
-                " still on the GPU. Nothing is lost: suspend or resume it again.");
+    advice += Cat(advice.empty() ? "" : " ", "Region ", region->config().label.name,
+                  " is suspended, with ", FormatBytes(totals.resident), " of its ",
+                  FormatBytes(totals.all),
+                  " still on the GPU. Nothing is lost: suspend or resume it again.");
   }
-  return text;
+  return failure.WithAdvice(advice);
 }
 
 }  // namespace
@@ -132,7 +128,7 @@ void Turn::Take(Seconds timeout) {
     handler();
 
   Promises promises = GetPromises(regions, leader, std::move(beside), deadline);
-  std::shared_ptr<Claim> claim;
+  Hold claim;
   std::vector<Switch> switches;
   std::vector<Group*> resumed;
   try {
@@ -140,27 +136,26 @@ void Turn::Take(Seconds timeout) {
       switches = MoveIn(regions, promises, deadline);
       if (extra == 0) return;
       const std::string& pool = config_.extra_pool.name;
-      claim =
-          std::make_shared<Claim>(session_, pool, GroupLabel{.job = config_.job}, ClaimUse::kPlain);
-      claim->Grow(extra, {.source = promises.at(pool).AsSource()}, StallLimit(deadline));
+      claim = session_->Claim(pool, extra, {.job = config_.job}, {.source = &promises.at(pool)},
+                              StallLimit(deadline));
     });
     for (Group* group : config_.groups) {
-      if (group->Resume(StallLimit(deadline), promises.at(group->pool().name).AsSource()))
+      if (group->Resume(StallLimit(deadline), &promises.at(group->pool().name)))
         resumed.push_back(group);
     }
   } catch (const Failure& failure) {
     promises.clear();
-    claim.reset();
+    claim = {};
     GoBack(regions);
     for (Group* group : resumed) group->Suspend();
-    throw Failure(failure.code(), failure.what(), DescribeHalfway(regions));
+    throw NoteHalfway(failure, regions);
   }
   for (std::size_t i = 0; i < regions.size(); ++i)
     regions[i]->state() = {.new_switch = switches[i]};
   if (!claim) return;
-  extra_ = std::move(claim);
+  extra_ = std::make_shared<Hold>(std::move(claim));
   for (const auto& region : config_.regions) {
-    if (region->source().pool == extra_->pool()) region->SetSpareRoom(extra_);
+    if (region->source().pool == config_.extra_pool.name) region->SetSpareRoom(extra_);
   }
 }
 
@@ -177,24 +172,23 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
   GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
   if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
   if (!config_.job.empty()) label.job = config_.job;
-  const std::uint64_t group_id = std::exchange(label.id, 0);
+  label.id = 0;
 
   Promises promises;
   for (const std::string& pool : pools_) {
-    Claim& promise =
-        promises.try_emplace(pool, session_, pool, label, ClaimUse::kPromise).first->second;
-    const auto claim = [&](Gang gang, Seconds timeout) {
-      gang.ticket = Hash().Add(group_id).Add(gang.ticket).value();
-      promise.Grow(sizes[pool],
-                   {.gang = gang, .priority = config_.priority, .parked = parked[pool]}, timeout);
+    const auto ask = [&](Gang gang, Seconds timeout) {
+      const ClaimTerms terms{.gang = gang,
+                             .use = ClaimUse::kPromise,
+                             .priority = config_.priority,
+                             .parked = parked[pool]};
+      return session_->Claim(pool, sizes[pool], label, terms, timeout);
     };
     if (leader == nullptr) {
-      claim({}, deadline.left());
+      promises[pool] = ask({}, deadline.left());
       continue;
     }
     leader->Meet(deadline.left(), [&](Agreement& agreement) {
-      const RoomCalls calls{claim, [&] { promise.Shrink(0); }, [] { return false; }};
-      AdmitTogether(agreement, Operation::kTakeTurn, calls, deadline.left());
+      promises[pool] = AdmitTogether(agreement, Operation::kTakeTurn, ask, deadline.left());
     });
   }
   return promises;
@@ -208,18 +202,18 @@ void Turn::Release(Ranks ranks, std::optional<bool> keep, Seconds timeout) {
     std::erase_if(groups, [](Group* group) { return group->label().size > 1; });
   std::map<std::string, Bytes> beside;
   for (Group* group : groups) beside[group->pool().name] += group->Stats().reserved_bytes;
-  if (extra_) beside[extra_->pool()] += extra_->size();
+  if (extra_) beside[config_.extra_pool.name] += extra_->size();
 
-  Departure departure(call.regions(), keep, timeout);
+  Offload offload(call.regions(), keep, timeout);
   RunTogether(groups.empty() ? nullptr : groups.front(), Operation::kReleaseTurn, timeout,
-              [&] { departure.Prepare(std::move(beside)); });
+              [&] { offload.Prepare(std::move(beside)); });
   for (Group* group : groups) group->Suspend();
   extra_.reset();
   try {
-    departure.Run();
+    offload.Run();
   } catch (const Failure& failure) {
     TakeBack(were_resident);
-    throw Failure(failure.code(), failure.what(), DescribeHalfway(call.regions()));
+    throw NoteHalfway(failure, call.regions());
   }
 }
 

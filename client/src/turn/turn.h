@@ -42,7 +42,7 @@ class Turn {
  private:
   class Call;
   using Regions = std::vector<const Region::Access*>;
-  using Promises = std::map<std::string, Claim>;  // By pool.
+  using Promises = std::map<std::string, Hold>;  // By pool.
 
   Promises GetPromises(const Regions& regions, Group* leader, std::map<std::string, Bytes> sizes,
                        const Deadline& deadline);
@@ -52,7 +52,7 @@ class Turn {
   const TurnConfig config_;
   std::set<std::string> pools_;
   std::atomic<bool> in_call_{false};
-  std::shared_ptr<Claim> extra_;  // While the turn is held.
+  std::shared_ptr<const Hold> extra_;  // While the turn is held.
 };
 
 }  // namespace commpool::client

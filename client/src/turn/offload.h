@@ -32,11 +32,11 @@ class HostRoom {
 
 // Host room comes first, and only then is the daemon told that the regions are leaving, since it
 // promises their room to the next in line. Not thread-safe.
-class Departure {
+class Offload {
  public:
   // `keep` overrides each region's own setting. One that is partly suspended goes on as it began.
-  Departure(std::span<const Region::Access* const> regions, std::optional<bool> keep,
-            Seconds timeout);
+  Offload(std::span<const Region::Access* const> regions, std::optional<bool> keep,
+          Seconds timeout);
 
   // Waits for host room, and changes nothing else. `beside` is what the caller will give up of each
   // pool between this and Run().

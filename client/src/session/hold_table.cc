@@ -1,4 +1,4 @@
-#include "client/src/session/holds.h"
+#include "client/src/session/hold_table.h"
 
 #include <algorithm>
 
@@ -17,9 +17,8 @@ struct Counted {
 std::map<LeaseId, Counted> ListHolds(Channel& channel) {
   std::map<LeaseId, Counted> all;
   Commpool__V1__ListHolds list = COMMPOOL__V1__LIST_HOLDS__INIT;
-  COMMPOOL_REQUEST(LIST_HOLDS, list_holds, list);
   for (;;) {
-    const Reply reply = channel.Call(request, {});
+    const Reply reply = channel.Call(list.base, {});
     const auto& page = COMMPOOL_RESULT(HOLDS, holds, reply);
     if (page.n_holds == 0) return all;
     for (const Commpool__V1__Hold* hold : std::span(page.holds, page.n_holds)) {
@@ -31,60 +30,70 @@ std::map<LeaseId, Counted> ListHolds(Channel& channel) {
 
 }  // namespace
 
-LeaseId Holds::Add(Hold hold) {
+HoldId HoldTable::Add(Entry entry) {
   const MutexLock lock(mutex_);
-  return holds_.emplace_hint(holds_.end(), LeaseId{++last_hold_}, std::move(hold))->first;
+  return holds_.emplace_hint(holds_.end(), HoldId{++last_hold_}, std::move(entry))->first;
 }
 
-std::vector<SlabReturn> Holds::Remove(std::span<const SlabReturn> holds) {
+std::vector<SlabReturn> HoldTable::Remove(std::span<const HoldId> holds) {
   std::vector<SlabReturn> counted;
   std::vector<std::shared_ptr<const PrivateFd>> fds;  // Closed once the lock is free.
   const MutexLock lock(mutex_);
-  for (const auto& [number, unclean] : holds) {
-    COMMPOOL_CHECK(holds_.contains(number), "a hold is given back twice");
-    Hold hold = std::move(holds_.extract(number).mapped());
-    if (hold.lease != LeaseId{}) counted.push_back({hold.lease, unclean});
+  for (const HoldId id : holds) {
+    COMMPOOL_CHECK(holds_.contains(id), "a hold is given back twice");
+    Entry hold = std::move(holds_.extract(id).mapped());
+    if (hold.lease != LeaseId{}) counted.push_back({hold.lease, hold.unclean});
     if (hold.fd) fds.push_back(std::move(hold.fd));
     ++removals_;
   }
   return counted;
 }
 
-std::optional<LeaseId> Holds::Find(LeaseId hold) const {
+LeaseId HoldTable::Find(HoldId hold) const {
   const MutexLock lock(mutex_);
-  const Hold& found = holds_.at(hold);
-  return found.lost ? std::nullopt : std::optional(found.lease);
+  const Entry& found = holds_.at(hold);
+  return found.lost ? LeaseId{} : found.lease;
 }
 
-Holds::Hold Holds::at(LeaseId hold) const {
+HoldTable::Entry HoldTable::at(HoldId hold) const {
   const MutexLock lock(mutex_);
   return holds_.at(hold);
 }
 
-void Holds::Resize(LeaseId hold, Bytes size, bool leaving) {
+Bytes HoldTable::SizeOf(HoldId hold) const {
   const MutexLock lock(mutex_);
-  Hold& claim = holds_.at(hold);
+  return holds_.at(hold).size;
+}
+
+void HoldTable::SetUnclean(HoldId hold, bool unclean) {
+  const MutexLock lock(mutex_);
+  holds_.at(hold).unclean = unclean;
+}
+
+void HoldTable::Resize(HoldId hold, Bytes size, bool leaving) {
+  const MutexLock lock(mutex_);
+  Entry& claim = holds_.at(hold);
   claim.size = size;
   claim.leaving = leaving;
   claim.resized = true;
   ++removals_;
 }
 
-void Holds::NoteDrawn(LeaseId hold, Bytes size) {
+void HoldTable::NoteDrawn(HoldId hold, Bytes size) {
   const MutexLock lock(mutex_);
   Bytes& left = holds_.at(hold).size;
   left -= std::min(left, size);
 }
 
-std::uint64_t Holds::removals() const {
+std::uint64_t HoldTable::removals() const {
   const MutexLock lock(mutex_);
   return removals_;
 }
 
-void Holds::Reconcile(Channel& channel) {
+void HoldTable::Reconcile(Channel& channel) {
   std::map<LeaseId, Counted> theirs = ListHolds(channel);
-  std::vector<Hold> wanted;
-  std::vector<Hold> resized;
+  std::vector<Entry> wanted;
+  std::vector<Entry> resized;
   {
     const MutexLock lock(mutex_);
     for (auto& [number, hold] : holds_) {
@@ -100,24 +109,24 @@ void Holds::Reconcile(Channel& channel) {
     }
   }
   // First, since a published buffer whose last holder lets go without this is lost.
-  for (const Hold& hold : wanted) {
+  for (const Entry& hold : wanted) {
     try {
       calls::Deposit(channel, hold.lease, hold.fd->get());
     } catch (const Failure&) {
       if (channel.IsShut()) throw;  // Otherwise, most likely, another holder was quicker.
     }
   }
-  std::vector<SlabReturn> extra;
+  std::vector<SlabReturn> surplus;
   for (const auto& [lease, counted] : theirs) {
-    extra.insert(extra.end(), counted.count, {lease, /*unclean=*/true});
+    surplus.insert(surplus.end(), counted.count, {lease, /*unclean=*/true});
   }
-  calls::Release(channel, extra);
-  for (const Hold& hold : resized)
+  calls::Release(channel, surplus);
+  for (const Entry& hold : resized)
     calls::SetClaimSize(channel, hold.lease, hold.size, hold.leaving);
 }
 
-void Holds::ClaimLost(Channel& channel) {
-  std::map<LeaseId, Hold> uncounted;
+void HoldTable::ClaimLost(Channel& channel) {
+  std::map<HoldId, Entry> uncounted;
   if (const MutexLock lock(mutex_); some_uncounted_) {
     for (const auto& [number, hold] : holds_) {
       if (hold.lease == LeaseId{} && hold.size > 0) uncounted.emplace(number, hold);
@@ -140,7 +149,7 @@ void Holds::ClaimLost(Channel& channel) {
   }
 }
 
-void Holds::SetRevoked(std::vector<std::uint64_t> leases) {
+void HoldTable::SetRevoked(std::vector<std::uint64_t> leases) {
   std::ranges::sort(leases);
   const MutexLock lock(mutex_);
   if (leases == revoked_) return;
@@ -148,7 +157,7 @@ void Holds::SetRevoked(std::vector<std::uint64_t> leases) {
   ++revocations_;
 }
 
-bool Holds::IsRevoked(LeaseId hold) const {
+bool HoldTable::IsRevoked(HoldId hold) const {
   const MutexLock lock(mutex_);
   const auto found = holds_.find(hold);
   return found != holds_.end() &&

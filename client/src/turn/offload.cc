@@ -1,4 +1,4 @@
-#include "client/src/turn/departure.h"
+#include "client/src/turn/offload.h"
 
 namespace commpool::client {
 namespace {
@@ -50,7 +50,7 @@ std::shared_ptr<ParkingSpot> HostRoom::Next(const Deadline& deadline) {
   }
   Session::ParkOrder order = order_;
   if (claim_.size() > 0) {
-    order.claim = claim_.hold();
+    order.claim = &claim_;
   } else if (expects_idle_) {
     expects_idle_ = PollUntil(kIdleWait, [&] { return (spot = TakeIdle()) != nullptr; });
     if (spot) return spot;
@@ -59,8 +59,8 @@ std::shared_ptr<ParkingSpot> HostRoom::Next(const Deadline& deadline) {
                             std::max(deadline.left(), kLeastRoomWait));
 }
 
-Departure::Departure(std::span<const Region::Access* const> regions, std::optional<bool> keep,
-                     Seconds timeout)
+Offload::Offload(std::span<const Region::Access* const> regions, std::optional<bool> keep,
+                 Seconds timeout)
     : deadline_(timeout) {
   for (const Region::Access* region : regions) {
     const Region::State& state = region->state();
@@ -71,7 +71,7 @@ Departure::Departure(std::span<const Region::Access* const> regions, std::option
   }
 }
 
-void Departure::Prepare(std::map<std::string, Bytes> beside) {
+void Offload::Prepare(std::map<std::string, Bytes> beside) {
   std::map<std::string, Bytes> leaving = std::move(beside);
   for (const Part& part : parts_) {
     part.region.chunks().Synchronize();
@@ -87,17 +87,14 @@ void Departure::Prepare(std::map<std::string, Bytes> beside) {
       return;
     } catch (const Failure& failure) {
       if (failure.code() != Code::kOutOfMemory || (deadline_.over() && !waited)) throw;
-      if (deadline_.over()) {
-        // The daemon saw no wait, so its advice is to begin one.
-        const std::string_view why = failure.what();
-        throw Failure(Code::kTimeout, "timed out: ", why.substr(0, why.rfind(" Pass timeout=")));
-      }
+      // The daemon saw no wait, so its advice is to begin one.
+      if (deadline_.over()) throw Failure(Code::kTimeout, "timed out: ", failure.cause());
     }
     CheckInterrupt();
   }
 }
 
-void Departure::Secure(const std::string& pool, Bytes leaving) {
+void Offload::Secure(const std::string& pool, Bytes leaving) {
   std::vector<Part*> parking;
   Bytes needed = 0;
   for (Part& part : parts_) {
@@ -111,18 +108,18 @@ void Departure::Secure(const std::string& pool, Bytes leaving) {
   needed = needed - std::min(needed, returning) + kLead * first.chunk_bytes;
   for (Part* part : parking) {
     const Chunks::Source& source = part->region.chunks().source();
-    const Bytes share = std::min(part->to_park(), RoundUp(needed, source.chunk_bytes));
+    const Bytes portion = std::min(part->to_park(), RoundUp(needed, source.chunk_bytes));
     try {
-      part->host.Secure(share);
+      part->host.Secure(portion);
     } catch (const Failure& failure) {
-      throw Failure(failure.code(), "cannot suspend region ", source.label.name, ", which has ",
-                    FormatBytes(part->to_park()), " to keep on the host: ", failure.what());
+      throw failure.Within(Cat("cannot suspend region ", source.label.name, ", which has ",
+                               FormatBytes(part->to_park()), " to keep on the host: "));
     }
-    needed -= std::min(needed, share);
+    needed -= std::min(needed, portion);
   }
 }
 
-void Departure::Run() {
+void Offload::Run() {
   for (const Part& part : parts_) {
     part.region.state().suspended = true;
     part.region.state().kept = part.keep;
@@ -138,7 +135,7 @@ void Departure::Run() {
 }
 
 // What needs no copy goes first, so that the next process can begin at once.
-void Departure::Move() {
+void Offload::Move() {
   const Seconds wait = deadline_.passed();
   for (const Part& part : parts_) {
     const Seconds start = deadline_.passed();

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,35 +13,37 @@
 
 namespace commpool::client {
 
-// The rest of the library knows a hold by a number of this process's own, because a daemon that has
-// lost its record gives out the old ids again. Thread-safe.
-class Holds {
+// Thread-safe.
+class HoldTable {
  public:
-  struct Hold {
-    LeaseId lease;  // The daemon's id, or 0 while it does not count this.
+  struct Entry {
+    LeaseId lease;  // 0 while the daemon does not count this.
     std::string pool;
     Bytes size;
     GroupLabel group;
     std::shared_ptr<const PrivateFd> fd;  // Of a named slab, to hand back.
     bool lost = false;                    // The daemon forgot it. At best a claim stands for it.
-    ClaimUse use = ClaimUse::kPlain;      // Of a claim.
-    bool resized = false;                 // The daemon may have missed its latest size.
+    bool unclean = false;
+    ClaimUse use = ClaimUse::kPlain;  // Of a claim.
+    bool resized = false;             // The daemon may have missed its latest size.
     bool leaving = false;
   };
 
-  LeaseId Add(Hold hold);
-  // Returns the same by the daemon's ids, less those that it does not count.
-  std::vector<SlabReturn> Remove(std::span<const SlabReturn> holds);
+  HoldId Add(Entry entry);
+  // Returns those that the daemon counts.
+  std::vector<SlabReturn> Remove(std::span<const HoldId> holds);
 
-  // The daemon's id. Nullopt if the daemon has lost the lease.
-  std::optional<LeaseId> Find(LeaseId hold) const;
-
+  // 0 if the daemon has lost the lease.
+  LeaseId Find(HoldId hold) const;
   // As it stands, whether or not the daemon has lost it.
-  Hold at(LeaseId hold) const;
+  Entry at(HoldId hold) const;
+  Bytes SizeOf(HoldId hold) const;
+  void SetUnclean(HoldId hold, bool unclean);
+
   // These two are for claims.
-  void Resize(LeaseId hold, Bytes size, bool leaving);
+  void Resize(HoldId hold, Bytes size, bool leaving);
   // A request has taken this much of its room, as the daemon knows.
-  void NoteDrawn(LeaseId hold, Bytes size);
+  void NoteDrawn(HoldId hold, Bytes size);
 
   // Rises at each Remove() and Resize().
   std::uint64_t removals() const;
@@ -57,11 +58,12 @@ class Holds {
   void SetRevoked(std::vector<std::uint64_t> leases);
   // Changes whenever the set of revoked leases does. Cheap enough for every acquire.
   unsigned revocations() const { return revocations_.load(std::memory_order_relaxed); }
-  bool IsRevoked(LeaseId hold) const;
+  // False for a hold that has ended.
+  bool IsRevoked(HoldId hold) const;
 
  private:
   mutable Mutex mutex_;
-  std::map<LeaseId, Hold> holds_ COMMPOOL_GUARDED_BY(mutex_);
+  std::map<HoldId, Entry> holds_ COMMPOOL_GUARDED_BY(mutex_);
   std::uint64_t last_hold_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   std::uint64_t removals_ COMMPOOL_GUARDED_BY(mutex_) = 0;
   bool some_uncounted_ COMMPOOL_GUARDED_BY(mutex_) = false;
