@@ -16,8 +16,9 @@ add_dependencies(client_test commpoold commpoolctl)
 # A program of its own, because it replaces operator new.
 commpool_test(fast_path_test UNIT SOURCES group/fast_path_test.cc LIBRARIES commpool)
 
-# The library exports only its C interface, so this compiles the parts that it tests.
+# The library exports only its C interface, so these compile the parts that they test.
 set(src ${PROJECT_SOURCE_DIR}/client/src)
+commpool_test(gate_test UNIT SOURCES base/gate_test.cc ${src}/base/gate.cc LIBRARIES commpool_common)
 commpool_test(memory_test UNIT
   SOURCES memory/backing_test.cc
     ${src}/base/process.cc ${src}/memory/address_range.cc ${src}/memory/backing.cc

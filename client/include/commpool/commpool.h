@@ -67,7 +67,7 @@ typedef void (*commpool_warning_handler)(const char* message);
 void commpool_set_warning_handler(commpool_warning_handler handler);
 
 /* Is called about ten times a second by a thread that is waiting for room, a name, the daemon, the
- * other side of a hand-off or another thread's call on a group. Nonzero ends that wait with
+ * other side of a hand-off or another thread's call. Nonzero ends that wait with
  * COMMPOOL_TIMEOUT. It may release and close things, the group that is waiting too, or exit. */
 typedef int (*commpool_interrupt_handler)(void);
 
@@ -111,8 +111,10 @@ void commpool_session_destroy(commpool_session* session);
 /* One rank's slabs on one device, and the communicators that use them. Where a buffer is placed
  * depends only on the order of calls, so ranks that make the same calls get the same offsets.
  *
- * Calls on a group take turns. One that has a `timeout` waits no longer than that for its turn. A
- * request for memory with none fails with COMMPOOL_OUT_OF_MEMORY behind a wait for room. */
+ * Calls on a group run one at a time. One that has a `timeout` waits no longer than that for
+ * another thread's. A request for memory with none fails with COMMPOOL_OUT_OF_MEMORY behind a wait
+ * for room. While a claim or a turn waits for room, only the calls that may need the other ranks
+ * wait for it. */
 typedef struct commpool_group commpool_group;
 
 typedef struct commpool_buffer commpool_buffer;
@@ -387,8 +389,8 @@ commpool_status commpool_group_claim(commpool_group* group, uint64_t size, doubl
                                      commpool_claim** claim);
 
 /* Gives the claim a new size. Growing waits up to `timeout` for the difference, and after a failure
- * the claim is as it was. Shrinking never waits: free the memory first. For one thread at a time.
- */
+ * the claim is as it was. Shrinking never waits: free the memory first. A second call while one
+ * is in progress fails with COMMPOOL_FAILED_PRECONDITION. */
 commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, double timeout);
 
 /* Makes commpool_claim_resize fail, also on another thread. The room stays until the release. */
@@ -406,8 +408,10 @@ void commpool_claim_release(commpool_claim* claim);
  * which it leases as its buffers need them and gives back as they empty.
  *
  * Whichever call fails, and whichever other process dies, no byte that it was told to keep is lost,
- * and the call can be made again. Calls on a region take turns: one waits up to its `timeout` for
- * another thread's, or 10 s if it has none.
+ * and the call can be made again. A call that waits for room does not hold up those that need none.
+ * Otherwise calls run one at a time: one waits up to its `timeout` for another thread's, or 10 s if
+ * it has none. With none, a suspend or a resume behind another's wait for room fails with
+ * COMMPOOL_OUT_OF_MEMORY.
  *
  * NCCL knows a registration by its address, and would go on using the old memory. So deregister a
  * region's memory before a suspend, and capture collectives on it with NCCL_GRAPH_REGISTER=0. */

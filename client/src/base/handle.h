@@ -1,13 +1,21 @@
-// What a commpool_buffer points to.
+// What the handles of commpool.h point to.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 
+#include "client/src/base/process.h"
 #include "common/bytes.h"
 
 namespace commpool::client {
 
 class Group;
+
+// The base of all but buffers.
+struct Resource {
+  const ForkGuard fork_guard;
+  std::atomic<bool> closed{false};  // Any thread may set it. See Closable.
+};
 
 // A Buffer of `group`, or an UngroupedBuffer if that is null. It has no virtual functions, because
 // a group's buffers are on the path of every step.

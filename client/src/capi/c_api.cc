@@ -104,17 +104,13 @@ commpool_status commpool_connect_as(const char* dir, const char* name_space, con
                       setting(job, "the job's name", "COMMPOOL_JOB")};
     auto opened =
         std::make_shared<Session>(dir != nullptr ? dir : DefaultDir(), std::move(identity));
-    out = new commpool_session{.session = std::move(opened)};
+    out = new commpool_session{{}, std::move(opened)};
   });
 }
 
-void commpool_session_close(commpool_session* session) {
-  if (session != nullptr) session->closed = true;
-}
+void commpool_session_close(commpool_session* session) { Close(session); }
 
-void commpool_session_destroy(commpool_session* session) {
-  if (session != nullptr && session->fork_guard.IsHere() && !Exiting()) delete session;
-}
+void commpool_session_destroy(commpool_session* session) { Destroy(session); }
 
 void* commpool_buffer_data(const commpool_buffer* buffer) {
   const auto data = [](auto& either) { return either.data(); };

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "client/src/base/gate.h"
 #include "client/src/base/handle.h"
 #include "client/src/session/session.h"
 #include "commpool/commpool.h"
@@ -17,21 +18,18 @@ namespace commpool::client {
 class KeptSlabs;
 }  // namespace commpool::client
 
-struct commpool_session {
-  commpool::client::ForkGuard fork_guard;
+struct commpool_session : commpool::client::Resource {
   std::shared_ptr<commpool::client::Session> session;
-  std::atomic<bool> closed{false};
   commpool::Mutex mutex;
   std::weak_ptr<commpool::client::KeptSlabs> kept COMMPOOL_GUARDED_BY(mutex);
   // The same, from its first draft on. Until then they go with its last region.
   std::shared_ptr<commpool::client::KeptSlabs> kept_for_drafts COMMPOOL_GUARDED_BY(mutex);
 };
 
-struct commpool_claim {
-  commpool::client::ForkGuard fork_guard;
+struct commpool_claim : commpool::client::Resource {
   commpool::client::Claim claim;
-  std::atomic<bool> closed{false};
-  std::atomic<bool> resizing{false};
+  commpool::Mutex mutex;
+  commpool::client::Gate gate{"the claim", commpool::client::Gate::kNever};
 };
 
 namespace commpool::client {
@@ -95,6 +93,14 @@ commpool_status GuardOpen(auto* object, const char* name, const char* what, auto
 commpool_status OnSession(commpool_session* session, auto call) noexcept {
   return GuardOpen(session, "session", "the session",
                    [&](commpool_session& handle) { call(handle.session); });
+}
+
+inline void Close(Resource* object) {
+  if (object != nullptr) object->closed = true;
+}
+
+void Destroy(auto* object) {
+  if (object != nullptr && object->fork_guard.IsHere() && !Exiting()) delete object;
 }
 
 std::shared_ptr<KeptSlabs> KeptSlabsOf(commpool_session& handle);

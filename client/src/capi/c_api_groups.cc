@@ -150,7 +150,7 @@ commpool_status commpool_group_claim(commpool_group* group, uint64_t size, doubl
                                      commpool_claim** claim) {
   return Guard([&] {
     commpool_claim*& out = Require(claim, "claim");
-    out = new commpool_claim{.claim = Claim(Unwrap(group).Claim(size, Timeout(timeout)))};
+    out = new commpool_claim{{}, Claim(Unwrap(group).Claim(size, Timeout(timeout)))};
   });
 }
 

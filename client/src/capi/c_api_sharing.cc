@@ -88,10 +88,6 @@ commpool_status OnSender(commpool_sender* sender, auto call) {
   return GuardOpen(reinterpret_cast<Sender*>(sender), "sender", "the hand-off", call);
 }
 
-void Destroy(auto* object) {
-  if (object != nullptr && object->fork_guard.IsHere() && !Exiting()) delete object;
-}
-
 }  // namespace
 
 extern "C" {
@@ -104,8 +100,7 @@ commpool_status commpool_session_claim(commpool_session* session, const char* de
     const GroupLabel label{.job = Label(job, "the job's name")};
     const Deadline deadline(Timeout(timeout));
     const PoolInfo pool = OpenPoolOf(*own, ParseDevice(device), deadline.left());
-    out =
-        new commpool_claim{.claim = Claim(own->Claim(pool.name, size, label, {}, deadline.left()))};
+    out = new commpool_claim{{}, Claim(own->Claim(pool.name, size, label, {}, deadline.left()))};
   });
 }
 
@@ -121,17 +116,12 @@ commpool_status commpool_claim_resize(commpool_claim* claim, uint64_t size, doub
   return GuardOpen(claim, "claim", "the claim", [&](commpool_claim& own) {
     CheckSize(size);
     const Seconds limit = Timeout(timeout);
-    if (own.resizing.exchange(true)) {
-      throw Failure(Code::kFailedPrecondition, "another thread is resizing the claim");
-    }
-    const ScopeGuard done([&own] { own.resizing = false; });
+    const ScopeGuard pass = own.gate.Pass(own.mutex, limit);
     size <= own.claim.size() ? own.claim.Shrink(size) : own.claim.Grow(size, {}, limit);
   });
 }
 
-void commpool_claim_close(commpool_claim* claim) {
-  if (claim != nullptr) claim->closed = true;
-}
+void commpool_claim_close(commpool_claim* claim) { Close(claim); }
 
 void commpool_claim_release(commpool_claim* claim) { Destroy(claim); }
 
@@ -246,9 +236,7 @@ commpool_status commpool_sender_finish(commpool_sender* sender) {
   return OnSender(sender, [](Sender& own) { own.Finish(); });
 }
 
-void commpool_sender_close(commpool_sender* sender) {
-  if (sender != nullptr) reinterpret_cast<Sender*>(sender)->closed = true;
-}
+void commpool_sender_close(commpool_sender* sender) { Close(reinterpret_cast<Sender*>(sender)); }
 
 void commpool_sender_destroy(commpool_sender* sender) {
   Destroy(reinterpret_cast<Sender*>(sender));
@@ -285,7 +273,7 @@ commpool_status commpool_receiver_next(commpool_receiver* receiver, commpool_buf
 }
 
 void commpool_receiver_close(commpool_receiver* receiver) {
-  if (receiver != nullptr) reinterpret_cast<Receiver*>(receiver)->closed = true;
+  Close(reinterpret_cast<Receiver*>(receiver));
 }
 
 void commpool_receiver_destroy(commpool_receiver* receiver) {

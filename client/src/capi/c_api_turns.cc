@@ -3,8 +3,7 @@
 #include "client/src/share/named.h"
 #include "client/src/turn/turn.h"
 
-struct commpool_region {
-  commpool::client::ForkGuard fork_guard;
+struct commpool_region : commpool::client::Resource {
   std::shared_ptr<commpool::client::Region> region;
 };
 
@@ -83,7 +82,7 @@ commpool_status commpool_region_open(commpool_session* session,
                         .frozen = read.frozen != 0};
     if (config.label.name.empty()) throw Failure(Code::kInvalidArgument, "a region needs a name");
     auto opened = std::make_shared<Region>(own, KeptSlabsOf(*session), std::move(config));
-    out = new commpool_region{.region = std::move(opened)};
+    out = new commpool_region{{}, std::move(opened)};
   });
 }
 
@@ -131,7 +130,7 @@ void commpool_region_close(commpool_region* region) {
 
 void commpool_region_destroy(commpool_region* region) {
   commpool_region_close(region);
-  if (region != nullptr && region->fork_guard.IsHere() && !Exiting()) delete region;
+  Destroy(region);
 }
 
 commpool_status commpool_turn_open(commpool_session* session, const commpool_turn_options* options,
@@ -162,14 +161,9 @@ commpool_status commpool_turn_wanted(commpool_turn* turn, int32_t* wanted) {
   return OnTurn(turn, [&](const Turn& own) { Require(wanted, "wanted") = own.IsWanted() ? 1 : 0; });
 }
 
-void commpool_turn_close(commpool_turn* turn) {
-  if (turn != nullptr) reinterpret_cast<Turn*>(turn)->closed = true;
-}
+void commpool_turn_close(commpool_turn* turn) { Close(reinterpret_cast<Turn*>(turn)); }
 
-void commpool_turn_destroy(commpool_turn* turn) {
-  auto* const own = reinterpret_cast<Turn*>(turn);
-  if (own != nullptr && own->fork_guard.IsHere() && !Exiting()) delete own;
-}
+void commpool_turn_destroy(commpool_turn* turn) { Destroy(reinterpret_cast<Turn*>(turn)); }
 
 }  // extern "C"
 

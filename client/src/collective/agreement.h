@@ -1,6 +1,7 @@
 // Lets the ranks of a group go on together or fail together.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 #include <vector>
@@ -46,6 +47,8 @@ class Agreement {
   // `exchange` may be empty for a rank that never meets the others. Unless `binding`, the ranks
   // meet in Open() and the two Gathers only, and everything else is decided by each alone.
   Agreement(std::string group, int rank, int size, Exchange exchange, bool binding, Seconds limit);
+  // For a rank that is alone.
+  Agreement() : Agreement({}, 0, 1, nullptr, false, {}) {}
 
   // The first exchange. `settings` must be equal on all ranks. Returns the id that rank 0 drew.
   std::uint64_t Open(std::uint64_t settings, std::uint64_t daemon_id,
@@ -99,8 +102,8 @@ class Agreement {
   std::uint64_t settings_ = 0;
   std::vector<std::uint64_t> daemons_ = {0};
   int local_ranks_ = 1;
-  std::uint64_t round_ = 0;  // On this transport.
-  std::uint64_t exchanges_ = 0;
+  std::uint64_t round_ = 0;                  // On this transport.
+  std::atomic<std::uint64_t> exchanges_{0};  // The group's stats read it during a meeting.
   bool rank_lost_ = false;
 };
 

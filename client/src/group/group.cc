@@ -1,41 +1,12 @@
 #include "client/src/group/group.h"
 
-#include <algorithm>
 #include <cstring>
 #include <set>
 
-#include "client/src/base/warning.h"
+#include "client/src/collective/admission.h"
 #include "common/check.h"
 
 namespace commpool::client {
-namespace {
-
-// How long a wait for room may last before it counts as more than a call to the daemon. Also how
-// long an abandon gives the busy call to end.
-constexpr Seconds kBriefWait{0.5};
-
-StreamOrder::Memory MemoryOf(const Buffer& buffer) {
-  return {buffer.data(), buffer.allocation.size};
-}
-
-void NoteOnce(std::vector<void*>& streams, void* stream) {
-  if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
-}
-
-// Notes the work on the buffer's streams. If one is in another capture than `order`'s, a graph may
-// use the buffer.
-bool Order(StreamOrder& order, Buffer& buffer, bool poison) noexcept {
-  try {
-    for (void* stream : buffer.streams) order.End(MemoryOf(buffer), stream);
-    if (poison && !buffer.streams.empty()) order.Poison(MemoryOf(buffer), buffer.streams.back());
-    return true;
-  } catch (const Failure& failure) {
-    buffer.in_graph |= failure.code() == Code::kUnsupported;
-    return false;
-  }
-}
-
-}  // namespace
 
 Group::Group(std::shared_ptr<Session> session, GroupConfig config)
     : name_(config.label.name),
@@ -43,16 +14,18 @@ Group::Group(std::shared_ptr<Session> session, GroupConfig config)
       slabs_(Open(std::move(session), config)),
       registrar_(config.mode, gpu_ ? &*gpu_ : nullptr, config.label.size, config.limit, slabs_,
                  *agreement_),
-      placement_(slabs_, registrar_, *agreement_, allocator_, provisioner_, config.check),
-      reporting_(slabs_.source().session->Report([this] {
-        const commpool_stats stats = Stats();
-        const GroupLabel& label = slabs_.source().group;
-        return GroupUse{label.id, label.rank, stats.live_bytes, stats.peak_live_bytes};
-      })) {}
+      placement_(slabs_, registrar_, *agreement_, allocator_, provisioner_, config.check) {
+  if (gpu_) graphs_.emplace(slabs_, allocator_, handles_, poison_);
+  reporting_ = slabs_.source().session->Report([this] {
+    const commpool_stats stats = Stats();
+    const GroupLabel& label = slabs_.source().group;
+    return GroupUse{label.id, label.rank, stats.live_bytes, stats.peak_live_bytes};
+  });
+}
 
 Group::Group(Bytes granularity)
     : name_("dry run"),
-      agreement_(std::in_place, name_, 0, 1, nullptr, false, Seconds::zero()),
+      agreement_(std::in_place),
       slabs_({.pool = {name_, granularity, kMaxSize}}),
       registrar_(Mode::kNone, nullptr, 1, Seconds::zero(), slabs_, *agreement_),
       placement_(slabs_, registrar_, *agreement_, allocator_, provisioner_, false) {}
@@ -79,7 +52,8 @@ Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config)
           .group = label,
           .gpu = gpu_ ? &*gpu_ : nullptr,
           .streams = streams_ ? &*streams_ : nullptr,
-          .stream_limit = config.limit};
+          .stream_limit = config.limit,
+          .gate = &gate_};
 }
 
 Exchange Group::ExchangeOver(Transport transport, const GroupLabel& label) {
@@ -98,14 +72,14 @@ void Group::AddCommunicator(void* communicator, std::string name) {
 }
 
 commpool_registration_info Group::DescribeRegistration(void* communicator) {
-  fork_guard_.Check();
+  fork_guard.Check();
   return registrar_.Describe(communicator);
 }
 
 void Group::Reserve(Bytes size, Seconds timeout) {
   CheckSize(size);
   const MutexLock lock(OwnMutex());
-  AwaitOpen(&timeout);
+  AwaitOpenToMeet(MayMeet(timeout), &timeout);
   RefuseInCapture("reserve");
   suspension_.Refuse("reserve");
   WhileBusy([&] { placement_.Reserve(size, timeout); });
@@ -114,56 +88,45 @@ void Group::Reserve(Bytes size, Seconds timeout) {
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
   const MutexLock lock(OwnMutex());
-  AwaitOpen(&timeout);
-  if (streams_) SwitchToCapture(streams_->CaptureOf(stream));
-  const bool in_graph = in_capture_.has_value();
-  if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
-  // Straight into the handle: copying an allocation that was just written stalls the processor.
-  if (in_graph || !placement_.TryAcquire(size, unused_->allocation)) {
-    suspension_.Refuse("acquire");
-    Allocation allocation{};
-    WhileBusy([&] {
-      slabs_.Freeze(in_graph);
-      allocation = placement_.Acquire(size, timeout);
-    });
-    unused_->allocation =
-        allocation;  // Only now, since queued releases change which handle is next.
-  }
+  do {
+    AwaitOpen(&timeout);
+    if (graphs_) graphs_->SwitchTo(streams_->CaptureOf(stream));
+    if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
+    // Straight into the handle: copying an allocation that was just written stalls the processor.
+    if (!(graphs_ && graphs_->capturing()) && placement_.TryAcquire(size, unused_->allocation))
+      break;
+  } while (!AcquireSlowly(size, timeout));
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
-  if (streams_) Begin(buffer, stream);
+  if (graphs_) Begin(buffer, stream);
   return buffer;
 }
 
-// What a capture has released may be reused only in that capture.
-void Group::SwitchToCapture(StreamOrder::CaptureId capture) {
-  if (capture == capture_) return;
-  allocator_.PinGraph();
-  for (Buffer& buffer : handles_) buffer.of_capture = false;
-  in_capture_.reset();
-  capture_ = capture;
-  if (capture != StreamOrder::kNoCapture) in_capture_.emplace(*gpu_, capture);
+// Returns false if it has only waited for a meeting, after which anything may have changed.
+bool Group::AcquireSlowly(Bytes size, Seconds& timeout) {
+  if (IsBehindMeeting(MayMeet(timeout))) {
+    meeting_.Await(mutex_, &timeout);
+    return false;
+  }
+  suspension_.Refuse("acquire");
+  Allocation allocation{};
+  WhileBusy([&] {
+    slabs_.Freeze(graphs_ && graphs_->capturing());
+    allocation = placement_.Acquire(size, timeout);
+  });
+  unused_->allocation = allocation;  // Only now, since queued releases change which handle is next.
+  return true;
 }
 
 // Orders a new buffer after its memory's earlier users, or gives it back and throws.
 void Group::Begin(Buffer& buffer, void* stream) {
   try {
-    if (in_capture_) {
-      WhileBusy([&] {
-        streams_->BeginInGraph(MemoryOf(buffer), stream, slabs_.source().stream_limit);
-        in_capture_->Begin(MemoryOf(buffer), stream);
-        NoteOnce(graph_streams_, stream);
-        if (!buffer.slab().exportable() && slabs_.source().group.size > 1 && RegistersInGraphs()) {
-          WarnOnce(
-              "a CUDA graph has a buffer in a slab that is neither planned nor reserved. If NCCL "
-              "fails to register that in the capture, it keeps the memory for good: mark a step or "
-              "reserve room before capturing, or set NCCL_GRAPH_REGISTER=0");
-        }
-      });
+    if (graphs_->capturing()) {
+      WhileBusy([&] { graphs_->Begin(buffer, stream); });
     } else {
-      streams_->Begin(MemoryOf(buffer), stream);
+      graphs_->Begin(buffer, stream);
     }
     buffer.streams.push_back(stream);
-    buffer.in_graph = buffer.of_capture = in_capture_.has_value();
+    buffer.in_graph = buffer.of_capture = graphs_->capturing();
   } catch (...) {
     GiveBack(buffer);
     throw;
@@ -171,7 +134,7 @@ void Group::Begin(Buffer& buffer, void* stream) {
 }
 
 void Group::RecordStream(Buffer& buffer, void* stream) {
-  fork_guard_.Check();
+  fork_guard.Check();
   if (!streams_) return;
   const bool in_graph = streams_->CaptureOf(stream) != StreamOrder::kNoCapture;
   const MutexLock lock(mutex_);
@@ -183,56 +146,43 @@ void Group::HandToStream(Buffer& buffer, void* stream) {
   RecordStream(buffer, stream);
   if (!streams_) return;
   const MutexLock lock(OwnMutex());
-  AwaitIdle();
-  if (buffer.in_graph) return;  // Within a graph, the order is that of the capture.
-  streams_->End(MemoryOf(buffer), buffer.streams.front());
-  streams_->Begin(MemoryOf(buffer), stream);
+  gate_.Await(mutex_);
+  graphs_->HandToStream(buffer, stream);
 }
 
 void Group::EndUse(Buffer& buffer, void* stream) {
   RecordStream(buffer, stream);
   if (!streams_) return;
   const MutexLock lock(OwnMutex());
-  AwaitIdle();
-  const bool captured = buffer.of_capture && streams_->CaptureOf(stream) == capture_;
-  if (buffer.in_graph && !captured) return;  // It will be pinned.
-  if (captured) {
-    in_capture_->End(MemoryOf(buffer), stream);
-    NoteOnce(graph_streams_, stream);
-  } else if (poison_) {
-    streams_->Poison(MemoryOf(buffer), stream);
-  } else {
-    streams_->End(MemoryOf(buffer), stream);
-  }
-  buffer.streams.clear();
-  buffer.use_ended = true;
+  gate_.Await(mutex_);
+  graphs_->EndUse(buffer, stream);
 }
 
 void Group::Release(Buffer& buffer, void* stream) noexcept {
-  if (!fork_guard_.IsHere() || Exiting()) return;
+  if (!fork_guard.IsHere() || Exiting()) return;
   if (poison_ && !streams_) std::memset(buffer.data(), 0xff, buffer.allocation.size);
   {
     const MutexLock lock(mutex_);
     if (streams_ && !buffer.use_ended) NoteOnce(buffer.streams, stream);
-    if (is_busy()) return queued_.push_back(&buffer);
+    if (gate_.busy()) return queued_.push_back(&buffer);
     GiveBack(buffer);
-    if (!closed_ || !ReturnEmptySlabs()) return;
+    if (!closed.load(std::memory_order_relaxed) || !ReturnEmptySlabs()) return;
   }
   delete this;
 }
 
 void Group::MarkStep() {
   const MutexLock lock(OwnMutex());
-  AwaitOpen();
+  AwaitOpenToMeet(agreement_->binding());
   if (streams_ && streams_->AnyCapturing()) return;
-  SwitchToCapture(StreamOrder::kNoCapture);
+  if (graphs_) graphs_->SwitchTo(StreamOrder::kNoCapture);
   suspension_.Refuse("mark a step");
   WhileBusy([&] { placement_.MarkStep(); });
 }
 
 void Group::Trim() {
   const MutexLock lock(OwnMutex());
-  AwaitOpen();
+  AwaitOpenToMeet(agreement_->binding());
   RefuseInCapture("trim");
   WhileBusy([&] { placement_.Trim(); });
   suspension_.ForgetSlabs();
@@ -240,30 +190,17 @@ void Group::Trim() {
 
 void Group::Unpin(void* stream) {
   const MutexLock lock(OwnMutex());
-  AwaitIdle();
-  if (!streams_) return;
+  if (!graphs_) return;
+  gate_.Await(mutex_);
   RefuseInCapture("unpin");
-  for (Buffer& buffer : handles_) {
-    if (std::exchange(buffer.in_graph, false)) NoteOnce(buffer.streams, stream);
-  }
-  if (!allocator_.pins().empty()) NoteOnce(graph_streams_, stream);
-  UnpinGraphs();
-  for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
-  if (closed_) std::ignore = ReturnEmptySlabs();
+  for (Buffer* buffer : graphs_->Unpin(stream)) GiveBack(*buffer);
+  if (closed) std::ignore = ReturnEmptySlabs();
 }
 
-void Group::UnpinGraphs() {
-  for (const Range& pin : allocator_.pins()) {
-    const StreamOrder::Memory memory(slabs_.at(pin.slab).data() + pin.offset, pin.size);
-    for (void* stream : graph_streams_) streams_->End(memory, stream);
-  }
-  graph_streams_.clear();
-  allocator_.UnpinGraphs();
-}
-
-void Group::Suspend() {
+void Group::Suspend(std::optional<Seconds> timeout) {
   const MutexLock lock(OwnMutex());
-  AwaitOpen();
+  if (suspended_ && in_call()) return CheckOpen();
+  AwaitOpenToMeet(has_peers_, timeout ? &*timeout : nullptr);
   RefuseInCapture("suspend");
   const std::string live = DescribeLive();
   const auto refuse_if_live = [&] {
@@ -300,36 +237,70 @@ std::string Group::DescribeLive() const {
 
 bool Group::Resume(Seconds timeout, const Hold* promise) {
   const MutexLock lock(OwnMutex());
-  AwaitOpen(&timeout);
+  CheckOpen();
+  if (!suspended_ && in_call()) return false;
+  AwaitOpenToMeet(true, &timeout);
   RefuseInCapture("resume");
-  const bool suspended = suspension_.suspended();
-  if (suspended) WhileBusy([&] { suspension_.Admit(Room::kForSlabs, 0, timeout, promise); });
-  return suspended;
+  if (!suspended_) return false;
+  Admit(Room::kForSlabs, 0, timeout, promise);
+  return true;
 }
 
 void Group::Meet(Seconds timeout, const std::function<void(Agreement&)>& work) {
   const MutexLock lock(OwnMutex());
-  AwaitOpen(&timeout);
-  WhileBusy([&] {
-    const auto wait = slabs_.NoteWait(timeout);
-    work(*agreement_);
-  });
+  AwaitOpenToMeet(true, &timeout);
+  WhileMeeting(timeout, [&] { work(*agreement_); });
 }
 
 Hold Group::Claim(Bytes size, Seconds timeout) {
   CheckSize(size);
   const MutexLock lock(OwnMutex());
-  AwaitOpen(&timeout);
+  AwaitOpenToMeet(true, &timeout);
   if (!session()) throw Failure(Code::kUnsupported, "a dry run has no pool to claim room in");
   RefuseInCapture("claim");
-  Hold claim;
-  WhileBusy([&] { claim = suspension_.Admit(Room::kForCaller, size, timeout, nullptr); });
-  return claim;
+  return Admit(Room::kForCaller, size, timeout, nullptr);
+}
+
+// Resumes the group if it is suspended, and returns `size` more bytes of room. There is one wait
+// for both: two jobs that each held a claim could wait for their slabs for ever.
+Hold Group::Admit(Room use, Bytes size, Seconds timeout, const Hold* promise) {
+  const bool resumes = suspended_;
+  const Operation operation = use == Room::kForSlabs ? Operation::kAdmit : Operation::kClaim;
+  const Bytes total = RoundUp(size, pool().granularity) + suspension_.bytes();
+  const auto ask = [&](Gang gang, Seconds left) {
+    return slabs_.ClaimRoom(use, total, {.gang = gang, .source = promise}, left);
+  };
+  const auto in_gate = [this](std::optional<Seconds> limit, const std::function<void()>& work) {
+    const MutexLock lock(mutex_);
+    gate_.Await(mutex_, limit ? &*limit : nullptr);
+    WhileBusy(work);
+  };
+  const auto holds_memory = [&] {
+    bool holds = false;
+    in_gate(timeout, [&] { holds = slabs_.HoldsAny(); });
+    return holds && use == Room::kForSlabs;
+  };
+  Hold room;
+  WhileMeeting(timeout, [&] {
+    if (promise != nullptr) {
+      agreement_->Gather({.operation = operation}, [&] { room = ask({}, timeout); }, timeout);
+    } else {
+      room = AdmitTogether(*agreement_, operation, ask, timeout, holds_memory);
+    }
+    if (!resumes) return;
+    // No call can have begun a long wait there, since the group is suspended.
+    in_gate(std::nullopt, [&] {
+      const ScopeGuard drawing = slabs_.DrawOn(std::move(room));
+      suspension_.Restore();
+      room = slabs_.TakeRoom();
+    });
+  });
+  return room;
 }
 
 void Group::Rebind(Transport transport) {
   const MutexLock lock(OwnMutex());
-  AwaitOpen();
+  AwaitOpenToMeet(true);
   const Slabs::Source& source = slabs_.source();
   WhileBusy([&] {
     placement_.Rebind(ExchangeOver(std::move(transport), source.group),
@@ -339,28 +310,29 @@ void Group::Rebind(Transport transport) {
 
 commpool_allocator Group::Allocator() {
   const MutexLock lock(OwnMutex());
-  AwaitOpen();
+  CheckOpen();
   if (!gpu_) throw Failure(Code::kUnsupported, "only a group on a GPU has a segment allocator");
   if (!segments_) segments_ = std::make_shared<Segments>(slabs_.source(), registrar_.mode());
   return segments_->Open();
 }
 
 void Group::Close(bool deregister) {
-  if (!fork_guard_.IsHere()) return;  // So that a child can leave a `with` block.
+  if (!fork_guard.IsHere()) return;  // So that a child can leave a `with` block.
   const MutexLock lock(mutex_);
-  if (is_busy()) {
+  if (in_call()) {
     closing_ = true;
-    const bool from_inside = busy_ == std::this_thread::get_id();
+    const bool from_inside = gate_.is_mine() || meeting_.is_mine();
     if (from_inside || !deregister) {
       Abandon();
-      for (const Deadline brief(kBriefWait); !from_inside && is_busy() && !brief.over();) {
-        idle_.WaitFor(mutex_, brief.left());
-      }
-      idle_.NotifyOne();
+      const auto has_ended = [this] {
+        const MutexLock asking(mutex_);
+        return !in_call();
+      };
+      if (!from_inside) mutex_.Unlocked([&] { PollUntil(Gate::kBriefWait, has_ended); });
       return;
     }
     try {
-      AwaitIdle();
+      while (in_call()) (gate_.busy() ? gate_ : meeting_).Await(mutex_);
     } catch (const Failure&) {
       Abandon();
       throw;
@@ -368,7 +340,7 @@ void Group::Close(bool deregister) {
   }
   closing_ = false;
   try {
-    if (deregister && !closed_) RefuseInCapture("close");
+    if (deregister && !closed) RefuseInCapture("close");
   } catch (const Failure& failure) {
     if (failure.code() != Code::kInternal) throw;  // A GPU that has gone captures nothing.
   }
@@ -377,7 +349,7 @@ void Group::Close(bool deregister) {
 }
 
 void Group::Destroy() noexcept {
-  if (!fork_guard_.IsHere() || Exiting()) return;
+  if (!fork_guard.IsHere() || Exiting()) return;
   {
     const MutexLock lock(mutex_);
     destroyed_ = true;
@@ -385,15 +357,15 @@ void Group::Destroy() noexcept {
     // If it is busy, it is giving back the slab of a buffer that outlived it, and frees itself
     // after that. Or the process is exiting, from inside a call or beside one, and must not wait
     // for it.
-    if (is_busy() || !ReturnEmptySlabs()) return;
+    if (in_call() || !ReturnEmptySlabs()) return;
   }
   delete this;
 }
 
 commpool_stats Group::Stats() {
   const MutexLock lock(OwnMutex());
-  commpool_stats stats = is_busy() ? stats_before_busy_ : CountStats();
-  stats.pinned_buffers += pinned_.size();
+  commpool_stats stats = gate_.busy() ? stats_before_busy_ : CountStats();
+  if (graphs_) stats.pinned_buffers += graphs_->pinned();
   stats.segment_bytes = segments_ ? segments_->bytes() : 0;
   return stats;
 }
@@ -428,53 +400,52 @@ commpool_stats Group::CountStats() const {
 
 std::vector<Plan::Entry> Group::PlanEntries() {
   const MutexLock lock(OwnMutex());
-  const auto& entries = is_busy() ? plan_before_busy_ : allocator_.plan().entries();
+  const auto& entries = gate_.busy() ? plan_before_busy_ : allocator_.plan().entries();
   return entries ? *entries : std::vector<Plan::Entry>();
 }
 
 void Group::AwaitOpen(Seconds* timeout) {
-  if (is_busy()) AwaitIdle(timeout);
-  if (closed_ || closing_.load(std::memory_order_relaxed)) {
+  gate_.Await(mutex_, timeout);
+  CheckOpen();
+}
+
+void Group::AwaitOpenToMeet(bool meets, Seconds* timeout) {
+  for (AwaitOpen(timeout); IsBehindMeeting(meets); AwaitOpen(timeout))
+    meeting_.Await(mutex_, timeout);
+}
+
+void Group::CheckOpen() const {
+  if (closed.load(std::memory_order_relaxed) || closing_.load(std::memory_order_relaxed)) {
     throw Failure(Code::kFailedPrecondition, "group ", name_, " is closed");
   }
 }
 
-// Each waiter wakes the next, so that one call's end does not wake them all.
-void Group::AwaitIdle(Seconds* timeout) {
-  if (!is_busy()) return;
-  if (busy_ == std::this_thread::get_id()) {
-    throw Failure(Code::kFailedPrecondition, "group ", name_,
-                  " was called from inside its own exchange, or from a handler that it ran");
-  }
-  const bool has_timeout = timeout != nullptr && *timeout > Seconds::zero();
-  const Deadline deadline(has_timeout ? *timeout : Seconds::zero());
-  RunningTimeout behind_a_wait(kBriefWait);
-  while (is_busy()) {
-    idle_.WaitFor(mutex_, RunningTimeout::kSlice);
-    if (!is_busy()) break;
-    if (has_timeout && deadline.over()) {
-      throw Failure(Code::kTimeout, "waited ", timeout->count(),
-                    " s for another thread's call on group ", name_,
-                    slabs_.waiting() ? ", which is waiting for room" : "");
-    }
-    if (!slabs_.waiting()) behind_a_wait = RunningTimeout(kBriefWait);
-    if (timeout != nullptr && !has_timeout && behind_a_wait.Spent()) {
-      throw Failure(Code::kOutOfMemory, "another thread is waiting for room for group ", name_,
-                    ". Pass timeout= to wait behind it.");
-    }
-    mutex_.Unlocked(CheckInterrupt);
-  }
-  idle_.NotifyOne();
-  if (has_timeout) *timeout = deadline.left();
-}
-
-// Runs `work` unlocked, with the group to this thread alone.
 void Group::WhileBusy(const std::function<void()>& work) {
-  COMMPOOL_CHECK(!is_busy());
+  gate_.Enter();
   stats_before_busy_ = CountStats();
   plan_before_busy_ = allocator_.plan().entries();
-  busy_ = std::this_thread::get_id();
-  std::exception_ptr failure;
+  const std::exception_ptr failure = RunUnlocked(work);
+  slabs_.Freeze(false);
+  suspended_ = suspension_.suspended();
+  gate_.Leave();
+  for (Buffer* buffer : queued_) GiveBack(*buffer);
+  queued_.clear();
+  if (left_to_abandon_) Abandon();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Group::WhileMeeting(Seconds timeout, const std::function<void()>& work) {
+  meeting_.Enter();
+  const std::exception_ptr failure = RunUnlocked([&] {
+    const ScopeGuard wait = meeting_.NoteWait(timeout);
+    work();
+  });
+  meeting_.Leave();
+  if (left_to_abandon_) Abandon();
+  if (failure) std::rethrow_exception(failure);
+}
+
+std::exception_ptr Group::RunUnlocked(const std::function<void()>& work) {
   try {
     mutex_.Unlocked([&] {
       const Closable closable(closing_, "the group");
@@ -482,16 +453,10 @@ void Group::WhileBusy(const std::function<void()>& work) {
       if (gpu_) relaxed.emplace();
       work();
     });
+    return nullptr;
   } catch (...) {
-    failure = std::current_exception();
+    return std::current_exception();
   }
-  slabs_.Freeze(false);
-  busy_ = {};
-  for (Buffer* buffer : queued_) GiveBack(*buffer);
-  queued_.clear();
-  idle_.NotifyOne();
-  if (left_to_abandon_) Abandon();
-  if (failure) std::rethrow_exception(failure);
 }
 
 void Group::RefuseInCapture(const char* call) {
@@ -499,60 +464,35 @@ void Group::RefuseInCapture(const char* call) {
     throw Failure(Code::kUnsupported, "cannot ", call, " while a stream of group ", name_,
                   " is capturing a CUDA graph");
   }
-  SwitchToCapture(StreamOrder::kNoCapture);
+  if (graphs_) graphs_->SwitchTo(StreamOrder::kNoCapture);
 }
 
 void Group::GiveBack(Buffer& buffer) noexcept {
-  COMMPOOL_DCHECK(!is_busy());
-  if (!streams_) {
+  COMMPOOL_DCHECK(!gate_.busy());
+  if (!graphs_) {
     allocator_.Release(buffer.allocation);
-  } else if (!GiveBackOnGpu(buffer)) {
-    return pinned_.push_back(&buffer);
+  } else if (!graphs_->Release(buffer, closed)) {
+    return;
   }
   buffer.next_unused = std::exchange(unused_, &buffer);
 }
 
-// Returns false if the buffer must stay pinned.
-bool Group::GiveBackOnGpu(Buffer& buffer) noexcept {
-  if (std::exchange(buffer.of_capture, false) && Order(*in_capture_, buffer, /*poison=*/false)) {
-    for (void* stream : buffer.streams) NoteOnce(graph_streams_, stream);
-    buffer.slab().MarkDiscard();
-    allocator_.ReleaseInGraph(buffer.allocation);
-  } else {
-    const bool ordered = !buffer.in_graph && Order(*streams_, buffer, poison_);
-    if (buffer.in_graph) buffer.slab().MarkDiscard();
-    if (buffer.in_graph || (!ordered && !closed_)) return false;
-    allocator_.Release(buffer.allocation);
-  }
-  buffer.streams.clear();
-  buffer.in_graph = buffer.use_ended = false;
-  return true;
-}
-
 void Group::Shut(bool deregister) {
-  if (std::exchange(closed_, true)) return;
+  if (closed.exchange(true)) return;
   if (segments_) segments_->Close();
-  SwitchToCapture(StreamOrder::kNoCapture);
-  // NCCL has its users destroy their graphs before they deregister.
-  try {
-    if (deregister) UnpinGraphs();
-  } catch (const Failure&) {
-    allocator_.UnpinGraphs();  // The GPU has gone, and runs no graph.
-  }
-  for (Buffer& buffer : handles_) buffer.in_graph &= !deregister;
-  for (Buffer* buffer : std::exchange(pinned_, {})) GiveBack(*buffer);
-  // Deregistering must also wait for the work on buffers that are still live.
-  if (streams_) {
-    for (Buffer& buffer : handles_) Order(*streams_, buffer, /*poison=*/false);
+  if (graphs_) {
+    // NCCL has its users destroy their graphs before they deregister.
+    for (Buffer* buffer : graphs_->Close(/*unpin=*/deregister)) GiveBack(*buffer);
+    graphs_->OrderLive();  // Deregistering must wait for that work too.
   }
   suspension_.ForgetSlabs();
   WhileBusy([&] { provisioner_.Close(deregister); });
 }
 
-// Or has the busy call do so as it ends. Work may still be running on slabs that this cannot give
-// back, so they stay until the process ends.
+// Or has the calls in progress do so as they end. Work may still be running on slabs that this
+// cannot give back, so they stay until the process ends.
 void Group::Abandon() noexcept {
-  left_to_abandon_ = is_busy();
+  left_to_abandon_ = in_call();
   if (left_to_abandon_) return;
   try {
     Shut(/*deregister=*/false);

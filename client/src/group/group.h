@@ -2,9 +2,8 @@
 #pragma once
 
 #include <deque>
-#include <thread>
 
-#include "client/src/base/handle.h"
+#include "client/src/group/graphs.h"
 #include "client/src/group/placement.h"
 #include "client/src/group/segments.h"
 #include "client/src/group/suspension.h"
@@ -12,20 +11,6 @@
 #include "commpool/commpool.h"
 
 namespace commpool::client {
-
-struct Buffer : Handle {
-  Slab& slab() const { return *allocation.in->slab; }
-  std::byte* data() const { return slab().data() ? slab().data() + allocation.offset : nullptr; }
-
-  Allocation allocation{};
-  // Where it was acquired, then those recorded, then where it was released. Empty on the host, and
-  // while the handle is unused.
-  std::vector<void*> streams;
-  bool use_ended = false;   // Its last use has been noted, so the stream of its release is not.
-  bool in_graph = false;    // A graph has its address, and may use it at any time.
-  bool of_capture = false;  // The latest capture acquired it, and may reuse its memory.
-  Buffer* next_unused = nullptr;
-};
 
 // How the ranks reach each other: by at most one of these.
 struct Transport {
@@ -45,13 +30,16 @@ struct GroupConfig {
 
 // The methods are documented in commpool.h.
 //
-// The lock is never held while waiting. A call that must wait marks the group busy and works
-// unlocked; other calls wait for it, but a release is queued and returns. So a finalizer can
-// release a buffer from any thread, even from inside the exchange callback, without deadlock. A
-// close ends the busy call's wait, and if it cannot wait for that call, leaves the closing to it.
+// The lock is never held while waiting. A call that must wait enters the gate and works unlocked;
+// other calls wait for it, but a release is queued and returns. So a finalizer can release a buffer
+// from any thread, even from inside the exchange callback, without deadlock. A close ends that
+// call's wait, and if it cannot wait for the call, leaves the closing to it.
+//
+// A claim, a resume and a turn need no slab while they wait for room, but only the other ranks. So
+// they are in a second gate, the meeting, which stops only the calls that may need the ranks too.
 //
 // A group frees itself once it has been destroyed and its last slab has gone back.
-class Group {
+class Group : public Resource {
  public:
   Group(std::shared_ptr<Session> session, GroupConfig config);
   // A dry run.
@@ -68,7 +56,8 @@ class Group {
   void MarkStep();
   void Trim();
   void Unpin(void* stream);
-  void Suspend();
+  // `timeout` is for another thread's call.
+  void Suspend(std::optional<Seconds> timeout = std::nullopt);
   // Returns whether it was suspended. With a `promise`, which every rank has or none, the room
   // comes from that.
   bool Resume(Seconds timeout, const Hold* promise = nullptr);
@@ -78,9 +67,10 @@ class Group {
   const std::shared_ptr<Session>& session() const { return slabs_.source().session; }
   const PoolInfo& pool() const { return slabs_.pool(); }
   const GroupLabel& label() const { return slabs_.source().group; }
+  bool has_peers() const { return has_peers_; }  // And a way to them.
   void Rebind(Transport transport);
   bool IsRevoked(const Buffer& buffer) const {
-    fork_guard_.Check();
+    fork_guard.Check();
     return buffer.slab().revoked();
   }
   commpool_allocator Allocator();
@@ -97,39 +87,51 @@ class Group {
   Exchange ExchangeOver(Transport transport, const GroupLabel& label);
   // Throws in a forked child, where another thread of the parent may have held it.
   Mutex& OwnMutex() COMMPOOL_LOCKING(lock_returned(mutex_)) {
-    fork_guard_.Check();
+    fork_guard.Check();
     return mutex_;
   }
 
-  // Taking turns. A wait is taken off `timeout`, if the call has one.
-  bool is_busy() const COMMPOOL_REQUIRES(mutex_) { return busy_ != std::thread::id(); }
+  // A wait is taken off `timeout`, if the call has one.
   [[gnu::always_inline]] inline void AwaitOpen(Seconds* timeout = nullptr)
       COMMPOOL_REQUIRES(mutex_);
-  [[gnu::noinline]] void AwaitIdle(Seconds* timeout = nullptr) COMMPOOL_REQUIRES(mutex_);
+  // The same for a call that a meeting may stand in the way of.
+  void AwaitOpenToMeet(bool meets, Seconds* timeout = nullptr) COMMPOOL_REQUIRES(mutex_);
+  bool IsBehindMeeting(bool meets) const COMMPOOL_REQUIRES(mutex_) {
+    return meeting_.busy() && (meets || suspended_);
+  }
+  // Whether a request for memory may have to meet the other ranks.
+  bool MayMeet(Seconds timeout) const {
+    return agreement_->binding() || (has_peers_ && timeout > Seconds::zero());
+  }
+  bool in_call() const COMMPOOL_REQUIRES(mutex_) { return gate_.busy() || meeting_.busy(); }
+  [[gnu::always_inline]] inline void CheckOpen() const;
+  // These run `work` unlocked, in the gate and in the meeting.
   void WhileBusy(const std::function<void()>& work) COMMPOOL_REQUIRES(mutex_);
+  void WhileMeeting(Seconds timeout, const std::function<void()>& work) COMMPOOL_REQUIRES(mutex_);
+  std::exception_ptr RunUnlocked(const std::function<void()>& work) COMMPOOL_REQUIRES(mutex_);
 
-  // These require that the group is not busy.
+  // These require that nobody is in the gate.
+  bool AcquireSlowly(Bytes size, Seconds& timeout) COMMPOOL_REQUIRES(mutex_);
+  Hold Admit(Room use, Bytes size, Seconds timeout, const Hold* promise) COMMPOOL_REQUIRES(mutex_);
   std::string DescribeLive() const COMMPOOL_REQUIRES(mutex_);
   commpool_stats CountStats() const COMMPOOL_REQUIRES(mutex_);
   [[gnu::always_inline]] inline void GiveBack(Buffer& buffer) noexcept COMMPOOL_REQUIRES(mutex_);
-  bool GiveBackOnGpu(Buffer& buffer) noexcept COMMPOOL_REQUIRES(mutex_);
   void RefuseInCapture(const char* call) COMMPOOL_REQUIRES(mutex_);
-  void SwitchToCapture(StreamOrder::CaptureId capture) COMMPOOL_REQUIRES(mutex_);
   void Begin(Buffer& buffer, void* stream) COMMPOOL_REQUIRES(mutex_);
-  void UnpinGraphs() COMMPOOL_REQUIRES(mutex_);
   void Shut(bool deregister) COMMPOOL_REQUIRES(mutex_);
   [[nodiscard]] bool ReturnEmptySlabs() noexcept COMMPOOL_REQUIRES(mutex_);
 
   void Abandon() noexcept COMMPOOL_REQUIRES(mutex_);
 
   // In the order of construction: each may use those above it.
-  const ForkGuard fork_guard_;
   const std::string name_;
   const bool poison_ = false;
+  Gate gate_{"group " + name_, Gate::kForEver};
   std::optional<CudaDevice> gpu_;
   std::optional<StreamOrder> streams_;
   std::optional<Agreement> agreement_;
-  // These belong to the busy thread while there is one, and otherwise to the holder of the lock.
+  // These belong to the thread in the gate while there is one, and otherwise to the holder of the
+  // lock.
   Slabs slabs_;
   Registrar registrar_;
   BufferAllocator allocator_{slabs_.pool().granularity,
@@ -137,26 +139,22 @@ class Group {
   SlabProvisioner provisioner_{slabs_, registrar_, *agreement_, allocator_};
   Suspension suspension_{slabs_, *agreement_, allocator_, provisioner_};
   Placement placement_;
+  const bool has_peers_ = agreement_->connected();
+  std::optional<Graphs> graphs_;  // On a GPU.
 
   Mutex mutex_;
-  CondVar idle_;
-  // The thread that is working unlocked, if any.
-  std::thread::id busy_ COMMPOOL_GUARDED_BY(mutex_);
+  Gate meeting_{"group " + name_, Gate::kForEver};
+  // As of the time when the thread in the gate entered it.
   commpool_stats stats_before_busy_ COMMPOOL_GUARDED_BY(mutex_){};
   std::shared_ptr<const std::vector<Plan::Entry>> plan_before_busy_ COMMPOOL_GUARDED_BY(mutex_);
-  std::vector<Buffer*> queued_ COMMPOOL_GUARDED_BY(mutex_);  // Released while the group was busy.
-  // Released, but in a graph, or their streams could not be noted.
-  std::vector<Buffer*> pinned_ COMMPOOL_GUARDED_BY(mutex_);
-  // Of the latest acquire. The capture may have ended since.
-  StreamOrder::CaptureId capture_ = StreamOrder::kNoCapture;
-  std::optional<StreamOrder> in_capture_;
-  std::vector<void*> graph_streams_;  // On which the pinned graphs may have been launched.
+  bool suspended_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  std::vector<Buffer*> queued_ COMMPOOL_GUARDED_BY(mutex_);  // Released since then.
+
   std::shared_ptr<Segments> segments_ COMMPOOL_GUARDED_BY(mutex_);
   std::deque<Buffer> handles_ COMMPOOL_GUARDED_BY(mutex_);
   Buffer* unused_ COMMPOOL_GUARDED_BY(mutex_) = nullptr;
-  std::atomic<bool> closing_{false};                          // The busy call's waits are to end.
-  bool left_to_abandon_ COMMPOOL_GUARDED_BY(mutex_) = false;  // By the busy call, on its way out.
-  bool closed_ COMMPOOL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> closing_{false};  // The waits of the calls in progress are to end.
+  bool left_to_abandon_ COMMPOOL_GUARDED_BY(mutex_) = false;  // By those calls, on their way out.
   bool destroyed_ COMMPOOL_GUARDED_BY(mutex_) = false;
   ScopeGuard reporting_;  // Last, since heartbeats read the rest while it lives.
 };

@@ -1,7 +1,5 @@
 #include "client/src/group/suspension.h"
 
-#include "client/src/collective/admission.h"
-
 namespace commpool::client {
 
 void Suspension::Suspend(const std::function<void()>& check) {
@@ -14,25 +12,6 @@ void Suspension::Suspend(const std::function<void()>& check) {
   for (const auto& [id, slab] : slabs_.all()) slabs_.at(id).MarkDiscard();
   layout_ = allocator_.RetireAll();
   provisioner_.ReturnSpent();
-}
-
-// One wait for both: two jobs that each held a claim could wait for their slabs for ever.
-Hold Suspension::Admit(Room use, Bytes size, Seconds timeout, const Hold* promise) {
-  const Operation operation = use == Room::kForSlabs ? Operation::kAdmit : Operation::kClaim;
-  const Bytes total = RoundUp(size, slabs_.pool().granularity) + bytes();
-  const auto ask = [&](Gang gang, Seconds left) {
-    return slabs_.ClaimRoom(use, total, {.gang = gang, .source = promise}, left);
-  };
-  Hold room;
-  if (const auto wait = slabs_.NoteWait(timeout); promise != nullptr) {
-    agreement_.Gather({.operation = operation}, [&] { room = ask({}, timeout); }, timeout);
-  } else {
-    room = AdmitTogether(agreement_, operation, ask, timeout,
-                         [&] { return slabs_.HoldsAny() && use == Room::kForSlabs; });
-  }
-  const ScopeGuard drawing = slabs_.DrawOn(std::move(room));
-  if (layout_) Restore();
-  return slabs_.TakeRoom();
 }
 
 void Suspension::Refuse(const char* call) const {

@@ -1,4 +1,4 @@
-// A group's suspend, resume and claim.
+// Gives a group's slabs back, and later takes the same again.
 #pragma once
 
 #include "client/src/collective/slab_provisioner.h"
@@ -16,9 +16,8 @@ class Suspension {
 
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
-  // Resumes, and returns `size` more bytes of room. With a `promise`, which every rank has or none,
-  // the room comes from that.
-  Hold Admit(Room use, Bytes size, Seconds timeout, const Hold* promise);
+  // REQUIRES: it is suspended, and the slabs draw on room for bytes().
+  void Restore();
 
   // Throws kFailedPrecondition, naming `call`, while the group is suspended.
   void Refuse(const char* call) const;
@@ -31,8 +30,6 @@ class Suspension {
   }
 
  private:
-  void Restore();
-
   Slabs& slabs_;
   Agreement& agreement_;
   BufferAllocator& allocator_;

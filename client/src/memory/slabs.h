@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "client/src/base/gate.h"
 #include "client/src/base/types.h"
 #include "client/src/memory/backing.h"
 #include "client/src/memory/stream_order.h"
@@ -67,6 +68,7 @@ class Slabs {
     StreamOrder* streams = nullptr;
     Seconds stream_limit{};
     bool retries_when_full = true;  // See full_device.h.
+    Gate* gate = nullptr;           // That the caller is in, if any.
   };
 
   explicit Slabs(Source source) : source_(std::move(source)) {}
@@ -96,18 +98,16 @@ class Slabs {
   // while it holds them, it claims nothing, and the lease waits.
   ScopeGuard TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
 
+  // Any thread may call this one.
   Hold ClaimRoom(Room use, Bytes size, const ClaimTerms& terms, Seconds timeout);
   // The next leases draw on `room`. What is left goes with the result, unless it is taken back.
   ScopeGuard DrawOn(Hold room) { return Keep(room_, std::move(room)); }
   Hold TakeRoom() { return std::move(room_); }
 
-  // While the result lives, the group counts as waiting for room. Any thread may ask whether it is.
-  ScopeGuard NoteWait(Seconds timeout) {
-    if (timeout <= Seconds::zero()) return {};
-    ++waits_;
-    return ScopeGuard([this] { --waits_; });
+  // As Gate::NoteWait.
+  ScopeGuard NoteWait(Seconds timeout) const {
+    return source_.gate != nullptr ? source_.gate->NoteWait(timeout) : ScopeGuard();
   }
-  bool waiting() const { return waits_ > 0; }
 
   // Returns once the daemon is there, or throws kUnavailable.
   void AwaitDaemon(Seconds timeout) const {
@@ -159,13 +159,12 @@ class Slabs {
   std::uint64_t last_id_ = 0;
   Hold room_;
   Hold top_up_;
-  std::atomic<int> waits_{0};
   bool frozen_ = false;
   // Whether the driver exports an imported slab again. Unknown until the first one for NCCL.
   std::optional<bool> reexports_;
   Bytes reserved_bytes_ = 0;
   Bytes peak_reserved_bytes_ = 0;
-  std::uint64_t daemon_calls_ = 0;
+  std::atomic<std::uint64_t> daemon_calls_{0};
 };
 
 }  // namespace commpool::client

@@ -31,33 +31,35 @@ Chunks::Chunks(Source source)
       claim_(source_.session, source_.pool, source_.label, ClaimUse::kRegion),
       range_(source_.gpu.get(), source_.address_bytes) {}
 
-void Chunks::Use(Bytes offset, Bytes size, const Hold* spare, Seconds timeout) {
-  const Deadline deadline(timeout);
+std::vector<Bytes> Chunks::Missing(Bytes offset, Bytes size) const {
   const Bytes step = source_.chunk_bytes;
-  const Bytes first = offset / step * step;
   std::vector<Bytes> missing;
-  for (Bytes at = first; at < offset + size; at += step) {
+  for (Bytes at = offset / step * step; at < offset + size; at += step) {
     if (!chunks_.contains(at)) missing.push_back(at);
   }
-  if (!missing.empty()) {
+  return missing;
+}
+
+void Chunks::Use(Bytes offset, Bytes size, const Hold& room, const Hold* spare, Seconds timeout) {
+  const Bytes step = source_.chunk_bytes;
+  if (const std::vector<Bytes> missing = Missing(offset, size); !missing.empty()) {
     const Work work(*this);
     const Bytes more = missing.size() * step;
-    const bool has_spare = spare != nullptr && spare->size() >= more;
     const Bytes total = claim_.size() + more;
     try {
-      claim_.Grow(total, {}, has_spare ? Seconds::zero() : timeout);
+      claim_.Grow(total, {.source = &room, .at_once = true}, timeout);
     } catch (const Failure& failure) {
-      if (failure.code() != Code::kOutOfMemory || !has_spare) throw;
-      claim_.Grow(total, {.source = spare}, {});
+      if (failure.code() != Code::kOutOfMemory || spare == nullptr || spare->size() < more) throw;
+      claim_.Grow(total, {.source = spare, .at_once = true}, timeout);
     }
     std::vector<std::shared_ptr<Backing>> made;
     made.reserve(missing.size());
-    for (const Bytes at : missing) made.push_back(Make(at, deadline));
+    for (const Bytes at : missing) made.push_back(Make(at, Deadline({})));
     for (std::size_t i = 0; i < missing.size(); ++i)
       chunks_[missing[i]].memory = std::move(made[i]);
     unused_ += missing.size();
   }
-  for (Bytes at = first; at < offset + size; at += step) {
+  for (Bytes at = offset / step * step; at < offset + size; at += step) {
     Chunk& chunk = chunks_.at(at);
     if (chunk.users++ == 0) --unused_;
     chunk.copy.reset();
@@ -186,7 +188,8 @@ std::shared_ptr<Backing> Chunks::Make(Bytes offset, const Deadline& deadline) {
                       FormatBytes(source_.chunk_bytes), " for region ", source_.label.name, ": ",
                       source_.pool,
                       " is full, although its pool is under its limit. Some process uses more of "
-                      "it than it has leased: see nvidia-smi, or lower the limit.");
+                      "it than it has leased: see nvidia-smi, or lower the limit.")
+            .SetDeviceFull(true);
       }
     }
     CheckInterrupt();

@@ -33,8 +33,13 @@ class Chunks {
   std::byte* data() const { return range_.data(); }
   const Claim& claim() const { return claim_; }
 
-  // Puts memory behind these addresses. If the pool has no room, that comes from `spare`.
-  void Use(Bytes offset, Bytes size, const Hold* spare, Seconds timeout);
+  // How much more room these addresses need.
+  Bytes Lacking(Bytes offset, Bytes size) const {
+    return Missing(offset, size).size() * source_.chunk_bytes;
+  }
+  // Puts memory behind them, and waits for no room: `timeout` is for the daemon. The room comes
+  // from `room`, then from the pool, and if that has none from `spare`.
+  void Use(Bytes offset, Bytes size, const Hold& room, const Hold* spare, Seconds timeout);
   // Undoes one Use(). The chunks that nothing uses stay until DropUnused().
   void Unuse(Bytes offset, Bytes size) noexcept;
   bool HasUnused() const { return unused_ > 0; }
@@ -82,6 +87,7 @@ class Chunks {
   // Sets up this thread for the driver, and at its end fits the claim to the chunks.
   class Work;
 
+  std::vector<Bytes> Missing(Bytes offset, Bytes size) const;
   Bytes MoveIn(bool parked, const Hold& promise, const Deadline& deadline);
   std::shared_ptr<Backing> Make(Bytes offset, const Deadline& deadline);
   CUdeviceptr AddressOf(Bytes offset) const {

@@ -9,9 +9,6 @@
 namespace commpool::client {
 namespace {
 
-// How long a call with no timeout waits for another thread's.
-constexpr Seconds kAccessLimit{10};
-
 constexpr SlabId kWholeRange{1};
 
 // A full pool is 256 to 512 chunks: enough for two copies to overlap nearly throughout, and few
@@ -45,10 +42,10 @@ class Region::Buffer final : public UngroupedBuffer {
   std::byte* data() const override { return region_->chunks_.data() + offset(); }
   bool IsRevoked() const override { return region_->Stats().revoked != 0; }
   // Every stream is waited for anyway.
-  void RecordStream(void* /*stream*/) override { region_->fork_guard_.Check(); }
+  void RecordStream(void* /*stream*/) override { region_->fork_guard.Check(); }
 
   void Release(void* stream) noexcept override {
-    if (!region_->fork_guard_.IsHere() || Exiting()) return;
+    if (!region_->fork_guard.IsHere() || Exiting()) return;
     region_->Give(offset(), size(), stream);
     delete this;
   }
@@ -57,27 +54,13 @@ class Region::Buffer final : public UngroupedBuffer {
   const std::shared_ptr<Region> region_;
 };
 
-Region::Access::Access(Region& region, Seconds timeout, bool even_if_closed) : region_(region) {
-  region.fork_guard_.Check();
-  const Deadline deadline(timeout > Seconds::zero() ? timeout : kAccessLimit);
-  const MutexLock lock(region.mutex_);
-  for (; region.user_ != std::thread::id(); region.mutex_.Unlocked(CheckInterrupt)) {
-    if (region.user_ == std::this_thread::get_id()) {
-      throw Failure(Code::kFailedPrecondition, "region ", config().label.name,
-                    " was called from inside one of its own calls");
-    }
-    if (deadline.over()) {
-      throw Failure(Code::kTimeout, "timed out waiting for another thread's call on region ",
-                    config().label.name);
-    }
-    region.idle_.WaitFor(region.mutex_, RunningTimeout::kSlice);
-  }
-  if (region.closed_ && !even_if_closed)
-    throw Failure(Code::kFailedPrecondition, "region ", config().label.name, " is closed");
-  region.user_ = std::this_thread::get_id();
+void Region::Access::Enter(Seconds timeout, bool even_if_closed) {
+  const MutexLock lock(region_.mutex_);
+  region_.gate_.Await(region_.mutex_, &timeout);
+  if (!even_if_closed) region_.CheckOpen();
+  region_.gate_.Enter();
+  entered_ = true;
 }
-
-Region::Access::~Access() { region_.EndAccess(); }
 
 Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
                RegionConfig config)
@@ -98,20 +81,46 @@ Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlab
   session->ReportNow();
 }
 
+// It waits for room as a claim of its own, which the region's claim then draws on.
 UngroupedBuffer* Region::NewBuffer(Bytes size, void* stream, Seconds timeout) {
-  try {
-    return new Buffer(*this, Take(size, stream, {}), size);
-  } catch (const Failure& failure) {
-    if (failure.code() != Code::kOutOfMemory) throw;
-    // The room is often in the application's own cache.
-    if (const auto handler = full_device_handler.load(); handler != nullptr && source().gpu)
-      handler();
+  const Deadline deadline(timeout);
+  const bool may_wait = timeout > Seconds::zero();
+  const Access outside(*this);
+  if (may_wait && Stats().suspended != 0) std::ignore = outside.BeginSwitch(timeout);  // A resume.
+  // The room is often in the application's own cache.
+  auto empty_cache = source().gpu ? full_device_handler.load() : nullptr;
+  for (Hold room;;) {
+    const Bytes had = room.size();
+    Bytes lacking = 0;
+    try {
+      const std::optional<Bytes> offset =
+          Take(size, stream, std::exchange(room, {}), deadline.left(), lacking);
+      if (offset) return new Buffer(*this, *offset, size);
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kOutOfMemory) throw;
+      if (empty_cache != nullptr) {
+        std::exchange(empty_cache, nullptr)();
+        continue;
+      }
+      if (failure.device_full()) {
+        if (deadline.over()) throw;
+        std::this_thread::sleep_for(RunningTimeout::kSlice);
+        CheckInterrupt();
+        continue;
+      }
+      if (!may_wait || lacking <= had || !CouldFit(lacking, deadline.left())) throw;
+    }
+    const GroupLabel label{.name = config_.label.name, .job = config_.label.job};
+    room = source().session->Claim(source().pool, lacking, label, {}, deadline.left());
   }
-  return new Buffer(*this, Take(size, stream, timeout), size);
+}
+
+bool Region::CouldFit(Bytes more, Seconds timeout) {
+  return Stats().size_bytes + more <= source().session->OpenPool(source().pool, timeout).limit;
 }
 
 commpool_allocator Region::Allocator() {
-  const Access access(*this, {});
+  CheckOpen();
   if (!source().gpu)
     throw Failure(Code::kUnsupported, "only a region on a GPU has a segment allocator");
   return Open();
@@ -122,7 +131,8 @@ void* Region::Allocate(Bytes size, int device, void* stream) {
     throw Failure(Code::kInvalidArgument, "it is wanted on cuda:", device, ", but region ",
                   config_.label.name, " is on cuda:", config_.gpu.value_or(0));
   }
-  std::byte* segment = chunks_.data() + Take(size, stream, {});
+  Bytes lacking = 0;
+  std::byte* segment = chunks_.data() + Take(size, stream, {}, {}, lacking).value();
   const MutexLock lock(mutex_);
   segments_[segment] = size;
   stats_.segment_bytes += size;
@@ -130,7 +140,7 @@ void* Region::Allocate(Bytes size, int device, void* stream) {
 }
 
 void Region::Free(void* segment, void* stream) {
-  if (!fork_guard_.IsHere()) return;
+  if (!fork_guard.IsHere()) return;
   Bytes size = 0;
   {
     const MutexLock lock(mutex_);
@@ -140,16 +150,22 @@ void Region::Free(void* segment, void* stream) {
   Give(static_cast<std::byte*>(segment) - chunks_.data(), size, stream);
 }
 
-Bytes Region::Take(Bytes size, void* stream, Seconds timeout) {
-  fork_guard_.Check();
+// Returns the offset, and waits for no room. If there is none it throws, and `lacking` says how
+// much would do. Returns nullopt instead of waiting out a `timeout` for a daemon that is away.
+std::optional<Bytes> Region::Take(Bytes size, void* stream, const Hold& room, Seconds timeout,
+                                  Bytes& lacking) {
+  const Deadline deadline(timeout);
+  Access access(*this);
   CheckSize(size);
   const std::string& name = config_.label.name;
   if (IsCapturing(stream)) {
     throw Failure(Code::kUnsupported, "cannot allocate in region ", name,
                   " while the stream is capturing a CUDA graph: allocate first, then capture");
   }
-  const Access access(*this, timeout);
-  if (state_.suspended) {
+  CheckOpen();
+  const bool was_suspended = Stats().suspended != 0;  // A resume may have the Access for long.
+  if (!was_suspended) access.Enter(timeout);
+  if (was_suspended || state_.suspended) {
     throw Failure(Code::kFailedPrecondition, "cannot allocate while region ", name,
                   " is suspended: resume it first");
   }
@@ -160,15 +176,18 @@ Bytes Region::Take(Bytes size, void* stream, Seconds timeout) {
                   ": with the ", FormatBytes(chunks_.Count().all),
                   " that it already has, that is more than its device holds");
   }
+  bool taken = false;
+  const ScopeGuard undo([&] {
+    if (!taken) arena_.Give(*range);
+  });
+  lacking = chunks_.Lacking(range->offset, range->size);
+  if (lacking > 0 && timeout > Seconds::zero() && !source().session->reachable())
+    return std::nullopt;
   const MutexLock lock(mutex_);
-  try {
-    mutex_.Unlocked([&, spare = spare_.lock()] {
-      chunks_.Use(range->offset, range->size, spare.get(), timeout);
-    });
-  } catch (...) {
-    arena_.Give(*range);
-    throw;
-  }
+  mutex_.Unlocked([&, spare = spare_.lock()] {
+    chunks_.Use(range->offset, range->size, room, spare.get(), deadline.left());
+  });
+  taken = true;
   stats_.live_bytes += size;
   return range->offset;
 }
@@ -184,8 +203,8 @@ void Region::Give(Bytes offset, Bytes size, void* stream) noexcept {
     const MutexLock lock(mutex_);
     stats_.live_bytes -= size;
     released_.push_back({kWholeRange, offset, RoundUp(size, kAlignment)});
-    if (later || user_ != std::thread::id()) return;
-    user_ = std::this_thread::get_id();
+    if (later || gate_.busy()) return;
+    gate_.Enter();
   }
   EndAccess();
 }
@@ -220,7 +239,7 @@ void Region::EndAccess() noexcept {
       Reclaim(/*for_reuse=*/false);
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
     }
-    if (closed_ && kept_) {
+    if (closed && kept_) {
       chunks_.DropCopies();
       kept_.reset();
       reporting_ = {};
@@ -241,10 +260,9 @@ void Region::EndAccess() noexcept {
       stats_.copy_seconds = last->copy.count();
       stats_.copied_bytes = last->copied;
     }
-    again = !released_.empty() || (closed_ && kept_);
-    if (!again) user_ = {};
+    again = !released_.empty() || (closed && kept_);
+    if (!again) gate_.Leave();
   }
-  idle_.NotifyOne();
   if (has_news) source().session->ReportNow();
 }
 
@@ -253,19 +271,30 @@ void Region::SetSpareRoom(std::weak_ptr<const Hold> spare) {
   spare_ = std::move(spare);
 }
 
+void Region::Cover(bool covered) {
+  Access access(*this);
+  access.Enter({}, /*even_if_closed=*/true);
+  chunks_.Cover(covered);
+}
+
+void Region::CheckOpen() const {
+  fork_guard.Check();
+  if (closed) throw Failure(Code::kFailedPrecondition, "region ", config_.label.name, " is closed");
+}
+
 void Region::Shut() noexcept {
-  if (!fork_guard_.IsHere() || Exiting()) return;
+  if (!fork_guard.IsHere() || Exiting()) return;
   Close();
   {
     const MutexLock lock(mutex_);
-    if (closed_.exchange(true) || user_ != std::thread::id()) return;
-    user_ = std::this_thread::get_id();
+    if (closed.exchange(true) || gate_.busy()) return;
+    gate_.Enter();
   }
   EndAccess();
 }
 
 commpool_region_stats Region::Stats() {
-  fork_guard_.Check();
+  fork_guard.Check();
   const MutexLock lock(mutex_);
   commpool_region_stats stats = stats_;
   stats.revoked = source().session->holds().IsRevoked(claim_) ? 1 : 0;

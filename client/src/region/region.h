@@ -1,8 +1,7 @@
 // A region as its callers see it: thread-safe, with a handle for each buffer.
 #pragma once
 
-#include <thread>
-
+#include "client/src/base/gate.h"
 #include "client/src/base/handle.h"
 #include "client/src/memory/allocator_functions.h"
 #include "client/src/plan/arena.h"
@@ -20,9 +19,10 @@ struct RegionConfig {
 // The methods are documented in commpool.h. A turn suspends and resumes it.
 //
 // The lock is never held while waiting. A call that needs the chunks takes an Access, and other
-// calls wait for that, but a release or a close is left to its holder and returns. It lives as long
-// as its handle, any of its buffers, or any turn that it is a part of.
-class Region final : public SegmentSource {
+// calls wait for that, but a release or a close is left to its holder and returns. A call waits for
+// room without the Access, so the region serves those that need none. It lives as long as its
+// handle, any of its buffers, or any turn that it is a part of.
+class Region final : public SegmentSource, public Resource {
  public:
   struct State {
     bool suspended = false;
@@ -30,13 +30,25 @@ class Region final : public SegmentSource {
     std::optional<Switch> new_switch;  // For the daemon, once the Access ends.
   };
 
-  // The region, to one thread alone. Its waits end when the region is closed.
+  // The region, to one thread alone between Enter() and Leave(). While this lives, that thread's
+  // waits end when the region is closed.
   class Access {
    public:
-    // Waits up to `timeout` for another thread's. Unless `even_if_closed`, throws if it is.
-    Access(Region& region, Seconds timeout, bool even_if_closed = false);
+    explicit Access(Region& region) : region_(region) { region.fork_guard.Check(); }
     Access(const Access&) = delete;
-    ~Access();
+    ~Access() { Leave(); }
+
+    // Waits as Gate::Await does for another thread's. Unless `even_if_closed`, throws if it is.
+    void Enter(Seconds timeout, bool even_if_closed = false);
+    void Leave() noexcept {
+      if (std::exchange(entered_, false)) region_.EndAccess();
+    }
+
+    // Held throughout a suspend or a resume, which enters and leaves as it waits.
+    ScopeGuard BeginSwitch(Seconds timeout) const {
+      return region_.switching_.Pass(region_.mutex_, timeout);
+    }
+    ScopeGuard NoteWait(Seconds timeout) const { return region_.switching_.NoteWait(timeout); }
 
     const RegionConfig& config() const { return region_.config_; }
     Chunks& chunks() const { return region_.chunks_; }
@@ -45,7 +57,8 @@ class Region final : public SegmentSource {
 
    private:
     Region& region_;
-    const Closable closable_{region_.closed_, "the region"};
+    const Closable closable_{region_.closed, "the region"};
+    bool entered_ = false;
   };
 
   Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
@@ -60,23 +73,26 @@ class Region final : public SegmentSource {
 
   // Room to grow into if the pool has none, for as long as the claim lives.
   void SetSpareRoom(std::weak_ptr<const Hold> spare);
-  void Cover(bool covered) { Access(*this, {}, /*even_if_closed=*/true).chunks().Cover(covered); }
+  void Cover(bool covered);
+  void CheckOpen() const;
   void Shut() noexcept;
   commpool_region_stats Stats();
 
  private:
   class Buffer;
 
-  Bytes Take(Bytes size, void* stream, Seconds timeout);
+  static constexpr Seconds kPatience{10};
+
+  std::optional<Bytes> Take(Bytes size, void* stream, const Hold& room, Seconds timeout,
+                            Bytes& lacking);
+  bool CouldFit(Bytes more, Seconds timeout);
   void Give(Bytes offset, Bytes size, void* stream) noexcept;
   bool IsCapturing(void* stream) const;
   // These require the Access.
   void Reclaim(bool for_reuse);
   void EndAccess() noexcept;
 
-  const ForkGuard fork_guard_;
   const RegionConfig config_;
-  std::atomic<bool> closed_{false};
 
   // These belong to the thread that has the Access.
   std::shared_ptr<KeptSlabs> kept_;
@@ -86,8 +102,8 @@ class Region final : public SegmentSource {
   std::vector<Range> in_flight_;  // Released, but work may still be running on them.
 
   Mutex mutex_;
-  CondVar idle_;
-  std::thread::id user_ COMMPOOL_GUARDED_BY(mutex_);
+  Gate gate_{"region " + config_.label.name, kPatience};  // Of the Access.
+  Gate switching_{"region " + config_.label.name, kPatience};
   std::vector<Range> released_ COMMPOOL_GUARDED_BY(mutex_);
   std::map<void*, Bytes> segments_ COMMPOOL_GUARDED_BY(mutex_);
   std::weak_ptr<const Hold> spare_ COMMPOOL_GUARDED_BY(mutex_);

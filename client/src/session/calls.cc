@@ -30,7 +30,7 @@ LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const G
   claim.pool = Borrow(pool);
   claim.size_bytes = size;
   claim.group = &label;
-  claim.timeout_ms = Milliseconds(wait.timeout);
+  claim.timeout_ms = terms.at_once ? 0 : Milliseconds(wait.timeout);
   claim.party_size = terms.gang.size;
   claim.party_ticket = terms.gang.ticket;
   claim.slab_bytes = terms.for_slab;

@@ -57,6 +57,7 @@ struct ClaimTerms {
   std::int32_t priority = 0;
   Bytes parked = 0;
   const Hold* source = nullptr;  // A claim or a promise to draw on. It may be another session's.
+  bool at_once = false;          // The call's timeout is only for the daemon, and not for room.
 };
 
 // As in session.proto.

@@ -137,7 +137,8 @@ void Session::Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Secon
       resize.lease_id = static_cast<std::uint64_t>(entry.lease);
       resize.size_bytes = size;
       resize.source = &source;
-      attempt.Ask(resize);
+      resize.timeout_ms = terms.at_once ? 0 : Milliseconds(attempt.wait.timeout);
+      attempt.channel.Call(resize.base, attempt.wait);
       link_->Resize(claim.id(), size, /*leaving=*/false);
     });
   } catch (...) {

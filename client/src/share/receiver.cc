@@ -54,7 +54,6 @@ bool Receiver::Knock(const Deadline& deadline) {
 }
 
 std::unique_ptr<View> Receiver::Next(std::string_view& note) {
-  fork_guard.Check();
   if (!slab_) return nullptr;
   const std::optional<Pipe::Received> received =
       broken_ ? std::nullopt : Receive(timeout_, "the next parcel");

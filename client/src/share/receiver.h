@@ -12,7 +12,7 @@ namespace commpool::client {
 
 // The methods are documented in commpool.h. Not thread-safe, but its parcels may be released on any
 // thread, and after it is gone.
-class Receiver {
+class Receiver : public Resource {
  public:
   Receiver(const std::shared_ptr<Session>& session, std::string name, std::optional<int> gpu,
            std::uint32_t note_format, Seconds timeout);
@@ -21,9 +21,6 @@ class Receiver {
 
   // Null at the end.
   std::unique_ptr<View> Next(std::string_view& note);
-
-  const ForkGuard fork_guard;
-  std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   // What the receiver shares with its parcels.

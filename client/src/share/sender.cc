@@ -206,7 +206,6 @@ Failure Sender::Late(const std::function<bool(const Reader&)>& is_late,
 }
 
 void Sender::CheckUnfinished() const {
-  fork_guard.Check();
   if (over_) {
     throw Failure(Code::kFailedPrecondition, "the hand-off \"", config_.name, "\" is over");
   }

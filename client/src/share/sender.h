@@ -15,7 +15,7 @@ namespace commpool::client {
 // One slab holds both buckets. A bucket takes parcel after parcel until it is full, and starts
 // again from its beginning as soon as every reader has let go of all of them. So with readers that
 // keep up, only the first few parcels' worth of each bucket is ever touched.
-class Sender {
+class Sender : public Resource {
  public:
   struct Config {
     std::string name;
@@ -32,9 +32,6 @@ class Sender {
   std::unique_ptr<View> Next(Bytes least);
   void Post(View& room, Bytes size, std::string_view note, void* stream);
   void Finish();
-
-  const ForkGuard fork_guard;
-  std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   struct Reader {

@@ -60,8 +60,8 @@ std::shared_ptr<ParkingSpot> HostRoom::Next(const Deadline& deadline) {
 }
 
 Offload::Offload(std::span<const Region::Access* const> regions, std::optional<bool> keep,
-                 Seconds timeout)
-    : deadline_(timeout) {
+                 const Deadline& deadline)
+    : deadline_(deadline) {
   for (const Region::Access* region : regions) {
     const Region::State& state = region->state();
     const Part& part = parts_.emplace_back(
@@ -71,26 +71,29 @@ Offload::Offload(std::span<const Region::Access* const> regions, std::optional<b
   }
 }
 
-void Offload::Prepare(std::map<std::string, Bytes> beside) {
-  std::map<std::string, Bytes> leaving = std::move(beside);
-  for (const Part& part : parts_) {
-    part.region.chunks().Synchronize();
-    if (!part.stays())
-      leaving[part.region.chunks().source().pool] += part.region.chunks().Count().resident;
-  }
-  // It asks again and again, and does not wait in the host pool's line: what ends the wait is
-  // usually that the next process has come, after which far less is needed.
-  for (bool waited = false;;
-       waited = true, std::this_thread::sleep_for(RunningTimeout::kSlice / 5)) {
+// It asks again and again, and does not wait in the host pool's line: what ends the wait is usually
+// that the next process has come, after which far less is needed.
+void Offload::Prepare(const std::map<std::string, Bytes>& beside,
+                      const std::function<void()>& pause) {
+  const auto synchronize = [this] {
+    for (const Part& part : parts_) part.region.chunks().Synchronize();
+  };
+  synchronize();
+  for (bool waited = false;; waited = true, pause()) {
+    std::map<std::string, Bytes> leaving = beside;
+    for (const Part& part : parts_) {
+      const Chunks& chunks = part.region.chunks();
+      if (!part.stays()) leaving[chunks.source().pool] += chunks.Count().resident;
+    }
     try {
       for (const auto& [pool, size] : leaving) Secure(pool, size);
+      if (waited) synchronize();
       return;
     } catch (const Failure& failure) {
       if (failure.code() != Code::kOutOfMemory || (deadline_.over() && !waited)) throw;
       // The daemon saw no wait, so its advice is to begin one.
       if (deadline_.over()) throw Failure(Code::kTimeout, "timed out: ", failure.cause());
     }
-    CheckInterrupt();
   }
 }
 

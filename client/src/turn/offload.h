@@ -36,11 +36,12 @@ class Offload {
  public:
   // `keep` overrides each region's own setting. One that is partly suspended goes on as it began.
   Offload(std::span<const Region::Access* const> regions, std::optional<bool> keep,
-          Seconds timeout);
+          const Deadline& deadline);
 
   // Waits for host room, and changes nothing else. `beside` is what the caller will give up of each
-  // pool between this and Run().
-  void Prepare(std::map<std::string, Bytes> beside);
+  // pool between this and Run(). It calls `pause` between its tries, and the regions may be used
+  // then.
+  void Prepare(const std::map<std::string, Bytes>& beside, const std::function<void()>& pause);
   // If it throws, the regions may be suspended with some of their chunks still resident.
   void Run();
 

@@ -7,13 +7,16 @@
 namespace commpool::client {
 namespace {
 
-// Runs `work`, which may wait up to `timeout`, and throws on every rank if it throws on any.
-void RunTogether(Group* leader, Operation operation, Seconds timeout,
-                 const std::function<void()>& work) {
-  if (leader == nullptr) return work();
-  leader->Meet(timeout, [&](Agreement& agreement) {
-    agreement.Gather({.operation = operation}, work, timeout);
-  });
+// Has the ranks meet as `leader`'s do. A rank that is alone needs nothing of its group for that.
+void Meet(Group* leader, const Deadline& deadline, const std::function<void(Agreement&)>& work) {
+  if (leader != nullptr && leader->has_peers()) return leader->Meet(deadline.left(), work);
+  std::optional<Closable> closable;
+  if (leader != nullptr) {
+    closable.emplace(leader->closed, "the group");
+    Closable::Check();
+  }
+  Agreement alone;
+  work(alone);
 }
 
 // The parked chunks come first, since the process that is leaving waits for their host slabs.
@@ -45,8 +48,8 @@ void GoBack(std::span<const Region::Access* const> regions) noexcept {
       if (region->config().gpu || !region->state().kept) chunks.Vacate(region->state().kept);
       chunks.SetLeaving(false);
       if (!chunks.source().session->reachable()) continue;
-      Offload offload({&region, 1}, std::nullopt, {});
-      offload.Prepare({});
+      Offload offload({&region, 1}, std::nullopt, Deadline({}));
+      offload.Prepare({}, [] {});
       offload.Run();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has its error.
     }
@@ -69,41 +72,57 @@ Failure NoteHalfway(const Failure& failure, std::span<const Region::Access* cons
 
 }  // namespace
 
-// The turn and its regions, to one thread alone.
+// The turn, and those of its regions that have to move, to one thread alone.
 class Turn::Call {
  public:
-  Call(Turn& turn, Seconds timeout) : turn_(turn) {
-    if (turn.in_call_.exchange(true)) {
-      throw Failure(Code::kFailedPrecondition, "another call on this turn is in progress");
+  Call(Turn& turn, const Deadline& deadline, const std::function<bool(Region&)>& moves)
+      : deadline_(deadline) {
+    passes_.push_back(turn.gate_.Pass(turn.mutex_, {}));
+    for (const auto& region : turn.config_.regions) {
+      region->CheckOpen();
+      Region::Access& access = accesses_.emplace_back(*region);
+      if (!moves(*region)) continue;
+      passes_.push_back(access.BeginSwitch(deadline.left()));
+      moving_.push_back(&access);
     }
-    try {
-      for (const auto& region : turn.config_.regions) accesses_.emplace_back(*region, timeout);
-    } catch (...) {
-      End();
-      throw;
-    }
+    for (Region::Access* access : moving_) access->Enter(deadline.left());
   }
-  Call(const Call&) = delete;
-  ~Call() { End(); }
 
-  // All of them, or only those that are suspended or that are not.
+  // Between these two the regions serve other threads, except to suspend or resume.
+  void StepOut() {
+    inside_ = false;
+    for (Region::Access* access : moving_) access->Leave();
+    for (std::size_t i = waits_.size(); i < moving_.size(); ++i)
+      waits_.push_back(moving_[i]->NoteWait(deadline_.left()));
+  }
+  void StepIn() {
+    for (Region::Access* access : moving_) access->Enter(StallLimit(deadline_));
+    inside_ = true;
+  }
+  bool inside() const { return inside_; }
+  // From the first StepOut() until this, the call counts as waiting for room.
+  void EndWait() { waits_.clear(); }
+
+  // All that move, or only those that are suspended or that are not.
   Regions regions(std::optional<bool> suspended = std::nullopt) const {
     Regions found;
-    for (const Region::Access& access : accesses_) {
-      if (suspended.value_or(access.state().suspended) == access.state().suspended)
-        found.push_back(&access);
+    for (const Region::Access* access : moving_) {
+      if (suspended.value_or(access->state().suspended) == access->state().suspended)
+        found.push_back(access);
     }
     return found;
   }
 
  private:
-  void End() {
-    while (!accesses_.empty()) accesses_.pop_back();  // They nest.
-    turn_.in_call_ = false;
-  }
-
-  Turn& turn_;
+  const Deadline& deadline_;
+  std::vector<ScopeGuard> passes_;
+  std::vector<ScopeGuard> waits_;
   std::list<Region::Access> accesses_;
+  std::vector<Region::Access*> moving_;
+  bool inside_ = true;
+  const ScopeGuard unwind_{[this] {
+    while (!accesses_.empty()) accesses_.pop_back();  // They nest.
+  }};
 };
 
 Turn::Turn(std::shared_ptr<Session> session, TurnConfig config)
@@ -115,7 +134,7 @@ Turn::Turn(std::shared_ptr<Session> session, TurnConfig config)
 
 void Turn::Take(Seconds timeout) {
   const Deadline deadline(timeout);
-  const Call call(*this, timeout);
+  Call call(*this, deadline, [](Region& region) { return region.Stats().suspended != 0; });
   const Regions regions = call.regions(/*suspended=*/true);
   Group* const leader = config_.groups.empty() ? nullptr : config_.groups.front();
   std::map<std::string, Bytes> beside;
@@ -127,23 +146,30 @@ void Turn::Take(Seconds timeout) {
   if (const auto handler = full_device_handler.load(); handler != nullptr && !regions.empty())
     handler();
 
-  Promises promises = GetPromises(regions, leader, std::move(beside), deadline);
+  Promises promises =
+      GetPromises(regions, leader, std::move(beside), deadline, [&] { call.StepOut(); });
+  call.EndWait();
   Hold claim;
   std::vector<Switch> switches;
   std::vector<Group*> resumed;
   try {
-    RunTogether(leader, Operation::kTakeTurn, timeout, [&] {
+    const auto move_in = [&] {
+      call.StepIn();
       switches = MoveIn(regions, promises, deadline);
       if (extra == 0) return;
       const std::string& pool = config_.extra_pool.name;
       claim = session_->Claim(pool, extra, {.job = config_.job}, {.source = &promises.at(pool)},
                               StallLimit(deadline));
+    };
+    Meet(leader, deadline, [&](Agreement& agreement) {
+      agreement.Gather({.operation = Operation::kTakeTurn}, move_in, timeout);
     });
     for (Group* group : config_.groups) {
       if (group->Resume(StallLimit(deadline), &promises.at(group->pool().name)))
         resumed.push_back(group);
     }
   } catch (const Failure& failure) {
+    if (!call.inside()) throw;  // Nothing has moved.
     promises.clear();
     claim = {};
     GoBack(regions);
@@ -161,7 +187,8 @@ void Turn::Take(Seconds timeout) {
 
 // One pool at a time, in the order of their names, so that two turns cannot wait for each other.
 Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
-                                 std::map<std::string, Bytes> sizes, const Deadline& deadline) {
+                                 std::map<std::string, Bytes> sizes, const Deadline& deadline,
+                                 const std::function<void()>& before_wait) {
   std::map<std::string, Bytes> parked;
   for (const Region::Access* region : regions) {
     const Chunks::Source& source = region->chunks().source();
@@ -173,6 +200,7 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
   if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
   if (!config_.job.empty()) label.job = config_.job;
   label.id = 0;
+  before_wait();
 
   Promises promises;
   for (const std::string& pool : pools_) {
@@ -183,11 +211,7 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
                              .parked = parked[pool]};
       return session_->Claim(pool, sizes[pool], label, terms, timeout);
     };
-    if (leader == nullptr) {
-      promises[pool] = ask({}, deadline.left());
-      continue;
-    }
-    leader->Meet(deadline.left(), [&](Agreement& agreement) {
+    Meet(leader, deadline, [&](Agreement& agreement) {
       promises[pool] = AdmitTogether(agreement, Operation::kTakeTurn, ask, deadline.left());
     });
   }
@@ -195,7 +219,11 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
 }
 
 void Turn::Release(Ranks ranks, std::optional<bool> keep, Seconds timeout) {
-  const Call call(*this, timeout);
+  const Deadline deadline(timeout);
+  Call call(*this, deadline, [](Region& region) {
+    const commpool_region_stats stats = region.Stats();
+    return stats.suspended == 0 || (region.source().gpu && stats.resident_bytes > 0);
+  });
   const Regions were_resident = call.regions(/*suspended=*/false);
   std::vector<Group*> groups = config_.groups;
   if (ranks == Ranks::kAlone)
@@ -204,10 +232,19 @@ void Turn::Release(Ranks ranks, std::optional<bool> keep, Seconds timeout) {
   for (Group* group : groups) beside[group->pool().name] += group->Stats().reserved_bytes;
   if (extra_) beside[config_.extra_pool.name] += extra_->size();
 
-  Offload offload(call.regions(), keep, timeout);
-  RunTogether(groups.empty() ? nullptr : groups.front(), Operation::kReleaseTurn, timeout,
-              [&] { offload.Prepare(std::move(beside)); });
-  for (Group* group : groups) group->Suspend();
+  Offload offload(call.regions(), keep, deadline);
+  const auto pause = [&] {
+    call.StepOut();
+    std::this_thread::sleep_for(RunningTimeout::kSlice / 5);
+    CheckInterrupt();
+    call.StepIn();
+  };
+  Meet(groups.empty() ? nullptr : groups.front(), deadline, [&](Agreement& agreement) {
+    agreement.Gather(
+        {.operation = Operation::kReleaseTurn}, [&] { offload.Prepare(beside, pause); }, timeout);
+  });
+  call.EndWait();
+  for (Group* group : groups) group->Suspend(deadline.left());
   extra_.reset();
   try {
     offload.Run();
@@ -222,7 +259,7 @@ void Turn::TakeBack(const Regions& regions) noexcept {
   if (!session_->reachable()) return;
   try {
     const Deadline at_once({});
-    MoveIn(regions, GetPromises(regions, nullptr, {}, at_once), at_once);
+    MoveIn(regions, GetPromises(regions, nullptr, {}, at_once, [] {}), at_once);
     for (const Region::Access* region : regions) region->state() = {};
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has its error.
   }

@@ -25,7 +25,7 @@ struct TurnConfig {
 //
 // A take first gets a promise of all its room, which the daemon gives as soon as the holders have
 // said that they are leaving. Each part then draws on that promise as the room comes free.
-class Turn {
+class Turn : public Resource {
  public:
   enum class Ranks { kTogether, kAlone };
 
@@ -36,22 +36,22 @@ class Turn {
   void Release(Ranks ranks, std::optional<bool> keep, Seconds timeout);
   bool IsWanted() const;
 
-  const ForkGuard fork_guard;
-  std::atomic<bool> closed{false};
-
  private:
   class Call;
   using Regions = std::vector<const Region::Access*>;
   using Promises = std::map<std::string, Hold>;  // By pool.
 
+  // `sizes` is what is needed of each pool beside the regions. They are not used after
+  // `before_wait`.
   Promises GetPromises(const Regions& regions, Group* leader, std::map<std::string, Bytes> sizes,
-                       const Deadline& deadline);
+                       const Deadline& deadline, const std::function<void()>& before_wait);
   void TakeBack(const Regions& regions) noexcept;
 
   const std::shared_ptr<Session> session_;
   const TurnConfig config_;
   std::set<std::string> pools_;
-  std::atomic<bool> in_call_{false};
+  Mutex mutex_;
+  Gate gate_{"this turn", Gate::kNever};
   std::shared_ptr<const Hold> extra_;  // While the turn is held.
 };
 

@@ -132,6 +132,20 @@ def test_a_suspend_that_waits_for_the_host_goes_ahead_once_the_other_side_comes(
     assert second("it.is_intact()")
 
 
+def test_a_region_serves_other_threads_while_its_suspend_waits_for_the_host(start_card):
+    card = start_card(17)
+    only, other = card.side("only", 15), card.client()
+    only("small = [region.allocate(1000)]")
+    other(f"claim = session.claim({2 * CHUNK})")
+    only("from concurrent.futures import ThreadPoolExecutor")
+    only("suspending = ThreadPoolExecutor().submit(region.suspend, timeout=600)")
+    wait_until(lambda: "cannot claim" in str(card.daemon.ctl("history")))
+    only("small.append(region.allocate(1000)); region.resume()")
+    other("claim.release()")
+    only("suspending.result(); region.resume()")
+    assert only("it.is_intact()")
+
+
 def test_with_no_room_on_the_gpu_a_resume_names_the_holder_and_takes_nothing(card):
     first, second = card.pair()
     for timeout, code in (None, "OutOfMemory"), (0.1, "Timeout"):
@@ -154,6 +168,20 @@ def test_a_card_that_is_full_outside_the_pool_is_waited_for(start_card):
     hog.kill()
     only.result()
     assert only("it.is_intact()")
+
+
+def test_a_region_waits_to_grow_on_a_card_that_is_full_outside_the_pool(start_card):
+    card = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK)
+    only, hog = card.side("only", 8), card.client()
+    hog("from switching import _driver; import ctypes; driver, _ = _driver()")
+    hog(f"driver._call('cuMemAlloc_v2', ctypes.byref(ctypes.c_size_t()), {10 * CHUNK})")
+    with refused("OutOfMemory", "is full, although its pool is under its limit"):
+        only(f"region.allocate({8 * CHUNK}, timeout=0.1)")
+    assert card.chunks() == [0, 8]
+    only.begin(f"more = region.allocate({8 * CHUNK}, timeout=30)")
+    hog.kill()
+    only.result()
+    assert card.chunks() == [0, 16]
 
 
 @pytest.mark.parametrize("host_is_full", [False, True])

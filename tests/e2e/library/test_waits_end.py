@@ -130,6 +130,154 @@ def test_calls_beside_a_groups_wait_keep_their_own_deadlines(session, in_a_wait)
     assert not waiting.done()
 
 
+def echo(_round, mine, _timeout):
+    return [mine, mine]
+
+
+GROUP_WAITS = {
+    "claim": lambda _, group: group.claim(4 * MiB, FOR_EVER),
+    "turn": lambda session, group: session.turn(group, extra=4 * MiB).take(FOR_EVER),
+}
+
+
+@pytest.mark.parametrize("ranks", [{}, {"size": 2, "exchange": echo}], ids=["one", "two"])
+@pytest.mark.parametrize("name", GROUP_WAITS)
+def test_a_group_goes_on_with_its_steps_while_it_waits_for_other_room(
+    session, in_a_wait, name, ranks
+):
+    group = session.group("dp", **ranks)
+    group.reserve(MiB)
+    waiting = in_a_wait(lambda: GROUP_WAITS[name](session, group))
+    for _ in range(3):
+        group.acquire(MiB).release()
+        group.mark_step()
+    group.resume()
+    assert (group.stats().steps, group.stats().live_bytes) == (3, 0)
+    group.trim()
+    assert not waiting.done()
+    group.abandon()
+    with pytest.raises(commpool.FailedPrecondition, match="is closed"):
+        waiting.result(SOON)
+
+
+def test_a_call_that_needs_the_ranks_keeps_its_deadline_behind_their_wait(session, in_a_wait):
+    group = session.group("dp", size=2, exchange=echo)
+    in_a_wait(lambda: group.claim(4 * MiB, FOR_EVER))
+    with pytest.raises(commpool.Timeout, match=r"waited 0.1 s .* waiting for room"):
+        group.reserve(4096, timeout=0.1)
+    with pytest.raises(commpool.OutOfMemory, match="another thread is waiting for room"):
+        session.turn(group).release()
+
+
+def test_a_turn_keeps_its_deadline_behind_its_groups_wait(session, in_a_wait):
+    group = session.group("dp")
+    in_a_wait(lambda: group.acquire(4 * MiB, timeout=FOR_EVER))
+    turn = session.turn(group)
+    turn.take()
+    with pytest.raises(commpool.Timeout, match="another thread's call on group dp"):
+        turn.release(0.1)
+
+
+@pytest.fixture
+def roomy(start_daemon):
+    """A session, a claim on half of its pool of 16 MiB, and a function that acts as `in_a_wait`."""
+    daemon = start_daemon("--host-limit", "16MiB")
+
+    def start(call):
+        future = threads.submit(call)
+        wait_until(daemon.waiters)
+        return future
+
+    with (
+        ThreadPoolExecutor(2) as threads,
+        commpool.connect(daemon.dir) as session,
+        commpool.connect(daemon.dir) as other,
+    ):
+        yield session, other.claim(8 * MiB), start
+
+
+def test_a_region_serves_other_threads_while_one_waits_to_grow_it(roomy):
+    session, hog, in_a_wait = roomy
+    region = session.region("kv", keep=False)
+    first = region.allocate(1000)
+    waiting = in_a_wait(lambda: region.allocate(10 * MiB, timeout=FOR_EVER))
+    second = region.allocate(1000)
+    region.resume()
+    with pytest.raises(commpool.OutOfMemory, match="cannot claim"):
+        region.allocate(10 * MiB)
+    with pytest.raises(commpool.Timeout, match=r"timed out waiting for 10\.0 MiB"):
+        region.allocate(10 * MiB, timeout=0.1)
+    with pytest.raises(commpool.OutOfMemory, match="more than the pool's limit"):
+        region.allocate(16 * MiB, timeout=FOR_EVER)
+    hog.release()
+    starts = [buffer.address for buffer in (first, second, waiting.result(SOON))]
+    assert starts == [first.address + offset for offset in (0, 1024, 2048)]
+
+
+def test_a_region_that_waits_to_grow_gets_the_room_that_another_thread_frees_in_it(roomy):
+    session, _, in_a_wait = roomy
+    region = session.region("kv")
+    old = region.allocate(6 * MiB)
+    waiting = in_a_wait(lambda: region.allocate(6 * MiB, timeout=FOR_EVER))
+    old.release()
+    new = waiting.result(SOON)
+    assert (new.size, region.stats().size_bytes) == (6 * MiB, 6 * MiB)
+
+
+def test_a_region_can_be_suspended_while_another_thread_waits_to_grow_it(roomy):
+    session, _, in_a_wait = roomy
+    region = session.region("kv", keep=False)
+    old = region.allocate(6 * MiB)
+    waiting = in_a_wait(lambda: region.allocate(6 * MiB, timeout=FOR_EVER))
+    region.suspend()
+    with pytest.raises(commpool.FailedPrecondition, match="is suspended"):
+        waiting.result(SOON)
+    old.release()
+
+
+def test_a_turns_parts_serve_other_threads_while_it_waits_to_be_taken(roomy):
+    session, hog, in_a_wait = roomy
+    weights, cache = session.region("weights"), session.region("cache", keep=False)
+    kept = [weights.allocate(1000), cache.allocate(6 * MiB)]
+    cache.suspend()
+    hog.resize(12 * MiB)
+    turn = session.turn(weights, cache)
+    taking = in_a_wait(lambda: turn.take(FOR_EVER))
+    kept.append(weights.allocate(1000))
+    cache.suspend()
+    with pytest.raises(commpool.FailedPrecondition, match="is suspended"):
+        cache.allocate(1000)
+    with pytest.raises(commpool.FailedPrecondition, match="call on this turn is in progress"):
+        turn.release()
+    with pytest.raises(commpool.OutOfMemory, match="another thread is waiting for room"):
+        cache.resume()
+    with pytest.raises(commpool.Timeout, match=r"waited 0\.\d+ s .* region cache"):
+        cache.resume(0.1)
+    threading.Timer(0.2, hog.release).start()
+    kept.append(cache.allocate(1000, timeout=FOR_EVER))
+    taking.result(SOON)
+    assert cache.stats().resident_bytes == 8 * MiB
+
+
+def test_a_claim_refuses_a_second_resize_without_waiting(roomy):
+    session, hog, in_a_wait = roomy
+    claim = session.claim(2 * MiB)
+    growing = in_a_wait(lambda: claim.resize(12 * MiB, FOR_EVER))
+    with pytest.raises(commpool.FailedPrecondition, match="call on the claim is in progress"):
+        claim.resize(3 * MiB, FOR_EVER)
+    assert not claim.revoked
+    hog.release()
+    growing.result(SOON)
+
+
+def test_a_region_keeps_to_its_timeout_while_the_daemon_is_away(start_daemon):
+    daemon = start_daemon("--lease-ttl", f"{FOR_EVER}s")
+    with commpool.connect(daemon.dir) as session:
+        region = session.region("kv")
+        with daemon.away(), pytest.raises(commpool.Unavailable, match="to come back"):
+            region.allocate(MiB, timeout=0.2)
+
+
 def test_abandoning_a_group_does_not_wait_for_its_exchange(daemon, session):
     inside, go_on = threading.Event(), threading.Event()
 
