@@ -9,8 +9,7 @@
 namespace commpool::client::calls {
 
 PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
-  Commpool__V1__OpenPool open = COMMPOOL__V1__OPEN_POOL__INIT;
-  open.pool = Borrow(name);
+  const auto open = COMMPOOL_MESSAGE(OpenPool, open_pool, .pool = Borrow(name));
   const Reply reply = channel.Call(open.base, wait);
   const auto& access = COMMPOOL_RESULT(POOL, pool, reply);
   if (*access.device_node != '\0') {
@@ -26,33 +25,26 @@ PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
 LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
                   ClaimTerms terms, Wait wait, Commpool__V1__RoomSource* source) {
   Commpool__V1__GroupLabel label = Borrow(group);
-  Commpool__V1__ClaimRoom claim = COMMPOOL__V1__CLAIM_ROOM__INIT;
-  claim.pool = Borrow(pool);
-  claim.size_bytes = size;
-  claim.group = &label;
-  claim.timeout_ms = terms.at_once ? 0 : Milliseconds(wait.timeout);
-  claim.party_size = terms.gang.size;
-  claim.party_ticket = terms.gang.ticket;
-  claim.slab_bytes = terms.for_slab;
-  claim.use = static_cast<Commpool__V1__ClaimUse>(terms.use);
-  claim.priority = terms.priority;
-  claim.parked_bytes = terms.parked;
-  claim.source = source;
+  const auto claim = COMMPOOL_MESSAGE(
+      ClaimRoom, claim_room, .pool = Borrow(pool), .size_bytes = size, .group = &label,
+      .timeout_ms = terms.at_once ? 0 : Milliseconds(wait.timeout),
+      .party_size = static_cast<std::uint32_t>(terms.gang.size), .party_ticket = terms.gang.ticket,
+      .slab_bytes = terms.for_slab, .use = static_cast<Commpool__V1__ClaimUse>(terms.use),
+      .priority = terms.priority, .source = source, .parked_bytes = terms.parked);
   const Reply reply = channel.Call(claim.base, wait);
   return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
 }
 
 void SetClaimSize(Channel& channel, LeaseId lease, Bytes size, bool leaving) {
-  Commpool__V1__ResizeClaim resize = COMMPOOL__V1__RESIZE_CLAIM__INIT;
-  resize.lease_id = static_cast<std::uint64_t>(lease);
-  resize.size_bytes = size;
-  resize.leaving = leaving ? 1 : 0;
+  const auto resize =
+      COMMPOOL_MESSAGE(ResizeClaim, resize_claim, .lease_id = static_cast<std::uint64_t>(lease),
+                       .size_bytes = size, .leaving = leaving ? 1 : 0);
   channel.Tell(resize.base);
 }
 
 void Deposit(Channel& channel, LeaseId lease, int fd) {
-  Commpool__V1__DepositSlab deposit = COMMPOOL__V1__DEPOSIT_SLAB__INIT;
-  deposit.lease_id = static_cast<std::uint64_t>(lease);
+  const auto deposit =
+      COMMPOOL_MESSAGE(DepositSlab, deposit_slab, .lease_id = static_cast<std::uint64_t>(lease));
   channel.Call(deposit.base, {}, fd);
 }
 

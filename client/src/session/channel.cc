@@ -37,17 +37,12 @@ std::string Serialize(std::uint64_t id, const Request& message) {
   return payload;
 }
 
-std::string ExitPacket() {
-  const Commpool__V1__AnnounceExit announce = COMMPOOL__V1__ANNOUNCE_EXIT__INIT;
-  return Serialize(0, announce.base);
-}
-
 }  // namespace
 
 Channel::Channel(std::filesystem::path socket)
     : path_(std::move(socket)),
       socket_(NewPacketSocket),
-      exit_notice_(socket_.get(), ExitPacket()),
+      exit_notice_(socket_.get(), Serialize(0, COMMPOOL_MESSAGE(AnnounceExit, announce_exit).base)),
       storage_(kMaxPacketBytes) {
   const sockaddr_un address = SocketAddress(path_);
   int error = 0;
@@ -233,9 +228,7 @@ void Channel::GiveUp(std::uint64_t id) {
   const MutexLock lock(mutex_);
   const Reply reply = std::move(calls_.extract(id).mapped().reply);
   if (reply.message) return Refuse(reply);
-  Commpool__V1__Cancel cancel = COMMPOOL__V1__CANCEL__INIT;
-  cancel.request_id = id;
-  Post(cancel.base);
+  Post(COMMPOOL_MESSAGE(Cancel, cancel, .request_id = id).base);
 }
 
 // Gives back a hold that came after its caller had given up.

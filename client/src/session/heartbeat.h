@@ -12,24 +12,19 @@ class HeartbeatMessage {
  public:
   void Add(const GroupUse& use) {
     if (++group_count_ > kMaxGroups) return;
-    Commpool__V1__GroupUse message = COMMPOOL__V1__GROUP_USE__INIT;
-    message.group_id = use.group_id;
-    message.rank = use.rank;
-    message.live_bytes = use.live;
-    message.peak_live_bytes = use.peak_live;
-    groups_.Add(message);
+    groups_.Add(COMMPOOL_MESSAGE(GroupUse, group_use, .group_id = use.group_id,
+                                 .rank = static_cast<std::uint32_t>(use.rank),
+                                 .live_bytes = use.live, .peak_live_bytes = use.peak_live));
   }
 
   void Add(RegionUse use) {
     if (parts_.size() == kMaxRegions) return;
     Parts& parts = parts_.emplace_back(Parts{std::move(use)});
-    Commpool__V1__RegionUse message = COMMPOOL__V1__REGION_USE__INIT;
     parts.label = Borrow(parts.use.label);
-    message.label = &parts.label;
-    message.pool = Borrow(parts.use.pool);
-    message.size_bytes = parts.use.size;
-    message.suspended = parts.use.suspended ? 1 : 0;
-    message.switch_is_new = parts.use.switch_is_new ? 1 : 0;
+    auto message = COMMPOOL_MESSAGE(RegionUse, region_use, .label = &parts.label,
+                                    .pool = Borrow(parts.use.pool), .size_bytes = parts.use.size,
+                                    .suspended = parts.use.suspended ? 1 : 0,
+                                    .switch_is_new = parts.use.switch_is_new ? 1 : 0);
     if (const std::optional<Switch>& last = parts.use.last_switch) {
       parts.last.resumed = last->resumed ? 1 : 0;
       parts.last.wait_us = Milliseconds(1000 * last->wait);

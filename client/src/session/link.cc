@@ -166,15 +166,10 @@ std::uint64_t Link::daemon_id() const {
 }
 
 std::optional<Failure> Link::Greet(Channel& channel) {
-  Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
-  hello.protocol_version = kProtocolVersion;
-  {
-    const MutexLock lock(mutex_);
-    hello.session_token = token_;
-  }
-  hello.exec_lock = exec_lock_.offset();
-  hello.namespace_ = BorrowBytes(identity_.space);
-  hello.job = BorrowBytes(identity_.job);
+  const auto hello =
+      COMMPOOL_MESSAGE(Hello, hello, .protocol_version = kProtocolVersion, .session_token = token(),
+                       .exec_lock = exec_lock_.offset(), .namespace_ = BorrowBytes(identity_.space),
+                       .job = BorrowBytes(identity_.job));
   const bool on_applications_thread = hello.session_token == 0;
   const Reply reply = channel.Call(
       hello.base, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
@@ -294,9 +289,8 @@ void Link::AwaitConnection(Seconds limit) {
 }
 
 bool Link::SayGoodbye(Channel& channel) {
-  const Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
   try {
-    return channel.Tell(goodbye.base).has_value();
+    return channel.Tell(COMMPOOL_MESSAGE(Goodbye, goodbye).base).has_value();
   } catch (const std::exception&) {
     return false;
   }

@@ -9,6 +9,12 @@
 #include "client/src/session/channel.h"
 #include "client/src/session/lease.h"
 
+// A message with these fields, given in the order of session.proto. protobuf-c spells its type in
+// two ways: COMMPOOL_MESSAGE(OpenPool, open_pool, .pool = Borrow(name)).
+#define COMMPOOL_MESSAGE(Type, type, ...)                                                     \
+  (Commpool__V1__##Type{.base = PROTOBUF_C_MESSAGE_INIT(&commpool__v1__##type##__descriptor), \
+                        __VA_ARGS__})
+
 namespace commpool::client {
 
 // protobuf-c's messages only borrow their fields, and packing does not write to them.
@@ -23,13 +29,10 @@ inline std::uint64_t Milliseconds(Seconds duration) {
 }
 
 inline Commpool__V1__GroupLabel Borrow(const GroupLabel& group) {
-  Commpool__V1__GroupLabel label = COMMPOOL__V1__GROUP_LABEL__INIT;
-  label.id = group.id;
-  label.name = BorrowBytes(group.name);
-  label.job = BorrowBytes(group.job);
-  label.rank = group.rank;
-  label.size = group.size;
-  return label;
+  return COMMPOOL_MESSAGE(GroupLabel, group_label, .id = group.id, .name = BorrowBytes(group.name),
+                          .job = BorrowBytes(group.job),
+                          .rank = static_cast<std::uint32_t>(group.rank),
+                          .size = static_cast<std::uint32_t>(group.size));
 }
 
 // A repeated field of messages.
@@ -55,10 +58,9 @@ class Repeated {
 inline Repeated<Commpool__V1__SlabReturn> ToProto(std::span<const SlabReturn> slabs) {
   Repeated<Commpool__V1__SlabReturn> returns;
   for (const auto& [lease, unclean] : slabs) {
-    Commpool__V1__SlabReturn slab = COMMPOOL__V1__SLAB_RETURN__INIT;
-    slab.lease_id = static_cast<std::uint64_t>(lease);
-    slab.unclean = unclean ? 1 : 0;
-    returns.Add(slab);
+    returns.Add(COMMPOOL_MESSAGE(SlabReturn, slab_return,
+                                 .lease_id = static_cast<std::uint64_t>(lease),
+                                 .unclean = unclean ? 1 : 0));
   }
   return returns;
 }

@@ -19,10 +19,8 @@ bool EndsNoTrade(Code code) {
 }
 
 Commpool__V1__UnlinkBuffer UnlinkOf(const std::string& pool, const std::string& name) {
-  Commpool__V1__UnlinkBuffer unlink = COMMPOOL__V1__UNLINK_BUFFER__INIT;
-  unlink.pool = Borrow(pool);
-  unlink.name = BorrowBytes(name);
-  return unlink;
+  return COMMPOOL_MESSAGE(UnlinkBuffer, unlink_buffer, .pool = Borrow(pool),
+                          .name = BorrowBytes(name));
 }
 
 }  // namespace
@@ -46,12 +44,10 @@ Grant Session::Lease(const std::string& pool, const GroupLabel& group, const Sla
   std::vector<SlabReturn> traded;
   const std::uint64_t connection = Forget(order.trade, traded);
   Commpool__V1__GroupLabel label = Borrow(group);
-  Commpool__V1__LeaseSlab lease = COMMPOOL__V1__LEASE_SLAB__INIT;
-  lease.pool = Borrow(pool);
-  lease.size_bytes = order.size;
-  lease.group = &label;
-  lease.origin = order.origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
-                                                 : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT;
+  auto lease = COMMPOOL_MESSAGE(
+      LeaseSlab, lease_slab, .pool = Borrow(pool), .size_bytes = order.size, .group = &label,
+      .origin = order.origin == Origin::kDaemon ? COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_DAEMON
+                                                : COMMPOOL__V1__SLAB_ORIGIN__SLAB_ORIGIN_CLIENT);
   Grant grant = link_->Call(timeout, [&](const Attempt& attempt) {
     if (attempt.connection != connection) traded.clear();
     auto trade = ToProto(traded);
@@ -84,10 +80,9 @@ void Session::AnnounceRegistration(const Hold& slab, Mode mode,
                                    std::span<const std::string> communicators) {
   std::vector<ProtobufCBinaryData> names(communicators.size());
   std::ranges::transform(communicators, names.begin(), BorrowBytes);
-  Commpool__V1__RegisterSlab announcement = COMMPOOL__V1__REGISTER_SLAB__INIT;
-  announcement.registration = static_cast<Commpool__V1__Registration>(mode);
-  announcement.n_communicators = names.size();
-  announcement.communicators = names.data();
+  auto announcement = COMMPOOL_MESSAGE(
+      RegisterSlab, register_slab, .registration = static_cast<Commpool__V1__Registration>(mode),
+      .n_communicators = names.size(), .communicators = names.data());
   link_->Call({}, [&](const Attempt& attempt) {
     announcement.lease_id = slab.lease_id();
     if (announcement.lease_id != 0) attempt.Ask(announcement);
@@ -133,11 +128,10 @@ void Session::Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Secon
             FormatBytes(before), " that are held already");
       }
       Commpool__V1__RoomSource source = Identify(terms.source);
-      Commpool__V1__ResizeClaim resize = COMMPOOL__V1__RESIZE_CLAIM__INIT;
-      resize.lease_id = static_cast<std::uint64_t>(entry.lease);
-      resize.size_bytes = size;
-      resize.source = &source;
-      resize.timeout_ms = terms.at_once ? 0 : Milliseconds(attempt.wait.timeout);
+      auto resize = COMMPOOL_MESSAGE(
+          ResizeClaim, resize_claim, .lease_id = static_cast<std::uint64_t>(entry.lease),
+          .size_bytes = size, .timeout_ms = terms.at_once ? 0 : Milliseconds(attempt.wait.timeout),
+          .source = &source);
       attempt.channel.Call(resize.base, attempt.wait);
       link_->Resize(claim.id(), size, /*leaving=*/false);
     });
@@ -157,11 +151,9 @@ void Session::Shrink(const Hold& claim, Bytes size, bool leaving) noexcept {
 
 Grant Session::Park(const ParkOrder& order, Seconds timeout) {
   Commpool__V1__GroupLabel label = Borrow(order.label);
-  Commpool__V1__ParkChunk park = COMMPOOL__V1__PARK_CHUNK__INIT;
-  park.gpu = Borrow(order.gpu);
-  park.size_bytes = order.size;
-  park.label = &label;
-  park.only_idle = order.only_idle ? 1 : 0;
+  auto park =
+      COMMPOOL_MESSAGE(ParkChunk, park_chunk, .gpu = Borrow(order.gpu), .size_bytes = order.size,
+                       .label = &label, .only_idle = order.only_idle ? 1 : 0);
   Grant grant = link_->Call(timeout, [&](const Attempt& attempt) {
     park.claim_id = Identify(order.claim).lease_id;
     Reply reply = attempt.Ask(park);
@@ -173,16 +165,13 @@ Grant Session::Park(const ParkOrder& order, Seconds timeout) {
 }
 
 void Session::SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept {
-  Commpool__V1__UnmapSlabs unmap = COMMPOOL__V1__UNMAP_SLABS__INIT;
-  unmap.n_slab_ids = 1;
-  unmap.slab_ids = &slab;
+  auto unmap = COMMPOOL_MESSAGE(UnmapSlabs, unmap_slabs, .n_slab_ids = 1, .slab_ids = &slab);
   link_->CallNow(connection, [&](Channel& channel) { channel.Tell(unmap.base); });
 }
 
 Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
-  Commpool__V1__GetDemand get = COMMPOOL__V1__GET_DEMAND__INIT;
-  get.pool = Borrow(pool);
-  get.leaving_bytes = leaving;
+  auto get =
+      COMMPOOL_MESSAGE(GetDemand, get_demand, .pool = Borrow(pool), .leaving_bytes = leaving);
   std::optional<Reply> reply;
   link_->CallNow(connection(), [&](Channel& channel) { reply = channel.Tell(get.base); });
   if (!reply || reply->message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_DEMAND)
@@ -199,30 +188,25 @@ Grant Session::AskForName(auto& message, Seconds timeout) {
 Grant Session::Create(const std::string& pool, const std::string& name, Bytes size,
                       std::optional<Seconds> ttl, Seconds timeout,
                       std::optional<std::int64_t> version) {
-  Commpool__V1__Version number = COMMPOOL__V1__VERSION__INIT;
-  number.number = version.value_or(0);
-  Commpool__V1__CreateBuffer create = COMMPOOL__V1__CREATE_BUFFER__INIT;
-  create.pool = Borrow(pool);
-  create.name = BorrowBytes(name);
-  create.size_bytes = size;
-  create.ttl_ms = Milliseconds(ttl.value_or(Seconds::zero()));
-  create.handoff = ttl ? 0 : 1;
+  auto number = COMMPOOL_MESSAGE(Version, version, .number = version.value_or(0));
+  auto create =
+      COMMPOOL_MESSAGE(CreateBuffer, create_buffer, .pool = Borrow(pool), .name = BorrowBytes(name),
+                       .size_bytes = size, .ttl_ms = Milliseconds(ttl.value_or(Seconds::zero())),
+                       .handoff = ttl ? 0 : 1);
   if (version) create.version = &number;
   return AskForName(create, timeout);
 }
 
 Grant Session::Join(const std::string& pool, const std::string& name, LeaseId draft,
                     Seconds timeout) {
-  Commpool__V1__JoinDraft join = COMMPOOL__V1__JOIN_DRAFT__INIT;
-  join.pool = Borrow(pool);
-  join.name = BorrowBytes(name);
-  join.lease_id = static_cast<std::uint64_t>(draft);
+  auto join =
+      COMMPOOL_MESSAGE(JoinDraft, join_draft, .pool = Borrow(pool), .name = BorrowBytes(name),
+                       .lease_id = static_cast<std::uint64_t>(draft));
   return AskForName(join, timeout);
 }
 
 void Session::Publish(const Hold& slab, int door, bool writable, Seconds timeout) {
-  Commpool__V1__PublishBuffer publish = COMMPOOL__V1__PUBLISH_BUFFER__INIT;
-  publish.writable = writable ? 1 : 0;
+  auto publish = COMMPOOL_MESSAGE(PublishBuffer, publish_buffer, .writable = writable ? 1 : 0);
   link_->Call(timeout, [&](const Attempt& attempt) {
     publish.lease_id = slab.lease_id();
     if (publish.lease_id == 0) {
@@ -236,12 +220,10 @@ void Session::Publish(const Hold& slab, int door, bool writable, Seconds timeout
 
 Grant Session::Open(const std::string& pool, const std::string& name, OpenMode mode,
                     Seconds timeout, std::optional<std::int64_t> newer_than) {
-  Commpool__V1__Version too_old = COMMPOOL__V1__VERSION__INIT;
-  too_old.number = newer_than.value_or(0);
-  Commpool__V1__OpenBuffer open = COMMPOOL__V1__OPEN_BUFFER__INIT;
-  open.pool = Borrow(pool);
-  open.name = BorrowBytes(name);
-  open.mode = static_cast<Commpool__V1__OpenMode>(mode);
+  auto too_old = COMMPOOL_MESSAGE(Version, version, .number = newer_than.value_or(0));
+  auto open =
+      COMMPOOL_MESSAGE(OpenBuffer, open_buffer, .pool = Borrow(pool), .name = BorrowBytes(name),
+                       .mode = static_cast<Commpool__V1__OpenMode>(mode));
   if (newer_than) open.newer_than = &too_old;
   return AskForName(open, timeout);
 }
