@@ -11,7 +11,7 @@ import pytest
 import commpool
 from client_process import Client
 from control import Control
-from harness import MiB, refused, stopped, wait_until
+from harness import CallError, MiB, refused, stopped, wait_until
 from raw_session import message
 from scrape import Scrape
 from switching import CHUNK, side, switch
@@ -121,6 +121,15 @@ def test_with_no_room_on_the_host_a_suspend_changes_nothing_and_can_be_tried_aga
     only.result()
     only("region.resume()")
     assert only("it.is_intact()")
+
+
+def test_only_a_suspend_with_no_timeout_is_advised_to_pass_one(start_card):
+    only = start_card(4).side("only", 3)
+    only(f"claim = session.claim({2 * CHUNK})")
+    for timeout, ending in (None, "Pass timeout= to wait, or raise the limit."), (0.1, " MiB)."):
+        with pytest.raises(CallError) as error:
+            only(f"region.suspend(timeout={timeout})")
+        assert error.value.message.endswith(ending)
 
 
 def test_a_suspend_that_waits_for_the_host_goes_ahead_once_the_other_side_comes(start_card):
