@@ -1,34 +1,17 @@
 #include "client/src/group/suspension.h"
 
-#include "client/src/collective/admission.h"
-
 namespace commpool::client {
 
 void Suspension::Suspend(const std::function<void()>& check) {
   if (layout_) return;
-  agreement_.GatherFlags({.operation = Operation::kSuspend}, [&] {
+  agreement_.Gather({.operation = Operation::kSuspend}, [&] {
     provisioner_.CatchUp();
     check();
-    return false;
   });
   // The next user may allocate for itself, where a warm slab is in the way.
   for (const auto& [id, slab] : slabs_.all()) slabs_.at(id).MarkDiscard();
   layout_ = allocator_.RetireAll();
   provisioner_.ReturnSpent();
-}
-
-void Suspension::Resume(Seconds timeout, std::optional<RoomSource> promise) {
-  if (!layout_) return;
-  const Admission admission(slabs_, agreement_, Room::kForSlabs, bytes(), timeout, promise);
-  Restore();
-}
-
-// One wait for both: two jobs that each held a claim could wait for their slabs for ever.
-LeaseId Suspension::Claim(Bytes size, Seconds timeout) {
-  const Bytes total = RoundUp(size, slabs_.pool().granularity) + bytes();
-  const Admission admission(slabs_, agreement_, Room::kForCaller, total, timeout);
-  if (layout_) Restore();
-  return slabs_.TakeRoom();
 }
 
 void Suspension::Refuse(const char* call) const {

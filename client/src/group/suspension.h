@@ -1,4 +1,4 @@
-// Taking turns with other processes: suspend, resume and claim.
+// Gives a group's slabs back, and later takes the same again.
 #pragma once
 
 #include "client/src/collective/slab_provisioner.h"
@@ -16,10 +16,8 @@ class Suspension {
 
   // `check` throws if this rank cannot.
   void Suspend(const std::function<void()>& check);
-  // `promise` is as for Admission.
-  void Resume(Seconds timeout, std::optional<RoomSource> promise);
-  // The claim is the caller's to release.
-  LeaseId Claim(Bytes size, Seconds timeout);
+  // REQUIRES: it is suspended, and the slabs draw on room for bytes().
+  void Restore();
 
   // Throws kFailedPrecondition, naming `call`, while the group is suspended.
   void Refuse(const char* call) const;
@@ -32,8 +30,6 @@ class Suspension {
   }
 
  private:
-  void Restore();
-
   Slabs& slabs_;
   Agreement& agreement_;
   BufferAllocator& allocator_;

@@ -4,7 +4,6 @@
 
 #include "client/src/session/calls.h"
 #include "client/src/session/heartbeat.h"
-#include "client/src/session/messages.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
 
@@ -14,6 +13,8 @@ namespace {
 constexpr Seconds kGreetingLimit{10};
 constexpr Seconds kShortestPause{0.005};
 constexpr Seconds kLongestPause{0.1};
+// A daemon that was downgraded may yet be upgraded again, but logs each session that it is offered.
+constexpr Seconds kPauseAfterRefusal{1};
 // A call that this many connections have ended under is more likely their cause than their victim.
 constexpr int kMaxAttempts = 16;
 
@@ -27,7 +28,7 @@ Link::Link(std::filesystem::path socket, Identity identity)
       exec_lock_(ExecLocksPath(socket_)),
       channel_(std::make_shared<Channel>(socket_)),
       ready_(true) {
-  Greet(*channel_);
+  if (const std::optional<Failure> refusal = Greet(*channel_)) throw Failure(*refusal);
 }
 
 void Link::Run() {
@@ -73,7 +74,7 @@ bool Link::Close() {
   return !owes_goodbye_;
 }
 
-void Link::Call(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
+void Link::Try(Seconds timeout, const std::function<void(const Attempt&)>& attempt) {
   const bool waits = timeout > Seconds::zero();
   const Deadline deadline(timeout);
   const MutexLock lock(mutex_);
@@ -118,13 +119,13 @@ void Link::Use(const std::function<void(Channel&)>& call) {
   if (failure) std::rethrow_exception(failure);
 }
 
-std::uint64_t Link::Forget(std::span<const SlabReturn> holds, std::vector<SlabReturn>& to_send) {
+std::uint64_t Link::Forget(std::span<const HoldId> holds, std::vector<SlabReturn>& to_send) {
   const MutexLock lock(mutex_);
   to_send = holds_.Remove(holds);
   return connection_;
 }
 
-std::uint64_t Link::Resize(LeaseId hold, Bytes size, bool leaving) {
+std::uint64_t Link::Resize(HoldId hold, Bytes size, bool leaving) {
   const MutexLock lock(mutex_);
   holds_.Resize(hold, size, leaving);
   return connection_;
@@ -135,28 +136,18 @@ void Link::Remember(const std::string& pool) {
   pools_.insert(pool);
 }
 
-std::shared_ptr<void> Link::Report(Reporter reporter) {
+ScopeGuard Link::Report(Reporter reporter) {
   const MutexLock lock(reporters_mutex_);
   const auto entry = reporters_.insert(reporters_.end(), std::move(reporter));
-  return {nullptr, [this, entry](void*) {
-            const MutexLock erasing(reporters_mutex_);
-            reporters_.erase(entry);
-          }};
+  return ScopeGuard([this, entry] {
+    const MutexLock erasing(reporters_mutex_);
+    reporters_.erase(entry);
+  });
 }
 
 bool Link::connected() const {
   const MutexLock lock(mutex_);
   return ready_ && !channel_->IsShut();
-}
-
-bool Link::has_regions() const {
-  const MutexLock lock(mutex_);
-  return has_regions_;
-}
-
-bool Link::has_versions() const {
-  const MutexLock lock(mutex_);
-  return has_versions_;
 }
 
 std::uint64_t Link::token() const {
@@ -174,34 +165,27 @@ std::uint64_t Link::daemon_id() const {
   return daemon_id_;
 }
 
-void Link::Greet(Channel& channel) {
-  Commpool__V1__Hello hello = COMMPOOL__V1__HELLO__INIT;
-  hello.protocol_version = kProtocolVersion;
-  {
-    const MutexLock lock(mutex_);
-    hello.session_token = token_;
-  }
-  hello.exec_lock = exec_lock_.offset();
-  hello.namespace_ = BorrowBytes(identity_.space);
-  hello.job = BorrowBytes(identity_.job);
-  COMMPOOL_REQUEST(HELLO, hello, hello);
+std::optional<Failure> Link::Greet(Channel& channel) {
+  const auto hello =
+      COMMPOOL_MESSAGE(Hello, hello, .protocol_version = kProtocolVersion, .session_token = token(),
+                       .exec_lock = exec_lock_.offset(), .namespace_ = BorrowBytes(identity_.space),
+                       .job = BorrowBytes(identity_.job));
   const bool on_applications_thread = hello.session_token == 0;
-  const Reply reply =
-      channel.Call(request, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
+  const Reply reply = channel.Call(
+      hello.base, {.silence = kGreetingLimit, .interruptible = on_applications_thread});
   const auto& welcome = COMMPOOL_RESULT(WELCOME, welcome, reply);
   if (welcome.protocol_version < kProtocolVersion) {
-    throw Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
-                  " is older than this library: it speaks session protocol version ",
-                  welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
-                  kProtocolVersion, ". Upgrade the daemon.");
+    return Failure(Code::kUnavailable, "commpoold ", welcome.daemon_version, " at ", socket_,
+                   " is older than this library: it speaks session protocol version ",
+                   welcome.protocol_version, ", and libcommpool " COMMPOOL_VERSION " needs ",
+                   kProtocolVersion, ".")
+        .WithAdvice("Upgrade the daemon.");
   }
-  if (!identity_.space.empty() && welcome.has_versions == 0) throw TooOldFor("namespaces");
   const MutexLock lock(mutex_);
-  has_versions_ = welcome.has_versions != 0;
   token_ = welcome.session_token;
   daemon_id_ = welcome.daemon_id;
-  has_regions_ = welcome.has_regions != 0;
   lease_ttl_ = FromMilliseconds(welcome.lease_ttl_ms);
+  return std::nullopt;
 }
 
 void Link::BeatNow() noexcept {
@@ -216,7 +200,7 @@ void Link::Beat(Channel& channel, bool brief) {
       std::visit([&](auto use) { heartbeat.Add(std::move(use)); }, reporter());
     }
   }
-  COMMPOOL_REQUEST(HEARTBEAT, heartbeat, heartbeat.Finish());
+  const Request& request = heartbeat.Finish().base;
   const std::optional<Reply> reply = brief ? channel.Tell(request) : channel.Call(request, {});
   if (!reply) return;
   const auto& news = COMMPOOL_RESULT(NEWS, news, *reply);
@@ -243,17 +227,15 @@ bool Link::Reconnect() {
   while (uses_ > 0) changed_.WaitFor(mutex_, RunningTimeout::kSlice);
   for (Seconds pause = kShortestPause;; pause = std::min(2 * pause, kLongestPause)) {
     channel_.reset();
-    if (!IsNeedless()) changed_.WaitFor(mutex_, pause);
+    if (!IsNeedless()) changed_.WaitFor(mutex_, refusal_ ? kPauseAfterRefusal : pause);
     if (IsNeedless()) return false;
     try {
       const auto channel = mutex_.Unlocked([this] { return std::make_shared<Channel>(socket_); });
       if (IsNeedless()) return false;
       channel_ = channel;  // For Close() to shut.
-      const bool said_goodbye = mutex_.Unlocked([&, closed = closed_] {
-        Greet(*channel);
-        return closed && SayGoodbye(*channel);
-      });
-      if (said_goodbye) return false;
+      refusal_ = mutex_.Unlocked([&] { return Greet(*channel); });
+      if (closed_ && mutex_.Unlocked([&] { return SayGoodbye(*channel); })) return false;
+      if (refusal_) continue;
       Reconcile(*channel);
       if (closed_) continue;
       ++connection_;
@@ -262,6 +244,7 @@ bool Link::Reconnect() {
       return true;
     } catch (const std::exception& error) {
       trouble_ = error.what();
+      refusal_.reset();
     }
   }
 }
@@ -295,6 +278,7 @@ void Link::Reconcile(Channel& channel) {
 void Link::AwaitConnection(Seconds limit) {
   RunningTimeout timeout(limit);
   while (!ready_ || channel_->IsShut()) {
+    if (refusal_) throw Failure(*refusal_);
     if (timeout.Spent()) {
       throw Failure(Code::kUnavailable, "waited ", limit.count(), " s for commpoold at ", socket_,
                     " to come back. Slabs already leased stay usable. Last seen: ", trouble_);
@@ -305,10 +289,8 @@ void Link::AwaitConnection(Seconds limit) {
 }
 
 bool Link::SayGoodbye(Channel& channel) {
-  Commpool__V1__Goodbye goodbye = COMMPOOL__V1__GOODBYE__INIT;
-  COMMPOOL_REQUEST(GOODBYE, goodbye, goodbye);
   try {
-    return channel.Tell(request).has_value();
+    return channel.Tell(COMMPOOL_MESSAGE(Goodbye, goodbye).base).has_value();
   } catch (const std::exception&) {
     return false;
   }

@@ -15,7 +15,7 @@ namespace commpool::client {
 // One slab holds both buckets. A bucket takes parcel after parcel until it is full, and starts
 // again from its beginning as soon as every reader has let go of all of them. So with readers that
 // keep up, only the first few parcels' worth of each bucket is ever touched.
-class Sender {
+class Sender : public Resource {
  public:
   struct Config {
     std::string name;
@@ -25,16 +25,13 @@ class Sender {
     Seconds timeout{};
   };
 
-  Sender(std::shared_ptr<Session> session, Config config);
+  Sender(const std::shared_ptr<Session>& session, Config config);
 
   Bytes bucket_bytes() const { return config_.bucket; }
   std::uint32_t note_format() const { return static_cast<std::uint32_t>(note_format_); }
   std::unique_ptr<View> Next(Bytes least);
   void Post(View& room, Bytes size, std::string_view note, void* stream);
   void Finish();
-
-  const ForkGuard fork_guard;
-  std::atomic<bool> closed{false};  // Any thread may set it, which ends a wait.
 
  private:
   struct Reader {
