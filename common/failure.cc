@@ -28,10 +28,6 @@ Failure Failure::WithAdvice(std::string_view advice) const {
   return advised;
 }
 
-Failure Failure::Within(std::string_view context) const {
-  return Failure(code_, context, cause()).WithAdvice(advice());
-}
-
 std::string_view Failure::advice() const {
   const std::string_view rest = what() + cause_size_;
   return rest.empty() ? rest : rest.substr(1);

@@ -71,8 +71,11 @@ class Failure : public std::runtime_error {
   // A copy that also says what to do, in place of any advice that this has. Its what() is the cause
   // and then the advice, so both are whole sentences.
   Failure WithAdvice(std::string_view advice) const;
-  // A copy whose cause begins with `context`. It keeps the advice.
-  Failure Within(std::string_view context) const;
+  // A copy whose cause begins with the parts of `context`. It keeps the advice.
+  template <typename... Parts>
+  Failure Within(const Parts&... context) const {
+    return Failure(code_, context..., cause()).WithAdvice(advice());
+  }
   std::string_view cause() const { return {what(), cause_size_}; }
   std::string_view advice() const;
 

@@ -20,12 +20,6 @@ std::string Printable(std::string_view text);
 // Printable(text) in double quotes.
 std::string Quoted(std::string_view text);
 
-// `why`, with `parts` ahead of its cause. Its advice stays advice.
-template <typename... Parts>
-Failure Prefixed(const Failure& why, const Parts&... parts) {
-  return Failure(why.code(), parts..., why.cause()).WithAdvice(why.advice());
-}
-
 // Without the spaces at its ends.
 std::string_view Trimmed(std::string_view text);
 // The same, in lower case.

@@ -53,9 +53,9 @@ std::optional<Failure> NoRoomForTwo(const Context& context, const Lease& request
 
 Failure CannotLease(const Context& context, const RoomRequest& request, const Failure& why) {
   const bool claims = request.lease.is_room() && request.for_slab == 0;
-  return Prefixed(why, claims ? "cannot claim " : "cannot lease ", FormatBytes(request.wanted()),
-                  request.into != LeaseId{} ? " more on " : " on ",
-                  context.PoolOf(request.lease).spec().name, ": ");
+  return why.Within(claims ? "cannot claim " : "cannot lease ", FormatBytes(request.wanted()),
+                    request.into != LeaseId{} ? " more on " : " on ",
+                    context.PoolOf(request.lease).spec().name, ": ");
 }
 
 // A cordoned pool still serves those that hold something in it, so that they can finish.

@@ -260,7 +260,7 @@ std::optional<LeaseId> Ledger::FindLate() {
 
 void Ledger::TimeOut(LeaseId id) {
   const auto refuse = [&](const std::string& what, PoolId in, const Failure& why) {
-    Withdraw(id, Prefixed(why, "timed out waiting for ", what, " on ", pool(in).spec().name, ": "));
+    Withdraw(id, why.Within("timed out waiting for ", what, " on ", pool(in).spec().name, ": "));
   };
   const RoomRequest* request = requests_.Find(id);
   if (const auto found = waiters().find(id); found != waiters().end()) {

@@ -197,8 +197,8 @@ bool NameTable::TryOpen(const Opener& opener) {
 
 void NameTable::RefuseOpen(const Opener& opener, const Failure& why) {
   context_.effects.emplace_back(
-      Refusal{opener.id, Prefixed(why, "cannot open ", Quoted(opener.name.text), " on ",
-                                  context_.pool(opener.name.pool).spec().name, ": ")});
+      Refusal{opener.id, why.Within("cannot open ", Quoted(opener.name.text), " on ",
+                                    context_.pool(opener.name.pool).spec().name, ": ")});
 }
 
 std::vector<NameTable::Opener> NameTable::Openers(const Name& name) const {

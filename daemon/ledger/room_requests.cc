@@ -306,7 +306,7 @@ void RoomRequests::Withdraw(LeaseId id, const Failure& why) {
     return Refuse(request.lease, why);
   }
   const Failure theirs =
-      Prefixed(why, "rank ", request.lease.group.rank, " of the group has stopped waiting: ");
+      why.Within("rank ", request.lease.group.rank, " of the group has stopped waiting: ");
   for (const RoomRequest* member : queue_.Remove(id)) {
     Refuse(member->lease, member->lease.id == id ? why : theirs);
   }

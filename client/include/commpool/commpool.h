@@ -94,8 +94,9 @@ typedef struct commpool_session commpool_session;
 commpool_status commpool_connect(const char* dir, commpool_session** session);
 
 /* The same. The names of the session's buffers, versions and hand-offs are apart from those in any
- * other namespace, and operators see them under `job`. NULL, which commpool_connect passes, means
- * $COMMPOOL_NAMESPACE and $COMMPOOL_JOB. An empty string means none. */
+ * other namespace, and operators see them under `job`, as they do all else of the session that
+ * names no job. NULL, which commpool_connect passes, means $COMMPOOL_NAMESPACE and $COMMPOOL_JOB.
+ * An empty string means none. */
 commpool_status commpool_connect_as(const char* dir, const char* name_space, const char* job,
                                     commpool_session** session);
 
@@ -139,7 +140,7 @@ typedef struct commpool_group_options {
   size_t struct_size;
   const char* name;   /* For operators. Required. */
   const char* device; /* "cpu" or "cuda:N". NULL means "cpu". */
-  const char* job;    /* For operators. NULL means none. */
+  const char* job;    /* For operators. NULL means the session's. */
   int32_t rank;
   int32_t size; /* The number of ranks. 0 means 1. */
   commpool_registration registration;
@@ -375,7 +376,7 @@ typedef struct commpool_claim commpool_claim;
 
 /* Waits up to `timeout` for `size` bytes of room, and holds them until the claim is released or the
  * process dies. On a GPU, the pool's idle slabs have been freed when it returns. It creates no CUDA
- * context. `job` is for operators, and may be NULL.
+ * context. `job` is for operators, and NULL means the session's.
  *
  * Claim all that a turn needs at once: two jobs that each hold a part can wait for each other. */
 commpool_status commpool_session_claim(commpool_session* session, const char* device, uint64_t size,
@@ -421,7 +422,7 @@ typedef struct commpool_region_options {
   size_t struct_size;
   const char* name;   /* For operators. Required. */
   const char* device; /* "cpu" or "cuda:N". NULL means "cpu". */
-  const char* job;    /* For operators. NULL means none. */
+  const char* job;    /* For operators. NULL means the session's. */
   /* Nonzero: a suspend copies nothing, and the region comes back as zeros. */
   int32_t discard;
   /* Nonzero: a buffer does not change after its first suspend. Its host copy is then made once, and

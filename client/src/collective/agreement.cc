@@ -163,7 +163,7 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote& mine, bool exchange,
     if (!exchange) throw;
     mine.failure = static_cast<std::uint32_t>(failure.code());
     own_failure =
-        std::make_exception_ptr(failure.Within(Cat("rank ", rank_, " of group ", group_, ": ")));
+        std::make_exception_ptr(failure.Within("rank ", rank_, " of group ", group_, ": "));
   }
   if (!exchange) return {mine};
 
@@ -175,7 +175,7 @@ std::vector<Agreement::Vote> Agreement::Meet(Vote& mine, bool exchange,
     exchange_(round_++, std::as_bytes(std::span(&mine, 1)),
               std::as_writable_bytes(std::span(votes)), came, limit_ + wait);
   } catch (const Failure& failure) {
-    throw failure.Within(Cat("rank ", rank_, " of group ", group_, " was ", mine.Activity(), ": "));
+    throw failure.Within("rank ", rank_, " of group ", group_, " was ", mine.Activity(), ": ");
   }
   CheckAllCame(mine, came);
   rank_lost_ = false;

@@ -115,8 +115,8 @@ void Offload::Secure(const std::string& pool, Bytes leaving) {
     try {
       part->host.Secure(portion);
     } catch (const Failure& failure) {
-      throw failure.Within(Cat("cannot suspend region ", source.label.name, ", which has ",
-                               FormatBytes(part->to_park()), " to keep on the host: "));
+      throw failure.Within("cannot suspend region ", source.label.name, ", which has ",
+                           FormatBytes(part->to_park()), " to keep on the host: ");
     }
     needed -= std::min(needed, portion);
   }

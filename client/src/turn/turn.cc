@@ -7,6 +7,13 @@
 namespace commpool::client {
 namespace {
 
+// Its own, or else that of its first group or region.
+std::string JobOf(const TurnConfig& turn) {
+  if (!turn.job.empty()) return turn.job;
+  if (!turn.groups.empty()) return turn.groups.front()->label().job;
+  return turn.regions.empty() ? "" : turn.regions.front()->source().label.job;
+}
+
 // Has the ranks meet as `leader`'s do. A rank that is alone needs nothing of its group for that.
 void Meet(Group* leader, const Deadline& deadline, const std::function<void(Agreement&)>& work) {
   if (leader != nullptr && leader->has_peers()) return leader->Meet(deadline.left(), work);
@@ -158,7 +165,7 @@ void Turn::Take(Seconds timeout) {
       switches = MoveIn(regions, promises, deadline);
       if (extra == 0) return;
       const std::string& pool = config_.extra_pool.name;
-      claim = session_->Claim(pool, extra, {.job = config_.job}, {.source = &promises.at(pool)},
+      claim = session_->Claim(pool, extra, {.job = JobOf(config_)}, {.source = &promises.at(pool)},
                               StallLimit(deadline));
     };
     Meet(leader, deadline, [&](Agreement& agreement) {
@@ -198,7 +205,7 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
   }
   GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
   if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
-  if (!config_.job.empty()) label.job = config_.job;
+  label.job = JobOf(config_);
   label.id = 0;
   before_wait();
 
