@@ -50,11 +50,11 @@ def main():
     options = parser.parse_args()
     output = options.output or (harness.BUILD / PAGE.name if options.quick else PAGE)
 
-    # Only the GPU bundle measures these.
-    recorded = [
-        f"### {title}\n\n" + "\n".join(lines) for title, lines in answers.read()["tables"].items()
-    ]
-    page, missed = splice(PAGE.read_text(), "gpu", "\n\n".join(recorded)), 0
+    page, missed = PAGE.read_text(), 0
+    if answers.RECORDED.exists():  # Only the GPU bundle measures these.
+        tables = answers.read()["tables"].items()
+        parts = ["\n".join([f"### {title}", "", *lines]) for title, lines in tables]
+        page = splice(page, "gpu", "\n\n".join(parts))
     for name in filter(options.only.__contains__, BENCHMARKS):
         print(f"## {name}", flush=True)
         start = time.monotonic()

@@ -233,6 +233,8 @@ def _hollow(function, *arguments, **settings):
 
 
 def _beside_the_card(rounds):
+    if not answers.RECORDED.exists():
+        return
     card = answers.read()
     total = card["sizes"]["each side of the switch"]
     (took,) = _hollow(
@@ -240,7 +242,7 @@ def _beside_the_card(rounds):
     )
     near = Target("0.80x to 1.20x", lambda row: 0.8 <= row.ratio <= 1.2)
     measure = f"A switch of {size(total)}, with the costs that were measured on a real card"
-    return Row(measure, seconds, took, "that card", card["times"]["a later switch"], near)
+    yield Row(measure, seconds, took, "that card", card["times"]["a later switch"], near)
 
 
 def switch(quick):
@@ -253,7 +255,7 @@ def switch(quick):
     return Table.of(
         [
             *rows(found),
-            _beside_the_card(rounds),
+            *_beside_the_card(rounds),
             Row(own, seconds, many, target=quickly),
             Row("The same", seconds, many, "4 times a switch of 16 GiB", 4 * few, at_most(1.2)),
             host_step_row(2 if quick else 600),

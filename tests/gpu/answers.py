@@ -10,6 +10,14 @@ from pathlib import Path
 # A real card's, which the simulated GPU is held to. It is absent until a card has run the bundle.
 RECORDED = Path(__file__).with_name("answers.json")
 
+# The answers in which the simulation may differ from a card, and why.
+DIFFERENT_ON_PURPOSE = {
+    "calls that wait for an unrelated kernel": "it runs no device code",
+    "copy, unpin with that in flight, wait": "it refuses to unpin memory that queued work uses",
+    "map, write with no access set, wait": "it refuses the write at once, not when that runs",
+    "write past a mapping, wait": "the same",
+}
+
 Answers = dict[str, dict[str, object]]
 
 # In the order of the report: each section's title, and the unit of its numbers.
@@ -50,6 +58,15 @@ def write(answers: Answers, directory: Path) -> None:
     for name, text in texts.items():
         (draft := directory / f"{name}.part").write_text(text)
         draft.replace(directory / name)
+
+
+def differences(simulated: Answers, card: Answers) -> dict[str, tuple[object, object]]:
+    """The two answers to each question on which they differ, unless that is on purpose."""
+    ours, theirs = simulated["answers"], card["answers"]
+    pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs}
+    return {
+        n: pair for n, pair in pairs.items() if pair[0] != pair[1] and n not in DIFFERENT_ON_PURPOSE
+    }
 
 
 def costs(card: Answers) -> str:

@@ -107,17 +107,37 @@ def test_the_pytorch_checks_pass_with_the_build_and_the_system_grpc_out_of_reach
     assert sorted(os.listdir(out)) == ["answers.json", "log.txt", "report.md"]
 
 
+def probed(bundle, env, directory):
+    done = run(sys.executable, bundle / "run", "--report", directory, "--only", "answers", env=env)
+    assert done.returncode == 0, (directory / "log.txt").read_text()
+    return results(directory)
+
+
+def test_the_probe_tells_two_drivers_apart_and_measures_costs_that_the_simulation_takes(
+    bundle, one_gpu, tmp_path
+):
+    first = probed(bundle, one_gpu, tmp_path / "first")
+    assert first["machine"]["simulated"]
+    assert first["answers"]["map at an offset"] == "NOT_SUPPORTED"
+    assert first["answers"]["pin what is pinned"] == "HOST_MEMORY_ALREADY_REGISTERED"
+    other = {"COMMPOOL_SIM_REEXPORT": "fd", "COMMPOOL_SIM_COSTS": answers.costs(first)}
+    assert (
+        answers.differences(first, probed(bundle, one_gpu | other, tmp_path / "second")).items()
+        >= {
+            "an imported handle can be exported": (False, True),
+            "mapped, imported memory can be exported again": (False, True),
+        }.items()
+    )
+    assert answers.differences(first, first) == {}
+
+
+@pytest.mark.skipif(not answers.RECORDED.exists(), reason="no real card has run the bundle")
 def test_the_simulated_driver_answers_the_probe_as_a_real_card_did(bundle, one_gpu, tmp_path):
     card = answers.read()
     assert not card["machine"]["simulated"]
     major, minor, patch = map(int, card["machine"]["NCCL"].split("."))
     env = one_gpu | {"COMMPOOL_SIM_NCCL_VERSION": f"{major}{minor:02}{patch:02}"}
-    done = run(sys.executable, bundle / "run", "--report", tmp_path, "--only", "answers", env=env)
-    assert done.returncode == 0, (tmp_path / "log.txt").read_text()
-    ours = results(tmp_path)
-    assert ours["machine"]["simulated"]
-    assert ours["answers"] == card["answers"] | answers.DIFFERENT_ON_PURPOSE
-    assert not answers.DIFFERENT_ON_PURPOSE.items() & card["answers"].items()
+    assert answers.differences(probed(bundle, env, tmp_path), card) == {}
 
 
 def test_the_daemons_libraries_stay_out_of_the_trainer(bundle, monkeypatch):

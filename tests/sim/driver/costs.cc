@@ -47,8 +47,8 @@ constexpr CostRow kCostTable[] = {
     COST(first_pin_speed, 2.4e9),
 
     // From NVIDIA's H100 SXM datasheet, so a real copy is somewhat slower. Its memory has 3.35
-    // TB/s,
-    // and a copy both reads and writes. Its NVLink has 900 GB/s in the two directions together.
+    // TB/s, and a copy both reads and writes. Its NVLink has 900 GB/s in the two directions
+    // together.
     COST(within_gpu_speed, 1.675e12),
     COST(between_gpus_speed, 450e9),
 
