@@ -3,9 +3,9 @@
 
 class Extension:
     def bytes_from_the_host(self):
-        from switching import host_work
+        import simulated_gpu
 
-        return host_work()["staged"]
+        return simulated_gpu.count("bytes_to_gpu")
 
     def first_of(self, name):
         return self.get_model().get_parameter(name).flatten()[0].item()

@@ -104,7 +104,8 @@ class Story:
         before = self.llm.collective_rpc("bytes_from_the_host")
         self.update(3)
         after = self.llm.collective_rpc("bytes_from_the_host")
-        size = sum(parameter.nbytes for parameter in small_model(0).parameters())
+        # The loader's copies are blocking, so they cast to the engine's dtype on the host.
+        size = sum(parameter.nbytes for parameter in small_model(0).bfloat16().parameters())
         for first, last in zip(before, after, strict=True):
             assert last - first == pytest.approx(size / self.ranks, rel=0.15)
 

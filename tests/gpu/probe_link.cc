@@ -122,6 +122,7 @@ void Pins() {
   UseContext();
   std::vector<Fd> slabs(Repeats(16));
   std::vector<std::byte*> mappings;
+  mappings.reserve(slabs.size());
   for (Fd& slab : slabs) mappings.push_back(MapOnHost(slab = NewMemfd()));
   const auto bytes = static_cast<double>(slabs.size() * kSize);
   const auto second_pin = [&](const Fd& slab) {
