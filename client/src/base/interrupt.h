@@ -42,8 +42,9 @@ class Closable {
   const Closable* const outer_;
 };
 
-// While it lives, this thread's waits do not call the application's handler. It is for code that the
-// application calls with a lock of its own, since Python's handler waits for the interpreter's lock.
+// While it lives, this thread's waits do not call the application's handler. It is for code that
+// the application calls with a lock of its own, since Python's handler waits for the interpreter's
+// lock.
 class NoInterruptHandler {
  public:
   NoInterruptHandler() { ++depth; }
