@@ -74,7 +74,9 @@ cudaError_t cudaHostUnregister(void* ptr) {
 
 cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned int /*flags*/) {
   ++size;  // So that an empty block has an address too.
-  *pHost = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // A hollow block may be larger than the machine's memory.
+  *pHost = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*pHost == MAP_FAILED) return Remember(cudaErrorMemoryAllocation);
   {
     const std::lock_guard lock(Lock());
