@@ -413,7 +413,8 @@ class CommandLine {
             "temporary one by default. --json names it on standard error.",
             "run --auto -- torchrun --nproc-per-node 2 train.py");
     run.add_flag("--auto", options_.automatic,
-                 "Use commpool in each FSDP2 or DDP model that it trains");
+                 "Use commpool in each FSDP2 or DDP model that it trains.\n"
+                 "Options follow an =, as in --auto=registration=symmetric");
     run.add_option("--timeline", options_.timeline, "At the end, write a timeline for Perfetto")
         ->type_name("FILE");
     daemon_flags_.AddTo(run);

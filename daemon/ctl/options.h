@@ -31,7 +31,7 @@ struct Options {
   std::string since;               // history
   std::string longer_than;         // history
   std::string timeline;            // history and run
-  bool automatic = false;          // run
+  std::string automatic;           // run
 };
 
 }  // namespace commpool::daemon::ctl

@@ -180,7 +180,7 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
 
   Child child(signals, command, [&] {
     ::setenv("COMMPOOL_DIR", path.c_str(), 1);
-    if (options.automatic) ::setenv("COMMPOOL_AUTO", "1", 1);
+    if (!options.automatic.empty()) ::setenv("COMMPOOL_AUTO", options.automatic.c_str(), 1);
   });
   while (!child.Status()) {
     const std::optional<signalfd_siginfo> signal = signals.Next();

@@ -9,9 +9,11 @@ TRACES = REPO / "tests" / "traces"
 
 sys.path.append(str(REPO / "tests/e2e/support"))
 sys.path.append(str(REPO / "tests/gpu"))
+sys.path.append(str(TRACES))
 sys.path.append(str(REPO / "client" / "examples"))
 
 answers = importlib.import_module("answers")
+models = importlib.import_module("models")
 harness = importlib.import_module("harness")
 Daemon = harness.Daemon
 PROGRAMS = harness.BUILD / "tests" / "bin"

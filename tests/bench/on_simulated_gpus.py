@@ -13,10 +13,10 @@ from layout import REPO
 DEVICE = "simulated GPUs"
 
 
-def call(function, *arguments, **settings):
+def call(function, *arguments, python=sys.executable, **settings):
     """`function` is "module:name". Its arguments and its result go through JSON."""
     with tempfile.NamedTemporaryFile("r") as result:
-        script = [sys.executable, __file__, function, json.dumps(arguments), result.name]
+        script = [python, __file__, function, json.dumps(arguments), result.name]
         env = os.environ | {"COMMPOOL_POISON": "0"} | {k: str(v) for k, v in settings.items()}
         command = [sys.executable, REPO / "tests/sim/simulate.py", "--", *script]
         subprocess.run(command, env=env, check=True)

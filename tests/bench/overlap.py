@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import commpool.torch
+from commpool.torch._core import splits
 
 TICK = 1024  # The unit of time, in nanoseconds. The link moves a byte in each nanosecond.
 HEADER = ("Model", "Pass", "commpool", "Stock FSDP2", "Ratio", "Target", "Result", "Slab/live")
@@ -119,6 +120,7 @@ def _ticks_in_a_steady_step(case, model, device):
 
 
 def _measure(indices, device):
+    splits.SMALLEST_PIECE = 2 * TICK  # As 32 MiB is to the real shapes.
     meshes = init_device_mesh("cuda", (2,)), DeviceMesh.from_group(dist.new_group(), "cuda")
     results = []
     for case in map(CASES.__getitem__, indices):

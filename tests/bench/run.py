@@ -12,6 +12,7 @@ PAGE = REPO / "docs" / "performance.md"
 
 # By name, since importing torch is slow.
 BENCHMARKS = {
+    "saving": "saving:saving",
     "reserved": "memory:reserved",
     "captured": "memory:captured",
     "overlap": "overlap:overlap",

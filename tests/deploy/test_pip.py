@@ -54,7 +54,7 @@ def train_unchanged(node, stage, venv):
     stock = node.sh(f"{prefix} {command}", USER)
     ours = node.sh(f"{prefix} commpoolctl run --auto -- {command} 2>&1", USER)
     assert re.findall(r"step \d.*", ours) == stock.splitlines() != []
-    assert re.search(r"plan +[1-9]\d* of \d+ buffers in 5 steps", ours), ours
+    assert re.search(r"pool +default_pg\[2\] holds [1-9]", ours), ours
     assert node.sh(f"{prefix} commpoold --version", USER).startswith("commpoold ")
 
 

@@ -15,6 +15,7 @@ from harness import Daemon, run, simulate
 
 pytestmark = pytest.mark.timeout(900)
 
+SWITCHES = "0", "details"
 SCRIPTS = Path(__file__).with_name("trainers")
 COMMANDS = {
     "torchtitan": ["-m", "torchtitan.train", "--module", "titan_recipe", "--config", "small"],
@@ -54,13 +55,16 @@ def test_a_trainer_gets_commpool_and_stocks_losses(tmp_path, name):
         assert done.returncode == 0, output[-9000:]
         return re.findall(r"(?<!_)loss'?: +'?([\d.]+)", output), output
 
-    for switch in "01":
+    for switch in SWITCHES:
         make_assets(tmp_path / switch)
     with Daemon(sim=True, env={"HF_HUB_OFFLINE": "1"}) as daemon, ThreadPoolExecutor() as threads:
-        (stock, quiet), (ours, output) = threads.map(train, "01")
+        (stock, quiet), (ours, output) = threads.map(train, SWITCHES)
     assert ours == stock
     assert len(set(ours)) == 5, output[-3000:]
     assert "registration" not in quiet
-    planned, buffers = map(int, re.search(r"plan +(\d+) of (\d+) buffers", output).groups())
-    assert planned >= buffers / 3 > 0, output[-3000:]
+    if name == "lightning-ddp":
+        assert "DDP's own buckets are in the pool" in output, output[-3000:]
+    else:
+        planned, buffers = map(int, re.search(r"plan +(\d+) of (\d+) buffers", output).groups())
+        assert planned >= buffers / 3 > 0, output[-3000:]
     assert re.search(r"registration +[\d.]+ MiB", output), output[-3000:]

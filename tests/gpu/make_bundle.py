@@ -27,6 +27,7 @@ PROGRAMS = [
 BENCH_FILES = [
     "tests/e2e/support/harness.py",
     "tests/sim/simulate.py",
+    "tests/traces/models.py",
     "tests/traces/llama3_8b_default.csv",
 ]
 

@@ -66,8 +66,9 @@ def stages(simulation: Path | None) -> dict[str, list[Step]]:
     return {
         "answers": [Step("probe", 180, [ROOT / "tests/bin/gpu_probe"])],
         "sizes": [
-            sized("switch", 280),
-            sized("weights", 130),
+            Step("fsdp2", 150, private(*python("tests/bench/saving.py", *small))),
+            sized("switch", 180),
+            sized("weights", 80),
             sized("llama", 60, needs="transformers"),
             sized("across-chunks", 30),
             sized("malloc-async", 30, simulated=False, env=OTHER_ALLOCATOR),

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import commpool.torch
 from commpool.torch import all_gather_in_place
+from commpool.torch._core import splits
+from commpool.torch._internals import memory
 from llama import Llama, Shape, shard
 from train_fsdp2 import RANKS, commpoolctl
 
@@ -74,8 +77,12 @@ def compare_with_stock(
     with commpool.torch.install(model, poison=True, **options) as pool:
         assert_equal(train(model, device, micro_batches), stock)
         stats, leases = pool.stats(), own_leases()
-    assert stats.planned_acquires > 0, stats
-    assert stats.live_bytes == 0, stats
+    if isinstance(model, DistributedDataParallel):
+        if not memory.CAN_SWAP:  # This torch's buckets stay where they are.
+            return stats, leases
+        assert stats.live_bytes == sum(p.nbytes for p in model.parameters()), stats
+    else:
+        assert (stats.planned_acquires > 0, stats.live_bytes) == (True, 0), stats
     assert (stats.registered_bytes > 0) == (device.type == "cuda"), stats
     assert not own_leases(), "a lease outlived its pool"
     return stats, leases
@@ -176,6 +183,15 @@ def async_unshard_has_the_same_footprint(device: torch.device) -> None:
     assert without == with_it, f"(live, reserved) bytes: {without} without, {with_it} with"
 
 
+def reductions_in_pieces(device: torch.device) -> None:
+    """With two ranks the order of adding cannot matter, so this too equals stock."""
+    with (
+        mock.patch.object(splits, "SMALLEST_PIECE", 1),
+        mock.patch.object(splits.Splits, "_room", return_value=0),
+    ):
+        compare_with_stock(device, lambda: sharded(device))
+
+
 def ddp(device: torch.device) -> None:
     def make() -> nn.Module:
         return DistributedDataParallel(new_llama(device), bucket_cap_mb=0.2)
@@ -191,5 +207,6 @@ CHECKS = [
     all_gather_out_compiled,
     training_under_a_dispatch_mode,
     async_unshard_has_the_same_footprint,
+    reductions_in_pieces,
     ddp,
 ]

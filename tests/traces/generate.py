@@ -22,7 +22,8 @@ def record(shape, *, world_size=8, micro_batches=1, **sharding):
         model = models.Decoder(shape)
     tokens = torch.zeros(1, 16, dtype=torch.long)
     shard = functools.partial(models.shard, **sharding)
-    return rehearse(model, tokens, world_size=world_size, shard=shard, step=step, steps=3)
+    recorder = rehearse(model, tokens, world_size=world_size, shard=shard, step=step, steps=3)
+    return recorder.journal.trace()
 
 
 TRACES = {

@@ -2,8 +2,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstring>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "client/python/native/forward.h"
@@ -71,8 +73,40 @@ PyObject* SetFullDeviceHandler(PyObject* handler) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
-    Entry<SetFullDeviceHandler>("set_full_device_handler"), Entry<NoteExit>("note_exit"), {}};
+struct LastWords {
+  pid_t speaker;  // A forked child inherits the handler, and says nothing.
+  std::string text;
+};
+
+// Whoever takes them out owns them, so the handler never reads what is being freed.
+std::atomic<LastWords*> last_words{nullptr};
+
+void OnSigterm(int signal) {
+  const LastWords* words = last_words.exchange(nullptr);
+  if (words != nullptr && words->speaker == ::getpid()) {
+    std::ignore = ::write(STDERR_FILENO, words->text.data(), words->text.size());
+  }
+  std::ignore = std::raise(signal);
+}
+
+// Leaves alone a program that handles the signal itself: it then ends in the usual way.
+PyObject* SayOnSigterm(PyObject* bytes) {
+  const char* text = PyBytes_AsString(bytes);
+  if (text == nullptr) return nullptr;
+  delete last_words.exchange(new LastWords{::getpid(), text});
+  struct sigaction action {};
+  if (::sigaction(SIGTERM, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
+    action.sa_handler = OnSigterm;
+    action.sa_flags = static_cast<int>(SA_RESETHAND);
+    ::sigaction(SIGTERM, &action, nullptr);
+  }
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {Entry<SetFullDeviceHandler>("set_full_device_handler"),
+                           Entry<NoteExit>("note_exit"),
+                           Entry<SayOnSigterm>("say_on_sigterm"),
+                           {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "commpool._native", nullptr, -1, functions};
 

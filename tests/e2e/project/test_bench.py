@@ -31,12 +31,11 @@ def sections(page):
 def test_the_benchmarks_that_use_no_clock_meet_their_targets_and_leave_the_docs_alone(tmp_path):
     """They count bytes and virtual time. The others run only in ./dev bench."""
     page, output = PAGE.read_text(), tmp_path / "page.md"
-    printed = python(
-        BENCH / "run.py", "--quick", "--only", "captured", "overlap", "--output", output
-    )
+    expected = {"saving": 4, "captured": 1, "overlap": 6}
+    printed = python(BENCH / "run.py", "--quick", "--only", *expected, "--output", output)
 
     written = sections(output.read_text())
-    for name, rows in {"captured": 1, "overlap": 6}.items():
+    for name, rows in expected.items():
         assert written[name] in printed
         assert (written[name].count("| met |"), written[name].count("missed")) == (rows, 0)
     assert written["gpu"] == sections(page)["gpu"], "the page is not of tests/gpu/answers.json"

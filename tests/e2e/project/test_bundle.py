@@ -65,7 +65,8 @@ def out_of_reach():
         pytest.skip(f"cannot make a mount namespace here: {tried.stderr}")
     needed = r"lib(?:grpc|gpr|upb|protobuf|absl|re2|cares|spdlog|fmt)\S* => (\S+)"
     libraries = {Path(path).resolve() for path in re.findall(needed, run("ldd", COMMPOOLD).stdout)}
-    hidden = [*libraries, BUILD, REPO / "client", REPO / "tests"]
+    built = [each for each in BUILD.iterdir() if not Path(sys.prefix).is_relative_to(each)]
+    hidden = [*libraries, *filter(Path.is_dir, built), REPO / "client", REPO / "tests"]
     return [*unshare, "sh", "-ec", HIDE, "hide", *hidden, "--"]
 
 

@@ -46,11 +46,7 @@ def test_the_fsdp2_tutorial(follow):
     losses = re.findall(r"step \d: loss .*", stock)
     assert len(losses) == 5
     assert re.findall(r"step \d: loss .*", ours) == losses
-    (shown,) = re.findall(
-        r"plan +\d+ of \d+ buffers in 5 steps", blocks("tutorial-fsdp2.md", "text")[0]
-    )
-    assert shown in ours
-    assert "all-gather: yes" in ours
+    assert blocks("tutorial-fsdp2.md", "text")[0].strip() in ours
     assert estimate.strip() in blocks("tutorial-fsdp2.md", "text")[1]
 
 

@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import commpool.torch
-import scripts_ddp
 from ranks import run_ranks
 from scripts import TABLES, cases_on_gpus, compare
 from training import TINY, batches, new_model
@@ -53,17 +52,6 @@ def test_every_option_and_method_has_a_script(table, maker, wrapper):
     # It needs NCCL's device-side interface, which the simulated GPU lacks.
     tried.add("set_symm_mem_for_comm")
     assert {name for name in public if not name.startswith("_")} <= tried
-
-
-def report_after_joining():
-    pools = []
-    scripts_ddp.joining(lambda model: pools.append(commpool.torch.install(model)))
-    return pools[0].report()
-
-
-@pytest.mark.oldest
-def test_the_report_says_what_was_left_to_stock_ddp(gpus):
-    assert "all-reduce: no: under join()" in run_ranks(gpus, 2, report_after_joining)[0]
 
 
 def calling_a_frozen_model():

@@ -46,7 +46,7 @@ def train(directories=None):
         list(plain_steps(model))
     except commpool.OutOfMemory:
         return None
-    return pool.stats(), pool.report()
+    return pool.stats(), pool.report(details=True)
 
 
 def test_a_run_succeeds_at_exactly_the_limit_and_reports_the_same_figures(start_daemon):
@@ -59,7 +59,7 @@ def test_a_run_succeeds_at_exactly_the_limit_and_reports_the_same_figures(start_
         assert stats.reserved_bytes == expected.commpool_bytes
         assert stats.peak_reserved_bytes == expected.rank_limit_bytes
         assert f"stock FSDP2 {format_bytes(expected.stock_bytes)}," in report
-        assert f"MemPool {format_bytes(expected.mem_pool_bytes)} (by a model" in report
+        assert f"MemPool {format_bytes(expected.mem_pool_bytes)} (for the pool's" in report
 
 
 # With a daemon for each rank, the outcome does not depend on whether their peaks coincide.
@@ -76,9 +76,13 @@ def report_after_evaluations():
     with torch.no_grad():
         for _ in range(5):
             model(TOKENS)
-    evaluating = pool.report()
+    evaluating = pool.report(details=True)
     list(plain_steps(model))
-    return evaluating, pool.report(), list(plain_steps(model)) and pool._core.journal.wanted
+    return (
+        evaluating,
+        pool.report(details=True),
+        list(plain_steps(model)) and pool._core.account.journal.wanted,
+    )
 
 
 def test_the_report_takes_in_training_that_starts_late_and_then_stops_watching(daemon):
@@ -88,14 +92,16 @@ def test_the_report_takes_in_training_that_starts_late_and_then_stops_watching(d
     assert not watching
 
 
-def test_llama_saves_against_a_mem_pool_but_not_against_stock():
-    result = estimate(meta(models.Decoder, models.LLAMA3_8B), world_size=8, shard=models.shard)
+def test_llama_saves_against_stock_and_against_a_mem_pool():
+    model = meta(models.Decoder, models.LLAMA3_8B)
+    result = estimate(model, world_size=8, shard=models.shard)
     recorded = Trace.read(REPO / "tests" / "traces" / "llama3_8b_default.csv")
-    assert result.peak_live_bytes == recorded.peak_live_bytes
+    flat = estimate(model, world_size=8, shard=models.shard, split_reductions=False)
+    assert flat.peak_live_bytes == recorded.peak_live_bytes
     figures = result.stock_bytes, result.mem_pool_bytes, result.commpool_bytes, result.limit_bytes
-    assert [round(size / GiB, 1) for size in figures] == [2.4, 4.3, 2.4, 2.4]
+    assert [round(size / GiB, 1) for size in figures] == [2.4, 4.3, 1.4, 1.4]
     assert result.helps
-    assert "saves nothing against stock FSDP2" in result.verdict
+    assert str(result).startswith("commpool saves about 4.8 GiB on each GPU, against stock FSDP2.")
     assert f"--gpu-limit {result.limit_bytes} for each GPU" in str(result)
 
 
@@ -347,8 +353,8 @@ def test_a_hugging_face_model_is_sharded_as_accelerate_would():
         size = estimate(model, world_size=8, mp_policy=policy, **options).commpool_bytes
         return round(size / 2**30, 1)
 
-    assert gib(llama(False)) == 2.4
-    assert gib(llama(False), units=["LlamaDecoderLayer"]) == 3.9
+    assert gib(llama(False)) == 1.4
+    assert gib(llama(False), units=["LlamaDecoderLayer"]) == 2.4
     assert gib(llama(True)) == gib(llama(True), units="LlamaDecoderLayer")
     with pytest.raises(commpool.InvalidArgument, match="'LlamaLayer', which is not in the model"):
         gib(llama(False), units=["LlamaLayer"])

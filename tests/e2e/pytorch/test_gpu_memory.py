@@ -1,5 +1,6 @@
 """A pool beside torch's own allocator on a GPU that fills up, and inside CUDA graphs."""
 
+import contextlib
 import importlib
 import sys
 import warnings
@@ -13,6 +14,7 @@ import commpool.torch
 from commpool.torch._core import baselines
 from commpool.trace import Trace
 from harness import REPO, GiB, MiB
+from loops import in_pieces
 from ranks import device, run_ranks
 from training import batches, bits, ddp_model, new_model
 
@@ -95,7 +97,7 @@ def capturing_a_step(make, registration):
     with torch.cuda.graph(graph, stream=side):
         step()
     captured = pool.stats()
-    assert captured.acquires > before.acquires
+    assert captured.acquires > before.acquires or make is ddp_model
     assert captured.reserved_bytes == before.reserved_bytes
 
     bystander = pool.empty(1000).fill_(7)
@@ -105,18 +107,30 @@ def capturing_a_step(make, registration):
         assert gradients() == expected
     assert set(bystander.tolist()) == {7}
 
-    del graph, bystander
+    del bystander
+    if before.live_buffers:  # DDP's buckets, whose addresses the graph has.
+        with pytest.raises(commpool.FailedPrecondition):
+            pool.suspend()
+    del graph
     pool.unpin()
-    assert pool.stats().live_buffers == 0
+    assert pool.stats().live_buffers == before.live_buffers
     step()
     assert gradients() == eager[-1]
     pool.close()
     return count("leaked_handles"), pool.stats().reserved_bytes
 
 
+def split_model():
+    SPLITTING.enter_context(in_pieces())
+    return new_model()
+
+
+SPLITTING = contextlib.ExitStack()
+
+
 @pytest.mark.parametrize(
     ("make", "registration"),
-    [(new_model, "local"), (new_model, "symmetric"), (new_model, "none"), (ddp_model, "local")],
+    [(new_model, "local"), (new_model, "symmetric"), (split_model, "none"), (ddp_model, "local")],
 )
 def test_a_captured_step_runs_in_the_eager_steps_slab(start_gpus, make, registration):
     gpus = start_gpus(COMMPOOL_SIM_REEXPORT="refuse", TORCH_NCCL_ASYNC_ERROR_HANDLING=0)

@@ -67,11 +67,11 @@ def test_the_report_says_what_nccl_does_with_each_of_fsdp2s_collectives(
     assert any(warning in text for text in warned) if warning else not warned
 
 
-def copies_in_a_step(force_sum):
+def copies_in_a_step(force_sum, registration=None):
     model = new_model()
     for unit in (model, *model.blocks):
         unit.set_force_sum_reduction_for_comms(force_sum)
-    commpool.torch.install(model)
+    commpool.torch.install(model, registration=registration)
     steps, stock, in_place = (
         plain_steps(model),
         commpool.torch._internals.fsdp.stock_reduce_scatter,
@@ -92,6 +92,12 @@ def copies_in_a_step(force_sum):
 @pytest.mark.oldest
 def test_a_reduction_pays_for_a_copy_only_if_it_can_use_the_registration(gpus, force_sum):
     assert run_ranks(gpus, 2, copies_in_a_step, force_sum) == [[force_sum] * REDUCTIONS] * 2
+
+
+@pytest.mark.parametrize(("version", "copies"), [(22809, True), (22902, False)])
+def test_a_window_needs_no_copy_of_the_output_in_a_recent_nccl(start_gpus, version, copies):
+    gpus = start_gpus(COMMPOOL_SIM_NCCL_VERSION=version)
+    assert run_ranks(gpus, 2, copies_in_a_step, True, "symmetric") == [[copies] * REDUCTIONS] * 2
 
 
 def hsdp_model():

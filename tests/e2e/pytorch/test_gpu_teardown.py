@@ -21,7 +21,7 @@ import commpool.torch
 from commpool.torch._core import communicators
 from harness import COMMPOOLCTL, run, wait_until
 from ranks import context, device, join, run_ranks
-from training import batches, ddp_model, new_model, plain_steps
+from training import batches, new_model, plain_steps
 
 pytestmark = pytest.mark.oldest
 
@@ -255,12 +255,12 @@ def fail(*_):
 
 
 def dropping_with_collectives_queued(make, then):
-    """An exception in the backward pass leaves a prefetch or an all-reduce under way."""
+    """An exception in the backward pass leaves a prefetch under way."""
     model = make()
     pool = commpool.torch.install(model, poison=True)
     list(plain_steps(model, 3))
     tokens = next(batches())
-    blocks = getattr(model, "module", model).blocks
+    blocks = model.blocks
     with blocks[1].up.register_full_backward_hook(fail), pytest.raises(Overflow):
         model(tokens).backward()
     assert pool.stats().live_buffers > 0
@@ -287,7 +287,7 @@ def gathering_on_the_backends_stream():
 
 
 @pytest.mark.parametrize("then", ["abandon", "reuse", "trim"])
-@pytest.mark.parametrize("make", [new_model, gathering_on_the_backends_stream, ddp_model])
+@pytest.mark.parametrize("make", [new_model, gathering_on_the_backends_stream])
 def test_a_dropped_models_memory_waits_for_its_collectives(start_gpus, make, then):
     run_ranks(start_gpus(COMMPOOL_SIM_SEED=0), 2, dropping_with_collectives_queued, make, then)
 

@@ -18,9 +18,8 @@ def test_training_equals_stock_bit_for_bit(start_gpus, table, name, ranks):
     """With seed 0 the least work runs that a wait needs. The others run more, in any order."""
     stock = run_ranks(start_gpus(), ranks, compare, table, name)
     for seed in 0, 1:
-        is_equal = (
-            run_ranks(start_gpus(COMMPOOL_SIM_SEED=seed), ranks, repeat, table, name) == stock
-        )
+        daemon, split = start_gpus(COMMPOOL_SIM_SEED=seed), seed == len(name) % 2
+        is_equal = run_ranks(daemon, ranks, repeat, table, name, split) == stock
         assert is_equal, f"with seed {seed}"
 
 

@@ -47,7 +47,9 @@ def training_with_breaks(make):
         settled.plan,
         settled.departures,
     )
-    assert last.planned_acquires - settled.planned_acquires == last.acquires - settled.acquires > 0
+    assert last.acquires > settled.acquires
+    if make is new_model:  # DDP's buckets last, and so need no plan.
+        assert last.planned_acquires - settled.planned_acquires == last.acquires - settled.acquires
 
 
 @pytest.mark.parametrize("make", [new_model, ddp_model])
@@ -134,7 +136,7 @@ def training_across_process_groups(make, scratch):
         assert outcome(model, plain_steps) == stock
     after = pool.stats()
     assert after.plans == before.plans
-    assert after.planned_acquires - before.planned_acquires == after.acquires - before.acquires > 0
+    assert (after.departures, after.acquires > before.acquires) == (before.departures, True)
     assert len(after.process_groups) == len(before.process_groups)
     with pytest.raises(commpool.InvalidArgument, match="takes no options: check"):
         commpool.torch.install(make(), pool=pool, check=True)

@@ -77,7 +77,7 @@ def test_a_recording_with_fake_tensors_equals_a_real_run(daemon, prefetch):
         torch.zeros(1, 4, dtype=torch.long),
         world_size=4,
         shard=lambda model, mesh: models.shard(model, mesh, prefetch=prefetch),
-    )
+    ).journal.trace()
     assert {event.kind for event in fake.events} == {"ag_out", "rs_in", "rs_out", ""}
     assert run_ranks(daemon, 4, record_for_real, prefetch)[0].events == fake.events
 

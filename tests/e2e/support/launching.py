@@ -20,4 +20,4 @@ def with_and_without_auto(daemon, *command):
         return done.stdout, done.stderr
 
     with ThreadPoolExecutor() as threads:
-        return list(threads.map(train, "01"))
+        return list(threads.map(train, ["0", "details"]))

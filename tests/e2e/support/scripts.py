@@ -1,10 +1,13 @@
 """Both tables of scripts as cases for pytest. A rank finds a script by its table and its name."""
 
+import contextlib
+
 import pytest
 
 import scripts_ddp
 import scripts_fsdp
-from loops import pooled, with_and_without
+from loops import in_pieces, pooled, with_and_without
+from training import device
 
 TABLES = {"DDP": scripts_ddp.SCRIPTS, "FSDP2": scripts_fsdp.SCRIPTS}
 
@@ -26,8 +29,13 @@ def cases_on_gpus(streams):
 
 
 def compare(table, name):
-    return with_and_without(TABLES[table][name])[0]
+    script = TABLES[table][name]
+    stock = with_and_without(script)[0]
+    if table == "FSDP2" and device().type == "cuda":
+        assert repeat(table, name, split=True) == stock, "with its reductions in pieces"
+    return stock
 
 
-def repeat(table, name):
-    return pooled(TABLES[table][name])[0]
+def repeat(table, name, split):
+    with in_pieces() if split else contextlib.nullcontext():
+        return pooled(TABLES[table][name])[0]

@@ -83,8 +83,14 @@ def compiling_the_wrapper(install):
     return outcome(model, plain_steps)
 
 
-def with_options(train=plain_steps, streams=False, settles=2, **options):
-    return Loop(train, lambda: ddp_model(**options), streams=streams, settles=settles)
+def with_its_buckets_in_the_pool(stats):
+    gradients = sum(parameter.nbytes for parameter in Llama(TINY).parameters())
+    return stats.live_bytes == stats.peak_live_bytes == gradients and stats.slabs == 1
+
+
+def with_options(train=plain_steps, streams=False, make=ddp_model, **options):
+    expect = options.pop("expect", with_its_buckets_in_the_pool)
+    return Loop(train, lambda: make(**options), streams=streams, settles=0, expect=expect)
 
 
 def accumulating(model):
@@ -230,26 +236,26 @@ SCRIPTS = {
     "gradient_as_bucket_view": with_options(
         accumulating, streams=True, gradient_as_bucket_view=True
     ),
-    # With three ranks it is left to stock DDP.
     "gradient_as_bucket_view, on the host": with_options(
-        accumulating, settles=0, gradient_as_bucket_view=True
+        accumulating, gradient_as_bucket_view=True
     ),
     "module bucket_cap_mb check_reduction init_sync": with_options(
         check_reduction=True, init_sync=False
     ),
     "bucket_cap_mb_list": with_options(bucket_cap_mb_list=[1, 2]),
-    "lazy_bucket_allocation": with_options(lazy_bucket_allocation=True),
-    # DDP makes its buckets again a step later than otherwise.
-    "static_graph": with_options(streams=True, settles=1, static_graph=True),
+    "lazy_bucket_allocation": with_options(
+        lazy_bucket_allocation=True, expect=lambda stats: stats.acquires == 0
+    ),
+    "static_graph": with_options(streams=True, static_graph=True),
     "find_unused_parameters": with_options(
         skipping_a_block, streams=True, find_unused_parameters=True
     ),
     "skip_all_reduce_unused_params": with_options(
         find_unused_parameters=True, skip_all_reduce_unused_params=True
     ),
-    "process_group": Loop(make=lambda: ddp_model(process_group=dist.new_group())),
-    "device_mesh": Loop(make=on_a_mesh),
-    "device_ids output_device dim to_kwargs scatter gather": Loop(make=on_named_devices),
+    "process_group": with_options(make=lambda: ddp_model(process_group=dist.new_group())),
+    "device_mesh": with_options(make=on_a_mesh),
+    "device_ids output_device dim to_kwargs scatter gather": with_options(make=on_named_devices),
     "mixed_precision": in_mixed_precision,
     "delay_all_reduce_named_params param_to_hook_all_reduce": delaying,
     "broadcast_buffers will_sync_module_buffers train": with_buffers,

@@ -357,7 +357,7 @@ SCRIPTS = {
     ),
     "mp_policy, reducing in fp32": on_streams(case(in_precision, BF16, torch.float32)),
     "mp_policy, reducing in bf16": on_streams(case(in_precision, BF16, BF16)),
-    "mp_policy, in fp16": on_streams(case(in_precision, torch.float16)),
+    "mp_policy, in fp16": on_streams(case(in_precision, torch.float16, torch.float16)),
     "offload_policy": Loop(make=case(new_model, offload_policy=fsdp.CPUOffloadPolicy())),
     "ignored_params": Loop(make=ignoring_a_parameter),
     "dp_mesh_dims": on_a_whole_mesh,

@@ -31,8 +31,9 @@ bool Reduces(const Signature& signature) {
 // As in NCCL's sym_kernels.cc.
 bool RunsSymmetric(const Message& message) {
   const Signature& signature = message.signature;
+  const bool any_output = signature.kind == Kind::kReduceScatter && NcclVersion() >= 22902;
   if (message.input.registered != Registered::kWindow ||
-      message.output.registered != Registered::kWindow) {
+      (message.output.registered != Registered::kWindow && !any_output)) {
     return false;
   }
   if (signature.kind != Kind::kReduceScatter && signature.kind != Kind::kAllReduce) {

@@ -1,11 +1,13 @@
 """What torch itself would reserve for a trace, by a model of its CUDA caching allocator.
 
-The rules are those of c10/cuda/CUDACachingAllocator.cpp with its default settings: no expandable
-segments, no limit on splitting, and no shortage that would make it give segments back.
+The rules are those of c10/cuda/CUDACachingAllocator.cpp with no limit on splitting, and no shortage
+that would make it give segments back. Expandable segments are taken to waste nothing.
 """
 
 import bisect
 import collections
+import os
+import re
 from collections.abc import Iterable
 
 from commpool.trace import Event, Trace
@@ -31,7 +33,24 @@ def stock_bytes(trace: Trace) -> int:
     """
     events = list(trace.pooled())
     shared = {event.stream for event in events if event.op == "alloc" and event.kind != "ag_out"}
-    return _reserved_bytes(e for e in events if e.op != "alloc" or e.stream not in shared)
+    own = {event.id for event in events if event.op == "alloc" and event.stream not in shared}
+    return _stock_bytes([event for event in events if event.op != "step" and event.id in own])
+
+
+def side_by_side_bytes(sizes: Iterable[int]) -> int:
+    """For tensors that are all alive at once, on a stream of their own."""
+    return _stock_bytes([Event("alloc", number, size) for number, size in enumerate(sizes)])
+
+
+def largest(trace: Trace, kind: str) -> int:
+    return max((event.bytes for event in trace.events if event.kind == kind), default=0)
+
+
+def _stock_bytes(events: list[Event]) -> int:
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    if re.search(r"expandable_segments\s*:\s*True", settings):
+        return _round_up(Trace(tuple(events)).peak_live_bytes, _MEDIUM_SEGMENT)
+    return _reserved_bytes(events)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -17,10 +17,12 @@ class Journal:
         self._stream = stream
         self._ids = itertools.count()
 
-    def watch(self, tensor: torch.Tensor, kind: str, group: str = "") -> None:
-        event = Event("alloc", next(self._ids), tensor.nbytes, kind, group)
+    def watch(self, tensor: torch.Tensor, size: int, kind: str, group: str = "") -> int:
+        """Note a buffer of ``size`` bytes that lives as long as the tensor. Returns its id."""
+        event = Event("alloc", next(self._ids), size, kind, group)
         self._note(event)
         weakref.finalize(tensor.untyped_storage(), self._note, event._replace(op="free"))
+        return event.id
 
     def mark_step(self) -> None:
         self.events.append(Event("step"))
@@ -41,17 +43,17 @@ class FirstSteps(Journal):
     def __init__(self, stream: Callable[[], str]) -> None:
         super().__init__(stream)
         self.wanted = {"ag_out", "rs_in"}
-        """The kinds that are worth a call to `watch`."""
+        """The kinds that are worth a call to `offer`."""
         self._unseen = set(self.wanted)
         self._steps_left = 0
 
-    def watch(self, tensor: torch.Tensor, kind: str, group: str = "") -> None:
+    def offer(self, tensor: torch.Tensor, size: int, kind: str) -> None:
         if kind in self._unseen:  # Training may start after any number of evaluations.
             self._unseen.remove(kind)
             self._steps_left = self._STEPS
             self.wanted = {"ag_out", "rs_in"}
         if len(self.events) < self._MOST_EVENTS:
-            super().watch(tensor, kind, group)
+            self.watch(tensor, size, kind)
 
     def mark_step(self) -> None:
         if self._steps_left > 0:

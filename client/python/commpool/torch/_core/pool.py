@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import commpool
 from commpool import _native
+from commpool._stats import format_bytes
 from commpool._wrapper import handle_of
 from commpool.torch import _internals
 from commpool.torch._core import report
@@ -182,6 +183,7 @@ class Pool:
         The graphs must not be replayed again, and their last replays be on the current stream.
         """
         self._group.unpin(self._current_stream() if self._current_stream else 0)
+        self._core.unpins += 1
 
     @functools.cached_property
     def mem_allocator(self) -> Any:
@@ -205,20 +207,24 @@ class Pool:
         names = tuple(map(label, self._core.served))
         return dataclasses.replace(self._group.stats(), process_groups=names)
 
-    def report(self) -> str:
-        """Say in a few lines what the pool holds, how it plans and what is registered.
+    def report(self, *, details: bool = False) -> str:
+        """Say in a few lines what the pool saves, what it holds and what is registered.
 
-        For each collective it says whether NCCL can use the registration, and if not, why not.
-        After ``install``, it also says what stock FSDP2 and a MemPool would reserve for the same
-        first steps, as ``estimate`` does.
+        After ``install``, the first line compares all the memory that the job takes with what stock
+        PyTorch would take, going by the first steps. For each collective it says whether NCCL can
+        use the registration, and if not, why not. ``details`` adds how well the plan works.
         """
-        stats = self.stats()
-        lines = [
-            f"commpool {self.name} on {self.device}",
-            *report.memory(stats, self._core.journal),
-        ]
+        stats, account = self.stats(), self._core.account
+        held = f"{self.name} holds {format_bytes(stats.reserved_bytes)} on {self.device}"
+        if account:
+            headline = account.headline(stats.reserved_bytes + stats.suspended_bytes)
+            lines = [headline, *report.section("pool", [held]), *account.lines(details)]
+        else:
+            lines = [f"commpool {held}."]
+        if details:
+            lines += report.plan(stats)
         if self._core.registers:
-            lines += report.registration(stats, self._core.served.explain(self._group))
+            lines += report.registration(stats, self._core.served.explain(self._group), details)
         else:
             why = "" if self.device.type == "cuda" else ": NCCL does not use host pools"
             lines.append(f"  registration  none{why}")

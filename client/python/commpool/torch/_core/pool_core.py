@@ -17,7 +17,7 @@ from commpool.torch._core import backends
 from commpool.torch._core.backends import label
 from commpool.torch._core.device import resolve_device
 from commpool.torch._core.full import empty_cache
-from commpool.torch._core.journal import Journal
+from commpool.torch._core.report import Account
 from commpool.torch._core.served import Served
 
 
@@ -65,14 +65,15 @@ class PoolCore:
         if on_gpu:
             _native.set_full_device_handler(empty_cache)
         self._acquires_seen = 0
-        self.undo: list[Callable[[], None]] = []  # Each removes one of the model's hooks.
+        self.undo: list[Callable[[], object]] = []  # Each removes one of the model's hooks.
         self._process_group = process_group if exchange else None  # The one whose store it uses.
         self.place = rank, size
         self._spans_world = process_group is dist.group.WORLD or (
             process_group is not None and size == dist.get_world_size()
         )
-        self.end_step: Callable[[], None] | None = None  # Drops what a hook holds between steps.
-        self.journal: Journal | None = None  # Of FSDP2's first steps, for report().
+        self.vacate: Callable[[], None] | None = None  # Frees what a hook holds between steps.
+        self.account: Account | None = None
+        self.unpins = 0
         if process_group is not None:
             self.served.add(process_group)
 
@@ -121,8 +122,8 @@ class PoolCore:
     def prepare_to_suspend(self) -> None:
         if not self.served.is_intact():
             self._rebind(None)
-        if self.end_step:
-            self.end_step()
+        if self.vacate:
+            self.vacate()
         if self.registers:
             torch.cuda.synchronize(self.device)  # Collectives run on streams that we never see.
         self._await_dead_tensors()
@@ -167,7 +168,7 @@ class PoolCore:
         self.unhook()
 
     def unhook(self) -> None:
-        self.end_step = None
+        self.vacate = self.account = None
         while self.undo:
             self.undo.pop()()
 

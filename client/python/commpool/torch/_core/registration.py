@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 _FIRST_NCCL_TO_AVERAGE_IN_WINDOWS = 23003
+_FIRST_NCCL_TO_SCATTER_OUT_OF_WINDOWS = 22902
 
 
 class Mode(enum.IntEnum):
@@ -62,6 +63,14 @@ def is_ruled_out(collective: Collective, registration: Registration) -> bool:
     """
     scales = collective.op in ("AVG", "PREMUL_SUM")
     return scales and not _has_symmetric_kernel(collective, registration)
+
+
+def needs_registered_output(collective: Collective, registration: Registration) -> bool:
+    """Whether NCCL uses a reduce-scatter's registered input only if its output is registered."""
+    if _has_symmetric_kernel(collective, registration) and not registration.window_obstacle:
+        return registration.nccl_version < _FIRST_NCCL_TO_SCATTER_OUT_OF_WINDOWS
+    registered = registration.mode in (Mode.LOCAL, Mode.SYMMETRIC)
+    return registered and not is_ruled_out(collective, registration)
 
 
 def explain(collective: Collective, registration: Registration) -> str:

@@ -19,7 +19,12 @@ class Steps:
     # Two forward passes for one loss are common, and are one step.
     _MOST_FORWARD_GATHERS = 2
 
-    def __init__(self, model: nn.Module, end_step: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        end_step: Callable[[], None],
+        end_backward: Callable[[], None] = lambda: None,
+    ) -> None:
         self._end_step = end_step
         self._forward_gathers: Counter[object] = Counter()
 
@@ -28,10 +33,14 @@ class Steps:
             if not (torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())):
                 self._end()
 
+        def after_backward() -> None:
+            end_backward()
+            self._end()
+
         self.undo: list[Callable[[], None]] = [
             *(module.register_forward_hook(after_forward).remove for module in _called(model)),
             _internals.fsdp.after_forward_method(model, after_forward),
-            _internals.fsdp.after_backward(model, self._end),
+            _internals.fsdp.after_backward(model, after_backward),
         ]
         """The functions that remove its hooks."""
 

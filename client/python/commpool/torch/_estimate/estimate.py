@@ -18,7 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import commpool
 from commpool._stats import format_bytes
 from commpool.torch import _internals
-from commpool.torch._core import baselines
+from commpool.torch._core import baselines, report
 from commpool.torch._estimate.recording import Shard, Step, rehearse
 from commpool.trace import Trace
 
@@ -32,15 +32,19 @@ _NOTABLE = 1.05
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Bytes for FSDP2's collective buffers, for one rank unless noted. Print it for a summary."""
+    """What FSDP2's communication takes, in bytes for one rank unless noted. Print it."""
 
     world_size: int
     device: str
     """``"cuda"`` or ``"cpu"``."""
     ranks_per_node: int
+    saved_bytes: int
+    """How much less of a GPU the job takes than under stock FSDP2, counting everything."""
+    gradient_bytes: int
+    """The part of that which comes from sharded gradients reusing the memory of activations."""
     peak_live_bytes: int
     stock_bytes: int
-    """What stock FSDP2 keeps for itself on a GPU, by a model of torch's allocator."""
+    """What stock FSDP2 keeps for its gathers on a GPU, by a model of torch's allocator."""
     mem_pool_bytes: int
     """What a registered ``torch.cuda.MemPool`` would reserve, by the same model."""
     commpool_bytes: int
@@ -61,7 +65,7 @@ class Estimate:
 
     @property
     def helps(self) -> bool:
-        """Whether commpool gives this job registered buffers in less memory than a MemPool."""
+        """Whether the job takes less memory than under stock FSDP2, or than with a MemPool."""
         return self._objection() is None
 
     @property
@@ -69,16 +73,15 @@ class Estimate:
         """What the figures mean, in a sentence or two."""
         if (objection := self._objection()) is not None:
             return f"This will not help you: {objection}."
-        saved = format_bytes(self.mem_pool_bytes - self.commpool_bytes)
-        gain = f"commpool registers these buffers in {saved} less than a MemPool on each GPU."
-        difference = format_bytes(abs(self.stock_bytes - self.commpool_bytes))
-        if self.stock_bytes > self.commpool_bytes * _NOTABLE:
-            return f"{gain} It also takes {difference} less than stock FSDP2."
-        costs = self.commpool_bytes > self.stock_bytes * _NOTABLE
-        cost = f"takes {difference} more than" if costs else "saves nothing against"
+        saved = report.saved(self.saved_bytes, "stock FSDP2")
+        if self.saved_bytes <= 0:
+            less = format_bytes(self.mem_pool_bytes - self.commpool_bytes)
+            return f"{saved}\nIt registers the buffers in {less} less than a MemPool would."
+        if self.gradient_bytes <= 0:
+            return saved
         return (
-            f"{gain} It {cost} stock FSDP2, so this will not help you unless you want "
-            "registration, or quotas on a shared GPU."
+            f"{saved}\nThis counts {format_bytes(self.gradient_bytes)} of gradients that reuse the "
+            "memory of activations. If your activations take less than that, you save less."
         )
 
     def _objection(self) -> str | None:
@@ -91,7 +94,7 @@ class Estimate:
                 "gloo registers nothing and copies through buffers of its own, so the host pool "
                 "saves no time or memory. It only puts the buffers under a limit and a lease"
             )
-        if self.mem_pool_bytes <= self.commpool_bytes * _NOTABLE:
+        if self.saved_bytes <= 0 and self.mem_pool_bytes <= self.commpool_bytes * _NOTABLE:
             return "a MemPool gives you registered buffers in as little memory, with no daemon"
         return None
 
@@ -106,13 +109,13 @@ class Estimate:
         model = "by a model of torch's CUDA allocator"
         return "\n".join(
             [
+                *(textwrap.fill(line, 96) for line in self.verdict.splitlines()),
                 f"FSDP2's collective buffers on {self.device}, for each rank of {self.world_size}",
                 row("live", self.peak_live_bytes, "at the peak"),
                 row("stock FSDP2", self.stock_bytes, f"not registered, {model}"),
                 row("MemPool", self.mem_pool_bytes, f"registered, {model}"),
                 row("commpool", self.commpool_bytes, "in a steady step, by a dry run"),
                 row("pool limit", self.limit_bytes, f"learning included: {limit}"),
-                textwrap.fill(self.verdict, 96),
             ]
         )
 
@@ -128,8 +131,9 @@ def estimate(
     step: Step | None = None,
     device: torch.device | str | None = None,
     ranks_per_node: int | None = None,
+    split_reductions: bool = True,
 ) -> Estimate:
-    """Say what stock FSDP2, a MemPool and commpool would each reserve, and what limit to set.
+    """Say how much memory commpool would save against stock FSDP2, and what limit to set.
 
     Real FSDP2 trains a copy of the model that has no data, among ranks that do not exist. The
     model, the random state and the job's process groups stay as they are. It is not collective.
@@ -151,6 +155,7 @@ def estimate(
             the inputs. By default it is one forward and one backward pass.
         device: ``"cuda"`` or ``"cpu"``. By default a sharded model's own, otherwise ``"cuda"``.
         ranks_per_node: How many ranks share a host pool. By default all of them.
+        split_reductions: As for ``install``.
     """
     if sharded := _internals.rehearsal.sharded_over(model):
         given = {"mp_policy": mp_policy, "units": units, "shard": shard}
@@ -173,7 +178,16 @@ def estimate(
     if kind not in _GRANULARITY:
         raise commpool.InvalidArgument(f"commpool has no pool for device '{device}'")
 
-    trace = rehearse(model, inputs, world_size=world_size, shard=shard, step=step, mark_passes=True)
+    recorder = rehearse(
+        model,
+        inputs,
+        world_size=world_size,
+        shard=shard,
+        step=step,
+        mark_passes=True,
+        split=split_reductions and kind == "cuda",
+    )
+    stock, trace = recorder.journal.trace(), recorder.in_pieces()
     group = commpool.dry_run(_GRANULARITY[kind])
     trace.replay(group)
     stats = group.stats()
@@ -182,13 +196,19 @@ def estimate(
         # A dry run lends the plan's slab to a step that departs. With registration or `check` the
         # slab stays beside it.
         limit += stats.reserved_bytes
+    # The copy does not offload, since it has no GPU to offload from.
+    moves = kind == "cuda" and not any(unit.offloads for unit in _internals.fsdp.units(model))
+    by_gradients = recorder.saving.by_gradients(stock) if moves else 0
+    by_pool = baselines.stock_bytes(stock) - stats.reserved_bytes if kind == "cuda" else 0
     return Estimate(
         world_size=world_size,
         device=kind,
         ranks_per_node=local,
+        saved_bytes=by_pool + by_gradients,
+        gradient_bytes=by_gradients,
         peak_live_bytes=trace.peak_live_bytes,
-        stock_bytes=baselines.stock_bytes(trace),
-        mem_pool_bytes=baselines.mem_pool_bytes(trace),
+        stock_bytes=baselines.stock_bytes(stock),
+        mem_pool_bytes=baselines.mem_pool_bytes(stock),
         commpool_bytes=stats.reserved_bytes,
         rank_limit_bytes=limit,
         trace=trace,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,52 +18,95 @@ from torch.distributed.fsdp import FSDPModule
 import commpool
 from commpool.torch import _internals
 from commpool.torch._core.journal import Journal
+from commpool.torch._core.saving import Saving
+from commpool.torch._core.splits import Splits
 from commpool.torch._core.steps import Steps
 from commpool.torch._estimate.leftovers import leaving_no_fakes
-from commpool.trace import Trace
+from commpool.trace import Event, Trace
 
 Shard = Callable[[nn.Module, DeviceMesh], object]
 Step = Callable[[Callable[..., Any]], object]
 
 
 class Recorder:
-    """Hooks every unit of a sharded model, and notes each buffer's birth and death."""
+    """Hooks every unit of a sharded model, and notes each buffer's birth and death.
+
+    The journal has the buffers of stock FSDP2. ``split`` is as for ``install`` on a GPU.
+    """
 
     def __init__(
-        self, model: nn.Module, *, communicate: bool = True, mark_passes: bool = False
+        self,
+        model: nn.Module,
+        *,
+        communicate: bool = True,
+        mark_passes: bool = False,
+        split: bool = True,
     ) -> None:
         self.journal = Journal(_internals.rehearsal.stream_namer(model))
-        steps = Steps(model, self.journal.mark_step) if mark_passes else None
-        for unit in _internals.fsdp.units(model):
+        self.saving = Saving(None)
+        self._steps = Steps(model, self.journal.mark_step) if mark_passes else None
+        units = _internals.fsdp.units(model)
+        self._splits = Splits(units, split)
+        self._pieces: dict[int, list[int]] = {}  # Their sizes, by the flat input's id.
+        for unit in units:
+            unit.accept_carriers()
             gather, reduce = unit.comms if communicate else (None, None)
-            group = _internals.rehearsal.mesh_label(unit)
             unit.comms = (
-                _Comm(self.journal, steps, group, ("ag_out",), gather),
-                _Comm(self.journal, steps, group, ("rs_in", "rs_out"), reduce),
+                _Comm(self, unit, ("ag_out",), gather),
+                _Comm(self, unit, ("rs_in", "rs_out"), reduce),
             )
+
+    def allocate(
+        self, unit: _internals.fsdp.Unit, kind: str, length: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        if self._steps is not None and kind != "rs_out":
+            self._steps.before_buffer((unit, kind))
+        tensor = torch.empty(length, dtype=dtype, device=unit.device)
+        number = self.journal.watch(
+            tensor, tensor.nbytes, kind, _internals.rehearsal.mesh_label(unit)
+        )
+        ranks = unit.process_group.size()
+        if kind == "ag_out":
+            self.saving.before_gather()
+        elif kind == "rs_in" and ranks > 1:
+            if bounds := self._splits.bounds(unit, length // ranks, dtype):
+                widths = (end - begin for begin, end in itertools.pairwise(bounds))
+                self._pieces[number] = [width * ranks * dtype.itemsize for width in widths]
+            if final := unit.gradient_dtype(dtype):
+                self.saving.before_gradients(unit, length // ranks * final.itemsize)
+        return tensor
+
+    def in_pieces(self) -> Trace:
+        """The buffers that a GPU's pool is asked for."""
+        events, numbers = [], itertools.count(len(self.journal.events))
+        for event in self.journal.events:
+            if event.op == "step" or event.id not in self._pieces:
+                events.append(event)
+            elif event.op == "alloc":
+                last: list[Event] = []
+                for size in self._pieces[event.id]:
+                    piece = event._replace(id=next(numbers), bytes=size, stream="reduce_scatter")
+                    events += [piece, *last]
+                    last = [piece._replace(op="free")]
+                events += last
+        return Trace(tuple(events))
 
 
 class _Comm(_internals.fsdp.AllGather, _internals.fsdp.ReduceScatter):
     """An all-gather or a reduce-scatter. FSDP2 asks for the buffers of `kinds` in that order."""
 
     def __init__(
-        self, journal: Journal, steps: Steps | None, group: str, kinds: Sequence[str], real: Any
+        self, recorder: Recorder, unit: _internals.fsdp.Unit, kinds: Sequence[str], real: Any
     ) -> None:
-        self._steps = steps
-        self._journal = journal
-        self._group = group
+        self._recorder = recorder
+        self._unit = unit
         self._kinds = itertools.cycle(kinds)
         self._real = real
 
     def allocate(
         self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        kind = next(self._kinds)
-        if self._steps is not None and kind != "rs_out":
-            self._steps.before_buffer(self)
-        tensor = torch.empty(size, dtype=dtype, device=device)
-        self._journal.watch(tensor, kind, self._group)
-        return tensor
+        return self._recorder.allocate(self._unit, next(self._kinds), math.prod(size), dtype)
 
     def __call__(  # type: ignore[override]
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
@@ -84,7 +128,8 @@ def rehearse(
     step: Step | None = None,
     steps: int = 3,
     mark_passes: bool = False,
-) -> Trace:
+    split: bool = True,
+) -> Recorder:
     """Train a copy of `model` that has no data, as rank 0 of ranks that do not exist.
 
     `shard` is None if the model is sharded already. With `mark_passes`, steps end where `install`
@@ -109,7 +154,7 @@ def rehearse(
             for module in twin.modules():
                 module.forward = functools.partial(_visit_in_order, module)
 
-        journal = Recorder(twin, communicate=False, mark_passes=mark_passes).journal
+        recorder = Recorder(twin, communicate=False, mark_passes=mark_passes, split=split)
 
         def forward() -> Any:
             try:
@@ -126,8 +171,8 @@ def rehearse(
                 (step or _train)(forward)
                 twin.zero_grad()
                 if not mark_passes:
-                    journal.mark_step()
-        return journal.trace()
+                    recorder.journal.mark_step()
+        return recorder
 
 
 @contextlib.contextmanager

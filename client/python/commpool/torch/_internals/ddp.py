@@ -8,17 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from commpool.torch._internals.groups import untraced
+from commpool.torch._internals.memory import CAN_SWAP
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Call ``callback`` last in the backward pass that is running, if one is."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    if in_backward():
-        queue(lambda: queue(callback))  # Behind those that are queued later in the pass.
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -27,65 +24,53 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return model if inner is None else inner
 
 
-Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
-
-# What to call when a script registers a hook with a reducer that has one of ours.
-_hooked: "weakref.WeakKeyDictionary[Any, Callable[[object, Hook], None]]"
-_hooked = weakref.WeakKeyDictionary()
+# What to call as each forward pass with gradients begins, by reducer.
+_followers: "weakref.WeakKeyDictionary[Any, Callable[[bool], None]]" = weakref.WeakKeyDictionary()
 
 
-def is_hooked(ddp: Any) -> bool:
-    return hasattr(ddp, "reducer") and ddp.reducer in _hooked
+def is_followed(ddp: Any) -> bool:
+    return hasattr(ddp, "reducer") and ddp.reducer in _followers
 
 
-def why_not_hookable(ddp: Any) -> str | None:
-    if ddp._delay_all_reduce_all_params:
-        return "all its parameters are in delay_all_reduce_named_params"
-    return "torch.compile runs its reducer" if ddp._use_python_reducer else None
+def follow(ddp: Any, callback: Callable[[bool], None]) -> Callable[[], object]:
+    """Call ``callback`` before each forward pass with gradients. Returns the undoing.
 
-
-def hook_reducer(ddp: Any, hook: Hook, give_way: Callable[[object, Hook], None]) -> bool:
-    """Register a comm hook that stays out of the model's pickles and copies.
-
-    Returns False if the model has one. A reducer takes only one hook in its life, so one that the
-    script registers later goes to ``give_way``.
+    It is told whether DDP has just made new buckets, which all ranks do together, those that have
+    joined too. It stays out of the model's pickles and copies.
     """
-    try:
-        dist._register_comm_hook(ddp.reducer, None, hook)
-    except RuntimeError:
-        return False
-    _divert_later_hooks()
-    _hooked[ddp.reducer] = give_way
-    return True
+    _follow_rebuilds()
+    _followers[ddp.reducer] = callback
+    reducer = weakref.ref(ddp.reducer)
+    return lambda: (alive := reducer()) and _followers.pop(alive, None)
 
 
 @functools.cache
-def _divert_later_hooks() -> None:
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+def _follow_rebuilds() -> None:
+    reducers: Any = dist.Reducer
+    rebuild = reducers._rebuild_buckets
 
-    register, register_builtin = dist._register_comm_hook, dist._register_builtin_comm_hook
-    builtin = {
-        dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
-        dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
-    }
+    @untraced
+    def rebuild_and_tell(reducer: Any) -> bool:
+        rebuilt: bool = rebuild(reducer)
+        if callback := _followers.get(reducer):
+            callback(rebuilt)
+        return rebuilt
 
-    def divert(reducer: Any, state: object, hook: Hook) -> None:
-        if reducer in _hooked:
-            _hooked[reducer](state, hook)
-        else:
-            register(reducer, state, hook)
-
-    def divert_builtin(reducer: Any, kind: Any) -> None:
-        if reducer in _hooked:
-            divert(reducer, OWN_GROUP, builtin[kind])
-        else:
-            register_builtin(reducer, kind)
-
-    vars(dist).update(_register_comm_hook=divert, _register_builtin_comm_hook=divert_builtin)
+    reducers._rebuild_buckets = rebuild_and_tell
 
 
-# Stands for the model's process group, as the state of a hook that DDP has built in.
-OWN_GROUP = object()
+def why_not_movable(ddp: Any) -> str | None:
+    if ddp._delay_all_reduce_all_params:
+        return "all its parameters are in delay_all_reduce_named_params"
+    if ddp._use_python_reducer:
+        return "torch.compile runs its reducer"
+    if getattr(ddp, "lazy_bucket_allocation", False):
+        return "with lazy_bucket_allocation its buckets do not last"
+    if may_have_joined(ddp):
+        return "under join() a rank that has finished reduces zeros that are not in the pool"
+    if any(getattr(module, "sparse", False) is True for module in ddp.modules()):
+        return "sparse gradients have no fixed size"
+    return None if CAN_SWAP else f"torch {torch.__version__} cannot move DDP's buckets"
 
 
 def may_have_joined(ddp: Any) -> bool:
@@ -93,5 +78,34 @@ def may_have_joined(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
 
-def averages_over_active_ranks(ddp: Any) -> bool:
-    return may_have_joined(ddp) and not ddp._divide_by_initial_world_size
+def will_rebuild(ddp: Any) -> bool:
+    """DDP makes its buckets again once it has seen in which order the gradients come."""
+    return (ddp.static_graph or not ddp.find_unused_parameters) and not ddp._has_rebuilt_buckets
+
+
+def is_reducing(ddp: Any) -> bool:
+    """Whether a backward pass has begun to fill the buckets, and has not been finalized."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _Operands(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.zeros_like.default:
+            return func(*args, **kwargs or {})
+        self.found.append(args[0])
+        return args[0]
+
+
+def buckets(ddp: Any) -> list[torch.UntypedStorage]:
+    """The reducer shows only zeros of their shapes, so this sees what it makes those like."""
+    with _Operands() as operands:
+        ddp.reducer._get_zeros_like_grad_buckets()
+    return [bucket.untyped_storage() for bucket in operands.found]

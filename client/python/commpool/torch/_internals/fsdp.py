@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultAllGather,
@@ -24,6 +25,12 @@ __all__ = ["AllGather", "DefaultAllGather", "DefaultReduceScatter", "ReduceScatt
 # FSDP2's own, which call each collective by the name that this release prefers.
 stock_all_gather = DefaultAllGather()
 stock_reduce_scatter = DefaultReduceScatter()
+
+# For any other dtype FSDP2 divides the flat input and then the output, to avoid an overflow.
+DIVIDED_BY_NCCL = (torch.float32, torch.bfloat16)
+
+# None in the releases that have no set_reduce_scatter_input_fn.
+_stock_input_fn: Any = getattr(_fsdp_collectives, "_default_reduce_scatter_input_fn", None)
 
 
 class Unit:
@@ -61,6 +68,82 @@ class Unit:
         """The group that HSDP all-reduces the reduced shards over."""
         return getattr(self._group.mesh_info, "replicate_process_group", None)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The size of its all-gather, unless an extension such as float8 changes that."""
+
+        def shard_bytes(param: Any) -> int:
+            wanted, stored = param.mp_policy.param_dtype, param.sharded_param.dtype
+            dtype = wanted if wanted and stored.is_floating_point else stored
+            return int(param.padded_sharded_param_size.numel() * dtype.itemsize)
+
+        return sum(map(shard_bytes, self._group.fsdp_params)) * self.process_group.size()
+
+    @property
+    def gathers_in_backward(self) -> bool:
+        return self._group.post_forward_mesh_info is not None
+
+    @property
+    def offloads(self) -> bool:
+        return any(param.offload_to_cpu for param in self._group.fsdp_params)
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(param.sharded_param.grad is not None for param in self._group.fsdp_params)
+
+    def gradient_dtype(self, reduced: torch.dtype) -> torch.dtype | None:
+        """The dtype in which a reduction's output would become the sharded gradients as it is.
+
+        None if FSDP2 will add it to others, copy it, or do arithmetic on it before it casts it.
+        """
+        group = self._group
+        params = [param for param in group.fsdp_params if param.sharded_param.requires_grad]
+        if not group.all_reduce_grads or any(
+            param.sharded_param.grad is not None
+            or param.offload_to_cpu
+            or param.sharded_param._post_accumulate_grad_hooks
+            or getattr(param, "needs_nonzero_dim_padding", False)
+            for param in params
+        ):
+            return None
+        wanted = {
+            getattr(param, "sharded_grad_dtype", param.orig_dtype) or reduced for param in params
+        }
+        has_arithmetic = (
+            reduced not in DIVIDED_BY_NCCL
+            or group.force_sum_reduction_for_comms
+            or group._all_reduce_hook
+            or self.replicas is not None
+        )
+        if len(wanted) != 1 or (has_arithmetic and reduced not in wanted):
+            return None
+        return cast(torch.dtype, wanted.pop())
+
+    @property
+    def reducing_streams(self) -> list[torch.cuda.Stream]:
+        """Those that write a reduction's output."""
+        context, own = self._group.comm_ctx, self._group._all_reduce_hook_stream
+        return [context.reduce_scatter_stream, own or context.all_reduce_stream]
+
+    def accept_carriers(self) -> Callable[[], None]:
+        """Let ``new_carrier`` stand for the flat input of its reductions. Returns the undoing."""
+        if _stock_input_fn is None:
+            _patch_copy_in()
+            return lambda: None
+
+        # What set_reduce_scatter_input_fn sets, for this unit alone.
+        def swap(old: object, new: object) -> None:
+            if self._group._prepare_reduce_scatter_inputs is old:
+                self._group._prepare_reduce_scatter_inputs = new
+
+        swap(_stock_input_fn, _input_fn)
+        return functools.partial(swap, _input_fn, _stock_input_fn)
+
+    @property
+    def has_own_input_fn(self) -> bool:
+        """Whether the script fills the flat input itself."""
+        return getattr(self._group, "_prepare_reduce_scatter_inputs", _input_fn) is not _input_fn
+
     def after_copy_out(self, callback: Callable[[torch.Tensor], None]) -> Callable[[], None]:
         """Call ``callback`` with each gathered buffer, once FSDP2 has queued its last use of it.
 
@@ -78,6 +161,41 @@ class Unit:
 
         group.wait_for_unshard = untraced(wait_for_unshard)
         return functools.partial(delattr, group, "wait_for_unshard")
+
+
+def new_carrier(
+    dtype: torch.dtype, device: torch.device, take: Callable[[torch.Tensor], object]
+) -> torch.Tensor:
+    """An empty tensor to give FSDP2 for a flat input. ``take`` then gets each whole gradient.
+
+    FSDP2 holds it, and so ``take``, until the backward pass's stream has waited for the reduction.
+    """
+    carrier = torch.empty(0, dtype=dtype, device=device)
+    vars(carrier)["take_gradient"] = take
+    return carrier
+
+
+def _hand_over(gradients: list[torch.Tensor], flat: torch.Tensor) -> bool:
+    if take := vars(flat).get("take_gradient"):
+        for gradient in gradients:
+            take(gradient)
+    return take is not None
+
+
+def _input_fn(gradients: list[torch.Tensor], **layout: Any) -> Callable[[torch.Tensor], object]:
+    copy_in = _stock_input_fn(gradients, **layout)  # It also reorders those sharded by column.
+    return lambda flat: _hand_over(gradients, flat) or copy_in(flat)
+
+
+@functools.cache
+def _patch_copy_in() -> None:
+    stock = _fsdp_collectives.foreach_reduce_scatter_copy_in
+
+    def copy_in(gradients: list[torch.Tensor], flat: torch.Tensor, ranks: int) -> None:
+        if not _hand_over(gradients, flat):
+            stock(gradients, flat, ranks)
+
+    vars(_fsdp_collectives).update(foreach_reduce_scatter_copy_in=copy_in)
 
 
 def state_of(module: nn.Module) -> Any:
@@ -115,7 +233,9 @@ def units(model: nn.Module) -> list[Unit]:
                 unit = found.setdefault(group, Unit(name or type(module).__name__, group))
                 # Fail here, and not silently or in mid-step, if a name has changed.
                 _ = unit.comms, state._root_post_backward_final_callback
-                _ = group.wait_for_unshard, group._all_gather_result
+                _ = group.wait_for_unshard, group._all_gather_result, unit.gathered_bytes
+                _ = group._all_reduce_hook, group._all_reduce_hook_stream, group.all_reduce_grads
+                _ = group.force_sum_reduction_for_comms, unit.offloads
     except AttributeError as error:
         raise unsupported(error) from error
     return list(found.values())

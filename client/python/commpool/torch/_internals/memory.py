@@ -108,3 +108,11 @@ def live_blocks(device: torch.device, addresses: range) -> list[torch.Tensor]:
         if block["state"] != "inactive"
     )
     return [torch.empty(0, dtype=torch.uint8, device=device).set_(each) for each in storages]
+
+
+def largest_cached_block(device: torch.device) -> int:
+    """The most that torch could allocate on the current stream without asking the driver."""
+    here = device.index, torch.cuda.current_stream(device).cuda_stream
+    segments = (s for s in torch.cuda.memory_snapshot() if (s["device"], s["stream"]) == here)
+    free = (b["size"] for s in segments for b in s["blocks"] if b["state"] == "inactive")
+    return max(free, default=0)

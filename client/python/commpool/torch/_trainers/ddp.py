@@ -1,127 +1,122 @@
-"""Serves DistributedDataParallel's all-reduces from a pool."""
+"""Moves DistributedDataParallel's own buckets into a pool. DDP then runs as it always does."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import commpool
 from commpool.torch import _internals
-from commpool.torch._core.dlpack import borrow
+from commpool.torch._core import graphs
+from commpool.torch._core.full import empty_cache
 from commpool.torch._core.pool import Pool, core_of
 from commpool.torch._core.registration import Collective
-from commpool.torch._trainers.in_flight import InFlight
 
-Future = torch.futures.Future[torch.Tensor]
-
-_HAS_A_HOOK = "the script has a communication hook of its own"
+_ALIGNMENT = 512  # Of a pool's buffers.
 
 
-class _Staging:
-    """DDP allocates its buckets itself, so each is copied into the pool and reduced there.
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
-    DDP reads the results at the end of the backward pass, and the step ends just after. If the
-    script finalizes the pass by hand, or it is cut short, the step ends as the next pass begins.
-    Either way every rank is inside a backward pass that reduces.
-    """
+
+def _move(storage: torch.UntypedStorage, to: torch.Tensor) -> None:
+    """Every tensor of the storage follows it."""
+    if storage.nbytes() > 0:
+        to.copy_(_bytes_of(storage))
+    _internals.memory.swap_memory(storage, to.untyped_storage())
+
+
+class _Buckets:
+    """The model's reducer keeps this alive, so it holds the model and the buckets weakly."""
 
     def __init__(self, pool: Pool, model: DistributedDataParallel) -> None:
-        self._pool: Pool | None = pool
-        self._model = weakref.proxy(model)  # The model's reducer holds this object.
-        self._buckets: dict[int, InFlight] = {}
-        self._scripts_hook: Callable[[dist.GradBucket], Future] | None = None
+        self._pool = pool
+        self._core = core_of(pool)
+        self._model = weakref.ref(model)
+        self._inside: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._size = 0  # Of the buckets that the pool has reserved room for.
+        self._captured_at: int | None = None  # The pool's count of unpins, at the last capture.
+        self.why_not = _internals.ddp.why_not_movable(model)
 
-    @property
-    def _group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = self._model.process_group
-        return group
+    def before_forward(self, rebuilt: bool) -> None:
+        if self._core.current_stream and torch.cuda.is_current_stream_capturing():
+            self._captured_at = self._core.unpins
+        elif (model := self._model()) is None or self._is_in_a_graph(model):
+            return
+        elif _internals.ddp.may_have_joined(model):  # NCCL wants all ranks registered, or none.
+            self.why_not = _internals.ddp.why_not_movable(model)
+            self.leave()
+            if self._size:
+                self._size = 0
+                self._pool.trim()
+        elif rebuilt:
+            self.leave()
+            self.enter(model, reserve=True)
+        elif self._size and not self._inside:  # The pool has been suspended since.
+            self.enter(model, reserve=False)
 
-    def give_way(self, state: object, hook: _internals.ddp.Hook) -> None:
-        if self._scripts_hook is not None:
-            raise RuntimeError("a DDP model takes only one communication hook")
-        state = self._group if state is _internals.ddp.OWN_GROUP else state
-        self._scripts_hook = functools.partial(hook, state)
-        if self._pool is not None:
-            core_of(self._pool).served.leave_out(self._group, "all-reduce", _HAS_A_HOOK)
+    def enter(self, model: DistributedDataParallel, reserve: bool) -> None:
+        """With ``reserve`` it is collective."""
+        if not reserve and not self._pool.stats().reserved_bytes:
+            return
+        sizes = {bucket: bucket.nbytes() for bucket in _internals.ddp.buckets(model)}
+        for dtype in dict.fromkeys(p.dtype for p in model.parameters() if p.requires_grad):
+            self._core.served.add(model.process_group, Collective("all-reduce", "SUM", dtype))
+        # Between passes the buckets hold nothing, unless the gradients are views of them.
+        gradients = {p.grad.untyped_storage() for p in model.parameters() if p.grad is not None}
+        try:
+            for bucket in sizes.keys() - gradients:
+                if bucket.resizable():  # Not if a region has adopted it.
+                    bucket.resize_(0)
+            if reserve:
+                self._reserve(list(sizes.values()))
+            for bucket, size in sizes.items():
+                _move(bucket, self._pool.empty(size, dtype=torch.uint8))
+                self._inside.add(bucket)
+        except commpool.OutOfMemory as error:
+            self._size, self.why_not = 0, f"the pool had no room for its buckets: {error}"
+        finally:
+            for bucket, size in sizes.items():
+                if bucket.nbytes() != size:
+                    bucket.resize_(size)
+        empty_cache()
 
-    def reduce(self, _state: object, bucket: dist.GradBucket) -> Future:
-        if self._scripts_hook is not None:
-            return self._scripts_hook(bucket)
-        gradients = bucket.buffer()
-        if self._pool is None:
-            work = self._average(gradients, gradients)
-        elif why := self._why_not_staged(gradients):
-            core_of(self._pool).served.leave_out(self._group, "all-reduce", why)
-            work = self._average(gradients, gradients)
-        else:
-            work = self._stage(self._pool, bucket)
-        result: Future = work.get_future().then(lambda done: done.value()[0])
-        return result
+    def _reserve(self, sizes: list[int]) -> None:
+        empty_cache()
+        self._pool.trim()
+        self._size, self.why_not = sum(sizes), None
+        self._pool.reserve(sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), timeout=0)
 
-    def _why_not_staged(self, gradients: torch.Tensor) -> str | None:
-        if _internals.ddp.may_have_joined(self._model):
-            return "under join() a rank that has finished takes no steps"
-        return "sparse gradients have no fixed size" if gradients.is_sparse else None
+    def leave(self) -> None:
+        """Give the buckets torch's memory again, unless something may be using their addresses."""
+        model = self._model()
+        if model and (_internals.ddp.is_reducing(model) or self._is_in_a_graph(model)):
+            return
+        while self._inside:
+            bucket = self._inside.pop()
+            _move(bucket, torch.empty(bucket.nbytes(), dtype=torch.uint8, device=bucket.device))
 
-    def _stage(self, pool: Pool, bucket: dist.GradBucket) -> dist.Work:
-        if bucket.index() in self._buckets:
-            self.end_step()
-        gradients = bucket.buffer()
-        core_of(pool).served.add(self._group, Collective("all-reduce", "SUM", gradients.dtype))
-        staged = pool.empty(gradients.shape, dtype=gradients.dtype)
-        work = self._average(gradients, borrow(staged))
-        self._buckets[bucket.index()] = InFlight(work, staged, core_of(pool))
-        by_hand = getattr(self._model, "require_manual_backward_finalization", False)
-        if bucket.is_last() and not by_hand:
-            _internals.ddp.at_end_of_backward(self.end_step)
-        return work
+    def _is_in_a_graph(self, model: DistributedDataParallel) -> bool:
+        """An optimizer's graph has the addresses of gradients that are views of the buckets."""
+        in_gradients = model.gradient_as_bucket_view and not self._core.unpins
+        return bool(graphs.captured) and (self._captured_at == self._core.unpins or in_gradients)
 
-    def _average(self, gradients: torch.Tensor, operand: torch.Tensor) -> dist.Work:
-        """With stock DDP's arithmetic: dividing and multiplying can differ in one bit."""
-        ranks = self._group.size()
-        if _internals.ddp.averages_over_active_ranks(self._model):
-            active = torch.tensor([int(_internals.ddp.in_backward())], device=gradients.device)
-            dist.all_reduce(active, group=self._group)
-            ranks = int(active)
-        if gradients.is_sparse:
-            operand.div_(ranks)
-        elif getattr(self._model, "batched_grad_copy", False):
-            torch.div(gradients, ranks, out=operand)
-        else:
-            torch.mul(gradients, 1 / ranks, out=operand)
-        work: dist.Work = dist.all_reduce(operand, group=self._group, async_op=True)
-        return work
+    def headline(self, pool_bytes: int) -> str:
+        if self.why_not:
+            return f"commpool left this model to stock DDP: {self.why_not}."
+        if not self._size:
+            return "commpool will move DDP's buckets into the pool after the first step."
+        return "commpool takes no more memory than stock DDP: DDP's own buckets are in the pool."
 
-    def end_step(self) -> None:
-        if self._buckets and self._pool is not None:
-            self._buckets.clear()
-            self._pool.mark_step()
-
-    def stop(self) -> None:
-        """DDP cannot drop a hook, so from now on this one reduces in place, as DDP itself does."""
-        self._buckets.clear()
-        self._pool = None
-
-
-def _why_left_to_stock(model: DistributedDataParallel) -> str | None:
-    # It divides a gradient that is already in its bucket, and multiplies one that it copies there.
-    # A hook cannot tell which was which.
-    if model.gradient_as_bucket_view and model.process_group.size().bit_count() > 1:
-        return (
-            "with gradient_as_bucket_view, a hook rounds as DDP does only if the number of ranks "
-            "is a power of two"
-        )
-    return _internals.ddp.why_not_hookable(model)
+    def lines(self, details: bool) -> list[str]:
+        return []
 
 
 def install_ddp(
     model: DistributedDataParallel, given: Pool | None, options: dict[str, Any]
 ) -> Pool:
-    if _internals.ddp.is_hooked(model):
+    if _internals.ddp.is_followed(model):
         raise commpool.InvalidArgument("cannot hook the DDP model: install() has done so before")
     defaults: dict[str, Any] = {"process_group": model.process_group, "device": model.device}
     pool = given or Pool(**defaults | options)
@@ -129,10 +124,14 @@ def install_ddp(
     if given:
         core.take_over(model.device)
         core.served.add(model.process_group)
-    staging = _Staging(pool, model)
-    why = _why_left_to_stock(model)
-    if why or not _internals.ddp.hook_reducer(model, staging.reduce, staging.give_way):
-        core.served.leave_out(model.process_group, "all-reduce", why or _HAS_A_HOOK)
-    core.end_step = staging.end_step
-    core.undo.append(staging.stop)
+    buckets = core.account = _Buckets(pool, model)
+    if buckets.why_not:
+        core.served.leave_out(model.process_group, "all-reduce", buckets.why_not)
+        return pool
+    if pool.device.type == "cuda":
+        graphs.follow()
+    core.vacate = buckets.leave
+    core.undo += [buckets.leave, _internals.ddp.follow(model, buckets.before_forward)]
+    if not _internals.ddp.will_rebuild(model) and not _internals.ddp.is_reducing(model):
+        buckets.enter(model, reserve=True)
     return pool

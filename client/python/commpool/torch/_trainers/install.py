@@ -16,7 +16,9 @@ from commpool.torch._trainers.fsdp import install_fsdp
 automatic: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pool]] = weakref.WeakKeyDictionary()
 
 
-def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Pool:
+def install(
+    model: nn.Module, *, pool: Pool | None = None, split_reductions: bool = True, **options: Any
+) -> Pool:
     """Make a model use registered buffers for its collectives. Call it on every rank.
 
     ``model`` holds FSDP2 units, which are all hooked, or is a ``DistributedDataParallel``. Steps
@@ -24,13 +26,18 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
     until ``Pool.uninstall`` or ``Pool.close`` gives it back its stock behaviour.
 
     In place of options, ``pool`` is one to use, with its plan. Its last model is uninstalled.
+
+    On a GPU, FSDP2's largest gradients are reduced in a few pieces, which saves memory. From three
+    ranks on, NCCL may then add in another order, which can change a sum's last bit. With
+    ``split_reductions=False`` on every rank, each is reduced whole, as stock FSDP2 does.
     """
     if pool is not None and options:
         raise commpool.InvalidArgument(
             f"install() was given a pool, so it takes no options: {', '.join(options)}"
         )
     inner = _internals.ddp.uncompiled(model)
-    if inner in automatic and pool is None and not options and (found := automatic[inner]()):
+    plain = pool is None and not options and split_reductions
+    if inner in automatic and plain and (found := automatic[inner]()):
         return found
     if inner in automatic:
         raise commpool.InvalidArgument(
@@ -38,4 +45,4 @@ def install(model: nn.Module, *, pool: Pool | None = None, **options: Any) -> Po
         )
     if isinstance(inner, DistributedDataParallel):
         return install_ddp(inner, pool, options)
-    return install_fsdp(model, pool, options)
+    return install_fsdp(model, pool, options, split_reductions)

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 import commpool
+from commpool.torch._core import graphs
 from commpool.torch._internals import memory
 from commpool.torch._internals.groups import untraced
-from commpool.torch._turns import graphs
 
 Adoptable = nn.Module | Optimizer | torch.Tensor
 

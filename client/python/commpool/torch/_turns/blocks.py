@@ -14,9 +14,8 @@ import torch.distributed as dist
 import commpool
 from commpool import _native
 from commpool._wrapper import handle_of
-from commpool.torch._core import backends
+from commpool.torch._core import backends, graphs
 from commpool.torch._internals import memory
-from commpool.torch._turns import graphs
 
 _SWEEP_SECONDS = 0.5
 
