@@ -32,7 +32,7 @@ CUmemAllocationProp Properties(CUdevice device) {
 // Memory for fds and fabric handles, or nullopt if this process cannot have the second.
 std::optional<CUmemGenericAllocationHandle> CreateForFabric(const Gpu& gpu, Bytes size) {
   if (!Has(gpu.device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)) return std::nullopt;
-  CUmemAllocationProp properties = Properties(gpu.device);
+  CUmemAllocationProp properties = gpu.properties;
   properties.requestedHandleTypes =
       static_cast<CUmemAllocationHandleType>(kFdHandle | CU_MEM_HANDLE_TYPE_FABRIC);
   CUmemGenericAllocationHandle handle = 0;
@@ -70,14 +70,19 @@ Gpu FindGpu(int ordinal) {
   std::size_t granularity = 0;
   COMMPOOL_CUDA(cuMemGetAllocationGranularity, &granularity, &properties,
                 CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
-  return {device, FormatUuid(uuid), granularity};
+  int node = -1;  // A driver that is older than the attribute leaves it so.
+  Cuda().cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device);
+  return {device, FormatUuid(uuid), granularity, properties, node};
 }
 
 GpuAllocation GpuAllocation::Create(const Gpu& gpu, Bytes size) {
   if (const auto handle = CreateForFabric(gpu, size)) return GpuAllocation(*handle);
-  const CUmemAllocationProp properties = Properties(gpu.device);
+  return CreatePrivate(gpu, size);
+}
+
+GpuAllocation GpuAllocation::CreatePrivate(const Gpu& gpu, Bytes size) {
   CUmemGenericAllocationHandle handle = 0;
-  COMMPOOL_CUDA(cuMemCreate, &handle, size, &properties, 0);
+  COMMPOOL_CUDA(cuMemCreate, &handle, size, &gpu.properties, 0);
   return GpuAllocation(handle);
 }
 

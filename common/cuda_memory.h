@@ -16,6 +16,8 @@ struct Gpu {
   CUdevice device;
   std::string uuid;   // "GPU-5f3a...", as nvidia-smi prints it. The name of its pool.
   Bytes granularity;  // Of allocations and of their addresses.
+  CUmemAllocationProp properties;
+  int numa_node;  // The nearest of the host's, or -1.
 };
 
 // Throws kNotFound if this process has no such GPU.
@@ -28,6 +30,8 @@ class GpuAllocation {
   // Allocates with the properties that ncclMemAlloc uses.
   // REQUIRES: `size` is a multiple of the granularity.
   static GpuAllocation Create(const Gpu& gpu, Bytes size);
+  // The same for memory that never leaves this process, and so needs no fabric handle.
+  static GpuAllocation CreatePrivate(const Gpu& gpu, Bytes size);
   // The caller keeps `fd`.
   static GpuAllocation Import(int fd);
   // The allocation that is mapped at `address`.

@@ -7,6 +7,7 @@ add_library(commpool_ledger STATIC
   ledger/holder_index.cc
   ledger/lease_table.cc
   ledger/ledger.cc
+  ledger/lending.cc
   ledger/mappings.cc
   ledger/name_table.cc
   ledger/policy.cc
@@ -15,6 +16,7 @@ add_library(commpool_ledger STATIC
   ledger/restore.cc
   ledger/room_requests.cc
   ledger/session_table.cc
+  ledger/swaps.cc
   ledger/tenants.cc
   ledger/usage_totals.cc
   ledger/warm_slabs.cc
@@ -26,6 +28,7 @@ target_link_libraries(commpool_ledger PUBLIC commpool_common absl::strings PRIVA
 add_library(commpool_engine STATIC
   engine/engine.cc
   engine/history.cc
+  base/cgroup.cc
   base/event_loop.cc
   base/files.cc
   base/log.cc

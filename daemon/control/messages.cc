@@ -136,14 +136,16 @@ v1::Region ToProto(const Ledger& ledger, const Ledger::Session& session, const R
   out.set_name(region.label.name);
   out.set_region_id(region.label.id);
   out.set_pid(session.process.pid);
-  out.set_suspended(region.suspended);
   for (const auto& [id, lease] : session.leases) {
     if (lease->group.id != region.label.id) continue;
     if (lease->kind == Kind::kRegion) out.set_resident_bytes(out.resident_bytes() + lease->size);
+    if (lease->lazy) out.set_lazy_bytes(out.lazy_bytes() + lease->size);
     if (lease->kind == Kind::kParked) out.set_parked_bytes(out.parked_bytes() + lease->size);
   }
   // A report can be a heartbeat old.
-  out.set_size_bytes(region.suspended ? region.size : out.resident_bytes());
+  out.set_suspended(out.lazy_bytes() > 0 || region.suspended);
+  out.set_size_bytes(out.suspended() ? std::max(region.size, out.resident_bytes())
+                                     : out.resident_bytes());
   if (const std::optional<RegionUse::Switch>& last = region.last_switch) {
     v1::RegionSwitch& to = *out.mutable_last_switch();
     to.set_resumed(last->resumed);

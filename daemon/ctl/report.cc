@@ -46,9 +46,11 @@ Row RegionRow(const v1::Region& region) {
   return {{"POOL", ShortName(region.pool())},
           {"SIZE", FormatBytes(region.size_bytes()), kNumber},
           {"PARKED", FormatBytes(region.parked_bytes()), kNumber},
-          {"STATE", region.suspended() ? "suspended" : "resident"},
+          {"LAZY", FormatBytes(region.lazy_bytes()), kNumber},
+          {"STATE", StateOf(region)},
           {"WAITED", WaitTime(region), kNumber},
-          {"COPIED IN", CopyTime(region), kNumber},
+          {"COPIED", Copied(region), kNumber},
+          {"IN", CopyTime(region), kNumber},
           {"PID", Join({region.pid()}), kNumber},
           {"JOB", region.job()},
           {"REGION", region.name()}};

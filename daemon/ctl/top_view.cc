@@ -136,7 +136,7 @@ Row RegionCells(const v1::Region& region) {
           {"POOL", ShortName(region.pool())},
           {"SIZE", Compact(region.size_bytes()), kNumber},
           {"PARKED", Compact(region.parked_bytes()), kNumber},
-          {"STATE", region.suspended() ? "suspended" : "resident"},
+          {"STATE", StateOf(region)},
           {"WAIT", WaitTime(region), kNumber},
           {"COPY", CopyTime(region), kNumber}};
 }

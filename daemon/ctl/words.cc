@@ -50,6 +50,15 @@ std::string LocalTime(const google::protobuf::Timestamp& time) {
              time.nanos() / 1'000'000);
 }
 
+std::string StateOf(const v1::Region& region) {
+  if (region.lazy_bytes() > 0) return "lazy";
+  return region.suspended() ? "suspended" : "resident";
+}
+
+std::string Copied(const v1::Region& region) {
+  return region.has_last_switch() ? FormatBytes(region.last_switch().copied_bytes()) : "";
+}
+
 std::string WaitTime(const v1::Region& region) {
   return region.has_last_switch() ? Precisely(region.last_switch().wait_time()) : "";
 }

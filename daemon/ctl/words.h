@@ -51,7 +51,10 @@ std::string WhoIs(const auto& who) {
   return label.empty() ? pid : label + " (" + pid + ")";
 }
 
+std::string StateOf(const v1::Region& region);
+
 // The parts of a switch, precisely. Empty if the region has had none.
+std::string Copied(const v1::Region& region);
 std::string WaitTime(const v1::Region& region);
 std::string CopyTime(const v1::Region& region);
 

@@ -185,6 +185,16 @@ void Engine::CarryOutEffects() {
       std::visit([this](const auto& what) { CarryOut(what); }, effect);
     }
   }
+  for (const auto& [whom, bytes] : Asks(ledger_.asks())) {
+    const auto lender = lenders_.extract(whom.first);
+    if (const std::shared_ptr<Task> asked = lender ? lender.mapped().lock() : nullptr) (*asked)();
+  }
+}
+
+void Engine::WhenAsked(SessionId session, const std::shared_ptr<Task>& asked) {
+  std::erase_if(lenders_, [](const auto& entry) { return entry.second.expired(); });
+  lenders_[session] = asked;
+  CarryOutEffects();
 }
 
 void Engine::CarryOut(const CreateSlab& create) {

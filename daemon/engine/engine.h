@@ -79,6 +79,10 @@ class Engine {
     return unanswered_.contains(id) ? std::optional(id) : std::nullopt;
   }
 
+  // Calls `asked` once, when the session is to give up lazy room, unless it has gone by then. It
+  // takes the place of the session's last.
+  void WhenAsked(SessionId session, const std::shared_ptr<Task>& asked);
+
   // Counts and logs the region's latest switch.
   void NoteSwitch(SessionId session, const RegionUse& region);
 
@@ -140,6 +144,7 @@ class Engine {
   FdStore fd_store_;
   std::unordered_map<LeaseId, Asker> unanswered_;
   std::set<LeaseId> unexplained_;  // Waiters that are not in the history yet.
+  std::map<SessionId, std::weak_ptr<Task>> lenders_;
   Counters counters_;
   History history_;
   OnEvent listener_;

@@ -17,6 +17,17 @@ struct Context {
   const Pool& PoolOf(const Lease& lease) const { return pool(lease.pool); }
   LeaseId NewId() { return LeaseId{++last_lease}; }
 
+  // Why the pool takes no request, if so. A cordoned one still serves those that hold something, so
+  // that they can finish.
+  std::optional<Failure> Shut(PoolId id, bool from_holder) const {
+    const std::string& name = pool(id).spec().name;
+    const PoolState state = policy.StateOf(name);
+    if (state == PoolState::kOpen || (state == PoolState::kCordoned && from_holder))
+      return std::nullopt;
+    return Failure(Code::kUnavailable, "an operator is draining ", name, ".")
+        .WithAdvice("`commpoolctl drain --undo` opens it again.");
+  }
+
   Time now;
   Duration lease_ttl{};
   Duration warm_for{};

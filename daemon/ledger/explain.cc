@@ -58,16 +58,9 @@ Failure CannotLease(const Context& context, const RoomRequest& request, const Fa
                     context.PoolOf(request.lease).spec().name, ": ");
 }
 
-// A cordoned pool still serves those that hold something in it, so that they can finish.
 std::optional<Failure> Shut(const Context& context, const Queue::Requests& requests) {
   for (const RoomRequest* request : requests) {
-    const std::string& name = context.PoolOf(request->lease).spec().name;
-    const PoolState state = context.policy.StateOf(name);
-    if (state == PoolState::kOpen || (state == PoolState::kCordoned && request->from_holder)) {
-      continue;
-    }
-    return Failure(Code::kUnavailable, "an operator is draining ", name, ".")
-        .WithAdvice("`commpoolctl drain --undo` opens it again.");
+    if (auto shut = context.Shut(request->lease.pool, request->from_holder)) return shut;
   }
   return std::nullopt;
 }
@@ -120,12 +113,15 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
                    context.pool(peer.pool).spec().name, ", where ", Explain(context, queue, peer));
       }
       break;
-    case Obstacle::kName:
     case Obstacle::kRoom:
+      if (request.sole && in.has_sole())
+        return Cat(in.DescribeHeld(), ", and another job of several ranks has its turn there");
+      break;
+    case Obstacle::kName:
     case Obstacle::kNone:
       break;
   }
-  return in.DescribeHeld() + DescribeVersions(context, request);
+  return in.DescribeHeld() + DescribeVersions(context, request) + DescribeSilentLenders(in);
 }
 
 }  // namespace commpool::daemon

@@ -110,6 +110,7 @@ struct Lease {
   const KindTraits& traits() const { return TraitsOf(kind); }
   bool is_room() const { return traits().form == Form::kRoom; }
   bool named() const { return traits().form == Form::kName; }
+  bool is_promise() const { return kind == Kind::kPromise; }
   bool granted() const { return slab != SlabId{}; }
   bool draft() const { return naming == Naming::kDraft; }
   bool linked() const { return naming >= Naming::kLinked; }
@@ -141,8 +142,16 @@ struct Lease {
   // group's rank adds to its slabs takes their place, and their `skipped`.
   LeaseId place{};
   bool skipped = false;  // It passed the first in line only because its process was a holder.
-  bool leaving = false;  // Its holder is giving all its room up, so that may be promised.
-  PoolId parked_from{};  // Of Kind::kParked.
+  Bytes leaving = 0;     // What its holder is giving up, which may be promised.
+  bool lazy = false;     // Its holder gives up as much of it as it is asked for.
+  bool sole = false;     // See ClaimRoom in session.proto.
+  PoolId parked_from{};  // Of Kind::kParked, and of the promise of a departure.
+
+  // These are of a promise.
+  bool departs = false;  // It is the host's room for chunks that leave a GPU.
+  bool owes = false;    // A departure counts on the host room that it frees, so it is served first.
+  bool broken = false;  // Those who were to give its room up have stayed.
+  std::optional<Bytes> quota;  // Its tenant's, if it was granted beyond that.
 
   std::string name;
   std::string space;

@@ -52,12 +52,21 @@ void LeaseTable::Grant(Lease&& wanted, SlabId slab) {
   if (lease.published()) names_.WakeOpeners(lease.full_name());
 }
 
+// For a request that is ready, and is to be no lease.
+void LeaseTable::Forget(const Lease& wanted) {
+  sessions_.RemoveRequest(wanted.holder, wanted.id);
+  context_.tenants.Remove(wanted.tenant, Tenants::UseOf(wanted));
+  context_.PoolOf(wanted).Return(wanted, std::nullopt);
+}
+
+void LeaseTable::AnswerWithNothing(const Lease& wanted) {
+  Forget(wanted);
+  context_.effects.emplace_back(Done{wanted.id});
+}
+
 void LeaseTable::Merge(const RoomRequest& request) {
   const Lease& more = request.lease;
-  Pool& pool = context_.PoolOf(more);
-  sessions_.RemoveRequest(more.holder, more.id);
-  context_.tenants.Remove(more.tenant, Tenants::UseOf(more));
-  pool.Return(more, std::nullopt);
+  Forget(more);
   const auto found = leases_.find(request.into);
   if (found == leases_.end()) {
     context_.effects.emplace_back(
@@ -65,16 +74,47 @@ void LeaseTable::Merge(const RoomRequest& request) {
     return;
   }
   Lease& claim = found->second;
-  pool.Resize(claim, claim.size + more.size, /*leaving=*/false);
+  context_.PoolOf(claim).Change(claim, [&] {
+    claim.size += more.size;
+    claim.leaving = 0;
+    claim.lazy = false;
+  });
   context_.effects.emplace_back(Event{Cause::kGrown, claim});
   context_.effects.emplace_back(Done{more.id});
 }
 
-void LeaseTable::Shrink(Lease& claim, Bytes size, bool leaving) {
+void LeaseTable::Shrink(Lease& claim, Bytes size, Bytes leaving, bool lazy) {
   COMMPOOL_CHECK(size <= claim.size);
   const bool smaller = size < claim.size;
-  context_.PoolOf(claim).Resize(claim, size, leaving);
+  context_.PoolOf(claim).Change(claim, [&] {
+    claim.size = size;
+    claim.leaving = std::min(leaving, size);
+    claim.lazy = lazy;
+  });
   if (smaller) context_.effects.emplace_back(Event{Cause::kShrunk, claim});
+}
+
+void LeaseTable::Keep(const RoomRequest& promise) {
+  Pool& pool = context_.PoolOf(promise.lease);
+  for (const auto& [id, lazy] : std::map(pool.lazy())) {
+    if (!promise.Keeps(*lazy)) continue;
+    Lease& claim = leases_.at(id);
+    const SessionId session = claim.holds.front().session;
+    sessions_.ForgetHold(claim, session);
+    claim.holds.clear();
+    pool.Change(claim, [&] {
+      claim.lazy = false;
+      claim.place = promise.lease.place;
+      claim.skipped = promise.lease.skipped;
+    });
+    sessions_.AddHold(claim, session);
+  }
+}
+
+void LeaseTable::Break(LeaseId id) {
+  Lease& promise = leases_.at(id);
+  promise.broken = true;
+  Shrink(promise, 0, 0, /*lazy=*/false);
 }
 
 void LeaseTable::DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause) {
@@ -350,6 +390,7 @@ void LeaseTable::End(Lease& lease, Slab slab, Cause cause) {
                     context_.policy.StateOf(pool.spec().name) == PoolState::kOpen;
   // The next version is due before this one would have expired.
   const Duration warm_for = lease.version ? lease.ttl : context_.warm_for;
+  if (lease.departs) departed_.push_back(lease.parked_from);
   pool.Return(lease, keep ? std::optional(context_.now + warm_for) : std::nullopt);
   context_.tenants.Remove(lease.tenant, Tenants::UseOf(lease));
   lease.state = LeaseState::kReleased;

@@ -34,7 +34,15 @@ class LeaseTable {
   // Adds the room of a request that is ready to the claim that it is for, and answers it.
   void Merge(const RoomRequest& request);
   // Makes a lease that is only room smaller, or leaves it as large as it is.
-  void Shrink(Lease& claim, Bytes size, bool leaving);
+  void Shrink(Lease& claim, Bytes size, Bytes leaving, bool lazy);
+  // Ends the laziness of the claims that a promise keeps. They take its place in the order.
+  void Keep(const RoomRequest& promise);
+  // Answers a request that is ready, and has come to need no room.
+  void AnswerWithNothing(const Lease& wanted);
+  // Makes a promise one that nobody can draw on.
+  void Break(LeaseId promise);
+  // The GPUs of the departures that have ended since the last call.
+  std::vector<PoolId> TakeDeparted() { return std::exchange(departed_, {}); }
   // Ends one hold of a process.
   void DropHold(Lease& lease, SessionId session, bool clean, Slab slab, Cause cause);
   // Ends all the session's holds, as unclean.
@@ -64,6 +72,7 @@ class LeaseTable {
   Lease& NotDraining(LeaseId id);
   Lease& HeldByTtl(LeaseId id, std::string_view advice);
   void DropName(Lease& lease, std::string_view why);
+  void Forget(const Lease& wanted);
   void TakeName(Lease& draft);
   // With no version to follow it.
   void Unpublish(Lease& lease, Cause cause, std::string_view why);
@@ -76,6 +85,7 @@ class LeaseTable {
   Leases leases_;
   Deadlines<LeaseId> deadlines_;  // Of leases that their TTL holds.
   Drains drains_;
+  std::vector<PoolId> departed_;
 };
 
 }  // namespace commpool::daemon

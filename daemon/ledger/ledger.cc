@@ -206,10 +206,19 @@ bool Ledger::IsWanted(SessionId session, PoolId pool) const {
     const bool own =
         asker.pid != 0 ? waiter.holder.pid == asker.pid : waiter.holder.session == session;
     if (own || waiter.name.pool != pool || waiter.size == 0) return false;
+    const Queue& queue = requests_.queue();
+    if (queue.Missing(waiter.id) == 0 && queue.IsDue(waiter.id)) return false;
     return ObstacleOf(waiter) != Obstacle::kQuota ||
            waiter.name.tenant == sessions_.at(session).process.tenant;
   };
-  return sessions_.holders().ProcessHolds(asker, pool) && std::ranges::any_of(waiters(), wants);
+  const auto is_revoked = [&](const auto& entry) {
+    const auto& [id, other] = entry;
+    const auto here = [&](LeaseId lease) { return leases_.Find(lease).pool == pool; };
+    return (id == session || (asker.pid != 0 && other.process.pid == asker.pid)) &&
+           std::ranges::any_of(other.revoked, here);
+  };
+  return sessions_.holders().ProcessHolds(asker, pool) &&
+         (std::ranges::any_of(waiters(), wants) || std::ranges::any_of(sessions(), is_revoked));
 }
 
 Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
@@ -262,9 +271,16 @@ void Ledger::TimeOut(LeaseId id) {
   const auto refuse = [&](const std::string& what, PoolId in, const Failure& why) {
     Withdraw(id, why.Within("timed out waiting for ", what, " on ", pool(in).spec().name, ": "));
   };
+  if (requests_.Extend(id)) return;
   const RoomRequest* request = requests_.Find(id);
   if (const auto found = waiters().find(id); found != waiters().end()) {
     const Waiter& waiter = found->second;
+    if (request != nullptr && !request->patient) {
+      const Failure why(Code::kOutOfMemory, Explain(waiter),
+                        ", and what is held lazily has not come.");
+      return Withdraw(id,
+                      CannotLease(context_, *request, why.WithAdvice("Pass timeout= to wait.")));
+    }
     const Failure why(Code::kTimeout, Explain(waiter), ".");
     if (request == nullptr) return refuse(Quoted(waiter.name.text), waiter.name.pool, why);
     return refuse(FormatBytes(request->wanted()), waiter.name.pool,

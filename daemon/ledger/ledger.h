@@ -168,7 +168,8 @@ class Ledger {
   const std::unordered_map<SessionId, Session>& sessions() const { return sessions_.all(); }
   const std::map<LeaseId, Waiter>& waiters() const { return waiters_.all(); }
   std::size_t WaitingForRoom(PoolId pool) const;
-  // These two are as Demand in session.proto.
+  // These are as Demand in session.proto.
+  const Asks& asks() const { return requests_.asks(); }
   bool IsWanted(SessionId session, PoolId pool) const;
   Bytes Returning(SessionId session, PoolId pool, Bytes leaving) const;
   Obstacle ObstacleOf(const Waiter& waiter) const;

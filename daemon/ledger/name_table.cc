@@ -170,6 +170,15 @@ std::string NameTable::Explain(const Opener& opener) const {
 
 // Answers the request, unless it has to wait.
 bool NameTable::TryOpen(const Opener& opener) {
+  // A job that is still running on a GPU may need a name on the host in order to finish.
+  const auto holds = [&](const Pool& pool) {
+    return sessions_.holders().ProcessHolds(opener.holder, pool.id());
+  };
+  if (const auto shut =
+          context_.Shut(opener.name.pool, std::ranges::any_of(context_.pools, holds))) {
+    RefuseOpen(opener, *shut);
+    return true;
+  }
   Lease* lease = FindGranted(opener.name);
   if (lease == nullptr) return false;
   if (const char* mismatch = Mismatch(lease->kind, opener.mode)) {

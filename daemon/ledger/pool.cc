@@ -29,28 +29,34 @@ std::string Pool::DescribeHeld() const {
   return text;
 }
 
+Bytes Pool::LeavingOf(const std::string& tenant) const {
+  const auto found = moving_.find(tenant);
+  return found == moving_.end() ? 0 : found->second.leaving;
+}
+
 void Pool::Admit(const RoomRequest& request) {
-  std::optional<SlabId> slab;
-  if (request.lease.kind == Kind::kPromise) slab = NewSlabFor(request);
-  if (request.lease.holder && request.lease.origin == Origin::kDaemon)
-    slab = warm_.Take(request.lease);
-  if (slab) {
+  if (request.lease.is_promise()) {
     Charge(request.lease);
-    return Finish(request.lease, *slab);
+    return Finish(request.lease, NewSlabFor(request));
   }
-  totals_.Add(request.lease);
-  ++changes_;
-  AdmittedBytesOf(request) += request.lease.size;
-  admitted_.emplace(request.lease.id, &request);
+  CountAdmitted(request, 1);
+  if (!TakeWarm(request)) admitted_.emplace(request.lease.id, &request);
+}
+
+// Makes an admitted request ready, if a warm slab will do for it.
+bool Pool::TakeWarm(const RoomRequest& request) {
+  const Lease& lease = request.lease;
+  if (!lease.holder || lease.origin != Origin::kDaemon || !IsWithinQuota(request)) return false;
+  const std::optional<SlabId> slab = warm_.Take(lease);
+  if (!slab) return false;
+  CountAdmitted(request, -1);
+  Charge(lease);
+  Finish(lease, *slab);
+  return true;
 }
 
 void Pool::Withdraw(const RoomRequest& request) {
-  if (admitted_.erase(request.lease.id) != 0) {
-    AdmittedBytesOf(request) -= request.lease.size;
-    totals_.Remove(request.lease);
-    ++changes_;
-    return;
-  }
+  if (admitted_.erase(request.lease.id) != 0) return CountAdmitted(request, -1);
   Uncharge(request.lease);
   const SlabId slab = NewSlabFor(request);
   if (held_back_.erase(slab) != 0) {
@@ -66,14 +72,15 @@ void Pool::Restore(const Lease& lease) {
   Count(lease, 1);
 }
 
-void Pool::Resize(Lease& claim, Bytes size, bool leaving) {
+void Pool::Change(Lease& claim, const std::function<void()>& change) {
   COMMPOOL_CHECK(claim.is_room());
+  const Bytes before = claim.leaving > 0 ? claim.size : 0;
   Uncharge(claim);
   Count(claim, -1);
-  claim.size = size;
-  claim.leaving = leaving;
+  change();
   Charge(claim);
   Count(claim, 1);
+  if (claim.size < before) last_left_ = now_;
 }
 
 void Pool::Drain(Lease& lease) {
@@ -86,6 +93,7 @@ void Pool::Drain(Lease& lease) {
 void Pool::Return(const Lease& lease, std::optional<Time> warm_until) {
   Uncharge(lease);
   Count(lease, -1);
+  if (lease.leaving > 0) last_left_ = now_;
   if (lease.state == LeaseState::kDraining) draining_ -= lease.size;
   if (lease.is_room()) return;
   if (warm_until && (!StaysMapped(lease) || mappings_.Has(lease.slab))) {
@@ -179,13 +187,18 @@ std::vector<Pool::Ready> Pool::Schedule() {
   // On a GPU a warm slab is in the way of any process's own cudaMalloc, which the daemon never
   // hears of. So it goes to a request that is already there, or is freed.
   const std::size_t most = spec_.is_gpu ? 0 : kMaxWarmSlabs + mappings_.count();
+  std::erase_if(admitted_, [this](const auto& entry) {
+    return entry.second->drawn && TakeWarm(*entry.second);
+  });
+  // A promise that has not been drawn on may yet be kept with the warm slabs.
+  const Bytes needed = leased_ + admitted_bytes_ + drawn_;
   while (warm_.count() > most ||
-         (warm_.count() > 0 && held() + slow_bytes_ + warm_.bytes() > spec_.limit)) {
+         (warm_.count() > 0 && needed + slow_bytes_ + warm_.bytes() > spec_.limit)) {
     Free(*warm_.TakeOldest());
   }
   for (auto entry = admitted_.begin(); entry != admitted_.end();) {
     const RoomRequest& request = *entry->second;
-    if (FitsBeside(usage().idle, request)) {
+    if (request.idle_until <= now_ && FitsBeside(usage().idle, request)) {
       entry = admitted_.erase(entry);
       Start(request);
     } else {
@@ -195,8 +208,17 @@ std::vector<Pool::Ready> Pool::Schedule() {
   return std::exchange(ready_, {});
 }
 
+bool Pool::IsWithinQuota(const RoomRequest& request) const {
+  const Lease& lease = request.lease;
+  if (!request.drawn || !lease.quota) return true;
+  return totals_.Of(lease.tenant) - moving_.at(lease.tenant).promised + lease.size <= *lease.quota;
+}
+
 bool Pool::FitsBeside(Bytes idle, const RoomRequest& request) const {
-  if (request.drawn) return leased_ + admitted_bytes_ + idle + request.lease.size <= spec_.limit;
+  if (request.drawn) {
+    const Bytes before_it = leased_ + admitted_bytes_ + idle + (request.lease.owes ? 0 : owed_);
+    return before_it + request.lease.size <= spec_.limit && IsWithinQuota(request);
+  }
   // Each of the others has its room, so one that goes first takes nothing from another. A limit
   // that has been lowered since does not take that room back.
   return leased_ + idle + request.lease.size <= std::max(spec_.limit, leased_ + admitted_bytes_);
@@ -225,8 +247,8 @@ const RoomRequest* Pool::FindOverdue() const {
 }
 
 void Pool::Start(const RoomRequest& request) {
-  AdmittedBytesOf(request) -= request.lease.size;
-  leased_ += request.lease.size;
+  CountAdmitted(request, -1);
+  Charge(request.lease);
   const SlabId slab = NewSlabFor(request);
   creating_.emplace(slab, Creation{&request});
   // If a GPU is full, only the client will hear so: too late for idle slabs to give way. A group's
@@ -279,17 +301,40 @@ void Pool::NoteFreeing(SlabId slab, Bytes size) {
 }
 
 void Pool::Charge(const Lease& lease) {
-  (lease.kind == Kind::kPromise ? promised_ : leased_) += lease.size;
+  lease.is_promise() ? CountPromised(lease, 1) : void(leased_ += lease.size);
   totals_.Add(lease);
+  sole_ += lease.sole ? 1 : 0;
   ++changes_;
 }
 
 void Pool::Uncharge(const Lease& lease) {
-  Bytes& total = lease.kind == Kind::kPromise ? promised_ : leased_;
-  COMMPOOL_CHECK(lease.size <= total, "lease ", Number(lease.id), " was never charged");
-  total -= lease.size;
+  COMMPOOL_CHECK(lease.size <= (lease.is_promise() ? promised_ : leased_), "lease ",
+                 Number(lease.id), " was never charged");
+  lease.is_promise() ? CountPromised(lease, -1) : void(leased_ -= lease.size);
   totals_.Remove(lease);
+  sole_ -= lease.sole ? 1 : 0;
   ++changes_;
+}
+
+void Pool::CountAdmitted(const RoomRequest& request, int sign) {
+  const Lease& lease = request.lease;
+  (request.drawn ? drawn_ : admitted_bytes_) += sign * lease.size;
+  if (request.drawn) CountPromised(lease, sign);
+  sign > 0 ? totals_.Add(lease) : totals_.Remove(lease);
+  ++changes_;
+}
+
+void Pool::CountPromised(const Lease& lease, int sign) {
+  promised_ += sign * lease.size;
+  if (lease.owes) owed_ += sign * lease.size;
+  CountMoving(lease.tenant, &Moving::promised, sign * lease.size);
+}
+
+void Pool::CountMoving(const std::string& tenant, Bytes Moving::* which, Bytes change) {
+  if (change == 0) return;
+  Moving& moving = moving_[tenant];
+  moving.*which += change;
+  if (moving.promised == 0 && moving.leaving == 0) moving_.erase(tenant);
 }
 
 // Adds a lease that is ready to the totals by kind, or with -1 takes it off them.
@@ -297,7 +342,11 @@ void Pool::Count(const Lease& lease, int sign) {
   leases_ += sign;
   if (lease.kind == Kind::kClaim) claimed_ += sign * lease.size;
   if (lease.kind == Kind::kParked) parked_ += sign * lease.size;
-  if (lease.leaving) leaving_ += sign * lease.size;
+  leaving_ += sign * lease.leaving;
+  CountMoving(lease.tenant, &Moving::leaving, sign * lease.leaving);
+  if (lease.lazy) sign > 0 ? void(lazy_[lease.id] = &lease) : void(lazy_.erase(lease.id));
+  if (lease.is_promise())
+    sign > 0 ? void(promises_.insert(lease.id)) : void(promises_.erase(lease.id));
 }
 
 }  // namespace commpool::daemon

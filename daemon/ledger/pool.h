@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -54,6 +55,7 @@ class Pool {
   // Appends what it wants done to `effects`, which must outlive it.
   Pool(PoolId id, PoolSpec spec, Effects& effects);
 
+  PoolId id() const { return id_; }
   const PoolSpec& spec() const { return spec_; }
   PoolUsage usage() const;
   const UsageTotals& totals() const { return totals_; }
@@ -67,6 +69,14 @@ class Pool {
   bool HasRoom(Bytes size) const { return held() + size <= spec_.limit; }
   // The same, once the leases that are leaving have gone too.
   bool WillHaveRoom(Bytes size) const { return held() - leaving_ + size <= spec_.limit; }
+  Bytes leaving() const { return leaving_; }
+  Bytes LeavingOf(const std::string& tenant) const;
+  // The claims that are held lazily, and the promises, oldest first.
+  const std::map<LeaseId, const Lease*>& lazy() const { return lazy_; }
+  const std::set<LeaseId>& promises() const { return promises_; }
+  bool has_sole() const { return sole_ > 0; }
+  // When a lease last gave up some of what was leaving.
+  Time last_left() const { return last_left_; }
   // What leases, promises and admitted requests have.
   Bytes held() const { return leased_ + admitted_bytes_ + promised_; }
   // What counts against the tenant's quota: also the slabs that it is too slow to unmap.
@@ -88,8 +98,9 @@ class Pool {
   void NoteMoved(const Lease& lease) { totals_.NoteMoved(lease); }
   // Charges a lease of an earlier daemon, room or not.
   void Restore(const Lease& lease);
-  // Changes a lease that was ready and is only room. REQUIRES: any growth has just been returned.
-  void Resize(Lease& claim, Bytes size, bool leaving);
+  // Has `change` alter a lease that was ready and is only room. REQUIRES: any growth has just been
+  // returned.
+  void Change(Lease& claim, const std::function<void()>& change);
   // Makes `lease`, which was ready, LeaseState::kDraining.
   void Drain(Lease& lease);
   // Ends a lease that was ready. Its slab is kept until `warm_until`, or else freed.
@@ -135,10 +146,18 @@ class Pool {
     bool slow = false;
   };
 
-  // Which of `admitted_bytes_` and `promised_` an admitted request is in.
-  Bytes& AdmittedBytesOf(const RoomRequest& request) {
-    return request.drawn ? promised_ : admitted_bytes_;
-  }
+  // The room that a tenant has been promised, or is giving up.
+  struct Moving {
+    Bytes promised = 0;
+    Bytes leaving = 0;
+  };
+
+  // Adds an admitted request to the totals, or with -1 takes it off them.
+  void CountAdmitted(const RoomRequest& request, int sign);
+  void CountPromised(const Lease& lease, int sign);
+  void CountMoving(const std::string& tenant, Bytes Moving::* which, Bytes change);
+  bool IsWithinQuota(const RoomRequest& request) const;
+  bool TakeWarm(const RoomRequest& request);
   bool StaysMapped(const Lease& lease) const {
     return lease.traits().stays_mapped && !spec_.is_gpu;
   }
@@ -165,7 +184,14 @@ class Pool {
   Bytes parked_ = 0;
   Bytes leaving_ = 0;
   Bytes promised_ = 0;        // In promises, and in the admitted requests that have drawn on them.
+  Bytes drawn_ = 0;           // Part of `promised_`: in those requests.
+  Bytes owed_ = 0;            // Part of `promised_`: what is served first.
   Bytes admitted_bytes_ = 0;  // In the other admitted requests.
+  int sole_ = 0;
+  std::map<std::string, Moving> moving_;  // By tenant.
+  std::map<LeaseId, const Lease*> lazy_;
+  std::set<LeaseId> promises_;
+  Time last_left_;
   Bytes freeing_bytes_ = 0;
   Bytes slow_bytes_ = 0;  // Part of freeing_bytes_.
   Time now_;

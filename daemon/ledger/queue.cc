@@ -1,6 +1,7 @@
 #include "daemon/ledger/queue.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace commpool::daemon {
@@ -18,28 +19,66 @@ Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
 }  // namespace
 
 std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
-  std::map<Lane, Bytes> by_tenant;
+  const bool gradual = std::ranges::all_of(requests, &RoomRequest::gradual);
+  std::map<Lane, Need> by_tenant;
   std::map<PoolId, Bytes> by_pool;
   for (const RoomRequest* request : requests) {
-    by_tenant[{request->lease.pool, request->lease.tenant}] += request->lease.size;
-    by_pool[request->lease.pool] += request->lease.size;
+    const Lease& lease = request->lease;
+    Need& need = by_tenant[{lease.pool, lease.tenant}];
+    need.of_tenant += lease.size;
+    need.kept += request->kept;
+    need.sole |= lease.sole;
+    by_pool[lease.pool] += lease.size;
   }
-  const bool gradual = std::ranges::all_of(requests, &RoomRequest::gradual);
   std::vector<Need> needs;
   needs.reserve(by_tenant.size());
-  for (const auto& [lane, size] : by_tenant) {
-    needs.push_back({lane.first, lane.second, by_pool[lane.first], size, gradual});
+  for (const auto& [lane, need] : by_tenant) {
+    needs.push_back({lane.first, lane.second, by_pool[lane.first], need.of_tenant, gradual,
+                     need.kept, need.sole});
   }
   return needs;
 }
 
 Obstacle Queue::Fit(const Need& need) const {
-  if (need.of_tenant == 0) return Obstacle::kNone;
   const Pool& pool = pools_[Number(need.pool)];
+  if (need.sole && pool.has_sole()) return Obstacle::kRoom;
+  if (need.of_tenant == 0) return Obstacle::kNone;
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
   if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
   const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool) : pool.HasRoom(need.of_pool);
   return fits ? Obstacle::kNone : Obstacle::kRoom;
+}
+
+// Nullopt if the lazy claims of others would not make it up.
+std::optional<Shortfall> Queue::ShortfallOf(const Entry& entry, const Need& need) const {
+  const Pool& pool = pools_[Number(need.pool)];
+  if (need.sole && pool.has_sole()) return std::nullopt;
+  Shortfall lack{need.pool, need.tenant};
+  lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, pool.spec().limit);
+  if (const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant)) {
+    lack.of_quota =
+        Left(pool.ChargedTo(need.tenant) - pool.LeavingOf(need.tenant) + need.of_tenant, *quota);
+  }
+  if (lack.of_pool > Left(Lendable(pool, ""), need.kept) ||
+      lack.of_quota > Left(Lendable(pool, need.tenant), need.kept)) {
+    return std::nullopt;
+  }
+  lack.waiters.assign(entry.members.begin(), entry.members.end());
+  return lack;
+}
+
+void Queue::Resize(LeaseId request) {
+  Entry& entry = *entry_of_.at(request);
+  entry.needs = Needs(entry.members);
+  stale_ = true;
+}
+
+std::vector<Queue::Requests> Queue::Line() const {
+  std::vector<Requests> line;
+  for (const auto& [position, entry] : line_) {
+    if (!entry.kept) line.push_back(entry.members);
+  }
+  return line;
 }
 
 void Queue::Add(RoomRequest& request, Gang gang) {
@@ -96,6 +135,7 @@ Queue::Requests Queue::Remove(LeaseId request) {
     return removed;
   }
   stale_ = true;
+  shortfalls_.clear();
   Requests removed = std::move(line_.extract(entry.position()).mapped().members);
   for (const RoomRequest* member : removed) entry_of_.erase(member->lease.id);
   return removed;
@@ -122,10 +162,11 @@ Queue::Requests Queue::Admit() {
   Requests admitted;
   if (line_.empty()) return admitted;
   do {
-    const std::uint64_t changes = Changes();
+    const auto changes = Changes();
     if (std::exchange(stale_, false) || changes_seen_ != changes) {
       walked_to_ = kBeforeAll;
       firsts_.clear();
+      shortfalls_.clear();
     }
     changes_seen_ = changes;
     for (auto next = line_.upper_bound(walked_to_); next != line_.end();) {
@@ -133,18 +174,28 @@ Queue::Requests Queue::Admit() {
       walked_to_ = entry.position();
       const Pass pass = Judge(entry);
       if (pass == Pass::kNo) continue;
-      const LeaseId place = PlaceAsHolder(entry);
-      for (RoomRequest* member : Remove(entry.members.front()->lease.id)) {
-        if (!member->grows) member->lease.place = place;
-        member->lease.skipped |= pass == Pass::kBySkipping;
-        pools_[Number(member->lease.pool)].Admit(*member);
-        admitted.push_back(member);
-      }
+      std::ranges::copy(Admit(entry, pass), std::back_inserter(admitted));
       for (auto& [lane, first] : firsts_) first.room.reset();
     }
     // An admission may have put an earlier waiter over its quota, and so out of others' way.
   } while (stale_);
   return admitted;
+}
+
+Queue::Requests Queue::Admit(Entry& entry, Pass pass) {
+  const LeaseId place = PlaceAsHolder(entry);
+  Requests members = Remove(entry.members.front()->lease.id);
+  for (RoomRequest* member : members) {
+    if (!member->grows) member->lease.place = place;
+    member->lease.skipped |= pass == Pass::kBySkipping;
+    pools_[Number(member->lease.pool)].Admit(*member);
+  }
+  return members;
+}
+
+Queue::Requests Queue::AdmitAnyway(LeaseId request) {
+  firsts_.clear();
+  return Admit(*entry_of_.at(request), Pass::kYes);
 }
 
 // Backfill tells by their places whether a holder came before a waiter. So one that goes ahead by
@@ -195,6 +246,8 @@ std::uint32_t Queue::Missing(LeaseId request) const {
 Queue::Pass Queue::Judge(Entry& entry) {
   Pass verdict = entry.kept ? Pass::kNo : Pass::kYes;
   bool tenants_affair = false;
+  std::vector<Shortfall> lacks;
+  entry.due = !entry.kept;
   for (Need& need : entry.needs) {
     const auto pass = [&](const Lane& lane) {
       const auto first = firsts_.find(lane);
@@ -205,13 +258,21 @@ Queue::Pass Queue::Judge(Entry& entry) {
     tenants_affair |= in_tenant == Pass::kNo || need.obstacle == Obstacle::kQuota;
     if (need.obstacle != Obstacle::kNone) {
       verdict = Pass::kNo;
+      std::optional<Shortfall> lack = entry.due ? ShortfallOf(entry, need) : std::nullopt;
+      entry.due = lack && std::max(in_tenant, pass({need.pool, ""})) != Pass::kNo;
+      if (lack) lacks.push_back(std::move(*lack));
       continue;
     }
     const Pass in_both = std::max(in_tenant, pass({need.pool, ""}));
     if (in_both == Pass::kNo) need.obstacle = Obstacle::kOrder;
+    entry.due &= in_both != Pass::kNo;
     verdict = std::max(verdict, in_both);
   }
   if (verdict != Pass::kNo) return verdict;
+  for (Shortfall& lack : lacks) {
+    if (entry.due && std::ranges::count(shortfalls_, lack.pool, &Shortfall::pool) == 0)
+      shortfalls_.push_back(std::move(lack));
+  }
   for (const Need& need : entry.needs) {
     firsts_.try_emplace({need.pool, tenants_affair ? need.tenant : ""}, First{&entry});
   }
@@ -222,13 +283,14 @@ Queue::Pass Queue::MayPass(const Entry& entry, const Need& need, const Lane& lan
                            First& first) const {
   if (!first.room) first.room = RoomAround(*first.entry, lane);
   const First::Room& room = *first.room;
-  const Bytes size = lane.second.empty() ? need.of_pool : need.of_tenant;
+  const Bytes size = need.kept + (lane.second.empty() ? need.of_pool : need.of_tenant);
   const bool spared = size <= room.spare;
   if (size <= room.free || (spared && room.waits_for_earlier)) return Pass::kYes;
 
   Pass verdict = Pass::kYes;
   for (const RoomRequest* request : entry.members) {
-    if (request->lease.pool != need.pool || request->lease.size == 0) continue;
+    if (request->lease.pool != need.pool || request->lease.size + request->kept == 0) continue;
+    if (request->kept > 0) return Pass::kNo;  // What it holds, it is not using.
     // A group cannot give up its place between two buffers.
     if (request->grows && (spared || request->lease.place < first.entry->place)) continue;
     const HolderIndex::Standing least =
@@ -245,13 +307,14 @@ Queue::First::Room Queue::RoomAround(const Entry& first, const Lane& lane) const
   for (const Need& need : first.needs) {
     const Pool& pool = pools_[Number(need.pool)];
     const Bytes quota = policy_.QuotaOf(pool.spec().name, need.tenant).value_or(pool.spec().limit);
-    const Bytes beside =
-        of_pool ? Left(pool.spec().limit, need.of_pool) : Left(quota, need.of_tenant);
-    const Bytes held = of_pool ? pool.held() : pool.totals().Of(need.tenant);
+    const Bytes beside = of_pool ? Left(pool.spec().limit, need.of_pool + need.kept)
+                                 : Left(quota, need.of_tenant + need.kept);
+    const Bytes held = of_pool ? pool.held() - Lendable(pool, "")
+                               : pool.totals().Of(need.tenant) - Lendable(pool, need.tenant);
     const UsageTotals::Later later = pool.totals().After(first.place, of_pool ? "" : need.tenant);
     const bool behind = need.obstacle == Obstacle::kOrder;  // In another lane.
-    room.waits_for_earlier |= behind || held - later.all > beside;
-    room.waits_for_holders |= behind || held - later.skipped > beside;
+    room.waits_for_earlier |= behind || Left(held, later.all) > beside;
+    room.waits_for_holders |= behind || Left(held, later.skipped) > beside;
     if (need.pool != lane.first || (!of_pool && need.tenant != lane.second)) continue;
     room.free = Left(beside, held);
     room.spare = Left(beside, later.all);
@@ -271,9 +334,13 @@ HolderIndex::Standing Queue::StandingOf(const RoomRequest& request, const Entry&
   return best;
 }
 
-std::uint64_t Queue::Changes() const {
-  std::uint64_t changes = holders_.changes();
-  for (const Pool& pool : pools_) changes += pool.changes();
+// A lazy holder that goes silent changes nothing but what can be lent.
+std::pair<std::uint64_t, Bytes> Queue::Changes() const {
+  std::pair<std::uint64_t, Bytes> changes{holders_.changes(), 0};
+  for (const Pool& pool : pools_) {
+    changes.first += pool.changes();
+    changes.second += Lendable(pool, "");
+  }
   return changes;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "daemon/ledger/holder_index.h"
+#include "daemon/ledger/lending.h"
 #include "daemon/ledger/policy.h"
 #include "daemon/ledger/pool.h"
 #include "daemon/ledger/requests.h"
@@ -24,8 +25,9 @@ namespace commpool::daemon {
 // - Either lasts only while the first in line would have to wait anyway. So nobody starves.
 //
 // One that its tenant's quota stops is first in line for that tenant alone, under the same rule.
-// A higher priority goes earlier in the line, and changes nothing else. The queue keeps a pointer
-// to each request in it.
+// A higher priority goes earlier in the line, and changes nothing else. Room that is held lazily
+// stands in nobody's way: a waiter that lacks only that has a shortfall, and is admitted once its
+// holders have given it up. The queue keeps a pointer to each request in it.
 class Queue {
  public:
   using Requests = std::vector<RoomRequest*>;
@@ -44,6 +46,8 @@ class Queue {
     Bytes of_pool = 0;
     Bytes of_tenant = 0;
     bool gradual = false;  // Room that is leaving will do.
+    Bytes kept = 0;        // What it has of the pool in lazy claims.
+    bool sole = false;
     Obstacle obstacle = Obstacle::kNone;
   };
   static std::vector<Need> Needs(const Requests& requests);
@@ -68,6 +72,17 @@ class Queue {
   void Reconsider() { stale_ = true; }
   // Admits to their pools the requests that may go now, and returns them.
   Requests Admit();
+  // Admits the request's gang, whether or not it fits, and returns it.
+  Requests AdmitAnyway(LeaseId request);
+  // Call it when the size of the request has changed.
+  void Resize(LeaseId request);
+
+  // These are as of the last Admit(). There is at most one for each pool.
+  const std::vector<Shortfall>& shortfalls() const { return shortfalls_; }
+  // Whether it waits only for room that is leaving or is held lazily. REQUIRES: Contains(request).
+  bool IsDue(LeaseId request) const { return entry_of_.at(request)->due; }
+  // The gangs that can be admitted, in order.
+  std::vector<Requests> Line() const;
 
   bool empty() const { return line_.empty(); }
   // Whether the request is sure to come before all who wait in its pool.
@@ -98,6 +113,7 @@ class Queue {
     LeaseId place{};  // 0 until it is whole.
     std::int32_t priority = 0;
     bool kept = false;
+    bool due = false;
     std::vector<Need> needs;
   };
 
@@ -119,11 +135,13 @@ class Queue {
   void Join(Entry entry);
   const RoomRequest* FindKeptPlace(const Requests& members) const;
   LeaseId PlaceAsHolder(const Entry& entry) const;
+  Requests Admit(Entry& entry, Pass pass);
+  std::optional<Shortfall> ShortfallOf(const Entry& entry, const Need& need) const;
   Pass Judge(Entry& entry);
   Pass MayPass(const Entry& entry, const Need& need, const Lane& lane, First& first) const;
   First::Room RoomAround(const Entry& first, const Lane& lane) const;
   HolderIndex::Standing StandingOf(const RoomRequest& request, const Entry& first) const;
-  std::uint64_t Changes() const;
+  std::pair<std::uint64_t, Bytes> Changes() const;
 
   std::vector<Pool>& pools_;
   const Policy& policy_;
@@ -139,7 +157,8 @@ class Queue {
   // joining a long line costs no more than joining a short one.
   Position walked_to_ = kBeforeAll;
   std::map<Lane, First> firsts_;
-  std::uint64_t changes_seen_ = 0;
+  std::vector<Shortfall> shortfalls_;
+  std::pair<std::uint64_t, Bytes> changes_seen_;
   bool stale_ = false;
 };
 

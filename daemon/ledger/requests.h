@@ -21,6 +21,14 @@ struct SlabReturn {
   bool unclean = false;
 };
 
+// As in session.proto.
+struct Departure {
+  PoolId gpu;
+  Bytes leaving = 0;
+  Bytes lead = 0;
+  bool asked = false;
+};
+
 // A process asks for a lease of any kind but Kind::kManual.
 struct SessionRequest {
   SessionId session;
@@ -44,6 +52,12 @@ struct SessionRequest {
   Bytes parked = 0;        // Of a promise.
   PoolId parked_from{};    // Of a parked chunk.
   bool only_idle = false;  // If no warm slab would do for the chunk, the answer is Done.
+  Duration idle_wait{};    // How long the chunk waits for a warm slab.
+  // These are of a promise, and as in session.proto.
+  std::optional<Departure> departure;
+  std::vector<std::uint64_t> lazy_regions;
+  bool whole = false;
+  bool sole = false;
 };
 
 // A process gives its claim a new size. The fields are as in SessionRequest and session.proto.
@@ -55,6 +69,8 @@ struct ResizeRequest {
   Duration timeout{};
   std::optional<LeaseId> claim;
   std::optional<std::uint64_t> claim_token;
+  Bytes staying = 0;
+  bool lazy = false;
 };
 
 // An operator asks for a lease that its TTL holds.
@@ -81,7 +97,12 @@ struct OpenRequest {
 // A request for room, as the ledger keeps it until it is answered.
 struct RoomRequest {
   // What the caller wants: for a top-up that is the slab, and not the claim.
-  Bytes wanted() const { return std::max(lease.size, for_slab); }
+  Bytes wanted() const { return std::max(lease.size + kept, for_slab); }
+  // Whether it is for the region of this lazy claim.
+  bool Keeps(const Lease& claim) const {
+    return claim.pool == lease.pool && claim.tenant == lease.tenant &&
+           std::ranges::count(lazy_regions, claim.group.id) > 0;
+  }
 
   Lease lease;  // As it will be granted. Its id is the request's.
   std::int32_t priority = 0;
@@ -92,7 +113,17 @@ struct RoomRequest {
   bool gradual = false;      // A promise that may be of room that is leaving.
   bool from_holder = false;  // Its process held something in the pool.
   bool grows = false;        // So did its rank of its group.
+  bool patient = false;      // It has a timeout.
   bool drawn = false;        // A promise has paid for it.
+  LeaseId source{};          // That promise.
+  Time idle_until;           // Until then it takes only a warm slab.
+  std::optional<Departure> departure;
+
+  // With either of these, the size of its lease follows what its process holds while it waits.
+  std::vector<std::uint64_t> lazy_regions;
+  bool whole = false;
+  Bytes total = 0;  // What was asked for.
+  Bytes kept = 0;   // Of that, what it has in lazy claims.
 };
 
 }  // namespace commpool::daemon

@@ -6,8 +6,18 @@
 #include "common/check.h"
 #include "daemon/base/text.h"
 #include "daemon/ledger/explain.h"
+#include "daemon/ledger/swaps.h"
 
 namespace commpool::daemon {
+namespace {
+
+Failure BrokenPromise() {
+  return Failure(Code::kUnavailable,
+                 "the process that was to give up the promised room could not leave.")
+      .WithAdvice("Ask again.");
+}
+
+}  // namespace
 
 const RoomRequest* RoomRequests::Find(LeaseId id) const {
   const auto found = requests_.find(id);
@@ -43,8 +53,25 @@ LeaseId RoomRequests::Add(SessionRequest asked, LeaseId into) {
   request.parked = asked.parked;
   request.into = into;
   request.until = context_.now + asked.timeout;
-  request.gradual = lease.kind == Kind::kPromise && asked.timeout > Duration::zero();
-  request.from_holder = sessions_.holders().ProcessHolds(*lease.holder, lease.pool);
+  request.idle_until = context_.now + std::min<Duration>(asked.idle_wait, kGrace);
+  request.patient = asked.timeout > Duration::zero();
+  request.gradual =
+      lease.is_promise() && (request.patient || !context_.PoolOf(lease).lazy().empty());
+  request.departure = asked.departure;
+  request.lazy_regions = std::move(asked.lazy_regions);
+  request.whole = asked.whole;
+  lease.sole = asked.sole;
+  if (asked.departure) {
+    lease.departs = true;
+    lease.parked_from = asked.departure->gpu;
+  }
+  // Leaving a GPU is a part of finishing there.
+  const auto holds = [&](PoolId pool) {
+    return sessions_.holders().ProcessHolds(*lease.holder, pool);
+  };
+  request.from_holder = holds(lease.pool) || (lease.departs && holds(lease.parked_from)) ||
+                        (lease.kind == Kind::kParked && holds(lease.parked_from)) ||
+                        (lease.departs && lease.size == 0);
   if (const auto rank = sessions_.holders().PlaceOfRank(lease)) {
     request.grows = true;
     lease.place = rank->place;
@@ -80,7 +107,8 @@ LeaseId RoomRequests::Add(const ResizeRequest& resize) {
   const PoolSpec& pool = context_.PoolOf(claim).spec();
   const Bytes size = RoundUp(resize.size, pool.granularity);
   if (size <= claim.size) {
-    leases_.Shrink(claim, size, resize.leaving);
+    const Bytes leaving = resize.leaving ? size - std::min(size, resize.staying) : 0;
+    leases_.Shrink(claim, size, leaving, resize.lazy && claim.kind == Kind::kRegion);
     return AnswerAtOnce();
   }
   if (resize.leaving)
@@ -117,6 +145,14 @@ LeaseId RoomRequests::Add(OperatorRequest asked) {
 void RoomRequests::Check(const SessionRequest& asked) const {
   // A rank with nothing to ask for must still come, or its gang would never be whole.
   if (asked.size != 0 || asked.gang.size <= 1) CheckSize(asked.size);
+  if ((asked.departure || !asked.lazy_regions.empty() || asked.whole || asked.sole) &&
+      (asked.kind != Kind::kPromise || asked.claim || asked.for_slab != 0)) {
+    throw Failure(Code::kInvalidArgument, "only a new promise can be for a turn or a departure");
+  }
+  if (asked.departure && (!context_.pool(asked.departure->gpu).spec().is_gpu ||
+                          context_.pool(asked.pool).spec().is_gpu)) {
+    throw Failure(Code::kInvalidArgument, "a departure is from a GPU to the host");
+  }
   if (asked.for_slab != 0) CheckSize(asked.for_slab);
   if (asked.origin == Origin::kClient && !context_.pool(asked.pool).spec().is_gpu) {
     throw Failure(Code::kInvalidArgument, "only a GPU slab can be created by the client");
@@ -147,11 +183,14 @@ Lease* RoomRequests::SourceOf(const SessionRequest& asked) const {
       holder = other;
   }
   Lease& claim = sessions_.HeldBy(holder, *asked.claim);
-  const bool promise = claim.kind == Kind::kPromise && TraitsOf(asked.kind).resizable;
-  if ((claim.kind != Kind::kClaim && !promise) || claim.pool != asked.pool) {
+  const bool resizable = TraitsOf(asked.kind).resizable;
+  const bool promise = claim.is_promise() && (resizable || asked.kind == Kind::kParked);
+  const bool region = claim.kind == Kind::kRegion && asked.kind == Kind::kClaim;
+  if ((claim.kind != Kind::kClaim && !promise && !region) || claim.pool != asked.pool) {
     throw Failure(Code::kInvalidArgument, "lease ", Number(claim.id), " is not a claim on ",
                   context_.pool(asked.pool).spec().name);
   }
+  if (claim.broken) throw BrokenPromise();
   if (promise && asked.gang.size > 1) {
     throw Failure(Code::kInvalidArgument,
                   "ranks that ask together cannot use one promise: each rank has its own");
@@ -168,13 +207,17 @@ LeaseId RoomRequests::AnswerAtOnce() {
 void RoomRequests::Draw(RoomRequest& request, Lease& claim) {
   Lease& lease = request.lease;
   if (claim.size >= lease.size) {
-    request.drawn = claim.kind == Kind::kPromise;
+    request.drawn = claim.is_promise();
+    request.source = claim.id;
+    lease.owes = claim.owes && request.drawn;
+    lease.quota = claim.quota;
+    lease.sole = claim.sole && request.drawn && lease.kind == Kind::kClaim;
     if (!request.grows) {
       lease.place = claim.place;
       lease.skipped = claim.skipped;
     }
   }
-  leases_.Shrink(claim, claim.size - std::min(claim.size, lease.size), claim.leaving);
+  leases_.Shrink(claim, claim.size - std::min(claim.size, lease.size), claim.leaving, claim.lazy);
 }
 
 RoomRequest& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
@@ -183,7 +226,7 @@ RoomRequest& RoomRequests::NewRequest(Name name, Bytes size, Kind kind) {
   Lease& lease = request.lease;
   lease.id = lease.place = id;
   lease.pool = name.pool;
-  lease.size = RoundUp(size, context_.pool(name.pool).spec().granularity);
+  request.total = lease.size = RoundUp(size, context_.pool(name.pool).spec().granularity);
   lease.length = size;
   lease.kind = kind;
   lease.tenant = std::move(name.tenant);
@@ -225,11 +268,16 @@ void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
     refusal = paid ? Shut(context_, {&request}) : Unsatisfiable(context_, {&request});
   if (refusal) return Refuse(lease, CannotLease(context_, request, *refusal));
   const Queue::Need need{lease.pool, lease.tenant, lease.size, lease.size};
-  if (alone && (paid || (queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
+  const bool follows = request.whole || !request.lazy_regions.empty();
+  const bool plain = !follows && !lease.sole;
+  if (alone &&
+      (paid || (plain && queue_.Fit(need) == Obstacle::kNone && queue_.IsAheadOfAll(request)))) {
     // Before Schedule(), so that no waiter takes the room of its trade.
     context_.PoolOf(lease).Admit(request);
   } else {
     queue_.Add(request, gang);
+    if (follows) followers_.insert(id);
+    if (request.departure) departures_.insert(id);
     if (!alone) RefuseIfUnsatisfiable(id);
   }
   Schedule();
@@ -237,14 +285,18 @@ void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
   if (!requests_.contains(id)) return;
   if (!queue_.Contains(id)) return waiters_.AwaitSlab(request);
   refusal = context_.tenants.Refusal(lease.tenant, Tenants::kWaiter);
-  if (timeout <= Duration::zero()) {
+  // Room that is held lazily can be had without a timeout too.
+  const bool borrows = timeout <= Duration::zero() && queue_.Missing(id) == 0 && queue_.IsDue(id) &&
+                       !context_.PoolOf(lease).lazy().empty();
+  if (timeout <= Duration::zero() && !borrows) {
     const bool at_quota = queue_.ObstacleOf(lease) == Obstacle::kQuota;
     refusal = Failure(Code::kOutOfMemory, Explain(context_, queue_, lease), ".")
                   .WithAdvice(Cat(advice, at_quota ? " the quota." : " the limit."));
   }
   if (refusal) return Withdraw(id, CannotLease(context_, request, *refusal));
-  waiters_.Add({id, lease.holder.value(), lease.full_name(), context_.now + timeout, lease.kind,
-                lease.size, lease.group, request.priority});
+  waiters_.Add({id, lease.holder.value(), lease.full_name(),
+                context_.now + (borrows ? kGrace : timeout), lease.kind, lease.size + request.kept,
+                lease.group, request.priority});
   if (request.for_slab != 0) top_ups_.insert(id);
   MakeTopUpsGiveWay(lease.pool);
 }
@@ -269,26 +321,137 @@ void RoomRequests::MakeTopUpsGiveWay(PoolId pool) {
   }
 }
 
+// REQUIRES: the request is in the queue.
+void RoomRequests::FollowHoldings(RoomRequest& request) {
+  Lease& lease = request.lease;
+  const Pool& pool = context_.PoolOf(lease);
+  Bytes kept = 0;
+  Bytes leaving = 0;
+  for (const auto& [id, claim] : pool.lazy()) {
+    if (!request.Keeps(*claim)) continue;
+    kept += claim->size - claim->leaving;
+    leaving += claim->leaving;
+  }
+  Bytes size = request.total - std::min(request.total, kept);
+  if (request.whole) {
+    const Bytes limit = pool.spec().limit;
+    const Bytes quota = context_.policy.QuotaOf(pool.spec().name, lease.tenant).value_or(limit);
+    const auto here = [&](const RoomRequest* rank) { return rank->lease.pool == lease.pool; };
+    const Bytes share =
+        std::min(limit, quota) / std::ranges::count_if(queue_.GangOf(lease.id), here);
+    const Bytes own =
+        std::max(pool.totals().OfProcess(lease.holder.value().pid), kept + leaving) - leaving;
+    const Bytes granularity = pool.spec().granularity;
+    size = std::max(size, (share - std::min(share, own)) / granularity * granularity);
+  }
+  if (size == lease.size && kept == request.kept) return;
+  lease.size = size;
+  request.kept = kept;
+  queue_.Resize(lease.id);
+}
+
+// Returns whether that may have changed what others can have.
+bool RoomRequests::AdmitAll() {
+  for (const LeaseId id : followers_) FollowHoldings(requests_.at(id));
+  Queue::Requests admitted = queue_.Admit();
+  if (admitted.empty() && !departures_.empty()) admitted = AdmitSwap();
+  for (const RoomRequest* request : admitted) {
+    NoteLeftQueue(request->lease.id);
+    waiters_.AwaitSlab(*request);
+    if (!request->lazy_regions.empty()) leases_.Keep(*request);
+  }
+  return !admitted.empty();
+}
+
+Queue::Requests RoomRequests::AdmitSwap() {
+  const Swap swap = FindSwap(context_, queue_.Line(), [this](const RoomRequest& request) {
+    return request.lease.holder && !sessions_.at(request.lease.holder->session).expired;
+  });
+  Queue::Requests admitted;
+  for (const auto& gangs : {swap.departures, swap.arrivals}) {
+    for (const Queue::Requests& gang : gangs) {
+      for (RoomRequest* request : gang) {
+        Lease& lease = request->lease;
+        lease.owes = !lease.departs;
+        lease.quota = context_.policy.QuotaOf(context_.PoolOf(lease).spec().name, lease.tenant);
+        admitted.push_back(request);
+      }
+      queue_.AdmitAnyway(gang.front()->lease.id);
+    }
+  }
+  return admitted;
+}
+
+// A departure has ended. If it has left its chunks on the GPU, they cannot be promised any more.
+void RoomRequests::BreakUnkeptPromises(PoolId id) {
+  const Pool& pool = context_.pool(id);
+  const std::vector<LeaseId> newest_first(pool.promises().rbegin(), pool.promises().rend());
+  for (const LeaseId promise : newest_first) {
+    const Lease& lease = leases_.Find(promise);
+    const bool beyond_quota =
+        lease.quota && pool.ChargedTo(lease.tenant) - pool.LeavingOf(lease.tenant) > *lease.quota;
+    if (pool.WillHaveRoom(0) && !beyond_quota) continue;
+    leases_.Break(promise);
+    std::vector<LeaseId> drawn;
+    for (const auto& [other, request] : requests_) {
+      if (request.drawn && request.source == promise) drawn.push_back(other);
+    }
+    for (const LeaseId request : drawn) Withdraw(request, BrokenPromise());
+  }
+}
+
+// Returns whether it has ended a departure that nobody needs any more.
+bool RoomRequests::AskLenders() {
+  asks_ = Apportion(context_.pools, queue_.shortfalls(), [this](const Lease& claim) {
+    const auto keeps = [&](LeaseId id) { return requests_.at(id).Keeps(claim); };
+    const auto found = std::ranges::find_if(followers_, keeps);
+    return found == followers_.end() ? std::nullopt : std::optional(*found);
+  });
+  for (const LeaseId id : departures_) {
+    const RoomRequest& request = requests_.at(id);
+    const Departure departure = request.departure.value_or(Departure{});
+    if (!departure.asked || asks_.contains({request.lease.holder.value().session, departure.gpu}))
+      continue;
+    Withdraw(id, Failure(Code::kUnavailable, "nobody is waiting for the room any more"));
+    return true;
+  }
+  return false;
+}
+
+bool RoomRequests::Extend(LeaseId id) {
+  if (!queue_.Contains(id) || queue_.Missing(id) > 0 || !queue_.IsDue(id)) return false;
+  const Time left = context_.PoolOf(requests_.at(id).lease).last_left();
+  if (left <= waiters_.all().at(id).since || left + kGrace <= context_.now) return false;
+  // One that has named a timeout is held to it.
+  if (requests_.at(id).patient) return false;
+  waiters_.SetDeadline(id, left + kGrace);
+  return true;
+}
+
+void RoomRequests::NoteLeftQueue(LeaseId id) {
+  for (std::set<LeaseId>* ids : {&top_ups_, &departures_, &followers_}) ids->erase(id);
+}
+
 void RoomRequests::Schedule() {
   if (context_.now >= places_kept_until_) queue_.DropKeptPlaces();
+  for (const PoolId pool : leases_.TakeDeparted()) BreakUnkeptPromises(pool);
   // A grant makes a holder, whose other requests may then pass.
-  for (bool granted = true; std::exchange(granted, false);) {
-    for (const RoomRequest* request : queue_.Admit()) {
-      top_ups_.erase(request->lease.id);
-      waiters_.AwaitSlab(*request);
-    }
+  for (bool granted = true; granted || AskLenders();) {
+    granted = AdmitAll();
     for (Pool& pool : context_.pools) {
       for (const Pool::Ready ready : pool.Schedule()) {
         waiters_.Remove(ready.lease);
         const bool recorded = recorded_places_.erase(ready.lease) != 0;
         const auto request = requests_.extract(ready.lease);
-        if (request.mapped().into == LeaseId{}) {
-          leases_.Grant(std::move(request.mapped().lease), ready.slab);
-        } else {
-          leases_.Merge(request.mapped());
+        RoomRequest& done = request.mapped();
+        const bool merges = done.into != LeaseId{};
+        if (merges || (done.lease.size == 0 && done.kept > 0)) {
+          merges ? leases_.Merge(done) : leases_.AnswerWithNothing(done.lease);
           if (recorded) context_.effects.emplace_back(LeaseChanged{ready.lease});
+        } else {
+          leases_.Grant(std::move(done.lease), ready.slab);
         }
-        granted = !queue_.empty();
+        granted |= !queue_.empty();
       }
     }
   }
@@ -348,7 +511,7 @@ void RoomRequests::Refuse(const Lease& request, Failure why) {
   sessions_.RemoveRequest(request.holder, id);
   context_.tenants.Remove(request.tenant, Tenants::UseOf(request));
   waiters_.Remove(id);
-  top_ups_.erase(id);
+  NoteLeftQueue(id);
   names_.Forget(request);
   requests_.erase(id);
   if (recorded_places_.erase(id) != 0) context_.effects.emplace_back(LeaseChanged{id});
@@ -361,6 +524,7 @@ std::optional<RoomRequest> RoomRequests::PlaceOf(LeaseId request) const {
   if (!queue_.Contains(request) || queue_.Missing(request) > 0) return std::nullopt;
   RoomRequest waiter = requests_.at(request);
   waiter.lease.place = queue_.PlaceOf(request);
+  waiter.lease.size = waiter.total;  // As it will be asked for again.
   return waiter;
 }
 

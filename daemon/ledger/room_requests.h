@@ -21,6 +21,9 @@ class RoomRequests {
   // The slabs of parked chunks stay idle in any number, and each has one of the daemon's fds.
   static constexpr Bytes kLeastChunk = 2 << 20;
 
+  // How long a request waits beyond its timeout for the next piece of room that is due to it.
+  static constexpr std::chrono::seconds kGrace{3};
+
   RoomRequests(Context& context, SessionTable& sessions, WaitList& waiters, NameTable& names,
                LeaseTable& leases)
       : context_(context), sessions_(sessions), waiters_(waiters), names_(names), leases_(leases) {}
@@ -28,6 +31,8 @@ class RoomRequests {
   // Null once it has been answered, and for a request to open a name.
   const RoomRequest* Find(LeaseId id) const;
   const Queue& queue() const { return queue_; }
+  // As of the last Schedule().
+  const Asks& asks() const { return asks_; }
 
   // As Ledger::Request.
   LeaseId Add(SessionRequest asked, LeaseId into = {});
@@ -39,6 +44,8 @@ class RoomRequests {
   // Call it first when a limit, a quota or a request's readers have changed.
   void Reconsider() { queue_.Reconsider(); }
 
+  // Gives a waiter whose deadline has passed a later one, if its room is on the way.
+  bool Extend(LeaseId id);
   // Refuses a request, whatever its stage. The rest of its gang fall with it.
   void Withdraw(LeaseId id, const Failure& why);
   // REQUIRES: the request is in the queue.
@@ -71,6 +78,12 @@ class RoomRequests {
   void EndTraded(const Lease& wanted, std::span<const SlabReturn> trade);
   void AdmitOrEnqueue(RoomRequest& request, const Terms& terms);
   void MakeTopUpsGiveWay(PoolId pool);
+  void FollowHoldings(RoomRequest& request);
+  bool AdmitAll();
+  Queue::Requests AdmitSwap();
+  void BreakUnkeptPromises(PoolId pool);
+  bool AskLenders();
+  void NoteLeftQueue(LeaseId id);
   void Refuse(const Lease& request, Failure why);
 
   Context& context_;
@@ -83,7 +96,11 @@ class RoomRequests {
                [this](const Lease& request) { return names_.ReadersOf(request); }};
   Time places_kept_until_;
   std::set<LeaseId> recorded_places_;  // Requests whose place is in the record.
-  std::set<LeaseId> top_ups_;          // Those that wait.
+  // Of those in the queue.
+  std::set<LeaseId> top_ups_;
+  std::set<LeaseId> departures_;
+  std::set<LeaseId> followers_;  // Their sizes follow what their processes hold.
+  Asks asks_;
 };
 
 }  // namespace commpool::daemon

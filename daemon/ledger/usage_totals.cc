@@ -84,6 +84,13 @@ Bytes UsageTotals::Of(const std::string& tenant) const {
   return found == by_tenant_.end() ? 0 : found->second;
 }
 
+Bytes UsageTotals::OfProcess(int pid) const {
+  Bytes total = 0;
+  for (auto it = by_owner_.lower_bound({pid}); it != by_owner_.end() && it->first.pid == pid; ++it)
+    total += it->second;
+  return pid == 0 ? 0 : total;
+}
+
 std::string UsageTotals::Describe(const std::string& tenant) const {
   std::vector<std::pair<const Owner*, Bytes>> owners;
   for (const auto& [owner, bytes] : by_owner_) {

@@ -21,6 +21,8 @@ class UsageTotals {
   void NoteMoved(const Lease& lease);
 
   Bytes Of(const std::string& tenant) const;
+  // Named leases are no process's.
+  Bytes OfProcess(int pid) const;
 
   struct Later {
     Bytes all = 0;

@@ -48,6 +48,8 @@ class WaitList {
                    (request.drawn ? request.until : context_.now) + kSlabWorkLimit);
   }
 
+  void SetDeadline(LeaseId request, Time until) { deadlines_.Set(request, until); }
+
   // Does nothing to a request that is not here.
   void Remove(LeaseId request) {
     deadlines_.Clear(request);
@@ -56,7 +58,7 @@ class WaitList {
     }
   }
 
-  // A request whose deadline has passed. The caller must refuse it.
+  // A request whose deadline has passed. The caller must refuse it, or set another.
   std::optional<LeaseId> TakeDue() { return deadlines_.TakeDue(context_.now); }
 
  private:

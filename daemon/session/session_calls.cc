@@ -176,6 +176,12 @@ void Serve(Call& call, const v1::LeaseSlab& lease) {
 void Serve(Call& call, const v1::ClaimRoom& claim) {
   GroupLabel group = FromProto(claim.group(), call.job());
   if (group.id == 0 && group.name.empty()) group = {.job = group.job};
+  std::optional<Departure> departure;
+  if (const v1::Departure& asked = claim.departure(); claim.has_departure()) {
+    departure = {call.UsablePool(asked.gpu()), std::min(asked.leaving_bytes(), kMaxSize),
+                 std::min(asked.lead_bytes(), kMaxSize), asked.asked()};
+  }
+  const auto& regions = claim.lazy_region_ids();
   Ask(call, SessionRequest{.session = call.session(),
                            .pool = call.UsablePool(claim.pool()),
                            .size = claim.size_bytes(),
@@ -187,13 +193,18 @@ void Serve(Call& call, const v1::ClaimRoom& claim) {
                            .for_slab = claim.slab_bytes(),
                            .claim_token = claim.source().session_token(),
                            .priority = claim.priority(),
-                           .parked = std::min(claim.parked_bytes(), kMaxSize)});
+                           .parked = std::min(claim.parked_bytes(), kMaxSize),
+                           .departure = departure,
+                           .lazy_regions = {regions.begin(), regions.end()},
+                           .whole = claim.whole(),
+                           .sole = claim.sole()});
 }
 
 void Serve(Call& call, const v1::ResizeClaim& resize) {
   Ask(call, ResizeRequest{call.session(), LeaseId{resize.lease_id()}, resize.size_bytes(),
                           resize.leaving(), DurationOf(resize.timeout_ms()),
-                          OptionalId(resize.source().lease_id()), resize.source().session_token()});
+                          OptionalId(resize.source().lease_id()), resize.source().session_token(),
+                          resize.staying_bytes(), resize.lazy()});
 }
 
 void Serve(Call& call, const v1::ParkChunk& park) {
@@ -203,9 +214,11 @@ void Serve(Call& call, const v1::ParkChunk& park) {
                            .group = FromProto(park.label(), call.job()),
                            .timeout = DurationOf(park.timeout_ms()),
                            .kind = Kind::kParked,
-                           .claim = OptionalId(park.claim_id()),
+                           .claim = OptionalId(std::max(park.claim_id(), park.source().lease_id())),
+                           .claim_token = park.source().session_token(),
                            .parked_from = call.UsablePool(park.gpu()),
-                           .only_idle = park.only_idle()});
+                           .only_idle = park.only_idle(),
+                           .idle_wait = DurationOf(park.idle_wait_ms())});
 }
 
 void Serve(Call& call, const v1::UnmapSlabs& unmap) {
@@ -219,6 +232,32 @@ void Serve(Call& call, const v1::GetDemand& get) {
   v1::Demand& demand = *call.answer.reply.mutable_demand();
   demand.set_wanted(call.ledger().IsWanted(call.session(), pool));
   demand.set_returning_bytes(call.ledger().Returning(call.session(), pool, get.leaving_bytes()));
+  const auto asked = call.ledger().asks().find({call.session(), pool});
+  if (asked != call.ledger().asks().end()) demand.set_asked_bytes(asked->second);
+}
+
+// Does nothing if no AwaitDemand is waiting.
+void AnswerDemand(Caller& caller) {
+  const std::optional<std::uint64_t> id = std::exchange(caller.awaits_demand, std::nullopt);
+  if (!id) return;
+  Outgoing answer = PlainReply(*id);
+  v1::Demand& demand = *answer.reply.mutable_demand();
+  const Ledger& ledger = caller.engine.ledger();
+  for (const auto& [whom, bytes] : ledger.asks()) {
+    if (whom.first != caller.session) continue;
+    demand.set_pool(ledger.pool(whom.second).spec().name);
+    demand.set_asked_bytes(bytes);
+  }
+  caller.send(std::move(answer));
+}
+
+void Serve(Call& call, const v1::AwaitDemand& /*await*/) {
+  Caller& caller = call.caller;
+  AnswerDemand(caller);
+  call.later = true;
+  caller.awaits_demand = call.id;
+  caller.on_demand = std::make_shared<Task>([&caller] { AnswerDemand(caller); });
+  caller.engine.WhenAsked(call.session(), caller.on_demand);
 }
 
 void Serve(Call& call, const v1::CreateBuffer& create) {
@@ -351,6 +390,7 @@ void Serve(Call& call, const v1::ListHolds& list) {
 }
 
 void Serve(Call& call, const v1::Cancel& cancel) {
+  if (call.caller.awaits_demand == cancel.request_id()) AnswerDemand(call.caller);
   const auto found = call.caller.waiting.find(cancel.request_id());
   if (found == call.caller.waiting.end()) return;
   call.Apply(
@@ -362,6 +402,7 @@ void Serve(Call& call, const v1::AnnounceExit& /*exit*/) {
 }
 
 void Serve(Call& call, const v1::Goodbye& /*goodbye*/) {
+  AnswerDemand(call.caller);
   call.caller.registry.Goodbye(call.session());
   call.caller.session.reset();
 }
@@ -382,6 +423,7 @@ void Dispatch(Call& call, const v1::SessionRequest& request) {
     case kParkChunk: return Serve(call, request.park_chunk());
     case kUnmapSlabs: return Serve(call, request.unmap_slabs());
     case kGetDemand: return Serve(call, request.get_demand());
+    case kAwaitDemand: return Serve(call, request.await_demand());
     case kCreateBuffer: return Serve(call, request.create_buffer());
     case kJoinDraft: return Serve(call, request.join_draft());
     case kOpenBuffer: return Serve(call, request.open_buffer());
@@ -442,6 +484,7 @@ void SessionCalls::TakeBack(LeaseId lease) {
 }
 
 void SessionCalls::Disconnected() {
+  caller_.awaits_demand.reset();
   if (caller_.session) caller_.registry.Disconnected(*caller_.session);
 }
 

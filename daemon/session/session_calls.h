@@ -25,8 +25,10 @@ struct Caller {
   const Task evict;                  // As for SessionRegistry::Join.
   std::optional<SessionId> session;  // From hello to goodbye.
   v1::Hello hello;
-  std::set<PoolId> shown;                    // The GPUs that the client has shown it can open.
-  std::map<std::uint64_t, LeaseId> waiting;  // By the id of the request.
+  std::set<PoolId> shown;                      // The GPUs that the client has shown it can open.
+  std::map<std::uint64_t, LeaseId> waiting;    // By the id of the request.
+  std::optional<std::uint64_t> awaits_demand;  // The id of that request.
+  std::shared_ptr<Task> on_demand;
   // Leases whose deposits are being checked. A check that outlives this finds the pointer dead.
   const std::shared_ptr<std::set<LeaseId>> checking = std::make_shared<std::set<LeaseId>>();
 };

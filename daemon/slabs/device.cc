@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "daemon/base/cgroup.h"
+
 namespace commpool::daemon {
 namespace {
 
@@ -78,7 +80,8 @@ void Device::CheckAccess(int fd) const {
 
 std::unique_ptr<Device> HostDevice() {
   const auto page = static_cast<Bytes>(::sysconf(_SC_PAGESIZE));
-  const Bytes total = page * static_cast<Bytes>(::sysconf(_SC_PHYS_PAGES));
+  const Bytes total = std::min(page * static_cast<Bytes>(::sysconf(_SC_PHYS_PAGES)),
+                               SharedMemoryLimit().value_or(kMaxSize));
   return std::make_unique<Host>(DeviceInfo{"host", "host memory", total, page, /*is_gpu=*/false});
 }
 

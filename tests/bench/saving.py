@@ -94,7 +94,8 @@ def ddp():
     """With commpool and without: the card's peak in any step, and what a steady step writes."""
 
     def train(install):
-        hollow.clear()
+        # Autograd's thread lets go of the last model a moment late.
+        harness.wait_until(lambda: hollow.clear() or torch.cuda.memory_allocated() < 128 << 20)
         before, peak = hollow.used(), 0
         layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, False) for _ in range(16)))
         pool = install(model := DistributedDataParallel(layers.cuda()))

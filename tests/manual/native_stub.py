@@ -29,6 +29,7 @@ INPUTS = HANDLES | {
 OUTPUTS = {f"{pointer}*": name for pointer, name in HANDLES.items()} | {
     "commpool_buffer**": "Buffer",
     "int32_t*": "bool",
+    "uint64_t*": "int",
     "commpool_allocator*": "tuple[int, int]",
     "commpool_registration_info*": "tuple[int, int, str | None, str | None]",
     "commpool_region_stats*": "_RegionStats",

@@ -426,8 +426,13 @@ typedef struct commpool_region_options {
   /* Nonzero: a suspend copies nothing, and the region comes back as zeros. */
   int32_t discard;
   /* Nonzero: a buffer does not change after its first suspend. Its host copy is then made once, and
-   * stays leased while the region is resident. A later write to it is lost. */
+   * stays leased while the region is resident. Tell it of a later write, with
+   * commpool_region_changed, or that is lost. */
   int32_t frozen;
+  /* Nonzero: releasing a buffer never waits for the GPU, which would break another thread's
+   * capture. Its chunks then go back at commpool_region_trim, or at the next allocation or suspend.
+   */
+  int32_t trimmed_by_caller;
 } commpool_region_options;
 
 /* Opens a region that holds no memory yet. */
@@ -455,14 +460,14 @@ typedef enum commpool_keep {
   COMMPOOL_KEEP_NO = 2
 } commpool_keep;
 
-/* Waits for this process's work on the GPU, then gives each chunk back, after copying it to the
- * host pool if it is kept. A process that is waiting to resume gets each chunk's room at once.
- * Nothing may touch the buffers until the resume. `keep` is a commpool_keep. The bytes that a host
- * region keeps stay where they are, and stay leased. Suspending twice does nothing.
+/* Waits for this process's work on the GPU, then gives each chunk back, after copying its buffers
+ * to the host pool if they are kept. A process that is waiting to resume gets each chunk's room at
+ * once. Nothing may touch the buffers until the resume. `keep` is a commpool_keep. The bytes that a
+ * host region keeps stay where they are, and stay leased. Suspending twice does nothing.
  *
  * It first waits up to `timeout` for room on the host, and changes nothing if there is none. After
- * a later failure it takes its chunks again if it can. If not it is suspended, with some resident.
- */
+ * a later failure it takes its chunks again if it can. If not it is suspended, and holds
+ * the rest as a lazy turn would. */
 commpool_status commpool_region_suspend(commpool_region* region, int32_t keep, double timeout);
 
 /* Waits up to `timeout` until room for all its chunks is sure to come, and fills each as its room
@@ -475,6 +480,28 @@ commpool_status commpool_region_resume(commpool_region* region, double timeout);
  * which is not leased. It is for code that must find them mapped for a moment, such as torch when
  * it registers every segment with a new communicator. */
 commpool_status commpool_region_cover(commpool_region* region, int32_t covered);
+
+/* If some chunks have no buffer, waits for this process's work on the GPU and gives them back. It
+ * works on a region that is closed too. */
+commpool_status commpool_region_trim(commpool_region* region);
+
+typedef struct commpool_span {
+  uint64_t address;
+  uint64_t size;
+} commpool_span;
+
+/* Names parts of its buffers that the next suspend need not keep, such as the free blocks in
+ * another allocator's segments. They must not overlap, and their contents are undefined after the
+ * resume. The list lasts until the next such call, allocation, resume, or suspend that fails. */
+commpool_status commpool_region_skip(commpool_region* region, const commpool_span* spans,
+                                     size_t count);
+
+/* Says that these bytes of a frozen region have been written, so the next suspend copies them. */
+commpool_status commpool_region_changed(commpool_region* region, uint64_t address, uint64_t size);
+
+/* The address of its first resident chunk at or after `from`, or 0 if there is none. */
+commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t from,
+                                           uint64_t* address);
 
 typedef struct commpool_region_stats {
   size_t struct_size;
@@ -491,7 +518,9 @@ typedef struct commpool_region_stats {
   double copy_seconds;
   uint64_t copied_bytes;
   int32_t suspended;
-  int32_t revoked; /* An operator has asked for its room back. */
+  int32_t revoked;       /* An operator has asked for its room back. */
+  uint64_t unused_bytes; /* In chunks that commpool_region_trim would give back. */
+  int32_t lazy;          /* It is suspended, and its resident chunks go when they are needed. */
 } commpool_region_stats;
 
 /* Never waits for a call in progress on another thread: it reports the state before that call. */
@@ -512,16 +541,31 @@ void commpool_region_destroy(commpool_region* region);
  * while one of those is in progress fails. */
 typedef struct commpool_turn commpool_turn;
 
+/* All of the pool that this process does not hold otherwise. */
+#define COMMPOOL_WHOLE_POOL UINT64_MAX
+
 typedef struct commpool_turn_options {
   size_t struct_size;
   commpool_region* const* regions; /* They may be of other sessions of this process. */
   size_t region_count;
   commpool_group* const* groups;
   size_t group_count;
-  uint64_t extra;     /* Bytes to claim while the turn is held. Its regions may grow into them. */
+  /* Bytes to claim while the turn is held. Its regions grow into them if the pool is full, and
+   * later takes then claim that much less. */
+  uint64_t extra;
   const char* device; /* Where `extra` is. */
   const char* job;    /* For operators. NULL means that of the first group or region. */
   int32_t priority;   /* A higher one goes earlier in the queue. It takes no memory in use. */
+  /* Nonzero: a release copies nothing. The regions' chunks stay until another process needs the
+   * room, when a thread of the library gives up as many as that lacks. That holds while
+   * the first take waits too, and if it fails, regions that began resident are left suspended. */
+  int32_t lazy;
+  /* In place of `extra`: all that the turn has of `device`, its parts included. Its regions grow
+   * into the rest first, and shrink back into it. It may be COMMPOOL_WHOLE_POOL. */
+  uint64_t size;
+  /* Nonzero, with `extra` or `size`: it is never held together with another such turn. Two jobs of
+   * several ranks that wait to grow could otherwise each hold what the other lacks. */
+  int32_t sole;
 } commpool_turn_options;
 
 commpool_status commpool_turn_open(commpool_session* session, const commpool_turn_options* options,
@@ -538,8 +582,12 @@ commpool_status commpool_turn_release(commpool_turn* turn, double timeout);
 /* The same without meeting the other ranks, as after an error. Groups of several ranks stay. */
 commpool_status commpool_turn_release_alone(commpool_turn* turn, double timeout);
 
+/* Changes the `extra` or the `size` of later takes. The turn must have been opened with one. */
+commpool_status commpool_turn_resize(commpool_turn* turn, uint64_t extra, uint64_t size);
+
 /* Whether another process is waiting for room in a pool of the turn that this process holds some
- * of. It is not collective, so ranks can differ. It is 0 while the daemon does not answer. */
+ * of, or an operator has revoked some. It is not collective, so ranks can differ. It is 0 while the
+ * daemon does not answer. */
 commpool_status commpool_turn_wanted(commpool_turn* turn, int32_t* wanted);
 
 /* As commpool_session_close. Any thread may call it. */

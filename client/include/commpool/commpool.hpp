@@ -349,6 +349,10 @@ class Region {
     detail::Check(commpool_region_resume(handle_.get(), timeout.count()));
   }
   void Cover(bool covered) { detail::Check(commpool_region_cover(handle_.get(), covered)); }
+  void Trim() { detail::Check(commpool_region_trim(handle_.get())); }
+  void Skip(std::span<const commpool_span> spans) {
+    detail::Check(commpool_region_skip(handle_.get(), spans.data(), spans.size()));
+  }
   void Close() noexcept { commpool_region_close(handle_.get()); }
 
   RegionStats stats() const {
@@ -374,6 +378,9 @@ struct TurnOptions {
   std::string device = "cpu";
   std::string job{};
   int priority = 0;
+  bool lazy = false;
+  std::uint64_t size = 0;
+  bool sole = false;
 };
 
 // All that a job needs in order to run. The destructor gives up only the extra room.
@@ -387,6 +394,10 @@ class Turn {
   }
   void ReleaseAlone(Seconds timeout = {}) {
     detail::Check(commpool_turn_release_alone(handle_.get(), timeout.count()));
+  }
+
+  void Resize(std::uint64_t extra, std::uint64_t size = 0) {
+    detail::Check(commpool_turn_resize(handle_.get(), extra, size));
   }
 
   bool wanted() const {
@@ -552,7 +563,10 @@ class Session {
                                     .extra = options.extra,
                                     .device = options.device.c_str(),
                                     .job = options.job.c_str(),
-                                    .priority = options.priority};
+                                    .priority = options.priority,
+                                    .lazy = options.lazy,
+                                    .size = options.size,
+                                    .sole = options.sole};
     commpool_turn* turn = nullptr;
     detail::Check(commpool_turn_open(handle_.get(), &raw, &turn));
     return Turn(turn);

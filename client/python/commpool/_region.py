@@ -36,6 +36,10 @@ class RegionStats(NamedTuple):
     suspended: bool
     revoked: bool
     """An operator has asked for its room back."""
+    unused_bytes: int
+    """In chunks that have emptied, and are about to go back."""
+    lazy: bool
+    """It is suspended, and its resident chunks go when another process needs the room."""
 
 
 class Region(Wrapper["_native.RegionHandle"]):

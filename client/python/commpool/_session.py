@@ -153,13 +153,28 @@ class Session:
             frozen: A buffer does not change after its first suspend, so it is copied out only once.
             job: The job's label in commpoolctl. By default the session's.
         """
-        handle = self._call(_native.region_open, name, _named(device), job, not keep, frozen)
-        return self._keep(Region(handle, _named(device)))
+        return self._region(name, _named(device), keep, frozen, job, trimmed_by_caller=False)
+
+    def _region(
+        self,
+        name: str,
+        device: str,
+        keep: bool,
+        frozen: bool,
+        job: str | None,
+        trimmed_by_caller: bool,
+    ) -> Region:
+        options = not keep, frozen, trimmed_by_caller
+        return self._keep(
+            Region(self._call(_native.region_open, name, device, job, *options), device)
+        )
 
     def turn(
         self,
         *parts: Region | Group,
         extra: Size = 0,
+        size: Size = 0,
+        lazy: bool = False,
         device: object = None,
         priority: int = 0,
         job: str | None = None,
@@ -168,6 +183,8 @@ class Session:
 
         Args:
             extra: Room to claim while the turn is held, for what the caller allocates itself.
+            size: In place of ``extra``, all the room that the turn has, its parts included.
+            lazy: A release copies nothing. The chunks stay until another process needs the room.
             device: Where that room is. By default on the first part's GPU, or else on the host.
             priority: A higher one goes earlier in the queue. It never takes memory that is in use.
             job: The job's label in commpoolctl. By default the session's.
@@ -178,7 +195,7 @@ class Session:
         where = _named(device or next((d for d in map(device_of, parts) if d != "cpu"), "cpu"))
         wrappers: tuple[Wrapper[Any], ...] = parts
         handles = tuple(handle_of(part) for part in wrappers)
-        handle = self._call(_native.turn_open, handles, extra, where, job, priority)
+        handle = self._call(_native.turn_open, handles, extra, where, job, priority, lazy, size)
         return self._keep(Turn(handle, parts, where, to_bytes(extra)))
 
     def create(
@@ -379,3 +396,10 @@ def connect(
         except ValueError as error:  # A NUL, or a lone surrogate.
             raise InvalidArgument(f"cannot connect: {error}") from None
         time.sleep(0.02)
+
+
+def region_to_trim(
+    session: Session, name: str, device: str, keep: bool, frozen: bool, job: str | None
+) -> Region:
+    """One whose frees never wait for the GPU. Its chunks go back at ``_native.region_trim``."""
+    return session._region(name, device, keep, frozen, job, trimmed_by_caller=True)

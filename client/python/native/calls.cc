@@ -1,4 +1,5 @@
 // The calls of commpool.h that the binding only forwards, and those on handles that need more.
+#include <algorithm>
 #include <chrono>
 #include <thread>
 #include <vector>
@@ -36,8 +37,10 @@ PyObject* Connect(PyObject* path, const char* space, const char* job) {
 }
 
 commpool_status OpenRegion(commpool_session* session, const char* name, const char* device,
-                           const char* job, bool discard, bool frozen, commpool_region** region) {
-  const commpool_region_options options{sizeof options, name, device, job, discard, frozen};
+                           const char* job, bool discard, bool frozen, bool trimmed,
+                           commpool_region** region) {
+  const commpool_region_options options{sizeof options, name,   device, job,
+                                        discard,        frozen, trimmed};
   return commpool_region_open(session, &options, region);
 }
 
@@ -49,9 +52,20 @@ PyObject* RegionAllocate(commpool_region* region, const char* device, std::uint6
   return done ? NewBuffer(Py_None, buffer, DeviceOf(device), stream) : nullptr;
 }
 
+// `spans` are the bytes of an array of commpool_span.
+PyObject* RegionSkip(commpool_region* region, PyObject* spans) {
+  char* bytes = nullptr;
+  Py_ssize_t length = 0;
+  if (PyBytes_AsStringAndSize(spans, &bytes, &length) < 0) return nullptr;
+  std::vector<commpool_span> all(length / sizeof(commpool_span));
+  std::copy_n(bytes, all.size() * sizeof(commpool_span), reinterpret_cast<char*>(all.data()));
+  return NoneIf(Call([&] { return commpool_region_skip(region, all.data(), all.size()); }));
+}
+
 // `parts` is a tuple of regions and groups.
 PyObject* OpenTurn(commpool_session* session, PyObject* parts, std::uint64_t extra,
-                   const char* device, const char* job, std::int32_t priority) {
+                   const char* device, const char* job, std::int32_t priority, bool lazy,
+                   std::uint64_t size) {
   std::vector<commpool_region*> regions;
   std::vector<commpool_group*> groups;
   for (Py_ssize_t i = 0; i < PyTuple_Size(parts); ++i) {
@@ -64,9 +78,17 @@ PyObject* OpenTurn(commpool_session* session, PyObject* parts, std::uint64_t ext
       return nullptr;
     }
   }
-  const commpool_turn_options options{sizeof options, regions.data(), regions.size(), groups.data(),
-                                      groups.size(),  extra,          device,         job,
-                                      priority};
+  const commpool_turn_options options{sizeof options,
+                                      regions.data(),
+                                      regions.size(),
+                                      groups.data(),
+                                      groups.size(),
+                                      extra,
+                                      device,
+                                      job,
+                                      priority,
+                                      lazy,
+                                      size};
   commpool_turn* turn = nullptr;
   if (!Call([&] { return commpool_turn_open(session, &options, &turn); })) return nullptr;
   return NewCapsule(turn);
@@ -135,11 +157,15 @@ PyMethodDef calls[] = {COMMPOOL_FORWARD(announce_exit),
                        COMMPOOL_FORWARD(region_suspend),
                        COMMPOOL_FORWARD(region_resume),
                        COMMPOOL_FORWARD(region_cover),
+                       COMMPOOL_FORWARD(region_trim),
+                       COMMPOOL_FORWARD(region_changed),
+                       COMMPOOL_FORWARD(region_next_chunk),
                        COMMPOOL_FORWARD(region_get_stats),
                        COMMPOOL_FORWARD(region_close),
                        COMMPOOL_FORWARD(turn_take),
                        COMMPOOL_FORWARD(turn_release),
                        COMMPOOL_FORWARD(turn_release_alone),
+                       COMMPOOL_FORWARD(turn_resize),
                        COMMPOOL_FORWARD(turn_wanted),
                        COMMPOOL_FORWARD(sender_open),
                        COMMPOOL_FORWARD(sender_bucket_bytes),
@@ -150,6 +176,7 @@ PyMethodDef calls[] = {COMMPOOL_FORWARD(announce_exit),
                        Entry<Connect>("connect"),
                        Entry<OpenRegion>("region_open"),
                        Entry<RegionAllocate>("region_allocate"),
+                       Entry<RegionSkip>("region_skip"),
                        Entry<OpenTurn>("turn_open"),
                        Entry<SenderNext>("sender_next"),
                        Entry<SenderPost>("sender_post"),
@@ -170,10 +197,11 @@ PyObject* ToPython(const commpool_registration_info& info) {
 
 PyObject* ToPython(const commpool_region_stats& stats) {
   return Py_BuildValue(
-      "KKKKKKKKddKNN", reinterpret_cast<std::uintptr_t>(stats.base), stats.address_bytes,
+      "KKKKKKKKddKNNKN", reinterpret_cast<std::uintptr_t>(stats.base), stats.address_bytes,
       stats.chunk_bytes, stats.size_bytes, stats.resident_bytes, stats.parked_bytes,
       stats.live_bytes, stats.segment_bytes, stats.wait_seconds, stats.copy_seconds,
-      stats.copied_bytes, PyBool_FromLong(stats.suspended), PyBool_FromLong(stats.revoked));
+      stats.copied_bytes, PyBool_FromLong(stats.suspended), PyBool_FromLong(stats.revoked),
+      stats.unused_bytes, PyBool_FromLong(stats.lazy));
 }
 
 PyObject* ToPython(const commpool_stats& stats) {

@@ -34,6 +34,10 @@ inline bool Read(PyObject* from, commpool_group*& to) {
 
 // Each makes the result of a call from its output.
 inline PyObject* ToPython(std::int32_t flag) { return PyBool_FromLong(flag); }
+template <std::same_as<std::uint64_t> Number>
+PyObject* ToPython(Number number) {
+  return PyLong_FromUnsignedLongLong(number);
+}
 PyObject* ToPython(HasKind auto* handle) { return NewCapsule(handle); }
 PyObject* ToPython(const commpool_allocator& functions);
 PyObject* ToPython(const commpool_registration_info& info);

@@ -94,7 +94,7 @@ PyObject* SayOnSigterm(PyObject* bytes) {
   const char* text = PyBytes_AsString(bytes);
   if (text == nullptr) return nullptr;
   delete last_words.exchange(new LastWords{::getpid(), text});
-  struct sigaction action {};
+  struct sigaction action{};
   if (::sigaction(SIGTERM, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) {
     action.sa_handler = OnSigterm;
     action.sa_flags = static_cast<int>(SA_RESETHAND);

@@ -41,8 +41,10 @@ std::shared_ptr<KeptSlabs> KeptSlabsOf(commpool_session& handle) {
 }
 
 Seconds Timeout(double seconds, const char* what) {
+  if (seconds == std::numeric_limits<double>::infinity()) return Seconds(kMaxTimeout);
   if (!(seconds >= 0 && seconds <= kMaxTimeout)) {
-    throw Failure(Code::kInvalidArgument, what, " must be from 0 seconds to a year, not ", seconds);
+    throw Failure(Code::kInvalidArgument, what,
+                  " must be from 0 seconds to a year, or infinite, not ", seconds);
   }
   return Seconds(seconds);
 }

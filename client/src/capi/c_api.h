@@ -16,13 +16,15 @@
 
 namespace commpool::client {
 class KeptSlabs;
+class Lender;
 }  // namespace commpool::client
 
 struct commpool_session : commpool::client::Resource {
   std::shared_ptr<commpool::client::Session> session;
   commpool::Mutex mutex;
   std::weak_ptr<commpool::client::KeptSlabs> kept COMMPOOL_GUARDED_BY(mutex);
-  // The same, from its first draft on. Until then they go with its last region.
+  std::weak_ptr<commpool::client::Lender> lender COMMPOOL_GUARDED_BY(mutex);
+  // The same as `kept`, from its first draft on. Until then they go with its last region.
   std::shared_ptr<commpool::client::KeptSlabs> kept_for_drafts COMMPOOL_GUARDED_BY(mutex);
 };
 

@@ -1,5 +1,6 @@
 // The calls of commpool.h on regions and turns.
 #include "client/src/capi/c_api.h"
+#include "client/src/region/lender.h"
 #include "client/src/share/named.h"
 #include "client/src/turn/turn.h"
 
@@ -38,11 +39,40 @@ std::span<Part* const> PartsOf(Part* const* parts, std::size_t count, const char
   return all;
 }
 
+void CheckRoom(Bytes extra, Bytes size) {
+  if (extra > 0 && size > 0) {
+    throw Failure(Code::kInvalidArgument,
+                  "a turn has either a size, which counts its parts, or extra room beside them");
+  }
+  if (extra + size > 0 && size != kWholePool) CheckSize(extra + size);
+}
+
+// The offsets of some of a region's addresses.
+Chunks::Span SpanOf(const Chunks& chunks, std::uint64_t address, Bytes size) {
+  const Bytes offset = address - reinterpret_cast<std::uintptr_t>(chunks.data());
+  const Bytes all = chunks.source().address_bytes;
+  if (offset > all || size > all - offset) {
+    throw Failure(Code::kInvalidArgument, "these addresses are not in region ",
+                  chunks.source().label.name);
+  }
+  return {offset, size};
+}
+
+std::shared_ptr<Lender> LenderOf(commpool_session& handle) {
+  const MutexLock lock(handle.mutex);
+  std::shared_ptr<Lender> lender = handle.lender.lock();
+  if (!lender) handle.lender = lender = std::make_shared<Lender>(handle.session);
+  return lender;
+}
+
 TurnConfig ConfigOf(Session& session, const commpool_turn_options& given) {
   const commpool_turn_options options = ReadStruct(given, "options");
   session.AwaitDaemon({});
   TurnConfig config{.job = Label(options.job, "the job's name"),
                     .extra = options.extra,
+                    .size = options.size,
+                    .lazy = options.lazy != 0,
+                    .sole = options.sole != 0,
                     .priority = options.priority};
   for (commpool_region* handle : PartsOf(options.regions, options.region_count, "regions")) {
     const Chunks::Source& source = config.regions.emplace_back(RegionOf(handle))->source();
@@ -53,8 +83,8 @@ TurnConfig ConfigOf(Session& session, const commpool_turn_options& given) {
     Include(session, group.session().get(), group.pool().name);
     config.groups.push_back(&group);
   }
-  if (config.extra > 0) {
-    CheckSize(config.extra);
+  CheckRoom(config.extra, config.size);
+  if (config.extra > 0 || config.size > 0) {
     config.extra_pool = OpenPoolOf(session, ParseDevice(options.device), {});
   }
   return config;
@@ -79,9 +109,11 @@ commpool_status commpool_region_open(commpool_session* session,
                                   .job = Label(read.job, "the job's name")},
                         .gpu = ParseDevice(read.device),
                         .keep = read.discard == 0,
-                        .frozen = read.frozen != 0};
+                        .frozen = read.frozen != 0,
+                        .trimmed_by_caller = read.trimmed_by_caller != 0};
     if (config.label.name.empty()) throw Failure(Code::kInvalidArgument, "a region needs a name");
-    auto opened = std::make_shared<Region>(own, KeptSlabsOf(*session), std::move(config));
+    auto opened =
+        std::make_shared<Region>(own, KeptSlabsOf(*session), LenderOf(*session), std::move(config));
     out = new commpool_region{{}, std::move(opened)};
   });
 }
@@ -117,7 +149,44 @@ commpool_status commpool_region_resume(commpool_region* region, double timeout) 
 }
 
 commpool_status commpool_region_cover(commpool_region* region, int32_t covered) {
-  return Guard([&] { RegionOf(region)->Cover(covered != 0); });
+  return Guard(
+      [&] { RegionOf(region)->WithChunks([&](Chunks& chunks) { chunks.Cover(covered != 0); }); });
+}
+
+commpool_status commpool_region_trim(commpool_region* region) {
+  return Guard([&] { RegionOf(region)->Trim(); });
+}
+
+commpool_status commpool_region_skip(commpool_region* region, const commpool_span* spans,
+                                     size_t count) {
+  return Guard([&] {
+    if (count > 0) Require(spans, "spans");
+    RegionOf(region)->WithChunks([&](Chunks& chunks) {
+      std::vector<Chunks::Span> idle;
+      for (const commpool_span& span : std::span(spans, count))
+        idle.push_back(SpanOf(chunks, span.address, span.size));
+      chunks.Skip(std::move(idle));
+    });
+  });
+}
+
+commpool_status commpool_region_changed(commpool_region* region, uint64_t address, uint64_t size) {
+  return Guard([&] {
+    RegionOf(region)->WithChunks(
+        [&](Chunks& chunks) { chunks.NoteChanged(SpanOf(chunks, address, size).offset, size); });
+  });
+}
+
+commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t from,
+                                           uint64_t* address) {
+  return Guard([&] {
+    std::uint64_t& out = Require(address, "address");
+    RegionOf(region)->WithChunks([&](Chunks& chunks) {
+      const Bytes offset = chunks.NextResident(SpanOf(chunks, from, 0).offset);
+      const auto base = reinterpret_cast<std::uintptr_t>(chunks.data());
+      out = offset < chunks.source().address_bytes ? base + offset : 0;
+    });
+  });
 }
 
 commpool_status commpool_region_get_stats(commpool_region* region, commpool_region_stats* stats) {
@@ -155,6 +224,13 @@ commpool_status commpool_turn_release(commpool_turn* turn, double timeout) {
 commpool_status commpool_turn_release_alone(commpool_turn* turn, double timeout) {
   return OnTurn(
       turn, [&](Turn& own) { own.Release(Turn::Ranks::kAlone, std::nullopt, Timeout(timeout)); });
+}
+
+commpool_status commpool_turn_resize(commpool_turn* turn, uint64_t extra, uint64_t size) {
+  return OnTurn(turn, [&](Turn& own) {
+    CheckRoom(extra, size);
+    own.Resize(extra, size);
+  });
 }
 
 commpool_status commpool_turn_wanted(commpool_turn* turn, int32_t* wanted) {

@@ -210,6 +210,11 @@ void Group::Suspend(std::optional<Seconds> timeout) {
   WhileBusy([&] { suspension_.Suspend(refuse_if_live); });
 }
 
+bool Group::IsSuspended() {
+  const MutexLock lock(OwnMutex());
+  return suspended_;
+}
+
 // Empty if nothing is.
 std::string Group::DescribeLive() const {
   std::set<const Buffer*> unused;

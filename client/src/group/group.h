@@ -58,6 +58,7 @@ class Group : public Resource {
   void Unpin(void* stream);
   // `timeout` is for another thread's call.
   void Suspend(std::optional<Seconds> timeout = std::nullopt);
+  bool IsSuspended();
   // Returns whether it was suspended. With a `promise`, which every rank has or none, the room
   // comes from that.
   bool Resume(Seconds timeout, const Hold* promise = nullptr);

@@ -8,28 +8,6 @@
 #include "common/cuda_driver.h"
 
 namespace commpool::client {
-namespace {
-
-// As ncclMemAlloc grants it: NCCL reaches a rank in the same process by plain pointers.
-std::vector<CUmemAccessDesc> AccessFor(CUdevice owner, CUmemAccess_flags flags) {
-  int count = 0;
-  COMMPOOL_CUDA(cuDeviceGetCount, &count);
-  std::vector<CUmemAccessDesc> access;
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
-    CUdevice device = 0;
-    COMMPOOL_CUDA(cuDeviceGet, &device, ordinal);
-    int reaches = 1;
-    if (device != owner) COMMPOOL_CUDA(cuDeviceCanAccessPeer, &reaches, device, owner);
-    if (reaches == 0) continue;
-    CUmemAccessDesc& entry = access.emplace_back();
-    entry.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    entry.location.id = device;
-    entry.flags = flags;
-  }
-  return access;
-}
-
-}  // namespace
 
 Backing::Backing(AddressRange& range, Bytes offset, Bytes size, const Source& source)
     : range_(range), data_(range.Take(offset, size)), size_(size), access_(source.access) {
@@ -63,9 +41,12 @@ void Backing::Revert(Bytes offset, Bytes size) noexcept {
 }
 
 void Backing::MapOnGpu(const CudaDevice& gpu, const GpuAllocation& allocation) {
-  const std::vector<CUmemAccessDesc> access =
-      AccessFor(gpu.gpu().device, access_ == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                            : CU_MEM_ACCESS_FLAGS_PROT_READ);
+  std::vector<CUmemAccessDesc> access;
+  for (const CUdevice device : gpu.reached_from()) {
+    access.push_back({.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+                      .flags = access_ == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                         : CU_MEM_ACCESS_FLAGS_PROT_READ});
+  }
   const auto address = reinterpret_cast<CUdeviceptr>(data_);
   COMMPOOL_CUDA(cuMemMap, address, size_, 0, allocation.handle(), 0);
   mapped_ = true;

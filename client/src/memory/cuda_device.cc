@@ -21,6 +21,15 @@ CudaDevice::Scope::~Scope() {
 }
 
 CudaDevice::CudaDevice(int ordinal) : ordinal_(ordinal), gpu_(FindGpu(ordinal)) {
+  int count = 0;
+  COMMPOOL_CUDA(cuDeviceGetCount, &count);
+  for (int other = 0; other < count; ++other) {
+    CUdevice device = 0;
+    COMMPOOL_CUDA(cuDeviceGet, &device, other);
+    int reaches = 1;
+    if (device != gpu_.device) COMMPOOL_CUDA(cuDeviceCanAccessPeer, &reaches, device, gpu_.device);
+    if (reaches != 0) reached_from_.push_back(device);
+  }
   COMMPOOL_CUDA(cuDevicePrimaryCtxRetain, &context_, gpu_.device);
   static std::once_flag watched;
   std::call_once(watched, WatchForExit);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "common/cuda_memory.h"
 
@@ -35,6 +36,9 @@ class CudaDevice {
 
   const Gpu& gpu() const { return gpu_; }
   int ordinal() const { return ordinal_; }
+  // Itself and its peers. All get access to its memory, as ncclMemAlloc grants it: NCCL and torch
+  // reach another GPU of the same process by plain pointers.
+  const std::vector<CUdevice>& reached_from() const { return reached_from_; }
 
   // Whether the memory at this address passes the re-export probe.
   bool CanExport(std::byte* mapped) const;
@@ -42,6 +46,7 @@ class CudaDevice {
  private:
   int ordinal_;
   Gpu gpu_;
+  std::vector<CUdevice> reached_from_;
   CUcontext context_ = nullptr;
 };
 

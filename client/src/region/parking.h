@@ -12,11 +12,6 @@ namespace commpool::client {
 // passes leases back and forth. REQUIRES: no copy is in flight when it is destroyed.
 class ParkingSpot {
  public:
-  // Null only if the order is for an idle slab, and there is none.
-  static std::shared_ptr<ParkingSpot> Lease(const std::shared_ptr<KeptSlabs>& kept,
-                                            const std::shared_ptr<const CudaDevice>& gpu,
-                                            const Session::ParkOrder& order, Seconds timeout);
-
   ParkingSpot(const std::shared_ptr<KeptSlabs>& kept, const std::shared_ptr<const CudaDevice>& gpu,
               Grant grant);
 

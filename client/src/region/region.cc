@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "client/src/base/full_device.h"
+#include "client/src/region/lender.h"
 #include "common/cuda_driver.h"
 #include "common/random.h"
 
@@ -62,10 +63,17 @@ void Region::Access::Enter(Seconds timeout, bool even_if_closed) {
   entered_ = true;
 }
 
+void Region::Access::Lend() const {
+  if (!CanLeave(state().kept) || chunks().Count().resident == 0 || !region_.lender_) return;
+  region_.lender_->Add({region_.shared_from_this(), &region_});
+  chunks().SetState({.lazy = true});
+}
+
 Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
-               RegionConfig config)
+               std::shared_ptr<Lender> lender, RegionConfig config)
     : config_(std::move(config)),
       kept_(std::move(kept)),
+      lender_(std::move(lender)),
       chunks_(SourceFor(session, config_)),
       stats_{.base = chunks_.data(),
              .address_bytes = source().address_bytes,
@@ -169,7 +177,7 @@ std::optional<Bytes> Region::Take(Bytes size, void* stream, const Hold& room, Se
     throw Failure(Code::kFailedPrecondition, "cannot allocate while region ", name,
                   " is suspended: resume it first");
   }
-  Reclaim(/*for_reuse=*/true);
+  Reclaim(Reclaiming::kAddresses);
   const std::optional<Range> range = arena_.Take(RoundUp(size, kAlignment));
   if (!range) {
     throw Failure(Code::kOutOfMemory, "cannot allocate ", FormatBytes(size), " in region ", name,
@@ -183,11 +191,9 @@ std::optional<Bytes> Region::Take(Bytes size, void* stream, const Hold& room, Se
   lacking = chunks_.Lacking(range->offset, range->size);
   if (lacking > 0 && timeout > Seconds::zero() && !source().session->reachable())
     return std::nullopt;
-  const MutexLock lock(mutex_);
-  mutex_.Unlocked([&, spare = spare_.lock()] {
-    chunks_.Use(range->offset, range->size, room, spare.get(), deadline.left());
-  });
+  chunks_.Use(range->offset, range->size, room, spare(), deadline.left());
   taken = true;
+  const MutexLock lock(mutex_);
   stats_.live_bytes += size;
   return range->offset;
 }
@@ -217,8 +223,8 @@ bool Region::IsCapturing(void* stream) const {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-// Waits for the GPU only if a chunk can go back, or released addresses are to be used again.
-void Region::Reclaim(bool for_reuse) {
+// Waits for the GPU only if there is some of `what` to get back.
+void Region::Reclaim(Reclaiming what) {
   {
     const MutexLock lock(mutex_);
     for (const Range& range : std::exchange(released_, {})) {
@@ -226,21 +232,28 @@ void Region::Reclaim(bool for_reuse) {
       in_flight_.push_back(range);
     }
   }
-  if (in_flight_.empty() || !(for_reuse || chunks_.HasUnused())) return;
-  chunks_.Synchronize();
+  if (in_flight_.empty() || (what != Reclaiming::kAddresses && chunks_.unused() == 0)) return;
+  // The work on a suspended region has ended.
+  if (!state_.suspended) {
+    if (what == Reclaiming::kNothing) return;
+    chunks_.Synchronize();
+  }
   for (const Range& range : std::exchange(in_flight_, {})) arena_.Give(range);
-  chunks_.DropUnused();
+  chunks_.DropUnused(state_.suspended ? Chunks::Spare{} : spare());
 }
 
 void Region::EndAccess() noexcept {
   bool has_news = false;
   for (bool again = true; again;) {
     try {
-      Reclaim(/*for_reuse=*/false);
+      const bool waits = !config_.trimmed_by_caller || !source().gpu;
+      Reclaim(waits ? Reclaiming::kChunks : Reclaiming::kNothing);
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
     }
     if (closed && kept_) {
       chunks_.DropCopies();
+      if (state_.suspended && source().gpu) chunks_.VacateAll();
+      lender_.reset();
       kept_.reset();
       reporting_ = {};
       has_news = true;
@@ -250,12 +263,17 @@ void Region::EndAccess() noexcept {
     stats_.size_bytes = use_.size = totals.all;
     stats_.resident_bytes = totals.resident;
     stats_.parked_bytes = totals.parked;
+    stats_.lazy = chunks_.lazy() && totals.resident > 0 ? 1 : 0;
+    stats_.unused_bytes = chunks_.unused();
     stats_.suspended = state_.suspended ? 1 : 0;
     claim_ = chunks_.claim().id();
-    has_news |= std::exchange(use_.suspended, state_.suspended) != state_.suspended;
+    // A region that is held lazily in full is the most common, and costs the daemon no report.
+    const bool suspended = state_.suspended && !(chunks_.lazy() && totals.resident == totals.all);
+    has_news |= std::exchange(use_.suspended, suspended) != suspended;
     if (const std::optional<Switch> last = std::exchange(state_.new_switch, std::nullopt)) {
       use_.last_switch = last;
-      has_news = use_.switch_is_new = true;
+      use_.switch_is_new = true;
+      has_news |= last->copied > 0 || last->wait > RunningTimeout::kSlice;
       stats_.wait_seconds = last->wait.count();
       stats_.copy_seconds = last->copy.count();
       stats_.copied_bytes = last->copied;
@@ -266,15 +284,30 @@ void Region::EndAccess() noexcept {
   if (has_news) source().session->ReportNow();
 }
 
-void Region::SetSpareRoom(std::weak_ptr<const Hold> spare) {
+void Region::SetSpareRoom(std::weak_ptr<SpareRoom> spare, bool first) {
   const MutexLock lock(mutex_);
   spare_ = std::move(spare);
+  spare_is_first_ = first;
 }
 
-void Region::Cover(bool covered) {
+Chunks::Spare Region::spare() {
+  const MutexLock lock(mutex_);
+  return {spare_.lock(), spare_is_first_};
+}
+
+bool Region::IsSwitching() {
+  const MutexLock lock(mutex_);
+  return switching_.busy();
+}
+
+void Region::Trim() {
+  WithChunks([this](Chunks& /*chunks*/) { Reclaim(Reclaiming::kChunks); });
+}
+
+void Region::WithChunks(const std::function<void(Chunks&)>& change) {
   Access access(*this);
   access.Enter({}, /*even_if_closed=*/true);
-  chunks_.Cover(covered);
+  change(chunks_);
 }
 
 void Region::CheckOpen() const {

@@ -14,7 +14,10 @@ struct RegionConfig {
   std::optional<int> gpu;  // Its ordinal. None for the host.
   bool keep = true;
   bool frozen = false;
+  bool trimmed_by_caller = false;
 };
+
+class Lender;
 
 // The methods are documented in commpool.h. A turn suspends and resumes it.
 //
@@ -54,6 +57,10 @@ class Region final : public SegmentSource, public Resource {
     Chunks& chunks() const { return region_.chunks_; }
     State& state() const { return region_.state_; }
     const std::shared_ptr<KeptSlabs>& kept() const { return region_.kept_; }
+    // Lets the daemon ask for its chunks that are still resident. REQUIRES: it is suspended.
+    void Lend() const;
+    // Whether its memory can go. A host region has nowhere to put the bytes that it keeps.
+    bool CanLeave(bool keep) const { return config().gpu || !keep; }
 
    private:
     Region& region_;
@@ -62,7 +69,7 @@ class Region final : public SegmentSource, public Resource {
   };
 
   Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
-         RegionConfig config);
+         std::shared_ptr<Lender> lender, RegionConfig config);
 
   const Chunks::Source& source() const { return chunks_.source(); }
 
@@ -71,9 +78,13 @@ class Region final : public SegmentSource, public Resource {
   void* Allocate(Bytes size, int device, void* stream) override;
   void Free(void* segment, void* stream) override;
 
-  // Room to grow into if the pool has none, for as long as the claim lives.
-  void SetSpareRoom(std::weak_ptr<const Hold> spare);
-  void Cover(bool covered);
+  // Room to grow into, for as long as it lives. `first` is as in Chunks::Spare.
+  void SetSpareRoom(std::weak_ptr<SpareRoom> spare, bool first);
+  // Whether a suspend or a resume is in progress, or is waiting for room.
+  bool IsSwitching();
+  void Trim();
+  // Calls `change(chunks)` with the Access.
+  void WithChunks(const std::function<void(Chunks&)>& change);
   void CheckOpen() const;
   void Shut() noexcept;
   commpool_region_stats Stats();
@@ -88,14 +99,17 @@ class Region final : public SegmentSource, public Resource {
   bool CouldFit(Bytes more, Seconds timeout);
   void Give(Bytes offset, Bytes size, void* stream) noexcept;
   bool IsCapturing(void* stream) const;
+  Chunks::Spare spare();
   // These require the Access.
-  void Reclaim(bool for_reuse);
+  enum class Reclaiming { kNothing, kChunks, kAddresses };
+  void Reclaim(Reclaiming what);
   void EndAccess() noexcept;
 
   const RegionConfig config_;
 
   // These belong to the thread that has the Access.
   std::shared_ptr<KeptSlabs> kept_;
+  std::shared_ptr<Lender> lender_;
   Chunks chunks_;
   State state_;
   Arena arena_;
@@ -106,7 +120,8 @@ class Region final : public SegmentSource, public Resource {
   Gate switching_{"region " + config_.label.name, kPatience};
   std::vector<Range> released_ COMMPOOL_GUARDED_BY(mutex_);
   std::map<void*, Bytes> segments_ COMMPOOL_GUARDED_BY(mutex_);
-  std::weak_ptr<const Hold> spare_ COMMPOOL_GUARDED_BY(mutex_);
+  std::weak_ptr<SpareRoom> spare_ COMMPOOL_GUARDED_BY(mutex_);
+  bool spare_is_first_ COMMPOOL_GUARDED_BY(mutex_) = false;
   // As of the end of the latest Access.
   commpool_region_stats stats_ COMMPOOL_GUARDED_BY(mutex_){};
   HoldId claim_ COMMPOOL_GUARDED_BY(mutex_){};

@@ -22,23 +22,33 @@ PoolInfo OpenPool(Channel& channel, const std::string& name, Wait wait) {
   return {name, access.granularity_bytes, access.limit_bytes, access.taken_bytes};
 }
 
-LeaseId ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
+Claimed ClaimRoom(Channel& channel, const std::string& pool, Bytes size, const GroupLabel& group,
                   ClaimTerms terms, Wait wait, Commpool__V1__RoomSource* source) {
   Commpool__V1__GroupLabel label = Borrow(group);
+  const Departure from = terms.departure.value_or(Departure{});
+  auto departure =
+      COMMPOOL_MESSAGE(Departure, departure, .gpu = Borrow(from.gpu), .leaving_bytes = from.leaving,
+                       .lead_bytes = from.lead, .asked = from.asked ? 1 : 0);
   const auto claim = COMMPOOL_MESSAGE(
       ClaimRoom, claim_room, .pool = Borrow(pool), .size_bytes = size, .group = &label,
       .timeout_ms = terms.at_once ? 0 : Milliseconds(wait.timeout),
       .party_size = static_cast<std::uint32_t>(terms.gang.size), .party_ticket = terms.gang.ticket,
       .slab_bytes = terms.for_slab, .use = static_cast<Commpool__V1__ClaimUse>(terms.use),
-      .priority = terms.priority, .source = source, .parked_bytes = terms.parked);
+      .priority = terms.priority, .source = source, .parked_bytes = terms.parked,
+      .departure = terms.departure ? &departure : nullptr,
+      .n_lazy_region_ids = terms.lazy_regions.size(), .lazy_region_ids = terms.lazy_regions.data(),
+      .whole = terms.whole ? 1 : 0, .sole = terms.sole ? 1 : 0);
   const Reply reply = channel.Call(claim.base, wait);
-  return LeaseId{COMMPOOL_RESULT(GRANT, grant, reply).lease_id};
+  if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return {};
+  const auto& grant = COMMPOOL_RESULT(GRANT, grant, reply);
+  return {LeaseId{grant.lease_id}, grant.size_bytes};
 }
 
-void SetClaimSize(Channel& channel, LeaseId lease, Bytes size, bool leaving) {
-  const auto resize =
-      COMMPOOL_MESSAGE(ResizeClaim, resize_claim, .lease_id = static_cast<std::uint64_t>(lease),
-                       .size_bytes = size, .leaving = leaving ? 1 : 0);
+void SetClaimSize(Channel& channel, LeaseId lease, Bytes size, ClaimState state) {
+  const auto resize = COMMPOOL_MESSAGE(
+      ResizeClaim, resize_claim, .lease_id = static_cast<std::uint64_t>(lease), .size_bytes = size,
+      .leaving = state.leaving > 0 ? 1 : 0, .staying_bytes = size - std::min(size, state.leaving),
+      .lazy = state.lazy ? 1 : 0);
   channel.Tell(resize.base);
 }
 

@@ -27,10 +27,14 @@ void Claim::Grow(Bytes size, ClaimTerms terms, Seconds timeout) {
   Hold::operator=(session().Claim(pool_, size, label_, terms, timeout));
 }
 
-void Claim::Shrink(Bytes size, bool leaving) noexcept {
+void Claim::NoteKept() const {
+  if (*this) session().holds().Resize(id(), size(), {});
+}
+
+void Claim::Shrink(Bytes size, ClaimState state) noexcept {
   if (!*this) return;
   size = std::min(size, this->size());
-  size > 0 ? session().Shrink(*this, size, leaving)
+  size > 0 ? session().Shrink(*this, size, state)
            : session().Release({static_cast<Hold*>(this), 1});
 }
 

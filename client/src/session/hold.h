@@ -50,13 +50,15 @@ class Claim : public Hold {
  public:
   Claim(std::shared_ptr<Session> session, std::string pool, GroupLabel label, ClaimUse use)
       : Hold(std::move(session), {}), pool_(std::move(pool)), label_(std::move(label)), use_(use) {}
-  // One that has been granted. REQUIRES: it is never shrunk to 0.
+  // One that has been granted. REQUIRES: it does not grow after it has been shrunk to 0.
   explicit Claim(Hold room) : Hold(std::move(room)) {}
 
   // Has at least `size` afterwards, or throws and is as it was.
   void Grow(Bytes size, ClaimTerms terms, Seconds timeout);
-  // Has at most `size` afterwards. `leaving` is as in session.proto.
-  void Shrink(Bytes size, bool leaving = false) noexcept;
+  // Has at most `size` afterwards.
+  void Shrink(Bytes size, ClaimState state = {}) noexcept;
+  // The daemon has ended its laziness, in granting a promise.
+  void NoteKept() const;
 
  private:
   std::string pool_;

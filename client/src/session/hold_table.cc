@@ -70,11 +70,11 @@ void HoldTable::SetUnclean(HoldId hold, bool unclean) {
   holds_.at(hold).unclean = unclean;
 }
 
-void HoldTable::Resize(HoldId hold, Bytes size, bool leaving) {
+void HoldTable::Resize(HoldId hold, Bytes size, ClaimState state) {
   const MutexLock lock(mutex_);
   Entry& claim = holds_.at(hold);
   claim.size = size;
-  claim.leaving = leaving;
+  claim.state = state;
   claim.resized = true;
   ++removals_;
 }
@@ -121,8 +121,7 @@ void HoldTable::Reconcile(Channel& channel) {
     surplus.insert(surplus.end(), counted.count, {lease, /*unclean=*/true});
   }
   calls::Release(channel, surplus);
-  for (const Entry& hold : resized)
-    calls::SetClaimSize(channel, hold.lease, hold.size, hold.leaving);
+  for (const Entry& hold : resized) calls::SetClaimSize(channel, hold.lease, hold.size, hold.state);
 }
 
 void HoldTable::ClaimLost(Channel& channel) {
@@ -136,7 +135,9 @@ void HoldTable::ClaimLost(Channel& channel) {
   for (const auto& [number, hold] : uncounted) {
     LeaseId claim{};
     try {
-      claim = calls::ClaimRoom(channel, hold.pool, hold.size, hold.group, {.use = hold.use}, {});
+      claim =
+          calls::ClaimRoom(channel, hold.pool, hold.size, hold.group, {.use = hold.use}, {}).lease;
+      if (hold.state.lazy) calls::SetClaimSize(channel, claim, hold.size, hold.state);
     } catch (const Failure&) {
       if (channel.IsShut()) throw;
       continue;  // There may be room at the next heartbeat.

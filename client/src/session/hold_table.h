@@ -26,7 +26,7 @@ class HoldTable {
     bool unclean = false;
     ClaimUse use = ClaimUse::kPlain;  // Of a claim.
     bool resized = false;             // The daemon may have missed its latest size.
-    bool leaving = false;
+    ClaimState state;
   };
 
   HoldId Add(Entry entry);
@@ -41,7 +41,7 @@ class HoldTable {
   void SetUnclean(HoldId hold, bool unclean);
 
   // These two are for claims.
-  void Resize(HoldId hold, Bytes size, bool leaving);
+  void Resize(HoldId hold, Bytes size, ClaimState state);
   // A request has taken this much of its room, as the daemon knows.
   void NoteDrawn(HoldId hold, Bytes size);
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "client/src/base/timeouts.h"
 #include "common/bytes.h"
@@ -49,6 +50,20 @@ enum class ClaimUse { kPlain, kRegion, kPromise };
 
 class Hold;
 
+// See Departure in session.proto.
+struct Departure {
+  std::string gpu;
+  Bytes leaving = 0;
+  Bytes lead = 0;
+  bool asked = false;
+};
+
+// What a claim's holder is doing with it. See ResizeClaim in session.proto.
+struct ClaimState {
+  Bytes leaving = 0;
+  bool lazy = false;
+};
+
 // What a claim is for, beyond its size. See ClaimRoom in session.proto.
 struct ClaimTerms {
   Gang gang;
@@ -58,12 +73,18 @@ struct ClaimTerms {
   Bytes parked = 0;
   const Hold* source = nullptr;  // A claim or a promise to draw on. It may be another session's.
   bool at_once = false;          // The call's timeout is only for the daemon, and not for room.
+  std::optional<Departure> departure;
+  std::vector<std::uint64_t> lazy_regions;
+  bool whole = false;
+  bool sole = false;
 };
 
 // As in session.proto.
 struct Demand {
   bool wanted = false;
   Bytes returning = 0;
+  Bytes asked = 0;
+  std::string pool;
 };
 
 struct PoolInfo {

@@ -125,9 +125,9 @@ std::uint64_t Link::Forget(std::span<const HoldId> holds, std::vector<SlabReturn
   return connection_;
 }
 
-std::uint64_t Link::Resize(HoldId hold, Bytes size, bool leaving) {
+std::uint64_t Link::Resize(HoldId hold, Bytes size, ClaimState state) {
   const MutexLock lock(mutex_);
-  holds_.Resize(hold, size, leaving);
+  holds_.Resize(hold, size, state);
   return connection_;
 }
 

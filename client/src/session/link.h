@@ -73,7 +73,7 @@ class Link {
   std::uint64_t Forget(std::span<const HoldId> holds, std::vector<SlabReturn>& to_send);
 
   // The same for a claim's new size.
-  std::uint64_t Resize(HoldId hold, Bytes size, bool leaving);
+  std::uint64_t Resize(HoldId hold, Bytes size, ClaimState state);
 
   HoldTable& holds() { return holds_; }
   // Has each new connection open the pool too.

@@ -23,6 +23,10 @@ Commpool__V1__UnlinkBuffer UnlinkOf(const std::string& pool, const std::string& 
                           .name = BorrowBytes(name));
 }
 
+Demand FromProto(const Commpool__V1__Demand& demand) {
+  return {demand.wanted != 0, demand.returning_bytes, demand.asked_bytes, demand.pool};
+}
+
 }  // namespace
 
 Session::Session(const std::filesystem::path& dir, Identity identity)
@@ -94,9 +98,11 @@ Hold Session::Claim(const std::string& pool, Bytes size, const GroupLabel& group
   if (size == 0 && terms.gang.size == 1) return {};
   const HoldId hold = link_->Call(timeout, [&](const Attempt& attempt) {
     Commpool__V1__RoomSource source = Identify(terms.source);
-    const LeaseId id =
+    const auto [id, granted] =
         calls::ClaimRoom(attempt.channel, pool, size, group, terms, attempt.wait, &source);
-    return holds().Add({.lease = id, .pool = pool, .size = size, .group = group, .use = terms.use});
+    if (id == LeaseId{}) return HoldId{};
+    const Bytes held = terms.use == ClaimUse::kPromise ? granted : size;
+    return holds().Add({.lease = id, .pool = pool, .size = held, .group = group, .use = terms.use});
   });
   NoteDrawn(terms.source, size);
   return {shared_from_this(), hold};
@@ -119,7 +125,7 @@ void Session::Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Secon
   try {
     link_->Call(timeout, [&](const Attempt& attempt) {
       // If this connection ends, the next must put the daemon back to the size that is known here.
-      link_->Resize(claim.id(), before, /*leaving=*/false);
+      link_->Resize(claim.id(), before, {});
       const HoldTable::Entry entry = holds().at(claim.id());
       if (entry.lease == LeaseId{}) {
         throw Failure(
@@ -133,19 +139,19 @@ void Session::Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Secon
           .size_bytes = size, .timeout_ms = terms.at_once ? 0 : Milliseconds(attempt.wait.timeout),
           .source = &source);
       attempt.channel.Call(resize.base, attempt.wait);
-      link_->Resize(claim.id(), size, /*leaving=*/false);
+      link_->Resize(claim.id(), size, {});
     });
   } catch (...) {
-    if (before > 0) Shrink(claim, before, /*leaving=*/false);  // The room may have come too late.
+    if (before > 0) Shrink(claim, before, {});  // The room may have come too late.
     throw;
   }
   NoteDrawn(terms.source, size - before);
 }
 
-void Session::Shrink(const Hold& claim, Bytes size, bool leaving) noexcept {
-  link_->CallNow(link_->Resize(claim.id(), size, leaving), [&](Channel& channel) {
+void Session::Shrink(const Hold& claim, Bytes size, ClaimState state) noexcept {
+  link_->CallNow(link_->Resize(claim.id(), size, state), [&](Channel& channel) {
     const LeaseId id = holds().at(claim.id()).lease;
-    if (id != LeaseId{}) calls::SetClaimSize(channel, id, size, leaving);
+    if (id != LeaseId{}) calls::SetClaimSize(channel, id, size, state);
   });
 }
 
@@ -153,14 +159,13 @@ Grant Session::Park(const ParkOrder& order, Seconds timeout) {
   Commpool__V1__GroupLabel label = Borrow(order.label);
   auto park =
       COMMPOOL_MESSAGE(ParkChunk, park_chunk, .gpu = Borrow(order.gpu), .size_bytes = order.size,
-                       .label = &label, .only_idle = order.only_idle ? 1 : 0);
+                       .label = &label, .idle_wait_ms = Milliseconds(order.idle_wait));
   Grant grant = link_->Call(timeout, [&](const Attempt& attempt) {
-    park.claim_id = Identify(order.claim).lease_id;
-    Reply reply = attempt.Ask(park);
-    if (reply.message->result_case == COMMPOOL__V1__SESSION_REPLY__RESULT__NOT_SET) return Grant{};
-    return Accept(attempt, std::move(reply), "host", order.label, /*named=*/false);
+    Commpool__V1__RoomSource source = Identify(order.promise);
+    park.source = &source;
+    return Accept(attempt, attempt.Ask(park), "host", order.label, /*named=*/false);
   });
-  if (grant.hold) NoteDrawn(order.claim, order.size);
+  NoteDrawn(order.promise, order.size);
   return grant;
 }
 
@@ -176,7 +181,15 @@ Demand Session::GetDemand(const std::string& pool, Bytes leaving) noexcept {
   link_->CallNow(connection(), [&](Channel& channel) { reply = channel.Tell(get.base); });
   if (!reply || reply->message->result_case != COMMPOOL__V1__SESSION_REPLY__RESULT_DEMAND)
     return {};
-  return {reply->message->demand->wanted != 0, reply->message->demand->returning_bytes};
+  return FromProto(*reply->message->demand);
+}
+
+Demand Session::AwaitDemand() {
+  auto await = COMMPOOL_MESSAGE(AwaitDemand, await_demand);
+  return link_->Call(std::chrono::days(365), [&](const Attempt& attempt) {
+    const Reply reply = attempt.Ask(await);
+    return FromProto(COMMPOOL_RESULT(DEMAND, demand, reply));
+  });
 }
 
 Grant Session::AskForName(auto& message, Seconds timeout) {

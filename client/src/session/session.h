@@ -44,8 +44,8 @@ class Session : public std::enable_shared_from_this<Session> {
     std::string gpu;
     Bytes size;
     GroupLabel label;
-    const Hold* claim = nullptr;
-    bool only_idle = false;
+    const Hold* promise = nullptr;
+    Seconds idle_wait{};
   };
 
   explicit Session(const std::filesystem::path& dir, Identity identity = {});
@@ -67,14 +67,15 @@ class Session : public std::enable_shared_from_this<Session> {
              Seconds timeout);
   // These two are for the class Claim. REQUIRES: no other thread is resizing the claim.
   void Grow(const Hold& claim, Bytes size, const ClaimTerms& terms, Seconds timeout);
-  void Shrink(const Hold& claim, Bytes size, bool leaving) noexcept;
+  void Shrink(const Hold& claim, Bytes size, ClaimState state) noexcept;
 
-  // It holds nothing only for an order of an idle slab.
   Grant Park(const ParkOrder& order, Seconds timeout);
   Link::Unwanted TakeUnwanted() { return link_->TakeUnwanted(); }
   void SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept;
   // A daemon that does not answer at once is taken to have no waiters.
   Demand GetDemand(const std::string& pool, Bytes leaving) noexcept;
+  // Waits until the daemon asks for lazy room, or the wait is interrupted.
+  Demand AwaitDemand();
 
   // With no `ttl`, the slab is for a hand-off, which is published with its `door`. With a
   // `version`, it is a draft.

@@ -48,6 +48,10 @@ void Sender::Gather(const std::string& pool, const Deadline& deadline) {
   const auto all_came = [&] {
     Greet(door.first);
     if (std::ssize(readers_) == config_.readers) return true;
+    if (slab_->hold().revoked()) {
+      throw Failure(Code::kUnavailable, "cannot send \"", config_.name, "\" on ", pool,
+                    ": an operator has revoked it, so no more readers can come");
+    }
     // A door does not outlast a restart of the daemon.
     if (const std::uint64_t connection = session.connection(); published_on != connection) {
       published_on = connection;

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NoReturn
 
 import torch
 
@@ -24,6 +25,10 @@ def as_torch_would(device: torch.device) -> Iterator[None]:
     try:
         yield
     except commpool.OutOfMemory as error:
-        if device.type != "cuda":
-            raise
-        raise CudaOutOfMemory(f"CUDA out of memory. {error}") from None
+        raise_as_torch_would(error, device)
+
+
+def raise_as_torch_would(error: commpool.OutOfMemory, device: torch.device) -> NoReturn:
+    if device.type != "cuda":
+        raise error
+    raise CudaOutOfMemory(f"CUDA out of memory. {error}") from None

@@ -2,38 +2,56 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 captured: weakref.WeakSet[object] = weakref.WeakSet()
-_underway: weakref.WeakSet[object] = weakref.WeakSet()
-_beginning = threading.Lock()
+count = 0
+"""How many captures have begun."""
+around_capture: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+"""Each is entered on the capturing thread, for as long as the capture lasts."""
+_underway: weakref.WeakKeyDictionary[object, contextlib.ExitStack] = weakref.WeakKeyDictionary()
+_beginning = threading.RLock()
 
 
 @functools.cache
 def follow() -> None:
-    begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
+    kind = torch.cuda.CUDAGraph
+    begin, end, reset = kind.capture_begin, kind.capture_end, kind.reset
+    captured.update(each for each in gc.get_objects() if issubclass(type(each), kind))
 
     @functools.wraps(begin)
     def note_and_begin(graph: torch.cuda.CUDAGraph, *arguments: Any, **options: Any) -> None:
-        with _beginning:
+        global count
+        with _beginning, contextlib.ExitStack() as entered:
+            for around in around_capture:
+                entered.enter_context(around())
             captured.add(graph)
+            count += 1
             begin(graph, *arguments, **options)
-            _underway.add(graph)
+            _underway[graph] = entered.pop_all()
 
     @functools.wraps(end)
     def end_and_note(graph: torch.cuda.CUDAGraph) -> None:
-        try:
-            end(graph)
-        finally:
-            _underway.discard(graph)
+        with _underway.get(graph, contextlib.nullcontext()):
+            try:
+                end(graph)
+            finally:
+                _underway.pop(graph, None)
 
-    torch.cuda.CUDAGraph.capture_begin = note_and_begin  # type: ignore[method-assign,assignment]
-    torch.cuda.CUDAGraph.capture_end = end_and_note  # type: ignore[method-assign,assignment]
+    @functools.wraps(reset)
+    def reset_and_note(graph: torch.cuda.CUDAGraph) -> None:
+        reset(graph)
+        captured.discard(graph)
+
+    kind.capture_begin = note_and_begin  # type: ignore[method-assign,assignment]
+    kind.capture_end = end_and_note  # type: ignore[method-assign,assignment]
+    kind.reset = reset_and_note  # type: ignore[method-assign,assignment]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -21,6 +22,9 @@ from commpool.torch._core.dlpack import dlpack_type
 from commpool.torch._core.full import as_torch_would
 from commpool.torch._core.pool_core import PoolCore
 from commpool.torch._internals.groups import from_dlpack
+
+# Storages of a model's own that have been moved into a pool, where a region must leave them.
+POOLED: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class Pool:

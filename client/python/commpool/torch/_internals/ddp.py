@@ -59,18 +59,27 @@ def _follow_rebuilds() -> None:
     reducers._rebuild_buckets = rebuild_and_tell
 
 
+def has_lasting_buckets(ddp: Any) -> bool:
+    return _why_no_lasting_buckets(ddp) is None and not is_reducing(ddp)
+
+
 def why_not_movable(ddp: Any) -> str | None:
+    if may_have_joined(ddp):
+        return "under join() a rank that has finished reduces zeros that are not in the pool"
+    too_old = f"torch {torch.__version__} cannot move DDP's buckets"
+    return _why_no_lasting_buckets(ddp) or (None if CAN_SWAP else too_old)
+
+
+def _why_no_lasting_buckets(ddp: Any) -> str | None:
     if ddp._delay_all_reduce_all_params:
         return "all its parameters are in delay_all_reduce_named_params"
     if ddp._use_python_reducer:
         return "torch.compile runs its reducer"
     if getattr(ddp, "lazy_bucket_allocation", False):
         return "with lazy_bucket_allocation its buckets do not last"
-    if may_have_joined(ddp):
-        return "under join() a rank that has finished reduces zeros that are not in the pool"
     if any(getattr(module, "sparse", False) is True for module in ddp.modules()):
         return "sparse gradients have no fixed size"
-    return None if CAN_SWAP else f"torch {torch.__version__} cannot move DDP's buckets"
+    return None
 
 
 def may_have_joined(ddp: Any) -> bool:

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,96 @@ _REGISTERING_BACKENDS = tuple(
 
 def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """It keeps nothing alive."""
+    return bytes_of(torch._C._construct_storage_from_data_pointer(address, device, size))
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors have it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+# torch 2.11 can forbid a storage, but not allow it again.
+_allow = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+CAN_FORBID = _allow is not None
+
+
+def forbid(storage: torch.UntypedStorage, why: str) -> None:
+    """Every use of its memory, by any operator or thread, raises RuntimeError from now on."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, why)
+
+
+def allow(storage: torch.UntypedStorage) -> None:
+    if _allow:
+        _allow(storage._cdata)
+
+
+def address_of(storage: torch.UntypedStorage) -> int | None:
+    """None while it is forbidden."""
+    try:
+        return storage.data_ptr()
+    except RuntimeError:
+        return None
+
+
+def storage_in(tensor: torch.Tensor, addresses: range) -> torch.UntypedStorage | None:
+    """Its storage, if it has one there. It may be any tensor of the process, however odd."""
+    with torch._C.DisableTorchFunctionSubclass():
+        try:
+            storage = tensor.untyped_storage() if tensor.is_cuda else None
+        except RuntimeError:  # It is sparse, say.
+            return None
+    return storage if storage is not None and (address_of(storage) or 0) in addresses else None
+
+
+@functools.cache
+def before_cuda_ipc(check: Callable[[torch.UntypedStorage], None]) -> None:
+    """From now on, call ``check`` with each storage that is to be shared with another process."""
+    share = torch.UntypedStorage._share_cuda_
+
+    def check_and_share(storage: torch.UntypedStorage, *arguments: Any) -> Any:
+        check(storage)
+        return share(storage, *arguments)
+
+    torch.UntypedStorage._share_cuda_ = check_and_share  # type: ignore[method-assign,assignment]
+
+
+@functools.cache
+def before_compiled_call(check: Callable[[torch.nn.Module], None]) -> None:
+    """From now on, call ``check`` with the module in torch.compile's wrapper, which skips hooks."""
+    wrapper = sys.modules["torch._dynamo.eval_frame"].OptimizedModule
+    call = wrapper.__call__
+
+    @functools.wraps(call)
+    def check_and_call(compiled: Any, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            check(compiled._orig_mod)
+        return call(compiled, *arguments, **options)
+
+    wrapper.__call__ = check_and_call
+
+
+class Reserved(NamedTuple):
+    """torch's bytes on a GPU."""
+
+    now: int
+    peak: int  # Since the script last reset that.
+    ever: int  # All that it has asked the driver for.
+
+
+def reserved(device: torch.device) -> Reserved:
+    """Many times quicker than ``torch.cuda.memory_stats``."""
+    if not torch.cuda.is_initialized():
+        return Reserved(0, 0, 0)
+    figures = torch._C._cuda_memoryStats(device.index or 0)["reserved_bytes"]["all"]
+    return Reserved(figures["current"], figures["peak"], figures["allocated"])
 
 
 def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -64,6 +155,13 @@ def segments_of(pool: torch.cuda.MemPool) -> list[tuple[int, int]]:
     return [(segment["total_size"], segment["active_size"]) for segment in segments]
 
 
+def free_blocks(pool: torch.cuda.MemPool) -> list[tuple[int, int]]:
+    """The address and size of each part of its segments that no tensor has."""
+    segments = torch.cuda.memory_snapshot(pool.id, include_traces=False)
+    blocks = (block for segment in segments for block in segment["blocks"])
+    return [(block["address"], block["size"]) for block in blocks if block["state"] == "inactive"]
+
+
 def all_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_map)
 
@@ -100,14 +198,13 @@ def around_new_groups(around: Callable[[list[object]], AbstractContextManager[No
 
 def live_blocks(device: torch.device, addresses: range) -> list[torch.Tensor]:
     """The bytes of each block in a range that torch has handed out. They keep nothing alive."""
-    storages = (
-        torch._C._construct_storage_from_data_pointer(block["address"], device, block["size"])
+    return [
+        bytes_at(block["address"], block["size"], device)
         for segment in torch.cuda.memory_snapshot()
         if segment["address"] in addresses
         for block in segment["blocks"]
         if block["state"] != "inactive"
-    )
-    return [torch.empty(0, dtype=torch.uint8, device=device).set_(each) for each in storages]
+    ]
 
 
 def largest_cached_block(device: torch.device) -> int:

@@ -10,20 +10,16 @@ import commpool
 from commpool.torch import _internals
 from commpool.torch._core import graphs
 from commpool.torch._core.full import empty_cache
-from commpool.torch._core.pool import Pool, core_of
+from commpool.torch._core.pool import POOLED, Pool, core_of
 from commpool.torch._core.registration import Collective
 
 _ALIGNMENT = 512  # Of a pool's buffers.
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
 def _move(storage: torch.UntypedStorage, to: torch.Tensor) -> None:
     """Every tensor of the storage follows it."""
     if storage.nbytes() > 0:
-        to.copy_(_bytes_of(storage))
+        to.copy_(_internals.memory.bytes_of(storage))
     _internals.memory.swap_memory(storage, to.untyped_storage())
 
 
@@ -74,6 +70,7 @@ class _Buckets:
             for bucket, size in sizes.items():
                 _move(bucket, self._pool.empty(size, dtype=torch.uint8))
                 self._inside.add(bucket)
+                POOLED.add(bucket)
         except commpool.OutOfMemory as error:
             self._size, self.why_not = 0, f"the pool had no room for its buckets: {error}"
         finally:
@@ -95,6 +92,7 @@ class _Buckets:
             return
         while self._inside:
             bucket = self._inside.pop()
+            POOLED.discard(bucket)
             _move(bucket, torch.empty(bucket.nbytes(), dtype=torch.uint8, device=bucket.device))
 
     def _is_in_a_graph(self, model: DistributedDataParallel) -> bool:

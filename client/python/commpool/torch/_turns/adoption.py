@@ -1,111 +1,217 @@
-"""Finds the tensors of modules and optimizers, and follows those that a region has adopted."""
+"""Moves the tensors of modules and optimizers into a region, and follows those that come later."""
 
+import itertools
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 import commpool
 from commpool.torch._core import graphs
+from commpool.torch._core.pool import POOLED
 from commpool.torch._internals import memory
 from commpool.torch._internals.groups import untraced
+from commpool.torch._turns import contents
+from commpool.torch._turns.contents import Adoptable
+from commpool.torch._turns.guard import exported
+from commpool.torch._turns.home import Home, owner_of
 
-Adoptable = nn.Module | Optimizer | torch.Tensor
-
-
-def flatten(things: Iterable[object]) -> Iterator[Adoptable]:
-    for thing in things:
-        if isinstance(thing, Adoptable):
-            yield thing
-        elif isinstance(thing, Iterable) and not isinstance(thing, str | bytes):
-            yield from flatten(thing.values() if isinstance(thing, Mapping) else thing)
-        else:
-            raise commpool.InvalidArgument(
-                f"a region adopts modules, optimizers and tensors, not {type(thing).__name__}"
-            )
+Storages = dict[
+    torch.UntypedStorage, list[torch.Tensor]
+]  # And the tensors that were found in each.
 
 
-def tensors_of(thing: Adoptable) -> list[torch.Tensor]:
-    """The plain tensors that hold its bytes."""
-    found: Iterable[object]
-    if isinstance(thing, nn.Module):
-        for module in thing.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # Or its parameters would be the gathered ones, which FSDP2 frees.
-        parameters = list(thing.parameters())
-        attributes = (value for module in thing.modules() for value in vars(module).values())
-        found = [*parameters, *(p.grad for p in parameters), *thing.buffers(), *attributes]
-    elif isinstance(thing, Optimizer):
-        values = [value for state in thing.state.values() for value in state.values()]
-        found = [*values, *(each for value in values if isinstance(value, list) for each in value)]
-    else:
-        found = [thing]
-    tensors = (each for each in found if isinstance(each, torch.Tensor))
-    return [plain for tensor in tensors for plain in memory.plain_tensors(tensor)]
+def _by_storage(tensors: Iterable[torch.Tensor]) -> Storages:
+    found: Storages = defaultdict(list)
+    for tensor in tensors:
+        found[tensor.untyped_storage()].append(tensor)
+    return found
 
 
-class Adopted:
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+class Adoption:
     """The modules and optimizers of one region. It keeps none of them alive."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._name = name
-        self._on_gpu = device.type == "cuda"
-        self._things: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
+    def __init__(self, home: Home) -> None:
+        self.things: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
+        self._home = home
+        self._device = home.device
         self._followers: list[RemovableHandle] = []
-        self._guards: list[RemovableHandle] = []
+        # Those that were outside when a graph was captured, and the captures so far.
+        self._in_graphs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._captures = graphs.count
 
-    def add(self, thing: Adoptable, move_in: Callable[[list[torch.Tensor]], None]) -> None:
-        """``move_in`` is given an optimizer's state whenever there is more of it."""
-        if isinstance(thing, torch.Tensor) or thing in self._things:
+    def adopt(self, things: Iterable[object], timeout: float) -> None:
+        """Nothing moves unless all can."""
+        found = {thing: contents.tensors_of(thing) for thing in contents.flatten(things)}
+        here: Storages = {}
+        from_host: list[torch.Tensor] = []
+        for thing, tensors in found.items():
+            try:
+                if tensors and all(tensor.device != self._device for tensor in tensors):
+                    from_host += self._to_bring(thing, tensors)
+                else:
+                    here |= self._to_move(thing, tensors)
+            except commpool.InvalidArgument as error:
+                what = f"region {self._home.name} cannot adopt this {type(thing).__name__}"
+                raise commpool.InvalidArgument(f"{what}: {error}") from None
+        self._bring(_by_storage(from_host), timeout)
+        self._move(here, timeout)
+        for thing in found:
+            self._follow(thing)
+
+    def _to_move(self, thing: Adoptable, tensors: list[torch.Tensor]) -> Storages:
+        """What is on another device or in another region stays there, unless it is all there is."""
+        alone = isinstance(thing, torch.Tensor)
+        for tensor in tensors if alone else ():
+            if tensor.device != self._device:
+                raise commpool.InvalidArgument(f"a part of it is on {tensor.device}")
+            if not _is_strided(tensor):
+                raise commpool.InvalidArgument(f"its layout is {tensor.layout}")
+            if (owner := owner_of(tensor.untyped_storage())) not in (None, self._home):
+                raise commpool.InvalidArgument(f"it is in region {owner.name}")
+        outside = self._outside(tensors)
+        for storage, users in outside.items():
+            if why := self._why_not_movable(storage, users, alone):
+                raise commpool.InvalidArgument(why)
+        if outside and self._device.type == "cuda" and graphs.captured:
+            raise commpool.InvalidArgument(
+                "a CUDA graph exists, which may have the addresses of its tensors. Adopt before "
+                "you capture, or delete the graphs first"
+            )
+        return outside
+
+    def _outside(self, tensors: list[torch.Tensor]) -> Storages:
+        found = _by_storage(t for t in tensors if t.device == self._device and _is_strided(t))
+        return {
+            storage: users
+            for storage, users in found.items()
+            if storage.nbytes() and owner_of(storage) is None and storage not in POOLED
+        }
+
+    def _why_not_movable(
+        self, storage: torch.UntypedStorage, users: list[torch.Tensor], alone: bool
+    ) -> str | None:
+        on_host = self._device.type == "cpu"
+        if storage in exported or (on_host and storage.is_shared()):
+            return "its memory is shared with other processes"
+        if storage.resizable():
+            return None
+        # A model that was loaded from a mapped file is like this too, but has no other users.
+        if on_host and not alone and memory.users_of(storage) <= len(set(map(id, users))):
+            return None
+        return "a NumPy array or another library has the address of its memory: adopt a clone"
+
+    def _to_bring(self, thing: Adoptable, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._device.type != "cuda" or not all(tensor.is_cpu for tensor in tensors):
+            raise commpool.InvalidArgument(
+                f"it is on {tensors[0].device}, and the region on {self._device}"
+            )
+        if not all(map(_is_strided, tensors)) or contents.has_wrappers(thing):
+            raise commpool.InvalidArgument(
+                f"only plain tensors can come from the host: move it to {self._device} first"
+            )
+        counters = contents.host_counters(thing) if isinstance(thing, Optimizer) else set()
+        return [tensor for tensor in tensors if id(tensor) not in counters]
+
+    def _bring(self, storages: Storages, timeout: float) -> None:
+        """As ``Module.to`` would. All the room comes first, so that no model is left in halves."""
+        rooms = [self._home.new_storage(storage.nbytes(), timeout) for storage in storages]
+        for (storage, tensors), room in zip(storages.items(), rooms, strict=True):
+            room.copy_(storage)
+            for tensor in tensors:
+                moved = torch.empty(0, dtype=tensor.dtype, device=self._device)
+                tensor.data = moved.set_(
+                    room, tensor.storage_offset(), tensor.shape, tensor.stride()
+                )
+
+    def _move(self, storages: Iterable[torch.UntypedStorage], timeout: float) -> None:
+        on_gpu = self._device.type == "cuda"
+        for number, batch in enumerate(self._batches(storages)):
+            if on_gpu and number == 0:
+                torch.cuda.synchronize(self._device)
+                torch.cuda.empty_cache()
+            old = []
+            try:
+                if not memory.CAN_SWAP:
+                    self._home.reallocate(batch)
+                for storage in batch if memory.CAN_SWAP else ():
+                    old.append(self._home.new_storage(storage.nbytes(), timeout, guarded=False))
+                    old[-1].copy_(storage)
+                    memory.swap_memory(storage, old[-1])
+                    self._home.guard.add(storage)
+            finally:
+                if on_gpu:  # Before the old memory is freed, which may be for another stream.
+                    torch.cuda.current_stream(self._device).synchronize()
+                    old.clear()
+                    torch.cuda.empty_cache()
+
+    def _batches(
+        self, storages: Iterable[torch.UntypedStorage]
+    ) -> Iterator[list[torch.UntypedStorage]]:
+        """In the order of their addresses, so that each of torch's segments can go as it empties."""
+        ordered = sorted(storages, key=torch.UntypedStorage.data_ptr)
+        ends = itertools.accumulate(storage.nbytes() for storage in ordered)
+        places = (end // self._home.chunk_bytes for end in ends)
+        for _, batch in itertools.groupby(zip(places, ordered, strict=True), lambda each: each[0]):
+            yield [storage for _, storage in batch]
+
+    def _follow(self, thing: Adoptable) -> None:
+        if isinstance(thing, torch.Tensor) or thing in self.things:
             return
-        self._things.add(thing)
-        if self._on_gpu:
-            graphs.follow()
+        self.things.add(thing)
         if not isinstance(thing, Optimizer):
             return
         seen = -1
 
-        def after_step(optimizer: Optimizer, *_: object) -> None:
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
             nonlocal seen
             count = sum(map(len, optimizer.state.values()))
-            if count != seen and not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+            if count != seen and not self._home.is_capturing():
                 seen = count
-                move_in(tensors_of(optimizer))
+                self.take_latecomers(contents.state_of)
 
         self._followers += [
             thing.register_step_post_hook(untraced(after_step)),
-            thing.register_load_state_dict_post_hook(lambda loaded: move_in(tensors_of(loaded))),
+            thing.register_load_state_dict_post_hook(
+                lambda _: self.take_latecomers(contents.state_of)
+            ),
         ]
 
-    def latecomers(self) -> list[torch.Tensor]:
-        """Their tensors now, such as gradients. None if a graph may have the address of one."""
-        if self._on_gpu and graphs.captured:
-            return []
-        return [tensor for thing in list(self._things) for tensor in tensors_of(thing)]
-
-    def guard(self, suspended: bool) -> None:
-        """While it is suspended, calls raise. At other times a call pays for no hook."""
-        while self._guards:
-            self._guards.pop().remove()
-        for thing in list(self._things) if suspended else ():
-            if isinstance(thing, Optimizer):
-                self._guards.append(thing.register_step_pre_hook(self._refuse))
-            else:
-                self._guards += [
-                    module.register_forward_pre_hook(self._refuse, prepend=True)
-                    for module in thing.modules()
-                ]
-
-    def _refuse(self, thing: object, *_: object) -> NoReturn:
-        raise commpool.FailedPrecondition(
-            f"cannot use this {type(thing).__name__} while region {self._name} is suspended: "
-            "resume the region, or take its turn, first"
-        )
+    def take_latecomers(
+        self, find: Callable[[Adoptable], list[torch.Tensor]] = contents.latest_of
+    ) -> None:
+        """Nobody has asked about these, such as gradients, so those that cannot move stay."""
+        if not self.things or self._home.region.suspended:
+            return
+        if self._captures != graphs.count:
+            self._captures = graphs.count
+            everything = (each for thing in self.things for each in contents.latest_of(thing))
+            self._in_graphs.update(self._outside(list(everything)))
+        outside = self._outside([each for thing in list(self.things) for each in find(thing)])
+        movable = [
+            storage
+            for storage, users in outside.items()
+            if not (graphs.captured and storage in self._in_graphs)
+            and not self._why_not_movable(storage, users, alone=False)
+        ]
+        try:
+            self._move(movable, 0.0)
+        except (commpool.Error, torch.OutOfMemoryError) as error:
+            warnings.warn(
+                f"commpool: some new tensors stay outside region {self._home.name}: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def stop_following(self) -> None:
         while self._followers:

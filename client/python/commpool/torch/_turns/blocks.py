@@ -1,10 +1,12 @@
 """Sends what torch allocates in a block to a region, through MemPools."""
 
-import atexit
+import array
 import collections
 import contextlib
 import functools
 import threading
+import time
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,8 +18,10 @@ from commpool import _native
 from commpool._wrapper import handle_of
 from commpool.torch._core import backends, graphs
 from commpool.torch._internals import memory
+from commpool.torch._turns import sweeper
 
-_SWEEP_SECONDS = 0.5
+# Asking torch for its segments takes at most this part of the time, and is not done more often.
+_SHARE_OF_LOOKING, _LOOK_SECONDS = 0.002, 0.3
 
 # Each thread's open blocks on each device, outermost first.
 _open: dict[tuple[int, torch.device], list["Blocks"]] = collections.defaultdict(list)
@@ -45,6 +49,10 @@ class Blocks:
         self._retired: list[torch.cuda.MemPool] = []
         self._routes: dict[int, Any] = {}  # By thread: the use_mem_pool that is in force.
         self._abandoned = False
+        self._trimmed_at = self._deregistered_at = 0  # The bytes in its segments, at those times.
+        self._next_look = 0.0
+        if device.type == "cuda":
+            sweeper.watch(self)
 
     def is_open(self) -> bool:
         return any(self in stack for stack in list(_open.values()))
@@ -55,13 +63,16 @@ class Blocks:
                 f"a region cannot take tensors from torch's {backend} allocator: take `backend` "
                 "out of PYTORCH_CUDA_ALLOC_CONF, or make them with the region's empty()"
             )
-        thread = threading.get_ident()
+        with _lock:
+            self._enter(threading.get_ident(), may_compute)
+
+    def _enter(self, thread: int, may_compute: bool) -> None:
+        if may_compute and not any(_open.values()):
+            torch.cuda.empty_cache()  # Inside a block torch cannot free it to make room.
         if thread not in self._current:
             functions = _native.region_allocator(handle_of(self._region))
             self._current[thread] = memory.new_mem_pool(self._device, *functions)
             memory.around_new_groups(_while_making_a_group)
-            graphs.follow()
-            _start_sweeper()
             _all.add(self)
         # Releases differ in which of two pools wins, and none lets one be entered twice.
         if stack := _open[thread, self._device]:
@@ -98,26 +109,66 @@ class Blocks:
         """There will be no more blocks, and nobody to call ``trim``, so the sweeper does."""
         self._abandoned = True
 
-    def trim(self) -> None:
-        """Have torch give the region its empty segments."""
-        if self in _all and not self.is_open() and not torch.cuda.is_current_stream_capturing():
-            with _lock:
-                self._trim()
+    def tidy(self) -> None:
+        """After a block. A trim looks at every segment, so it waits until there are some more."""
+        size = self._region.stats().segment_bytes
+        if size != self._deregistered_at:
+            self.deregister(pools=list(self._current.values()))
+        if size > self._trimmed_at + self._trimmed_at // 8:
+            self.trim()
+        self._deregistered_at = self._region.stats().segment_bytes
 
-    def sweep(self) -> None:
-        if not self._abandoned or self.is_open():
+    def prepare_to_suspend(self) -> None:
+        if self not in _all:
             return
-        segments = (
-            [] if self._current else [s for pool in self._retired for s in memory.segments_of(pool)]
-        )
-        if segments and all(used for _, used in segments):
+        self.trim()
+        self.deregister()
+        with _lock:
+            free = [block for pool in self._pools() for block in memory.free_blocks(pool)]
+        spans = array.array("Q", (number for block in free for number in block))
+        _native.region_skip(handle_of(self._region), spans.tobytes())
+
+    def _pools(self) -> list[torch.cuda.MemPool]:
+        return [*self._current.values(), *self._retired]
+
+    def trim(self) -> None:
+        """Have torch give the region its empty segments, and the region give back its chunks."""
+        if self._device.type != "cuda":
             return
-        # Freeing a segment waits for the whole GPU, which would break another thread's capture.
         with graphs.none_beginning() as capturing:
-            if not capturing:
+            # Either waits for the whole GPU, which would break another thread's capture.
+            if capturing or torch.cuda.is_current_stream_capturing():
+                return
+            with _lock:
+                if self in _all and not self.is_open():
+                    self._trim()
+                    self._trimmed_at = self._region.stats().segment_bytes
+            if self._region.stats().unused_bytes:
+                _native.region_trim(handle_of(self._region))
+
+    def sweep(self) -> bool:
+        """Returns whether there will never be more to do."""
+        if self._region.stats().unused_bytes or self._has_empty_segments():
+            with graphs.none_beginning() as capturing:
+                if capturing:
+                    return False
                 torch.cuda.set_device(self._device)
                 torch.cuda.synchronize()  # Here it keeps no other thread from allocating.
-                self.trim()
+            self.trim()
+        if self._abandoned:
+            self._region.close()
+        return self._abandoned and self not in _all and not self._region.stats().size_bytes
+
+    def _has_empty_segments(self) -> bool:
+        """torch only caches a segment when its last tensor dies, and tells nobody."""
+        if self not in _all or self.is_open() or time.monotonic() < self._next_look:
+            return False
+        start = time.thread_time()
+        with _lock:
+            used = [used for pool in self._pools() for _, used in memory.segments_of(pool)]
+        now = time.monotonic()
+        self._next_look = now + max((time.thread_time() - start) / _SHARE_OF_LOOKING, _LOOK_SECONDS)
+        return not all(used) or (self._abandoned and (bool(self._current) or not used))
 
     def _trim(self) -> None:
         for thread, pool in list(self._current.items()):
@@ -135,15 +186,17 @@ class Blocks:
         if not self._retired and not self._current:
             _all.discard(self)
 
-    def deregister(self, groups: Iterable[object] | None = None) -> None:
-        """From every process group's communicator, or those of ``groups``."""
+    def deregister(
+        self, groups: Iterable[object] | None = None, pools: list[torch.cuda.MemPool] | None = None
+    ) -> None:
+        """All its pools from every process group's communicator, unless only some are named."""
         if self not in _all:
             return
         found = list(self._registering(memory.all_groups() if groups is None else groups))
         if found:
             torch.cuda.synchronize(self._device)
         for backend in found:
-            for pool in [*self._current.values(), *self._retired]:
+            for pool in self._pools() if pools is None else pools:
                 # It deregisters only a pool that it was asked to register.
                 with (
                     _lock,
@@ -182,24 +235,29 @@ def _make_workspaces(_thread: threading.Thread, stream: torch.cuda.Stream) -> No
     torch.addmm(square[0], square, square @ square)
 
 
-@functools.cache
-def _start_sweeper() -> None:
-    """torch only caches a segment when its last tensor dies, and tells nobody. So a thread looks
-    for such segments in the regions that have been closed or dropped."""
-    ending = threading.Event()
+@contextlib.contextmanager
+def _outside_this_threads_blocks() -> Iterator[None]:
+    """A graph's memory is in a pool of its own. What torch makes at its first capture, and keeps
+    for all later ones, must not be in a region either."""
+    thread = threading.get_ident()
+    innermost = [
+        stack[-1] for (owner, _), stack in list(_open.items()) if owner == thread and stack
+    ]
+    if innermost:
+        warnings.warn(
+            "commpool: a CUDA graph's memory stays outside the region of the block that it is "
+            "captured in, and is not freed by a suspend",
+            RuntimeWarning,
+            stacklevel=6,
+        )
+    with contextlib.ExitStack() as afterwards:
+        for blocks in innermost:
+            blocks._stop(thread)
+            afterwards.callback(blocks._start, thread)
+        yield
 
-    def sweep() -> None:
-        while not ending.wait(_SWEEP_SECONDS):
-            for blocks in list(_all):
-                # The GPU has failed, which the application's own next call will tell it.
-                with contextlib.suppress(RuntimeError):
-                    blocks.sweep()
 
-    sweeper = threading.Thread(target=sweep, name="commpool-sweeper", daemon=True)
-    sweeper.start()
-    # A thread that is inside torch when the interpreter ends would abort the process.
-    atexit.register(sweeper.join, timeout=5)
-    atexit.register(ending.set)  # The last to be registered runs first.
+graphs.around_capture.append(_outside_this_threads_blocks)
 
 
 @contextlib.contextmanager

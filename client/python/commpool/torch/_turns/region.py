@@ -2,26 +2,22 @@
 
 import contextlib
 import os
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 import torch
 
 import commpool
 from commpool import _native
-from commpool._wrapper import handle_of
-from commpool.torch._core import sessions
+from commpool._session import region_to_trim
+from commpool.torch._core import graphs, sessions
 from commpool.torch._core.device import resolve_device
-from commpool.torch._core.dlpack import dlpack_type
 from commpool.torch._core.full import as_torch_would, empty_cache
 from commpool.torch._core.sessions import Directory
-from commpool.torch._internals import groups, memory
-from commpool.torch._turns import adoption
-from commpool.torch._turns.blocks import Blocks
-
-_regions: weakref.WeakSet["Region"] = weakref.WeakSet()
+from commpool.torch._turns.adoption import Adoption
+from commpool.torch._turns.frozen import Checksums
+from commpool.torch._turns.home import Home
 
 
 def shared_session(dir: Directory) -> commpool.Session:
@@ -44,8 +40,8 @@ class Region:
         name: Its label in commpoolctl.
         device: By default the current GPU, or the host if there is none.
         keep: Whether its bytes survive a suspend. If not, it comes back as zeros.
-        frozen: A tensor does not change after its first suspend, as in a reference model. It is
-            then copied out only once, and its copy stays on the host. A later write is lost.
+        frozen: Its tensors seldom change, as in a reference model. Their copies then stay on the
+            host, and a suspend copies out only the chunks that have changed.
         job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
     """
@@ -62,42 +58,27 @@ class Region:
     ) -> None:
         self.name = name
         self.device = default_device(device)
-        self._dir = dir
-        self._session = shared_session(dir)
-        self._on_gpu = self.device.type == "cuda"
-        if self._on_gpu:
-            torch.cuda.init()
-            # A captured collective would register its buffers by itself, and keep the old memory.
-            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-            _native.set_full_device_handler(empty_cache)
-        self._region = self._session.region(name, self.device, keep=keep, frozen=frozen, job=job)
-        self._current_stream = groups.current_stream_getter(self.device) if self._on_gpu else None
-        stats = self._region.stats()
-        self._addresses = range(stats.base, stats.base + stats.address_bytes)
-        self._blocks = Blocks(self._region, self.device)
-        weakref.finalize(self, self._blocks.abandon)
-        self._adopted = adoption.Adopted(name, self.device)
-        self._closed = False
-        _regions.add(self)
+        self._part = Part(name, self.device, keep, frozen, job, dir)
+        self._home = self._part.home
+        self._region = self._home.region
 
     def __enter__(self) -> Self:
         """Until the block ends, what this thread allocates on the region's GPU is the region's.
 
         Blocks nest, and a region can be entered many times.
         """
-        if not self._on_gpu:
+        if not self._home.on_gpu:
             raise commpool.Unsupported(
                 "`with region:` works only on a GPU. On the host, use empty() or adopt()"
             )
-        self._check("enter")
-        self._blocks.trim()
-        self._blocks.enter(may_compute=True)
+        self._part.check("enter")
+        self._home.guard.note_block()
+        self._home.blocks.enter(may_compute=True)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._blocks.exit()
-        self._blocks.trim()
-        self._blocks.deregister()
+        self._home.blocks.exit()
+        self._home.blocks.tidy()
 
     def empty(
         self, *shape: int | Sequence[int], dtype: torch.dtype | None = None, timeout: float = 0.0
@@ -106,117 +87,31 @@ class Region:
 
         The tensor can be used on any stream, and cannot be resized.
         """
-        dtype = dtype or torch.get_default_dtype()
-        arguments = shape, dlpack_type(dtype), self._current_stream, timeout
-        with as_torch_would(self.device):
-            capsule = _native.region_tensor(handle_of(self._region), str(self.device), *arguments)
-        if capsule is None:
-            return torch.empty(*shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
-        return groups.from_dlpack(capsule)
+        return self._home.empty(shape, dtype or torch.get_default_dtype(), timeout)
 
     def adopt(self, *things: object, timeout: float = 0.0) -> None:
         """Move the tensors of modules and optimizers, or tensors themselves, into the region.
 
-        They move one at a time, and references, ties and views stay valid. An optimizer's
+        They move a few at a time, and references, ties and views stay valid. An optimizer's
         state follows when it is made, and anything else that is new, such as gradients, at the next
         suspend. Tensors of theirs that are on another device or in another region stay there.
+        A thing that is wholly on the host goes straight into a GPU's region, as by ``Module.to``.
 
-        Adopt before capturing a CUDA graph or making a NumPy view: those keep the old address.
+        It refuses, and moves nothing, if something may have a tensor's address: a CUDA graph, a
+        NumPy array or another process.
         """
-        self._check("adopt into")
-        found = {thing: adoption.tensors_of(thing) for thing in adoption.flatten(things)}
-        for thing, tensors in found.items():
-            self._check_adoptable(thing, tensors)
-        for thing in found:
-            self._adopted.add(thing, self._move_in_if_possible)
-        self._move_in([tensor for tensors in found.values() for tensor in tensors], timeout)
-
-    def _check_adoptable(self, thing: adoption.Adoptable, tensors: list[torch.Tensor]) -> None:
-        what = f"region {self.name} cannot adopt this {type(thing).__name__}"
-        if tensors and all(tensor.device != self.device for tensor in tensors):
-            raise commpool.InvalidArgument(
-                f"{what}: it is on {tensors[0].device}, and the region on {self.device}"
-            )
-        for tensor in tensors if isinstance(thing, torch.Tensor) else ():
-            if why := self._why_not_movable(tensor):
-                raise commpool.InvalidArgument(f"{what}: {why}")
-
-    def _why_not_movable(self, tensor: torch.Tensor) -> str | None:
-        if tensor.device != self.device:
-            return f"a part of it is on {tensor.device}"
-        if tensor.layout != torch.strided:
-            return f"its layout is {tensor.layout}"
-        if not self._on_gpu and tensor.is_shared():
-            return "its memory is shared with other processes"
-        address = tensor.untyped_storage().data_ptr()
-        owners = (each for each in list(_regions) if address in each._addresses)
-        owner = next(owners, self)
-        return None if owner is self else f"it is in region {owner.name}"
-
-    def _move_in(self, tensors: list[torch.Tensor], timeout: float = 0.0) -> None:
-        storages = (t.untyped_storage() for t in tensors if not self._why_not_movable(t))
-        outside = [s for s in storages if s.nbytes() and s.data_ptr() not in self._addresses]
-        if not outside:
-            return
-        if self._on_gpu:
-            torch.cuda.synchronize(self.device)
-        # In the order of their addresses, so that each of torch's segments can go as it empties.
-        chunk_bytes = self._region.stats().chunk_bytes
-        cached = chunk_bytes
-        for storage in sorted(outside, key=lambda storage: storage.data_ptr()):
-            if storage.data_ptr() in self._addresses:  # Several tensors share it.
-                continue
-            if self._on_gpu and cached >= chunk_bytes:
-                torch.cuda.empty_cache()
-                cached = 0
-            self._move(storage, timeout)
-            cached += storage.nbytes()
-        if self._on_gpu:
-            torch.cuda.empty_cache()
-
-    def _move(self, storage: torch.UntypedStorage, timeout: float) -> None:
-        if memory.CAN_SWAP:
-            other = self.empty(storage.nbytes(), dtype=torch.uint8, timeout=timeout)
-            other.untyped_storage().copy_(storage)
-            memory.swap_memory(storage, other.untyped_storage())
-        elif not self._on_gpu:
-            raise commpool.Unsupported(
-                f"torch {torch.__version__} cannot move a host tensor's storage: upgrade it, or "
-                "make the tensors with empty()"
-            )
-        elif storage.resizable():
-            self._blocks.enter(may_compute=False)
-            try:
-                with torch.cuda.device(self.device):
-                    storage.resize_(storage.nbytes())  # It allocates anew, and copies.
-            finally:
-                self._blocks.exit()
-        if self._on_gpu:  # Before the old memory is freed, which may be for another stream.
-            torch.cuda.current_stream(self.device).synchronize()
-
-    def _move_in_if_possible(self, tensors: list[torch.Tensor]) -> None:
-        """For tensors that nobody has asked about, which are safe where they are."""
-        if self.suspended:
-            return
-        try:
-            self._move_in(tensors)
-        except (commpool.Error, torch.OutOfMemoryError) as error:
-            warnings.warn(
-                f"commpool: some new tensors stay outside region {self.name}: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._part.check("adopt into")
+        self._part.adoption.adopt(things, timeout)
 
     def suspend(self, keep: bool | None = None, *, timeout: float | None = None) -> None:
-        """Offload the tensors and free their memory. Do not touch them until ``resume``.
+        """Offload the tensors and free their memory. Using them raises until ``resume``.
 
         ``keep`` overrides the region's own setting, this once. What a GPU's region keeps is copied
         to the host pool, where it waits up to ``timeout`` seconds for room. A host region's
         memory stays where it is. The ranks of an adopted FSDP2 model suspend at the same point.
         A second call does nothing.
         """
-        self._prepare_to_suspend()
-        with self._switching():
+        with self._part.leaving():
             self._region.suspend(keep, timeout=timeout)
 
     def resume(self, timeout: float | None = None) -> None:
@@ -224,32 +119,8 @@ class Region:
 
         If it raises, the region is still suspended. Does nothing to one that is not.
         """
-        with self._switching(), as_torch_would(self.device):
+        with self._part.arriving(), as_torch_would(self.device):
             self._region.resume(timeout)
-
-    def _prepare_to_suspend(self) -> None:
-        if self.suspended:
-            return
-        self._check("suspend")
-        if self._blocks.is_open():
-            raise commpool.FailedPrecondition(f"cannot suspend region {self.name} inside its block")
-        self._move_in_if_possible(self._adopted.latecomers())
-        self._blocks.trim()
-        self._blocks.deregister()
-
-    @contextlib.contextmanager
-    def _switching(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._adopted.guard(self.suspended)
-
-    def _check(self, call: str) -> None:
-        if self._closed or self.suspended:
-            state = "closed" if self._closed else "suspended: resume it first"
-            raise commpool.FailedPrecondition(f"cannot {call} region {self.name}, which is {state}")
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            raise commpool.Unsupported(f"cannot {call} region {self.name} while capturing a graph")
 
     @property
     def nbytes(self) -> int:
@@ -261,34 +132,91 @@ class Region:
         return self._region.suspended
 
     def stats(self) -> commpool.RegionStats:
-        """Return what it holds, once torch has given back the segments that have emptied."""
-        self._blocks.trim()
+        """Return what it holds, once the memory that has emptied has gone back."""
+        self._home.blocks.trim()
         return self._region.stats()
 
     def close(self) -> None:
         """Close the region, which also ends any wait of another thread on it.
 
         Tensors that are still alive stay valid, and their chunks go back with them. If it is
-        suspended, its host copies go, and its tensors must never be touched again.
+        suspended, its host copies go, and its tensors can never be used again.
         """
-        self._closed = True
+        self._part.closed = True
         self._region.close()
-        self._adopted.stop_following()
-        self._blocks.abandon()
-        self._blocks.trim()
+        self._part.adoption.stop_following()
+        self._home.blocks.abandon()
+        self._home.blocks.trim()
 
 
-class Part(NamedTuple):
-    """What a turn needs of a region."""
+class Part:
+    """What a region has in common with the turns that it is a part of."""
 
-    region: commpool.Region
-    device: torch.device
-    dir: Directory
-    prepare_to_suspend: Callable[[], None]
-    switching: Callable[[], contextlib.AbstractContextManager[None]]
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        keep: bool,
+        frozen: bool,
+        job: str | None,
+        dir: Directory,
+    ) -> None:
+        self.dir = dir
+        self.closed = False
+        self._session = shared_session(dir)
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.init()
+            # A captured collective would register its buffers by itself, and keep the old memory.
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+            _native.set_full_device_handler(empty_cache)
+            graphs.follow()
+        region = region_to_trim(self._session, name, str(device), keep, frozen, job)
+        self.home = Home(name, region, device)
+        self.adoption = Adoption(self.home)
+        self._checksums = Checksums(region, device) if frozen and on_gpu else None
+        weakref.finalize(self.home, self.home.blocks.abandon)
+
+    def check(self, call: str) -> None:
+        name = self.home.name
+        if self.closed or self.home.guard.is_up:
+            state = "closed" if self.closed else "suspended: resume it first"
+            raise commpool.FailedPrecondition(f"cannot {call} region {name}, which is {state}")
+        if self.home.is_capturing():
+            raise commpool.Unsupported(f"cannot {call} region {name} while capturing a graph")
+
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Around a call that may suspend it. The guard is up before the first byte goes."""
+        home = self.home
+        if home.guard.is_up:  # Another call has suspended it, or is doing so.
+            yield
+            return
+        self.check("suspend")
+        if home.blocks.is_open():
+            raise commpool.FailedPrecondition(f"cannot suspend region {home.name} inside its block")
+        self.adoption.take_latecomers()
+        home.blocks.prepare_to_suspend()
+        if self._checksums:
+            self._checksums.forget_stale_copies()
+        with self._until_resident():
+            home.guard.put_up(list(self.adoption.things))
+            yield
+
+    def arriving(self) -> contextlib.AbstractContextManager[None]:
+        """Around a call that may resume it."""
+        return self._until_resident() if self.home.region.suspended else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _until_resident(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if not self.home.region.suspended and self.home.guard.is_up:
+                if self._checksums:
+                    self._checksums.remember()
+                self.home.guard.take_down()
 
 
 def as_part(region: Region) -> Part:
-    return Part(
-        region._region, region.device, region._dir, region._prepare_to_suspend, region._switching
-    )
+    return region._part
