@@ -499,8 +499,8 @@ commpool_status commpool_region_skip(commpool_region* region, const commpool_spa
 /* Says that these bytes of a frozen region have been written, so the next suspend copies them. */
 commpool_status commpool_region_changed(commpool_region* region, uint64_t address, uint64_t size);
 
-/* The address of its first resident chunk at or after `from`, or 0 if there is none. */
-commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t from,
+/* The address of its first resident chunk at or after `start`, or 0 if there is none. */
+commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t start,
                                            uint64_t* address);
 
 typedef struct commpool_region_stats {

@@ -177,12 +177,12 @@ commpool_status commpool_region_changed(commpool_region* region, uint64_t addres
   });
 }
 
-commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t from,
+commpool_status commpool_region_next_chunk(commpool_region* region, uint64_t start,
                                            uint64_t* address) {
   return Guard([&] {
     std::uint64_t& out = Require(address, "address");
     RegionOf(region)->WithChunks([&](Chunks& chunks) {
-      const Bytes offset = chunks.NextResident(SpanOf(chunks, from, 0).offset);
+      const Bytes offset = chunks.NextResident(SpanOf(chunks, start, 0).offset);
       const auto base = reinterpret_cast<std::uintptr_t>(chunks.data());
       out = offset < chunks.source().address_bytes ? base + offset : 0;
     });

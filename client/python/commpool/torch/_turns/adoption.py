@@ -158,7 +158,7 @@ class Adoption:
     def _batches(
         self, storages: Iterable[torch.UntypedStorage]
     ) -> Iterator[list[torch.UntypedStorage]]:
-        """In the order of their addresses, so that each of torch's segments can go as it empties."""
+        """By address, so that each of torch's segments can go as it empties."""
         ordered = sorted(storages, key=torch.UntypedStorage.data_ptr)
         ends = itertools.accumulate(storage.nbytes() for storage in ordered)
         places = (end // self._home.chunk_bytes for end in ends)

@@ -45,7 +45,7 @@ class Turn:
             needs the room, and only as many leave as that lacks.
         priority: A higher one goes earlier in the queue. It never takes memory that is in use.
         process_group: The ranks that take the turn together. By default those of the first pool.
-        device: Where ``size`` or ``extra`` is. By default on the first GPU among the parts' devices.
+        device: Where ``size`` or ``extra`` is. By default on the parts' first GPU.
         job: The job's label in commpoolctl. By default $COMMPOOL_JOB.
         dir: The daemon's directory. By default that of the first part.
     """
