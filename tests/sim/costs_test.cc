@@ -83,7 +83,7 @@ TEST_F(SimulatedCosts, OfPageableMemoryAreAShareOfTheLinksSpeed) {
 }
 
 TEST_F(SimulatedCosts, OfTheTwoDirectionsAddUpOnOneStream) {
-  Set("COMMPOOL_SIM_COSTS", "to_gpu_speed=50MiB,to_host_speed=50MiB");
+  Set("COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND", "50MiB");
   host_.Pin();
   EXPECT_GE(SecondsOnStream([&] {
               ToGpu();

@@ -99,14 +99,20 @@ void Override(Costs& costs, std::string_view entry) {
   costs.*row->field = value;
 }
 
+constexpr const char* kLinkSetting = "COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND";
+
 struct ParsedCosts {
-  explicit ParsedCosts(std::string_view overrides = {}) : text(overrides) {
+  explicit ParsedCosts(std::string_view overrides = {}, std::string_view link_speed = {})
+      : text(overrides), link(link_speed) {
     for (const CostRow& row : kCostTable) costs.*row.field = row.value;
+    if (!link.empty()) costs.to_gpu_speed = costs.to_host_speed = ParseSize(kLinkSetting, link);
+    if (costs.to_gpu_speed == 0) RejectSetting(Cat(kLinkSetting, " must be more than 0"));
     std::istringstream list(text);
     for (std::string entry; std::getline(list, entry, ',');) Override(costs, entry);
   }
 
   std::string text;
+  std::string link;
   Costs costs{};
 };
 
@@ -115,7 +121,8 @@ struct ParsedCosts {
 const Costs& TheCosts() {
   auto& parsed = Immortal<ParsedCosts>();
   const std::string_view text = Setting("COMMPOOL_SIM_COSTS");
-  if (text != parsed.text) parsed = ParsedCosts(text);
+  const std::string_view link = Setting(kLinkSetting);
+  if (text != parsed.text || link != parsed.link) parsed = ParsedCosts(text, link);
   return parsed.costs;
 }
 

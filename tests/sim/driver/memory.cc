@@ -215,6 +215,20 @@ void WatchAddresses(std::function<void(AddressChange, Range)> watcher) {
   TheMemory().watcher = std::move(watcher);
 }
 
+CUresult Pin(const char* function, void* bytes, std::size_t size) {
+  return EnterCuda(function, [&] {
+    CurrentGpu();
+    const Range range{reinterpret_cast<CUdeviceptr>(bytes), size};
+    const Range* last = AtOrBelow(TheMemory().pinned, range.end() - 1);
+    if (last != nullptr && last->Overlaps(range)) {
+      throw Refusal{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
+    }
+    TheMemory().pinned.emplace(range.address, range);
+    Counter("pinned_bytes") += static_cast<std::int64_t>(size);
+    ChargeForPinning(bytes, size);
+  });
+}
+
 extern "C" {
 
 CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* prop,
@@ -380,17 +394,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* pbase, size_t* psize, CUdeviceptr dpt
 }
 
 CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int /*Flags*/) {
-  return EnterCuda(__func__, [&] {
-    CurrentGpu();
-    const Range range{reinterpret_cast<CUdeviceptr>(p), bytesize};
-    const Range* last = AtOrBelow(TheMemory().pinned, range.end() - 1);
-    if (last != nullptr && last->Overlaps(range)) {
-      throw Refusal{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
-    }
-    TheMemory().pinned.emplace(range.address, range);
-    Counter("pinned_bytes") += static_cast<std::int64_t>(bytesize);
-    ChargeForPinning(p, bytesize);
-  });
+  return Pin(__func__, p, bytesize);
 }
 
 CUresult cuMemHostUnregister(void* p) {

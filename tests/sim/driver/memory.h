@@ -83,7 +83,10 @@ void Poison(Range range);
 // Whether `address` is a device address, mapped or not.
 bool IsReserved(CUdeviceptr address);
 
-// Whether cuMemHostRegister has pinned the byte.
+// Pins host memory, as a call of the driver's `function`.
+CUresult Pin(const char* function, void* bytes, std::size_t size);
+
+// Whether the byte is pinned.
 bool IsPinned(const void* host);
 
 // Lets the simulated NCCL object, by throwing, to what is done to registered addresses.

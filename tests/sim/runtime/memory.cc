@@ -82,7 +82,7 @@ cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned int /*flags*/) {
     const std::lock_guard lock(Lock());
     HostBlocks()[*pHost] = size;
   }
-  return cudaHostRegister(*pHost, size, 0);
+  return WithContext([&] { return Pin("cuMemHostAlloc", *pHost, size); });
 }
 
 cudaError_t cudaMallocHost(void** ptr, size_t size) { return cudaHostAlloc(ptr, size, 0); }
