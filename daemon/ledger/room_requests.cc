@@ -384,6 +384,13 @@ Queue::Requests RoomRequests::AdmitSwap() {
 
 // A departure has ended. If it has left its chunks on the GPU, they cannot be promised any more.
 void RoomRequests::BreakUnkeptPromises(PoolId id) {
+  // Another departure may have yet to say what is leaving. Its own end brings us here again.
+  const auto departs = [&](LeaseId promise) {
+    return leases_.Find(promise).departs && leases_.Find(promise).parked_from == id;
+  };
+  for (const Pool& each : context_.pools) {
+    if (std::ranges::any_of(each.promises(), departs)) return;
+  }
   const Pool& pool = context_.pool(id);
   const std::vector<LeaseId> newest_first(pool.promises().rbegin(), pool.promises().rend());
   for (const LeaseId promise : newest_first) {

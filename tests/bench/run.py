@@ -28,6 +28,7 @@ BENCHMARKS = {
     "weights": "weights:weights",
     "engine": "engine:engine",
     "switch": "switch:switch",
+    "lazy": "lazy:lazy",
     "reliability": "reliability:reliability",
 }
 

@@ -75,6 +75,23 @@ class InRegion(Side):
         return self._region.stats().chunk_bytes
 
 
+class InLazyTurn(InRegion):
+    def __init__(self, total):
+        self._region = commpool.torch.Region("side", "cuda:0")
+        self._turn = commpool.torch.Turn(self._region, size=total, lazy=True)
+        self.take()
+        Side.__init__(self, self._region.empty(total, dtype=torch.uint8))
+
+    def take(self):
+        self._turn.take(timeout=600)
+
+    def release(self):
+        self._turn.release()
+
+    def copied_out(self):
+        return self._region.stats().parked_bytes
+
+
 class Cache(InRegion):
     """As a KV cache: it is dropped, and comes back as zeros."""
 

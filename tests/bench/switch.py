@@ -110,7 +110,7 @@ def _ours(stack, flags, total, rounds):
     yield "times", "a switch to a cache", away
 
 
-def _peers(stack, total, rounds):
+def peers(stack, total, rounds):
     first, second = (Remote(stack, {}, InPeer, total) for _ in range(2))
     second.start()
     second("suspend")
@@ -128,7 +128,7 @@ def measure(flags, total, rounds):
         yield from _ours(stack, flags, total, rounds)
     if importlib.util.find_spec(PEER):
         with contextlib.ExitStack() as stack:
-            yield from _peers(stack, total, rounds)
+            yield from peers(stack, total, rounds)
 
 
 def measured(*arguments):
@@ -219,7 +219,7 @@ def host_step_row(rounds):
         return step_row("cpu", rounds)
 
 
-def _hollow(function, *arguments, **settings):
+def hollow(function, *arguments, **settings):
     """On a simulated card of 80 GiB, whose copies take their time and move nothing."""
     flags = ["--device-nodes", str(harness.SIM / "dev"), "--host-limit", "80GiB"]
     return on_simulated_gpus.call(
@@ -237,7 +237,7 @@ def _beside_the_card(rounds):
         return
     card = answers.read()
     total = card["sizes"]["each side of the switch"]
-    (took,) = _hollow(
+    (took,) = hollow(
         "switch:later_switches", [total], rounds, COMMPOOL_SIM_COSTS=answers.costs(card)
     )
     near = Target("0.80x to 1.20x", lambda row: 0.8 <= row.ratio <= 1.2)
@@ -248,8 +248,8 @@ def _beside_the_card(rounds):
 def switch(quick):
     rounds = 1 if quick else 3
     free = {"COMMPOOL_SIM_SLOWDOWN": 0}
-    found = _hollow("switch:measured", 40 * GiB, rounds, **(free if quick else {}))
-    few, many = _hollow("switch:later_switches", [16 * GiB, 64 * GiB], 3 * rounds, **free)
+    found = hollow("switch:measured", 40 * GiB, rounds, **(free if quick else {}))
+    few, many = hollow("switch:later_switches", [16 * GiB, 64 * GiB], 3 * rounds, **free)
     quickly = Target("under 100 ms", lambda row: row.value < 0.1)
     own = "A switch of 64 GiB each way, if the driver and the link took no time"
     return Table.of(

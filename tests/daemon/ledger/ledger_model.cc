@@ -106,7 +106,9 @@ Verdict LedgerModel::Request(LeaseId id, const SessionRequest& request) {
   } else if (claim != nullptr && claim->size >= entry.size) {
     entry.since = claim->since;
   }
-  entry.from_holder = ProcessHoldsAnything(entry);
+  entry.from_holder =
+      ProcessHoldsAnything(entry, entry.pool) ||
+      (entry.kind == Kind::kParked && ProcessHoldsAnything(entry, request.parked_from));
   const Bytes before = Charged(entry.pool, &tenant);
   if (claim != nullptr) claim->size -= std::min(claim->size, entry.size);
   for (const auto [lease, unclean] : request.trade) DropHold(lease, request.session, !unclean);
@@ -437,13 +439,13 @@ bool LedgerModel::Sees(const std::string& tenant, const std::string& owner) cons
   return tenant == owner || live_.shares.contains(share) || options_.rules.shares.contains(share);
 }
 
-bool LedgerModel::ProcessHoldsAnything(const Entry& request) const {
+bool LedgerModel::ProcessHoldsAnything(const Entry& request, PoolId pool) const {
   const int pid = sessions_.at(*request.asker).process.pid;
   const auto its = [&](const auto& hold) {
     return pid == 0 ? hold.first == request.asker : sessions_.at(hold.first).process.pid == pid;
   };
   return std::ranges::any_of(entries_, [&](const auto& each) {
-    return each.second.pool == request.pool && std::ranges::any_of(each.second.holds, its);
+    return each.second.pool == pool && std::ranges::any_of(each.second.holds, its);
   });
 }
 

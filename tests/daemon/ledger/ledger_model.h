@@ -177,7 +177,7 @@ class LedgerModel {
   void Unpublish(LeaseId id);
   Verdict NeedsTtl(LeaseId id) const;
   bool Sees(const std::string& tenant, const std::string& owner) const;
-  bool ProcessHoldsAnything(const Entry& request) const;
+  bool ProcessHoldsAnything(const Entry& request, PoolId pool) const;
   bool RankHolds(const Entry& request) const;
   bool HeldBefore(SessionId session, const Entry& waiter) const;
   void Ask(LeaseId id, Entry request, Duration timeout);

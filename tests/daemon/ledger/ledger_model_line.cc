@@ -220,6 +220,7 @@ std::string_view LedgerModel::WhyRefused(const Entry& entry, const std::vector<P
 
 std::string_view LedgerModel::WhyNotOpened(const Entry& entry) const {
   const Code code = entry.now.refused.value();
+  if (code == Code::kUnavailable && Shut(entry)) return "the pool is draining";
   const TenantUse use = uses_.at(entry.tenant);
   for (const auto& [id, lease] : entries_) {
     if (!lease.granted() || !(lease.linked || lease.now.unnamed) || lease.pool != entry.pool ||

@@ -27,8 +27,7 @@ class Swaps : public LedgerTest, public ::testing::WithParamInterface<Setting> {
     std::optional<LeaseId> region;
     Bytes resident = 0;  // In chunks.
     std::vector<LeaseId> parked;
-    bool drawing =
-        false;  // It has asked for a chunk's room, and has yet to give up the other copy.
+    bool drawing = false;  // It has a chunk's new room, and has yet to give up the old.
   };
 
   struct Job {
@@ -189,7 +188,11 @@ TEST_P(Swaps, EveryJobKeepsGettingTurnsAndNothingIsOverfilled) {
 
 INSTANTIATE_TEST_SUITE_P(, Swaps,
                          ::testing::Values(Setting{1, false}, Setting{2, false}, Setting{1, true},
-                                           Setting{2, true}));
+                                           Setting{2, true}),
+                         [](const auto& each) {
+                           return Cat(each.param.ranks, "_ranks_by_",
+                                      each.param.by_quota ? "quota" : "limit");
+                         });
 
 }  // namespace
 }  // namespace commpool::daemon

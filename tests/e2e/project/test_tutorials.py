@@ -28,11 +28,11 @@ def follow(request, tmp_path):
         env |= simulate.driver_environment(machine) | simulate.torch_environment()
         run_flags += f" --device-nodes {SIM / 'dev'}"
 
-    def follow(page):
+    def follow(page, **settings):
         save_files(page, tmp_path)
         for block in blocks(page, "sh"):
             block = block.replace("commpoolctl run", run_flags)
-            done = run("bash", "-ec", block, env=env, cwd=tmp_path)
+            done = run("bash", "-ec", block, env=env | settings, cwd=tmp_path)
             assert done.returncode == 0, block + done.stdout + done.stderr
             yield done.stdout + done.stderr
 
@@ -52,7 +52,7 @@ def test_the_fsdp2_tutorial(follow):
 
 @pytest.mark.parametrize("follow", ["host", "gpus"], indirect=True)
 def test_the_tutorial_of_a_trainer_and_an_engine(follow, tmp_path):
-    (output,) = follow("tutorial-sharing.md")
+    (output,) = follow("tutorial-sharing.md", COMMPOOL_SIM_GPU_BYTES="250MiB")
     (shown,) = blocks("tutorial-sharing.md", "text")[:1]
     assert re.findall(r"(?m)^(?:trainer|engine): .*", output) == shown.splitlines()
     events = json.loads((tmp_path / "turns.json").read_text())["traceEvents"]

@@ -100,7 +100,7 @@ def failing_on_one_rank():
 
 def with_a_bad_link_on_rank_1():
     if os.environ["RANK"] == "1":
-        os.environ["COMMPOOL_SIM_FAIL"] = "cuMemcpyDtoHAsync:3:1"
+        os.environ["COMMPOOL_SIM_FAIL"] = "cuMemcpyDtoHAsync:1:1"
     join()
     failing_on_one_rank()
 

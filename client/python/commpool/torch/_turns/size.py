@@ -16,7 +16,7 @@ def bytes_of(size: Size, device: torch.device) -> int:
     """``size`` may also be ``"auto"``, or a part of the device such as ``"70%"``."""
     text = size.strip().lower() if isinstance(size, str) else ""
     if text == "auto":
-        return WHOLE_POOL
+        return WHOLE_POOL if device.type == "cuda" else 0  # On the host, only the parts count.
     if not text.endswith("%"):
         return to_bytes(size)
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", text) or not 0 < float(text[:-1]) <= 100:
