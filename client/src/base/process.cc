@@ -69,10 +69,14 @@ std::thread StartQuietThread(const char* name, std::function<void()> run) {
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const ScopeGuard restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-  return std::thread([name, run = std::move(run)] {
-    ::pthread_setname_np(::pthread_self(), name);
-    run();
-  });
+  try {
+    return std::thread([name, run = std::move(run)] {
+      ::pthread_setname_np(::pthread_self(), name);
+      run();
+    });
+  } catch (const std::system_error& error) {
+    throw Failure(Code::kOutOfMemory, "cannot start a thread: ", error.what());
+  }
 }
 
 void PrivateFd::Track(Fd fd) {

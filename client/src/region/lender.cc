@@ -13,11 +13,11 @@ class Lender::Worker {
  public:
   explicit Worker(std::shared_ptr<Session> session) : session_(std::move(session)) {}
 
-  // Returns whether it is the first.
-  bool Add(const std::shared_ptr<Region>& region) {
+  void Add(const std::shared_ptr<Region>& region, const std::function<void()>& start) {
     const MutexLock lock(mutex_);
     regions_.insert_or_assign(region->source().label.id, region);
-    return !std::exchange(started_, true);
+    if (!started_) start();
+    started_ = true;
   }
 
   void End() { ended_ = true; }
@@ -143,8 +143,9 @@ Lender::Lender(std::shared_ptr<Session> session)
 Lender::~Lender() { worker_->End(); }
 
 void Lender::Add(const std::shared_ptr<Region>& region) {
-  if (worker_->Add(region))
+  worker_->Add(region, [this] {
     StartQuietThread("commpool-lend", [worker = worker_] { worker->Run(); }).detach();
+  });
 }
 
 }  // namespace commpool::client

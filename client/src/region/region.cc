@@ -63,9 +63,17 @@ void Region::Access::Enter(Seconds timeout, bool even_if_closed) {
   entered_ = true;
 }
 
+void Region::Access::PrepareToLend() const {
+  if (region_.lender_) region_.lender_->Add({region_.shared_from_this(), &region_});
+}
+
 void Region::Access::Lend() const {
   if (!CanLeave(state().kept) || chunks().Count().resident == 0 || !region_.lender_) return;
-  region_.lender_->Add({region_.shared_from_this(), &region_});
+  try {
+    PrepareToLend();
+  } catch (const Failure&) {
+    return;  // Only a call that has failed comes here unprepared. Its chunks then stay.
+  }
   chunks().SetState({.lazy = true});
 }
 

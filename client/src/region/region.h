@@ -57,6 +57,8 @@ class Region final : public SegmentSource, public Resource {
     Chunks& chunks() const { return region_.chunks_; }
     State& state() const { return region_.state_; }
     const std::shared_ptr<KeptSlabs>& kept() const { return region_.kept_; }
+    // The part of Lend() that can fail.
+    void PrepareToLend() const;
     // Lets the daemon ask for its chunks that are still resident. REQUIRES: it is suspended.
     void Lend() const;
     // Whether its memory can go. A host region has nowhere to put the bytes that it keeps.

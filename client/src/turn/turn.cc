@@ -361,6 +361,7 @@ void Turn::Depart(Call& call, const std::vector<Group*>& groups, std::optional<b
   std::vector<Offload::Part> parts;
   for (const Region::Access* region : call.regions()) {
     const Region::State& state = region->state();
+    if (config_.lazy) region->PrepareToLend();
     // One that is held lazily goes on as it began.
     parts.push_back({region, state.suspended ? state.kept : keep.value_or(region->config().keep)});
   }

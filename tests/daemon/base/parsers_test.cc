@@ -2,10 +2,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <fstream>
+
 #include "common/failure.h"
+#include "daemon/base/cgroup.h"
 #include "daemon/base/text.h"
 #include "daemon/base/units.h"
 #include "daemon/session/tenant.h"
+#include "tests/support/temp_dir.h"
 
 namespace commpool::daemon {
 namespace {
@@ -16,10 +20,32 @@ using std::chrono_literals::operator""s;
 constexpr Bytes kGiB = Bytes{1} << 30;
 
 auto FailsWith(const char* words) {
-  return testing::ThrowsMessage<Failure>(testing::HasSubstr(words));
+  return ::testing::ThrowsMessage<Failure>(::testing::HasSubstr(words));
 }
 
 Bytes ParseSize(std::string_view text) { return ParseLimit(text, kMaxSize); }
+
+TEST(Cgroups, LimitTheHostOnlyIfTheClientsAreInThem) {
+  const testing::TempDir dir;
+  const std::filesystem::path& root = dir.path();
+  const auto write = [&](const char* name, const char* text) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  };
+  EXPECT_EQ(SharedMemoryLimit(root), std::nullopt);
+  write("proc/self/cgroup", "0::/job/step\n");
+  write("sys/fs/cgroup/job/step/cgroup.procs", "7\n8\n");
+  write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  EXPECT_EQ(SharedMemoryLimit(root), std::nullopt);
+  write("sys/fs/cgroup/job/memory.max", "1073741824\n");
+  EXPECT_EQ(SharedMemoryLimit(root), kGiB);
+  write("sys/fs/cgroup/job/step/cgroup.procs", "7\n");
+  EXPECT_EQ(SharedMemoryLimit(root), std::nullopt);
+
+  write("proc/self/cgroup", "5:cpu:/other\n4:memory:/job\n");
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "2147483648\n");
+  EXPECT_EQ(SharedMemoryLimit(root), 2 * kGiB);
+}
 
 TEST(Sizes, AreReadAsPeopleTypeThem) {
   EXPECT_EQ(ParseSize("0"), 0);

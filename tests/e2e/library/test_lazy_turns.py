@@ -158,7 +158,7 @@ def test_memory_that_cannot_be_pinned_is_copied_all_the_same_in_a_drain_too(star
 LOOP = """
 import random, time
 turns, seed, end = 0, 0, time.monotonic() + {seconds}
-while time.monotonic() < end:
+while {goes_on}:
     with turn.take(60):
         assert it.is_intact()
         it.fill(seed := seed + 1)
@@ -167,10 +167,13 @@ while time.monotonic() < end:
 """
 
 
-def test_a_soak_of_five_jobs_loses_no_byte_and_times_nothing_out():
-    """COMMPOOL_SOAK_SECONDS makes it longer. The host is of the size that the manual gives."""
+def test_a_soak_of_five_jobs_loses_no_byte_and_times_nothing_out(tmp_path):
+    """COMMPOOL_SOAK_SECONDS makes it longer. The host is of the size that the manual gives.
+
+    The first two processes are the ranks of one job, so they count their turns.
+    """
     seconds, dice = float(os.environ.get("COMMPOOL_SOAK_SECONDS", "6")), random.Random(0)
-    sizes = [9, 8, 7, 6, 5]
+    sizes = [4, 3, 9, 8, 7]
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon(*limits(10, sum(sizes) + 4), sim=True))
         jobs = []
@@ -178,9 +181,15 @@ def test_a_soak_of_five_jobs_loses_no_byte_and_times_nothing_out():
             options = f"lazy={number % 2 == 0}, extra={MiB}"
             jobs.append(stack.enter_context(job(daemon, f"{'abcde'[number]}", chunks, options)))
             jobs[-1]("turn.release(10)")
+        for rank in 0, 1:
+            jobs[rank].begin(f"group = switching.one_of_two(session, {rank}, {str(tmp_path)!r})")
+        for each in jobs[:2]:
+            each.result()
+            each(f"turn = session.turn(region, group, lazy=True, extra={MiB})")
         pids = [each("__import__('os').getpid()") for each in jobs]
-        for each in jobs:
-            each.begin(f"exec({LOOP.format(seconds=seconds)!r})")
+        for number, each in enumerate(jobs):
+            goes_on = f"turns < {3 * seconds}" if number < 2 else "time.monotonic() < end"
+            each.begin(f"exec({LOOP.format(seconds=seconds, goes_on=goes_on)!r})")
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
             time.sleep(dice.random() / 2)

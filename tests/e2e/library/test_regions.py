@@ -111,7 +111,7 @@ def test_with_no_room_on_the_host_a_suspend_changes_nothing_and_can_be_tried_aga
     other(f"claim = session.claim({2 * CHUNK}, job='hog')")
     with refused("OutOfMemory", "cannot suspend region only"):
         only("region.suspend()")
-    with refused("Timeout", "timed out: cannot suspend region only"):
+    with refused("Timeout", "cannot suspend region only"):
         only("region.suspend(timeout=0.5)")
     assert only("not region.suspended and it.is_intact()")
     assert card.chunks() == [2, 16]
@@ -126,7 +126,10 @@ def test_with_no_room_on_the_host_a_suspend_changes_nothing_and_can_be_tried_aga
 def test_only_a_suspend_with_no_timeout_is_advised_to_pass_one(start_card):
     only = start_card(4).side("only", 3)
     only(f"claim = session.claim({2 * CHUNK})")
-    for timeout, ending in (None, "Pass timeout= to wait, or raise the limit."), (0.1, " MiB)."):
+    for timeout, ending in (
+        (None, "Pass timeout= to wait, or raise the limit."),
+        (0.1, "Wait longer, or raise the limit."),
+    ):
         with pytest.raises(CallError) as error:
             only(f"region.suspend(timeout={timeout})")
         assert error.value.message.endswith(ending)
@@ -148,7 +151,7 @@ def test_a_region_serves_other_threads_while_its_suspend_waits_for_the_host(star
     other(f"claim = session.claim({2 * CHUNK})")
     only("from concurrent.futures import ThreadPoolExecutor")
     only("suspending = ThreadPoolExecutor().submit(region.suspend, timeout=600)")
-    wait_until(lambda: "cannot claim" in str(card.daemon.ctl("history")))
+    card.waits()
     only("small.append(region.allocate(1000)); region.resume()")
     other("claim.release()")
     only("suspending.result(); region.resume()")
@@ -199,14 +202,14 @@ def test_a_waiter_whose_leaver_stalls_keeps_every_byte(start_card, host_is_full)
     card = start_card(40, COMMPOOL_SIM_COSTS=f"to_gpu_speed={speed},to_host_speed={speed}")
     first, second = card.pair(GPU_CHUNKS, 16)
     hog = card.client()
-    second.begin("region.resume(1)")
+    second.begin("region.resume(3)")
     card.waits()
     first.begin("region.suspend()")
     wait_until(lambda: card.control.list("regions")[0].resident_bytes >= 4 * CHUNK)
     with stopped(first.pid):
         wait_until(lambda: card.control.list("pools")[1].leased_bytes == GPU_CHUNKS * CHUNK)
         if host_is_full:
-            hog.begin(f"session.claim({(40 - card.chunks()[0]) * CHUNK})")
+            hog(f"claim = session.claim({(40 - card.chunks()[0]) * CHUNK}, timeout=2)")
         with refused("Timeout", "has not been given up"):
             second.result()
         assert second("region.suspended")

@@ -64,10 +64,10 @@ def dying_during_a_capture():
     with region:
         doomed = torch.ones(3 * MiB, device="cuda")
     region.close()
-    sweeps, sweep = threading.Semaphore(0), region._blocks.sweep
+    sweeps, sweep = threading.Semaphore(0), region._home.blocks.sweep
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         del doomed
-        region._blocks.sweep = lambda: (sweep(), sweeps.release())
+        region._home.blocks.sweep = lambda: (sweep(), sweeps.release())
         assert sweeps.acquire(timeout=30)
         counter += 1
     graph.replay()

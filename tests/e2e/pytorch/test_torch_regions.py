@@ -17,7 +17,7 @@ from torch import nn
 import commpool
 from commpool.torch import Pool, Region, Turn
 from commpool.torch._internals.memory import CAN_SWAP
-from harness import COMMPOOLCTL, MiB, run, simulate, wait_until
+from harness import COMMPOOLCTL, MiB, run, simulate, wait_until, wait_until
 from ranks import device, run_ranks
 
 LIMITS = ("--gpu-limit", "64MiB", "--host-limit", "256MiB")
@@ -55,7 +55,7 @@ def leased():
 
 
 def is_in(region, tensor):
-    return tensor.untyped_storage().data_ptr() in region._addresses
+    return tensor.untyped_storage().data_ptr() in region._home.addresses
 
 
 def tied_model():
@@ -169,6 +169,7 @@ def keeps_or_not():
         region.close()
         assert tensor.eq(3 * kept).all()
         del tensor
+        wait_until(lambda: leased() == [0, 0])
 
 
 def test_what_is_not_kept_comes_back_as_zeros(anywhere):
@@ -180,7 +181,7 @@ def refuses_to_adopt():
     for thing, words in [
         (nn.Linear(2, 2, device="meta"), "it is on meta"),
         (other.empty(1), "it is in region two"),
-        (torch.eye(2).to_sparse(), "its layout is|it is on cpu"),
+        (torch.eye(2).to_sparse(), "its layout is|only plain tensors"),
         ("model", "not str"),
     ]:
         with pytest.raises(commpool.InvalidArgument, match=words):
@@ -275,7 +276,7 @@ region, outside = commpool.torch.Region("state"), torch.ones(1 << 20, device="cu
 assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 with region:
     inside = torch.full((1 << 20,), 2.0, device="cuda")
-assert inside.data_ptr() in region._addresses
+assert inside.data_ptr() in region._home.addresses
 region.adopt(outside)
 region.suspend()
 region.resume()

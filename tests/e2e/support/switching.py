@@ -1,6 +1,8 @@
 """A process with a full region on a simulated GPU and no torch, driven through a Client."""
 
 import contextlib
+import time
+from pathlib import Path
 import ctypes
 import functools
 import resource
@@ -76,3 +78,18 @@ def switch(control, leaver, arriver):
     wait_until(lambda: control.list("waiters"))
     leaver("region.suspend()")
     arriver.result()
+
+
+def one_of_two(session, rank, folder):
+    """A group whose ranks meet in files."""
+
+    def exchange(round, mine, timeout):
+        paths = [Path(folder, f"{round}.{each}") for each in (0, 1)]
+        (draft := Path(folder, f"draft{rank}")).write_bytes(mine)
+        draft.rename(paths[rank])
+        end = time.monotonic() + timeout
+        while not all(map(Path.exists, paths)) and time.monotonic() < end:
+            time.sleep(0.001)
+        return [path.read_bytes() if path.exists() else None for path in paths]
+
+    return session.group("two", "cuda:0", rank=rank, size=2, registration="none", exchange=exchange)

@@ -35,3 +35,22 @@ def peak_between(first: memory.Reserved, last: memory.Reserved) -> int:
     had at first with all that it has asked for since is another.
     """
     return max(last.now, min(last.peak, first.now + last.ever - first.ever))
+
+
+class AutoSize:
+    """The whole pool until a turn has shown what a step needs, and then the most that one has."""
+
+    def __init__(self) -> None:
+        self._turns = self._parts = self._peak = 0
+
+    def begin(self, parts: int) -> None:
+        self._parts = max(self._parts, parts)
+
+    def after(self, parts: int, outside: int, failed: bool) -> int:
+        """Returns the size of the next turn. One that failed may have run out of memory."""
+        self._turns += 1
+        builds = parts > self._parts or (self._turns == 1 and outside < parts // 8)
+        if failed or (builds and not self._peak):
+            return WHOLE_POOL
+        self._peak = max(self._peak, parts + outside, 1)
+        return self._peak

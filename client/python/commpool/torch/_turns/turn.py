@@ -19,7 +19,7 @@ from commpool.torch._core.sessions import Directory
 from commpool.torch._internals import memory
 from commpool.torch._turns import blocks
 from commpool.torch._turns.region import Region, as_part, default_device, shared_session
-from commpool.torch._turns.size import WHOLE_POOL, bytes_of, peak_between
+from commpool.torch._turns.size import WHOLE_POOL, AutoSize, bytes_of, peak_between
 
 # A process is warned if what it keeps without a lease is above a tenth of its turn, within these.
 _LEAST_WORTH_A_WARNING, _MOST_WITHOUT_A_WARNING = 32 << 20, 512 << 20
@@ -73,7 +73,7 @@ class Turn:
         self._extra = to_bytes(extra)
         self._size = bytes_of(size, self.device)
         self._lends_at_first = lazy
-        self._peaks: list[int] = []  # Of the first turn and of the later ones, if it sizes itself.
+        self._auto = AutoSize() if self._size == WHOLE_POOL else None
         self._at_take = memory.Reserved(0, 0, 0)
         self._regions = [as_part(part) for part in parts if isinstance(part, Region)]
         self._pools = [core_of(part) for part in parts if isinstance(part, Pool)]
@@ -130,6 +130,8 @@ class Turn:
         self._lends_at_first = False
         if self._size and not was_held and self.device.type == "cuda":
             self._at_take = memory.reserved(self.device)
+            if self._auto:
+                self._auto.begin(self._bytes_of_parts(self.device))
 
     def release(self, timeout: float | None = None) -> None:
         """Suspend every part, empty torch's cache, and give up the extra room.
@@ -151,7 +153,7 @@ class Turn:
             empty_cache()
             release_turn(self._turn, alone, timeout)
         if measures:
-            self._note_peak(outside + self._bytes_of_parts(self.device))
+            self._note_peak(self._bytes_of_parts(self.device), outside, failed=alone)
         for gpu in self._gpus:
             self._warn_of_unleased_memory(gpu)
 
@@ -167,11 +169,10 @@ class Turn:
         peak = peak_between(self._at_take, memory.reserved(self.device))
         return max(peak - blocks.segment_bytes(self.device) - _claimed(self.device), 0)
 
-    def _note_peak(self, peak: int) -> None:
-        if self._size == WHOLE_POOL:
-            # The first turn builds the state, for which it needs more than any later one.
-            self._peaks = [*self._peaks[:1], max([peak, *self._peaks[1:]])]
-            resize_turn(self._turn, max(self._peaks[-1], 1))
+    def _note_peak(self, parts: int, outside: int, failed: bool) -> None:
+        peak = parts + outside
+        if self._auto:
+            resize_turn(self._turn, self._auto.after(parts, outside, failed))
         elif peak > self._size + max(self._size // 100, 2 << 20):
             warnings.warn(
                 f"commpool: this turn has a size of {format_bytes(self._size)}, but used "
