@@ -1,6 +1,9 @@
 #include "daemon/engine/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <ctime>
 
 #include "daemon/base/log.h"
 #include "daemon/engine/log_events.h"
@@ -174,6 +177,10 @@ void Engine::Configure(const LedgerOptions& options) {
 }
 
 void Engine::Advance() {
+  timespec boot{};
+  ::clock_gettime(CLOCK_BOOTTIME, &boot);
+  static const auto kPerSecond = ::sysconf(_SC_CLK_TCK);  // As /proc counts a process's start.
+  ledger_.SetUptime(boot.tv_sec * kPerSecond + boot.tv_nsec * kPerSecond / 1'000'000'000);
   ledger_.Advance(clock_.Read(std::chrono::steady_clock::now()));
   CarryOutEffects();
 }

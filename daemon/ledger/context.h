@@ -29,6 +29,7 @@ struct Context {
   }
 
   Time now;
+  std::uint64_t uptime = 0;  // The same instant, on the clock of Process::start_time.
   Duration lease_ttl{};
   Duration warm_for{};
   std::uint64_t last_lease = 0;

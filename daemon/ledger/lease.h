@@ -1,6 +1,7 @@
 // What the ledger keeps, and what it asks of the world.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -95,7 +96,10 @@ struct Name {
 
 struct Version {
   std::int64_t number = 0;
-  std::uint64_t created_unix_ms = 0;  // For operators.
+  std::uint64_t created_unix_ms = 0;
+  // Once its writer has gone, only the processes that started before `writer_seen` may open it.
+  bool run_only = false;
+  std::uint64_t writer_seen = 0;  // On the clock of Process::start_time.
 };
 
 // How far a lease has come with its name. The numbers are in the record.
@@ -119,6 +123,14 @@ struct Lease {
   Name full_name() const { return {pool, tenant, name, space}; }
   // Whether `hold` is its creator's.
   bool IsWriters(const Holder& hold) const { return holder && holder->session == hold.session; }
+  // A version's writer holds it for as long as it lives, or until the next takes the name.
+  bool has_live_writer() const {
+    return version && std::ranges::any_of(holds, [&](const Hold& hold) { return IsWriters(hold); });
+  }
+  // Tells a version from every other. The id alone would not, since another daemon repeats it.
+  std::uint64_t stamp() const {
+    return version ? (version->created_unix_ms << 22) ^ Number(id) : 0;
+  }
 
   LeaseId id{};
   PoolId pool{};

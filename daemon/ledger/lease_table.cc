@@ -24,6 +24,7 @@ const Lease& LeaseTable::Find(LeaseId id) const {
 }
 
 std::optional<Duration> LeaseTable::TtlRemaining(const Lease& lease) const {
+  if (lease.published() && lease.has_live_writer()) return lease.ttl;
   std::optional<Time> deadline = deadlines_.Find(lease.id);
   if (!deadline) {
     for (const Hold& hold : lease.holds) {
@@ -130,6 +131,10 @@ void LeaseTable::DropHold(Lease& lease, SessionId session, bool clean, Slab slab
     DropName(lease, Cat("its writer (pid ", hold->pid, ") ",
                         cause == Cause::kHolderDied ? "died" : "let go", " before publishing it"));
   }
+  if (lease.version && lease.published() && lease.IsWriters(*hold)) {
+    lease.version->writer_seen = std::max(lease.version->writer_seen, sessions_.LastSeen(session));
+    deadlines_.Set(lease.id, context_.now + lease.ttl);
+  }
   // A TTL cannot hold a slab that only this process still had.
   if (lease.holds.size() > 1 || (lease.held_by_ttl() && lease.has_slab)) {
     lease.holds.erase(hold);
@@ -165,6 +170,7 @@ void LeaseTable::DropHolds(SessionId session, Cause cause) {
 
 void LeaseTable::EndExpired() {
   while (const std::optional<LeaseId> id = deadlines_.TakeDue(context_.now)) {
+    if (leases_.at(*id).has_live_writer()) continue;  // Its TTL starts again at the writer's end.
     Unpublish(leases_.at(*id), Cause::kTtlPassed, "its time to live has passed");
   }
 }
@@ -228,6 +234,7 @@ void LeaseTable::Publish(SessionId session, LeaseId id, bool writable) {
   }
   if (std::exchange(lease.naming, Naming::kPublished) == Naming::kPublished) return;
   lease.writable = writable && !lease.version;
+  if (lease.version) lease.version->writer_seen = context_.uptime;
   if (lease.held_by_ttl()) deadlines_.Set(id, context_.now + lease.ttl);
   context_.effects.emplace_back(LeaseChanged{id});
   sessions_.UpdateState(lease, Cause::kResumed);

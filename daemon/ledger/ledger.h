@@ -47,6 +47,8 @@ class Ledger {
 
   // Sets the time for later calls, and acts on every deadline up to it. Time never goes back.
   void Advance(Time now);
+  // The present, on the clock of Process::start_time.
+  void SetUptime(std::uint64_t uptime) { context_.uptime = uptime; }
 
   // Sessions.
 

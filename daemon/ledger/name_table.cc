@@ -36,6 +36,23 @@ std::string Quoted(const Name& name) {
   return Quoted(name.text) + (name.space.empty() ? "" : " in namespace " + Quoted(name.space));
 }
 
+std::optional<std::string> NameTable::Opener::Objection(const Lease& lease) const {
+  if (!lease.version) return std::nullopt;
+  const auto latest = [&](const auto&... why) {
+    return Cat("its latest version is ", lease.version->number, ", which ", why...);
+  };
+  const bool same_run = start_time != 0 && start_time < lease.version->writer_seen;
+  if (lease.version->run_only && !lease.has_live_writer() && !same_run) {
+    return latest("belongs to an earlier run: its writer ended before this process is known to ",
+                  "have started, and gave it no ttl");
+  }
+  if (newer_than && lease.version->number <= newer_than->number) {
+    return latest("is not newer than ", newer_than->number);
+  }
+  if (after != 0 && after == lease.stamp()) return latest("this reader has had already");
+  return std::nullopt;
+}
+
 Lease* NameTable::Find(Name name) const {
   for (const std::string& owner : context_.policy.OwnersSeenBy(std::string(name.tenant))) {
     name.tenant = owner;
@@ -108,14 +125,19 @@ void NameTable::Forget(const Lease& request) {
 
 LeaseId NameTable::Open(OpenRequest open) {
   const Opener opener{
-      context_.NewId(), sessions_.HolderOf(open.session),
+      context_.NewId(),
+      sessions_.HolderOf(open.session),
       sessions_.NameOf(open.session, open.pool, std::move(open.name), std::move(open.space)),
-      open.mode, open.newer_than};
+      open.mode,
+      open.newer_than,
+      open.after,
+      open.keeps_mapping,
+      sessions_.at(open.session).process.start_time};
   if (TryOpen(opener)) return opener.id;
 
   // After a restart, a holder is about to hand its slab back.
   const Lease* lease = FindGranted(opener.name);
-  if (lease != nullptr && !lease->has_slab && !opener.FindsTooOld(*lease))
+  if (lease != nullptr && !lease->has_slab && !opener.Objection(*lease))
     open.timeout = std::max(open.timeout, context_.lease_ttl);
   std::optional<Failure> refusal = context_.tenants.Refusal(opener.name.tenant, Tenants::kWaiter);
   if (open.timeout <= Duration::zero()) {
@@ -159,10 +181,7 @@ std::string NameTable::Explain(const Opener& opener) const {
     return Cat("tenant ", Printable(name.tenant), " has published nothing of that name",
                name.space.empty() ? "" : " in namespace " + Quoted(name.space));
   }
-  if (opener.FindsTooOld(*lease)) {
-    return Cat("its latest version is ", lease->version.value().number,
-               ", which is not newer than ", opener.newer_than.value().number);
-  }
+  if (auto objection = opener.Objection(*lease)) return *std::move(objection);
   if (lease->published())
     return "the daemon has restarted, and no holder has reconnected and handed its slab back yet";
   return Cat("its writer (pid ", lease->holder->pid, ") has not published it");
@@ -185,7 +204,7 @@ bool NameTable::TryOpen(const Opener& opener) {
     RefuseOpen(opener, Failure(Code::kFailedPrecondition, mismatch));
     return true;
   }
-  if (!lease->published() || !lease->has_slab || opener.FindsTooOld(*lease)) return false;
+  if (!lease->published() || !lease->has_slab || opener.Objection(*lease)) return false;
   if (const auto refusal = context_.tenants.Refusal(opener.name.tenant, Tenants::kOpened)) {
     RefuseOpen(opener, *refusal);
     return true;
@@ -199,6 +218,7 @@ bool NameTable::TryOpen(const Opener& opener) {
   }
   lease->tainted |= lease->tenant != opener.name.tenant;  // A mapping cannot be taken back.
   sessions_.AddHold(*lease, opener.holder.session);
+  if (opener.keeps_mapping) context_.PoolOf(*lease).NoteWriter(*lease, opener.holder);
   context_.effects.emplace_back(Opened{opener.id, *lease});
   sessions_.UpdateState(*lease, Cause::kResumed);
   return true;

@@ -59,15 +59,17 @@ class NameTable {
 
  private:
   struct Opener {
-    bool FindsTooOld(const Lease& lease) const {
-      return newer_than && lease.version && lease.version->number <= newer_than->number;
-    }
+    // Why it waits for another version than this one, if it does.
+    std::optional<std::string> Objection(const Lease& lease) const;
 
     LeaseId id;
     Holder holder;
     Name name;
     OpenMode mode;
     std::optional<Version> newer_than;
+    std::uint64_t after;
+    bool keeps_mapping;
+    std::uint64_t start_time;  // Of its process.
   };
 
   Lease* Find(Name name) const;

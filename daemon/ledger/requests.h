@@ -92,6 +92,8 @@ struct OpenRequest {
   Duration timeout{};
   std::string space;
   std::optional<Version> newer_than;
+  std::uint64_t after = 0;  // The stamp of a version that will not do.
+  bool keeps_mapping = false;
 };
 
 // A request for room, as the ledger keeps it until it is answered.

@@ -20,7 +20,16 @@ SessionId SessionTable::Add(Process process) {
   context_.tenants.Add(process.tenant, Tenants::kSession);
   sessions_.emplace(id, Session{std::move(process)});
   Heartbeat(id, /*told=*/true);
+  sessions_.at(id).heard_at = 0;  // One from the record may have died long ago.
   return id;
+}
+
+std::uint64_t SessionTable::LastSeen(SessionId id) const {
+  std::uint64_t seen = at(id).heard_at;
+  for (const auto& [other, session] : sessions_) {
+    seen = std::max(seen, session.process.start_time + 1);
+  }
+  return seen;
 }
 
 void SessionTable::Remove(SessionId id) {
@@ -33,6 +42,7 @@ void SessionTable::Remove(SessionId id) {
 
 void SessionTable::Heartbeat(SessionId id, bool told) {
   Session& session = sessions_.at(id);
+  session.heard_at = context_.uptime;
   if (told) session.told_ttl = context_.lease_ttl;
   SetExpired(id, false, Cause::kResumed);
   deadlines_.Set(id, context_.now + std::max(context_.lease_ttl, session.told_ttl));

@@ -49,6 +49,7 @@ class SessionTable {
     GroupUses uses;
     std::vector<RegionUse> regions;
     Duration told_ttl{};
+    std::uint64_t heard_at = 0;  // Context::uptime at its last heartbeat, if it has sent one.
   };
 
   explicit SessionTable(Context& context) : context_(context) {}
@@ -71,6 +72,9 @@ class SessionTable {
   void Expire(SessionId id, Cause cause);
   // Does so for each that has been silent for its TTL.
   void ExpireSilent();
+  // Processes that started before this uptime ran beside the session, which is ending. A death is
+  // noticed too late to go by: the next run may have started since.
+  std::uint64_t LastSeen(SessionId id) const;
   std::optional<Time> DeadlineOf(SessionId id) const { return deadlines_.Find(id); }
 
   // A request is listed until it is answered. These do nothing for an operator's, with no asker.

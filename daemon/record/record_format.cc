@@ -73,7 +73,8 @@ SavedLease LeaseFrom(record::Lease in) {
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kVersion);
   if (lease.kind == Kind::kVersion) {
-    lease.version = Version{in.version(), Within(in.created_unix_ms(), 0, kLatestUnixMs)};
+    lease.version = Version{in.version(), Within(in.created_unix_ms(), 0, kLatestUnixMs),
+                            in.run_only(), in.writer_seen()};
   }
   lease.state = EnumOf(in.state(), LeaseState::kActive, LeaseState::kDraining);
   lease.tenant = Label(in.tenant());
@@ -110,6 +111,8 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   if (lease.version) {
     to.set_version(lease.version->number);
     to.set_created_unix_ms(lease.version->created_unix_ms);
+    to.set_run_only(lease.version->run_only);
+    to.set_writer_seen(lease.version->writer_seen);
   }
   to.set_priority(saved.priority);
   to.set_state(Number(lease.state));

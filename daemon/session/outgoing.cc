@@ -44,10 +44,11 @@ Outgoing GrantReply(std::uint64_t id, const Ledger& ledger, const Lease& lease, 
   grant.set_size_bytes(lease.size);
   grant.set_length_bytes(lease.length);
   grant.set_read_only(reader);
-  if (!reader && ledger.pool(lease.pool).mappings().Has(lease.slab)) {
+  if (ledger.pool(lease.pool).mappings().Has(lease.slab)) {
     grant.set_slab_id(Number(lease.slab));
   }
   if (lease.version) grant.mutable_version()->set_number(lease.version->number);
+  grant.set_stamp(lease.stamp());
   return message;
 }
 

@@ -275,7 +275,11 @@ void Serve(Call& call, const v1::CreateBuffer& create) {
     const std::uint64_t now =
         std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
     request.kind = Kind::kVersion;
-    request.version = Version{create.version().number(), now};
+    request.version = Version{create.version().number(), now, /*run_only=*/create.ttl_ms() == 0};
+    if (create.ttl_ms() == 0) {
+      constexpr Duration kAfterItsWriter = std::chrono::seconds(600);
+      request.ttl = std::min(kAfterItsWriter, call.ledger().limits().ttl);
+    }
   }
   Ask(call, std::move(request));
 }
@@ -294,6 +298,8 @@ void Serve(Call& call, const v1::OpenBuffer& open) {
   OpenRequest request{call.session(), call.UsablePool(open.pool()),  CheckedName(open.name()),
                       mode,           DurationOf(open.timeout_ms()), call.space()};
   if (open.has_newer_than()) request.newer_than = Version{open.newer_than().number()};
+  request.after = open.after_stamp();
+  request.keeps_mapping = open.keeps_mapping();
   Ask(call, std::move(request), /*to_read=*/mode != OpenMode::kAttach);
 }
 

@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import on_simulated_gpus
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from commpool.torch import fetch, publish, unpublish
 MiB, GiB = harness.MiB, harness.GiB
 COUNT, WIDTH = 300, 256
 READERS = 4
+PAGEABLE_COST = 5  # A model: how many times as long a pageable byte takes as a pinned one.
 
 
 def _state(total):
@@ -183,18 +185,79 @@ def _memory(daemon, total, versions):
     return used, sum(tensor.nbytes for tensor in state.values())
 
 
+def _one_of_many(daemon, count, rounds):
+    state = {f"layers.{i // 1000}.experts.{i % 1000}.weight": torch.zeros(64) for i in range(count)}
+    name, path = next(reversed(state)), Path(daemon.dir, "many.safetensors")
+    publish("many", state, version=1, dir=daemon.dir)
+    safetensors.torch.save_file(state, path)
+    reads = {
+        "one": lambda: fetch("many", dir=daemon.dir)[name],
+        "safe_open": lambda: safetensors.safe_open(path, "pt").get_tensor(name),
+    }
+    rivals = {key: functools.partial(seconds_of, read) for key, read in reads.items()}
+    times = take_turns(rivals, rounds)
+    unpublish("many", dir=daemon.dir)
+    return times
+
+
+def _stream(pipe, directory, each):
+    """Publishes an iterator that makes each tensor anew. Answers with the most that it grew by."""
+
+    def tensors():
+        for i in range(16):
+            tensor = torch.full((each // 4,), float(i))
+            yield str(i), tensor
+            grown.append(private_bytes(os.getpid()) - before)
+            del tensor
+
+    before, grown = private_bytes(os.getpid()), []
+    for version in range(2):
+        publish("stream", tensors(), version=version, dir=directory)
+    unpublish("stream", dir=directory)
+    pipe.send(max(grown))
+
+
+def link_bytes(total):
+    """What an update moves over the link, and how much of that is pageable. For a simulated GPU."""
+    import simulated_gpu
+
+    state = {name: tensor.cuda() for name, tensor in _state(total).items()}
+    served = {name: tensor.bfloat16() for name, tensor in state.items()}
+    counters = "bytes_to_host", "bytes_to_gpu", "staged_bytes"
+    for version in range(3):
+        before = [*map(simulated_gpu.count, counters)]
+        publish("bench", state, version=version, dtype=torch.bfloat16)
+        with fetch("bench") as weights:
+            for name, tensor in served.items():
+                tensor.copy_(weights[name], non_blocking=True)
+        torch.cuda.synchronize()
+    out, back, staged = (simulated_gpu.count(c) - n for c, n in zip(counters, before, strict=True))
+    return out + back, staged, 2 * sum(tensor.nbytes for tensor in served.values())
+
+
 def weights(quick):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     total, rounds, versions = (3 * MiB, 1, 4) if quick else (GiB, 15, 100)
+    many = 300 if quick else 30_000
     with Daemon("--host-limit", "4GiB") as daemon:
         used, one = _memory(daemon, total, versions)
         times = _sharded_times(daemon, total, rounds) | _times(daemon, total, rounds)
+        times |= _one_of_many(daemon, many, rounds)
+        with _process(_stream, daemon.dir, total // 16) as (streamer, _):
+            grown = streamer.recv()
+    moved, staged, narrow = on_simulated_gpus.call("weights:link_bytes", total // 16 + 3 * MiB)
+    cost = moved + (PAGEABLE_COST - 1) * staged
     torch.set_num_threads(threads)
 
     row = functools.partial(paired_row, times)
     copy, flat = "one copy of the bytes", "`torch.multiprocessing`, one reused flat tensor"
     gathers, file = "`full_tensor()` of each, and a copy", "safetensors through `/dev/shm`"
+    link = "From GPU to GPU through the host pool: bytes on a simulated link"
+    pinned, private = (
+        "one pinned copy each way, in bfloat16",
+        "Private memory to publish an iterator",
+    )
     most = f"Most memory with {READERS} readers, over {versions} versions"
     return Table.of(
         [
@@ -203,6 +266,11 @@ def weights(quick):
             row("`fetch`, until every tensor is in hand", "fetch", copy, "copy", at_most(0.1)),
             row("From trainer to a loaded model", "loaded", file, "file", faster(2.5)),
             row("The same", "loaded", flat, "flat", at_most(1.35)),
+            row(
+                f"`fetch` of one tensor in {many:,}", "one", "`safe_open`", "safe_open", at_most(2)
+            ),
+            Row(link, size, cost, pinned, narrow, at_most(1.15)),
+            Row(private, size, grown, "the largest tensor", total // 16, at_most(2)),
             Row(most, size, max(used), "one version", one, at_most(2.05)),
             Row("Memory after the last", size, used[-1], "after the third", used[2], at_most(1.01)),
         ]

@@ -634,7 +634,10 @@ commpool_status commpool_session_unlink(commpool_session* session, const char* d
 
 /* As commpool_session_create, for the draft of a version. Until the session's handle is freed, it
  * holds the latest version that it has published, and keeps host memory mapped for the next. It
- * warns if another job that is still running publishes under the name. */
+ * warns if another job that is still running publishes under the name.
+ *
+ * A version never expires while that session holds it, and `ttl` counts from then. With a `ttl` of
+ * 0 it stays for 600 s more, but only for processes that were already running. */
 commpool_status commpool_session_draft(commpool_session* session, const char* device,
                                        const char* name, uint64_t size, int64_t version, double ttl,
                                        double timeout, commpool_buffer** buffer);
@@ -652,6 +655,24 @@ commpool_status commpool_session_join_draft(commpool_session* session, const cha
 commpool_status commpool_session_fetch(commpool_session* session, const char* device,
                                        const char* name, const int64_t* newer_than, double timeout,
                                        commpool_buffer** buffer);
+
+/* The same with two more terms. Unless `after` is 0, it waits for another version than the one with
+ * that stamp. A `pinnable` version on the host can be given to commpool_buffer_pin, and a write to
+ * it is a fault. The session keeps it mapped and pinned for the later versions in the same memory.
+ */
+commpool_status commpool_session_fetch_with(commpool_session* session, const char* device,
+                                            const char* name, const int64_t* newer_than,
+                                            uint64_t after, int32_t pinnable, double timeout,
+                                            commpool_buffer** buffer);
+
+/* What tells a version from every other, even from one with the same number. */
+commpool_status commpool_buffer_stamp(commpool_buffer* buffer, uint64_t* stamp);
+
+/* Pins the host memory of a named buffer, a draft, a sender's room or a pinnable version, so that
+ * GPUs copy to and from it at full speed. `device` is one of those GPUs. Wait for the copies before
+ * you publish, post or release the buffer. Pinning again costs nothing. If the driver refuses, it
+ * warns and succeeds. */
+commpool_status commpool_buffer_pin(commpool_buffer* buffer, const char* device);
 
 /* The number of a version or a draft, and the id of its lease. Either may be NULL. */
 commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* version, uint64_t* id);

@@ -86,7 +86,7 @@ class Buffer {
     return revoked != 0;
   }
 
-  // These two are for a version. Other writers join a draft by the id of its lease.
+  // These three are for a version. Other writers join a draft by the id of its lease.
   std::int64_t version() const {
     std::int64_t number = 0;
     detail::Check(commpool_buffer_version(handle_.get(), &number, nullptr));
@@ -97,6 +97,16 @@ class Buffer {
     std::uint64_t id = 0;
     detail::Check(commpool_buffer_version(handle_.get(), nullptr, &id));
     return id;
+  }
+
+  std::uint64_t stamp() const {
+    std::uint64_t stamp = 0;
+    detail::Check(commpool_buffer_stamp(handle_.get(), &stamp));
+    return stamp;
+  }
+
+  void Pin(const std::string& device) {
+    detail::Check(commpool_buffer_pin(handle_.get(), device.c_str()));
   }
 
   // For a buffer from Session::Create or Session::Draft.
@@ -594,7 +604,7 @@ class Session {
   }
 
   [[nodiscard]] Buffer Draft(const std::string& name, std::uint64_t size, std::int64_t version,
-                             const std::string& device = "cpu", Seconds ttl = Seconds(600),
+                             const std::string& device = "cpu", Seconds ttl = {},
                              Seconds timeout = {}) {
     commpool_buffer* buffer = nullptr;
     detail::Check(commpool_session_draft(handle_.get(), device.c_str(), name.c_str(), size, version,
@@ -611,11 +621,12 @@ class Session {
   }
 
   [[nodiscard]] Buffer Fetch(const std::string& name, const std::string& device = "cpu",
-                             Seconds timeout = {}, std::optional<std::int64_t> newer_than = {}) {
+                             Seconds timeout = {}, std::optional<std::int64_t> newer_than = {},
+                             std::uint64_t after = 0, bool pinnable = false) {
     commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_session_fetch(handle_.get(), device.c_str(), name.c_str(),
-                                         newer_than ? &*newer_than : nullptr, timeout.count(),
-                                         &buffer));
+    detail::Check(commpool_session_fetch_with(handle_.get(), device.c_str(), name.c_str(),
+                                              newer_than ? &*newer_than : nullptr, after,
+                                              pinnable ? 1 : 0, timeout.count(), &buffer));
     return {buffer, nullptr};
   }
 

@@ -232,16 +232,20 @@ class Session:
         device: object = "cpu",
         *,
         version: int,
-        ttl: float = 600.0,
+        ttl: float | None = None,
         timeout: float | None = None,
     ) -> Buffer:
         """As ``create``, for a version: its ``publish()`` takes the name from the one before.
 
         Until it is closed, the session holds the latest version that it has published, and keeps
-        host memory mapped for the next. For tensors there is ``commpool.torch.publish``.
+        host memory mapped for the next. After that the version stays for 600 s, for processes that
+        were already running, or with a ``ttl`` for that many seconds and for any process. For
+        tensors there is ``commpool.torch.publish``.
         """
+        if ttl == 0:
+            raise InvalidArgument("a time to live is above 0 seconds, or None")
         return self._hold(
-            _native.session_draft, _named(device), name, size, version, ttl, timeout or 0.0
+            _native.session_draft, _named(device), name, size, version, ttl or 0.0, timeout or 0.0
         )
 
     def join_draft(
@@ -258,13 +262,18 @@ class Session:
         device: object = "cpu",
         *,
         newer_than: int | None = None,
+        after: int | None = None,
+        pinnable: bool = False,
         timeout: float | None = None,
     ) -> Buffer:
         """As ``open``, for the version that was published last. Its ``version`` is the number.
 
-        With ``newer_than``, it waits for one with a higher number than that.
+        With ``newer_than``, it waits for one with a higher number than that. With ``after``, it
+        waits for another than the one with that ``stamp``. A ``pinnable`` version on the host
+        allows ``pin()``, and a write to it is a fault.
         """
-        return self._hold(_native.session_fetch, _named(device), name, newer_than, timeout or 0.0)
+        terms = newer_than, after or 0, pinnable, timeout or 0.0
+        return self._hold(_native.session_fetch_with, _named(device), name, *terms)
 
     def unlink(self, name: str, device: object = "cpu") -> None:
         """Remove a name. The memory is freed once no process has it open."""

@@ -99,6 +99,13 @@ PyObject* OnStream(PyObject* self, PyObject* argument) {
   Py_RETURN_NONE;
 }
 
+PyObject* PinFor(PyObject* self, PyObject* argument) {
+  const char* device = nullptr;
+  const SharedHold hold = Usable(self);
+  return NoneIf(hold && PyArg_Parse(argument, "s", &device) != 0 &&
+                Call([&] { return commpool_buffer_pin(hold->handle, device); }));
+}
+
 PyObject* Enter(PyObject* self, PyObject* /*unused*/) { return Py_NewRef(self); }
 
 PyObject* Exit(PyObject* self, PyObject* /*exception*/) {
@@ -196,6 +203,13 @@ PyObject* Version(PyObject* self, void* /*closure*/) {
   return of_lease ? PyLong_FromUnsignedLongLong(id) : PyLong_FromLongLong(number);
 }
 
+PyObject* Stamp(PyObject* self, void* /*closure*/) {
+  std::uint64_t stamp = 0;
+  const SharedHold hold = Usable(self);
+  if (!hold || !Call([&] { return commpool_buffer_stamp(hold->handle, &stamp); })) return nullptr;
+  return PyLong_FromUnsignedLongLong(stamp);
+}
+
 Py_ssize_t Length(PyObject* self) { return static_cast<Py_ssize_t>(Cast(self).size); }
 
 PyObject* Repr(PyObject* self) {
@@ -214,6 +228,7 @@ PyMethodDef methods[] = {
      "Note that the buffer is also used on a stream."},
     {"end_use", OnStream<commpool_buffer_end_use>, METH_O,
      "Say that the work now on a stream is the buffer's last use, and follows all the others."},
+    {"pin", PinFor, METH_O, "Pin shared host memory, for fast copies by a GPU such as 'cuda:0'."},
     {"__enter__", Enter, METH_NOARGS, nullptr},
     {"__exit__", Exit, METH_VARARGS, nullptr},
     {"__dlpack__", Erase(Dlpack), METH_VARARGS | METH_KEYWORDS, nullptr},
@@ -231,6 +246,7 @@ PyGetSetDef properties[] = {{"address", Address, nullptr, "The host or device po
                             {"revoked", Revoked, nullptr, "Whether an operator wants it back."},
                             {"version", Version<false>, nullptr, "The number of a version."},
                             {"lease_id", Version<true>, nullptr, "What others join a draft by."},
+                            {"stamp", Stamp, nullptr, "What tells a version from every other."},
                             {"released", Released, nullptr, "Whether release() has been called."},
                             {}};
 

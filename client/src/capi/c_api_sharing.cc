@@ -31,9 +31,9 @@ View& ViewOf(commpool_buffer* buffer) {
   return *view;
 }
 
-enum class Purpose { kWhole, kFetch, kDraft, kJoin };
+enum class Purpose { kWhole, kFetch, kFetchToPin, kDraft, kJoin };
 
-NamedSlab::Draft DraftOf(commpool_session& handle, std::string name) {
+NamedSlab::Keeping KeepingOf(commpool_session& handle, std::string name) {
   std::shared_ptr<KeptSlabs> kept = KeptSlabsOf(handle);
   kept->StartWatching();
   const MutexLock lock(handle.mutex);
@@ -50,11 +50,11 @@ commpool_status Show(commpool_session* handle, const char* device, const char* n
     const std::optional<int> gpu = ParseDevice(device);
     const Deadline deadline(Timeout(timeout));
     const std::string pool = OpenPoolOf(*session, gpu, deadline.left()).name;
-    NamedSlab::Draft draft;
-    if (use == Purpose::kDraft || use == Purpose::kJoin)
-      draft = DraftOf(*handle, pool + "/" + Name(name));
+    NamedSlab::Keeping keeping;
+    if (use != Purpose::kWhole && use != Purpose::kFetch)
+      keeping = KeepingOf(*handle, pool + "/" + Name(name));
     Grant grant = obtain(*session, pool, deadline.left());
-    auto slab = std::make_shared<NamedSlab>(gpu, grant, std::move(draft));
+    auto slab = std::make_shared<NamedSlab>(gpu, grant, std::move(keeping));
     if ((use == Purpose::kWhole || use == Purpose::kDraft) && !slab->was_kept()) {
       slab->backing().Fill(0, grant.size);
     }
@@ -149,11 +149,36 @@ commpool_status commpool_session_join_draft(commpool_session* session, const cha
 commpool_status commpool_session_fetch(commpool_session* session, const char* device,
                                        const char* name, const int64_t* newer_than, double timeout,
                                        commpool_buffer** buffer) {
+  return commpool_session_fetch_with(session, device, name, newer_than, 0, 0, timeout, buffer);
+}
+
+commpool_status commpool_session_fetch_with(commpool_session* session, const char* device,
+                                            const char* name, const int64_t* newer_than,
+                                            uint64_t after, int32_t pinnable, double timeout,
+                                            commpool_buffer** buffer) {
+  const FetchTerms terms{newer_than != nullptr ? std::optional(*newer_than) : std::nullopt, after,
+                         pinnable != 0};
   const auto fetch = [&](Session& s, auto& pool, Seconds left) {
-    return s.Open(pool, Name(name), OpenMode::kFetch, left,
-                  newer_than != nullptr ? std::optional(*newer_than) : std::nullopt);
+    return s.Open(pool, Name(name), OpenMode::kFetch, left, terms);
   };
-  return Show(session, device, name, Purpose::kFetch, timeout, buffer, fetch);
+  const Purpose use = terms.keeps_mapping ? Purpose::kFetchToPin : Purpose::kFetch;
+  return Show(session, device, name, use, timeout, buffer, fetch);
+}
+
+commpool_status commpool_buffer_stamp(commpool_buffer* buffer, uint64_t* stamp) {
+  return Guard([&] {
+    const NamedSlab& slab = ViewOf(buffer).slab();
+    if (!slab.version()) throw Failure(Code::kInvalidArgument, "the buffer is not a version");
+    Require(stamp, "stamp") = slab.stamp();
+  });
+}
+
+commpool_status commpool_buffer_pin(commpool_buffer* buffer, const char* device) {
+  return Guard([&] {
+    const std::optional<int> gpu = ParseDevice(device);
+    if (!gpu) throw Failure(Code::kInvalidArgument, "memory is pinned for a GPU, such as cuda:0");
+    ViewOf(buffer).slab().PinFor(*gpu);
+  });
 }
 
 commpool_status commpool_buffer_version(commpool_buffer* buffer, int64_t* version, uint64_t* id) {

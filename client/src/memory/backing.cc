@@ -36,6 +36,10 @@ void Backing::Fill(Bytes offset, Bytes size) {
   }
 }
 
+void Backing::SetInherited(bool inherited) noexcept {
+  ::madvise(data_, size_, inherited ? MADV_DOFORK : MADV_DONTFORK);
+}
+
 void Backing::Revert(Bytes offset, Bytes size) noexcept {
   if (!range_.on_gpu() && access_ == Access::kRead) ::madvise(data_ + offset, size, MADV_DONTNEED);
 }
@@ -55,10 +59,12 @@ void Backing::MapOnGpu(const CudaDevice& gpu, const GpuAllocation& allocation) {
 
 void Backing::MapOnHost(const Source& source) {
   const auto no_fork = HoldOffFork();
-  int flags = access_ == Access::kWrite ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  const bool writes = access_ == Access::kWrite;
+  const int protection = writes || !source.shared ? PROT_READ | PROT_WRITE : PROT_READ;
+  int flags = writes || source.shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
   if (source.anonymous) flags = MAP_PRIVATE | MAP_ANONYMOUS;
   mapped_ = true;  // Even a MAP_FIXED that fails may have removed what was there.
-  if (::mmap(data_, size_, PROT_READ | PROT_WRITE, flags | MAP_FIXED, source.fd, 0) == MAP_FAILED) {
+  if (::mmap(data_, size_, protection, flags | MAP_FIXED, source.fd, 0) == MAP_FAILED) {
     throw ErrnoFailure(errno, "cannot map a slab of ", FormatBytes(size_));
   }
   if (source.anonymous || source.inherited) return;

@@ -23,12 +23,18 @@ class Backing {
     bool anonymous = false;
     // A forked child keeps the mapping of this host slab.
     bool inherited = false;
+    // A host reader maps the slab's own pages, and so cannot write. Only these can be pinned: the
+    // kernel would first copy every page of a private mapping.
+    bool shared = false;
   };
 
   // `size` is the whole allocation's. On a GPU, the peers that can reach it get access too.
   Backing(AddressRange& range, Bytes offset, Bytes size, const Source& source);
   Backing(const Backing&) = delete;
   ~Backing() { Unmap(); }
+
+  // Whether a child that is forked from now on keeps this mapping of a host slab.
+  void SetInherited(bool inherited) noexcept;
 
   // These two are for host memory, and take whole pages. They do nothing on a GPU.
 

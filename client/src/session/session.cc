@@ -232,12 +232,14 @@ void Session::Publish(const Hold& slab, int door, bool writable, Seconds timeout
 }
 
 Grant Session::Open(const std::string& pool, const std::string& name, OpenMode mode,
-                    Seconds timeout, std::optional<std::int64_t> newer_than) {
-  auto too_old = COMMPOOL_MESSAGE(Version, version, .number = newer_than.value_or(0));
+                    Seconds timeout, const FetchTerms& terms) {
+  auto too_old = COMMPOOL_MESSAGE(Version, version, .number = terms.newer_than.value_or(0));
   auto open =
       COMMPOOL_MESSAGE(OpenBuffer, open_buffer, .pool = Borrow(pool), .name = BorrowBytes(name),
                        .mode = static_cast<Commpool__V1__OpenMode>(mode));
-  if (newer_than) open.newer_than = &too_old;
+  if (terms.newer_than) open.newer_than = &too_old;
+  open.after_stamp = terms.after;
+  open.keeps_mapping = terms.keeps_mapping ? 1 : 0;
   return AskForName(open, timeout);
 }
 
@@ -321,7 +323,8 @@ Grant Session::Accept(const Attempt& attempt, Reply reply, const std::string& po
       .slab = granted.slab_id,
       .connection = attempt.connection,
       .version = granted.version != nullptr ? std::optional(granted.version->number) : std::nullopt,
-      .warning = granted.warning};
+      .warning = granted.warning,
+      .stamp = granted.stamp};
 }
 
 }  // namespace commpool::client

@@ -25,6 +25,14 @@ struct Grant {
   std::uint64_t connection = 0;
   std::optional<std::int64_t> version;
   std::string warning;
+  std::uint64_t stamp = 0;
+};
+
+// Which version a reader waits for, and how it maps it. See OpenBuffer in session.proto.
+struct FetchTerms {
+  std::optional<std::int64_t> newer_than;
+  std::uint64_t after = 0;
+  bool keeps_mapping = false;
 };
 
 // A session with the daemon, and the thread that keeps it alive, through restarts too. A call that
@@ -85,7 +93,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Grant Join(const std::string& pool, const std::string& name, LeaseId draft, Seconds timeout);
   void Publish(const Hold& slab, int door = -1, bool writable = false, Seconds timeout = {});
   Grant Open(const std::string& pool, const std::string& name, OpenMode mode, Seconds timeout,
-             std::optional<std::int64_t> newer_than = {});
+             const FetchTerms& terms = {});
   // Empty once the hand-off takes no more readers.
   PrivateFd FetchDoor(const Hold& slab, Seconds timeout);
   void Unlink(const std::string& pool, const std::string& name);

@@ -10,15 +10,16 @@ PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout) {
   return session.OpenPool(gpu ? FindGpu(*gpu).uuid : "host", timeout);
 }
 
-NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Draft draft)
-    : draft_(std::move(draft)),
+NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
+    : keeping_(std::move(keeping)),
       hold_(std::make_shared<Hold>(std::move(grant.hold))),
       size_(grant.size),
-      version_(grant.version) {
+      version_(grant.version),
+      stamp_(grant.stamp),
+      access_(grant.read_only ? Access::kRead : Access::kWrite) {
   Taint();
-  if (draft_.kept && grant.slab != 0) loan_.emplace(draft_.kept, grant);
+  if (keeping_.kept && grant.slab != 0) loan_.emplace(keeping_.kept, grant);
   if (!grant.fd) throw NoFdToSpare();
-  const Access access = grant.read_only ? Access::kRead : Access::kWrite;
   std::optional<RelaxedCapture> relaxed;
   if (gpu) {
     gpu_.emplace(*gpu);
@@ -26,35 +27,50 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Draft draft)
   }
   // A server may load its weights, and then fork its workers.
   if (version_ && grant.read_only && !gpu) forks_before_ = ForkCount();
-  const auto map = [&] {
-    was_kept_ = false;
-    return std::make_shared<Mapping>(grant.size,
-                                     Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr,
-                                                     .fd = grant.fd->get(),
-                                                     .access = access,
-                                                     .inherited = forks_before_.has_value()});
-  };
-  mapping_ = loan_ ? loan_->Take<Mapping>(map) : map();
+  const auto make = [] { return std::make_shared<Kept>(); };
+  const std::shared_ptr<Kept> kept = loan_ ? loan_->Take<Kept>(make) : make();
+  std::shared_ptr<Mapped>& mapped = grant.read_only ? kept->to_read : kept->to_write;
+  was_kept_ = mapped != nullptr;
+  if (!was_kept_) {
+    mapped = std::make_shared<Mapped>(grant.size, Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr,
+                                                                  .fd = grant.fd->get(),
+                                                                  .access = access_,
+                                                                  .shared = loan_.has_value()});
+  }
+  mapped_ = mapped;
+  if (forks_before_) backing().SetInherited(true);
   hold_->SetUnclean(false);
 }
 
 NamedSlab::~NamedSlab() {
   std::optional<RelaxedCapture> relaxed;
   if (gpu_) relaxed.emplace();
-  mapping_.reset();
+  if (forks_before_) backing().SetInherited(false);  // The mapping may be kept.
+  mapped_.reset();
   if (forks_before_ && forks_before_ != ForkCount()) Taint();
 }
 
 void NamedSlab::Publish() {
   session().Publish(hold());
-  if (draft_.kept) draft_.kept->HoldLatest(draft_.name, hold_);
+  if (keeping_.kept) keeping_.kept->HoldLatest(keeping_.name, hold_);
+}
+
+void NamedSlab::PinFor(int gpu) {
+  if (gpu_ || (access_ == Access::kRead && !loan_)) {
+    throw Failure(Code::kFailedPrecondition,
+                  "only host memory can be pinned, and a reader's only if it was fetched as "
+                  "pinnable");
+  }
+  const MutexLock lock(mapped_->mutex);
+  if (mapped_->pin) return;
+  mapped_->pin.emplace(std::make_shared<const CudaDevice>(gpu), mapped_->mapping, size_, access_);
 }
 
 void NamedSlab::Await(std::span<void* const> streams, Seconds limit) const {
   if (!gpu_) return;
   const RelaxedCapture relaxed;
   StreamOrder order(*gpu_);
-  const StreamOrder::Memory memory(mapping_->data(), size_);
+  const StreamOrder::Memory memory(data(), size_);
   for (void* stream : streams) order.End(memory, stream);
   order.Finish(memory, limit);
 }

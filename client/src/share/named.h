@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "client/src/base/handle.h"
-#include "client/src/memory/backing.h"
+#include "client/src/memory/pin.h"
 #include "client/src/session/kept_slabs.h"
 #include "common/mutex.h"
 
@@ -20,27 +20,30 @@ PoolInfo OpenPoolOf(Session& session, std::optional<int> gpu, Seconds timeout);
 // One hold on a named lease, and its mapping. Thread-safe.
 class NamedSlab {
  public:
-  // What the writer of a version has besides.
-  struct Draft {
+  // For a session that keeps the slabs of versions mapped: a writer, or a reader that pins.
+  struct Keeping {
     std::shared_ptr<KeptSlabs> kept;
     std::string name;  // With its pool.
   };
 
   // Takes the grant's hold, and gives it back if this throws.
-  NamedSlab(std::optional<int> gpu, Grant& grant, Draft draft = {});
+  NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping = {});
   NamedSlab(const NamedSlab&) = delete;
   ~NamedSlab();
 
   Session& session() const { return hold_->session(); }
   const Hold& hold() const { return *hold_; }
-  std::byte* data() const { return mapping_->data(); }
-  Backing& backing() const { return mapping_->backing; }
+  std::byte* data() const { return mapped_->mapping.data(); }
+  Backing& backing() const { return mapped_->mapping.backing; }
   bool on_gpu() const { return gpu_.has_value(); }
   std::optional<std::int64_t> version() const { return version_; }
+  std::uint64_t stamp() const { return stamp_; }
   // Whether it was mapped already, for an earlier version.
   bool was_kept() const { return was_kept_; }
 
   void Publish();
+  // Pins a host slab, unless it is pinned already, for as long as it stays mapped.
+  void PinFor(int gpu);
 
   // Blocks until the work that is now on `streams` is done.
   void Await(std::span<void* const> streams, Seconds limit) const;
@@ -48,15 +51,30 @@ class NamedSlab {
   void Taint() { hold_->SetUnclean(true); }
 
  private:
-  const Draft draft_;
+  struct Mapped {
+    Mapped(Bytes size, const Backing::Source& source) : mapping(size, source) {}
+
+    Mapping mapping;
+    Mutex mutex;
+    std::optional<Pin> pin COMMPOOL_GUARDED_BY(mutex);
+  };
+  // One session may both write and read a slab, each through a mapping of its own.
+  struct Kept {
+    std::shared_ptr<Mapped> to_write;
+    std::shared_ptr<Mapped> to_read;
+  };
+
+  const Keeping keeping_;
   const std::shared_ptr<const Hold> hold_;
   const Bytes size_;
   const std::optional<std::int64_t> version_;
+  const std::uint64_t stamp_;
+  const Access access_;
   std::optional<unsigned> forks_before_;  // Set if a forked child keeps the mapping.
   bool was_kept_ = true;
   std::optional<CudaDevice> gpu_;
   std::optional<KeptSlabs::Loan> loan_;
-  std::shared_ptr<Mapping> mapping_;
+  std::shared_ptr<Mapped> mapped_;
 };
 
 // A range of a named slab, as a commpool_buffer. Thread-safe.

@@ -24,7 +24,8 @@ void LedgerModel::Advance(Time now) {
   now_ = now;
   if (now >= Time(Ledger::kPlacesKeptFor)) kept_.clear();
   for (const auto& [id, entry] : entries_) {
-    if (entry.timed() && entry.deadline <= now) Unpublish(id);
+    const bool writer_lives = entry.version && entry.asker && entry.holds.contains(*entry.asker);
+    if (entry.timed() && entry.deadline <= now && !writer_lives) Unpublish(id);
   }
 }
 
@@ -532,6 +533,7 @@ void LedgerModel::DropHold(LeaseId id, SessionId session, bool clean) {
   lease.spoiled |= !clean;
   if (--lease.holds.at(session) > 0) return;
   lease.holds.erase(session);
+  if (lease.version && lease.asker == session) lease.deadline = now_ + lease.ttl;
   const bool name_was_its = lease.asker == session && !lease.timed();
   if (name_was_its || (lease.holds.empty() && !lease.has_slab)) Unname(id);
   if (lease.registered && !clean) lease.stage = Stage::kDraining;

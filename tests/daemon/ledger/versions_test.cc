@@ -91,6 +91,46 @@ TEST_F(Versions, AReaderGetsNoOtherTenantsWhileOneFollowsAnother) {
   EXPECT_EQ(OpenedBy(reader), second);
 }
 
+TEST_F(Versions, TheTtlCountsFromTheWritersEnd) {
+  const LeaseId version = Draft(alice_, 1);
+  ledger_.Publish(alice_, version, /*writable=*/false);
+  ledger_.Advance(Time(100s));
+  Kill(alice_);
+  ledger_.Advance(Time(119s));
+  Collect();
+  EXPECT_EQ(State(version), LeaseState::kActive);
+  ledger_.Advance(Time(120s));
+  Collect();
+  EXPECT_EQ(State(version), std::nullopt);
+}
+
+TEST_F(Versions, ADeadWritersVersionIsOnlyForProcessesThatRanBesideIt) {
+  const auto started_at = [&, pid = 300](std::uint64_t start) mutable {
+    ++pid;
+    return ledger_.OpenSession({pid, "uid:1", start, static_cast<std::uint64_t>(pid)});
+  };
+  const LeaseId version = Ask(SessionRequest{.session = alice_,
+                                             .pool = kHost,
+                                             .size = kMiB,
+                                             .kind = Kind::kVersion,
+                                             .name = "policy",
+                                             .version = Version{.number = 500, .run_only = true},
+                                             .ttl = 20s});
+  ledger_.Publish(alice_, version, /*writable=*/false);
+  ledger_.SetUptime(100);
+  ledger_.Heartbeat(alice_);
+  ledger_.SetUptime(200);
+  const SessionId connected = started_at(110);
+  Kill(alice_);
+  EXPECT_EQ(OpenedBy(Fetch(connected)), version);
+  EXPECT_EQ(OpenedBy(Fetch(started_at(99))), version);
+  EXPECT_TRUE(Waits(Fetch(started_at(0))));
+  const LeaseId next_run = Fetch(started_at(190));  // It started before the death was noticed.
+  EXPECT_TRUE(Waits(next_run));
+  const LeaseId first = Finish(also_alice_, Draft(also_alice_, 1));
+  EXPECT_EQ(OpenedBy(next_run), first);
+}
+
 TEST_F(Versions, DoNotTakeTheNameOfABuffer) {
   Publish(alice_, "policy");
   EXPECT_EQ(CodeOf([&] { Draft(alice_, 1); }), Code::kAlreadyExists);

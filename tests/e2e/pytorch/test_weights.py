@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -12,6 +14,7 @@ import torch
 
 import commpool
 from commpool.torch import fetch, publish, receive, send, unpublish
+from commpool.torch._weights import memory
 from forked import die
 from harness import MiB, wait_until
 from ranks import context
@@ -205,6 +208,101 @@ def test_a_version_outlives_its_writer_until_its_ttl(daemon, fork):
     wait_until(lambda: not daemon.leases())
 
 
+def test_a_version_never_expires_while_its_writer_lives(daemon):
+    put(1, ttl=0.05)
+    with commpool.connect() as session, session.create("clock", 1, ttl=0.3) as clock:
+        clock.publish()
+    wait_until(lambda: len(daemon.leases()) == 1)
+    assert look() == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_new_run_waits_for_its_own_weights_unless_the_last_gave_a_ttl(daemon, fork, restarts):
+    def last_run(**options):
+        writer = fork(put, 500, **options)
+        writer.result()
+        writer.kill()
+        return fetch("policy")  # This process ran beside it.
+
+    with last_run(ttl=60):
+        assert fork(look).result() == 500
+    with last_run():
+        wait_until(lambda: len(daemon.leases()) == 1)
+        if restarts:
+            daemon.restart()
+        with pytest.raises(AssertionError, match="500, which belongs to an earlier run"):
+            fork(look, timeout=0.3).result()
+        assert look() == 500
+    engine = fork(look)
+    wait_until(daemon.waiters, 60)
+    put(1)
+    assert engine.result() == 1
+
+
+def test_after_follows_a_trainer_that_goes_back_or_repeats_a_number():
+    weights = None
+    for version in 7, 3, 3:
+        put(version)
+        with fetch("policy", after=weights) as weights:
+            assert weights.version == version
+        with pytest.raises(commpool.Timeout, match="has had already"):
+            fetch("policy", after=weights, timeout=0.05)
+    with pytest.raises(commpool.InvalidArgument, match="after is what an earlier fetch returned"):
+        fetch("policy", after=3)
+
+
+def test_fetch_makes_only_the_tensors_that_are_asked_for():
+    put(1)
+    with mock.patch.object(memory, "tensor_in", wraps=memory.tensor_in) as made:
+        weights = fetch("policy")
+        assert ("a" in weights, list(weights), made.call_count) == (True, ["a", "b"], 2)  # Header.
+        assert (weights["b"] is weights["b"], made.call_count) == (True, 3)
+
+
+@pytest.mark.parametrize("keep", [{"bias"}, lambda name: name == "bias"])
+@pytest.mark.parametrize("given_as", [list, iter])
+def test_a_cast_leaves_fp8_and_exempt_tensors_alone(given_as, keep):
+    shared = torch.randn(3000, 7).T
+    state = {"w": shared, "bias": shared, "q": torch.randn(4).to(torch.float8_e4m3fn)}
+    expected = describe((state | {"w": shared.bfloat16()}).items())
+    cast = {"dtype": torch.bfloat16, "keep_dtype": keep}
+    publish("policy", given_as(state.items()), version=1, **cast)
+    assert describe(fetch("policy").items()) == expected
+    with ThreadPoolExecutor() as threads:
+        sent = threads.submit(send, "sent", given_as(state.items()), bucket_bytes=8192, **cast)
+        assert describe(receive("sent")) == expected
+        sent.result()
+    with pytest.raises(commpool.InvalidArgument, match="keep_dtype is a collection"):
+        publish("policy", state, version=2, keep_dtype="bias")
+
+
+def from_one_buffer(values, size=MiB):
+    buffer = torch.empty(size // 4, dtype=torch.int32)
+    for index, value in enumerate(values):
+        yield f"t{index}", buffer.fill_(value)
+
+
+def test_an_iterator_is_stored_as_it_was_yielded_however_its_layout_changes():
+    for values in [1, 2, 3], [4, 5, 6], [7, 7, 8], [7, 9, 9], [1, 2, 3, 4, 5], [6]:
+        publish("policy", from_one_buffer(values), version=1)
+        assert [each.unique().item() for each in fetch("policy").values()] == values
+
+
+def test_an_iterator_needs_no_more_of_the_pool_than_two_versions(daemon):
+    def values(first):
+        yield from from_one_buffer(range(first, first + 7), 4 * MiB)
+        leases.append(len(daemon.leases()))
+
+    leases = []
+    put(0, 28 * MiB)
+    for version in 1, 2:
+        publish("policy", values(version), version=version, timeout=5)
+        assert [int(each[-1]) for each in fetch("policy").values()] == [
+            *range(version, version + 7)
+        ]
+    assert leases[1] == 2, "the second went straight into its draft"
+
+
 def die_half_way():
     with commpool.connect() as session:
         draft = session.draft("policy", MiB, version=2)
@@ -316,7 +414,7 @@ def test_a_version_of_another_format_is_refused(session, header):
         memoryview(draft)[:] = data
         draft.publish()
     with pytest.raises(commpool.Unsupported, match=r"not from commpool\.torch\.publish"):
-        fetch("policy")
+        dict(fetch("policy"))
 
 
 def put_as(job, version, namespace="", stay=None):

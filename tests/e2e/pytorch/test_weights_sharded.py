@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -201,6 +204,65 @@ def publish_on_gpus():
 
 def test_gpu_ranks_publish_to_the_host_to_one_gpu_or_each_to_its_own(gpus):
     run_ranks(gpus, 2, publish_on_gpus)
+
+
+def publish_merged_shards():
+    state, whole = sharded({"dp": 2}, 7).state_dict(), new_model(7).state_dict()
+
+    def merged():
+        for name, tensor in state.items():
+            yield name, tensor.add_(1)
+            tensor.copy_(torch.zeros_like(tensor))
+
+    del state["5.weight"], whole["5.weight"]
+    publish("policy", merged(), version=1)
+    assert describe(fetch("policy").items()) == describe((k, x + 1) for k, x in whole.items())
+    dist.barrier()
+
+
+def publish_whole_tensors():
+    def private_bytes():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    def gathered():
+        before = private_bytes()
+        for index in range(16):
+            yield str(index), buffer.fill_(index)
+        grown.append(private_bytes() - before)
+
+    buffer, grown = torch.ones(1 << 20), []
+    publish("policy", gathered(), version=1, group=dist.group.WORLD)
+    assert [int(each[-1]) for each in fetch("policy").values()] == [*range(16)]
+    assert grown[0] < 2 * buffer.nbytes
+    dist.barrier()
+
+
+@pytest.mark.parametrize("body", [publish_merged_shards, publish_whole_tensors])
+def test_an_iterator_is_stored_as_it_was_yielded_and_not_in_private_memory(daemon, body):
+    run_ranks(daemon, 2, body)
+
+
+def carry_offloaded_shards():
+    state = {name: x.cpu() for name, x in sharded({"dp": 2}, 7).state_dict().items()}
+    whole = new_model(7).state_dict()
+    cast = describe((k, x.bfloat16() if x.is_floating_point() else x) for k, x in whole.items())
+    for where, given_as in ("cpu", iter), ("cuda", list), ("cuda", iter):
+        with counting_gathers() as gathers:
+            publish(
+                "policy", given_as(state.items()), version=1, device=where, dtype=torch.bfloat16
+            )
+        assert all(call.args[0].dtype == torch.bfloat16 for call in gathers.call_args_list)
+        with fetch("policy", device=where) as weights:
+            assert describe((name, x.cpu()) for name, x in weights.items()) == cast
+        dist.barrier()
+    with ThreadPoolExecutor() as threads:
+        got = threads.submit(lambda: describe(receive(f"to {dist.get_rank()}")))
+        send(f"to {dist.get_rank()}", state, dtype=torch.bfloat16)
+        assert got.result() == cast
+
+
+def test_shards_on_the_host_go_anywhere_and_are_cast_before_a_gather(gpus):
+    run_ranks(gpus, 2, carry_offloaded_shards)
 
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"

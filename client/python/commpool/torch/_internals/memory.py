@@ -213,3 +213,8 @@ def largest_cached_block(device: torch.device) -> int:
     segments = (s for s in torch.cuda.memory_snapshot() if (s["device"], s["stream"]) == here)
     free = (b["size"] for s in segments for b in s["blocks"] if b["state"] == "inactive")
     return max(free, default=0)
+
+
+def gpus_in_use() -> list[int]:
+    """The GPUs on which this process has a context. Waiting for another would create one."""
+    return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]

@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 import commpool
 from commpool.torch._core.device import resolve_device
 from commpool.torch._weights import items, memory
+from commpool.torch._weights.casts import Cast, KeepDtype, cast_of
 from commpool.torch._weights.parcels import NOTE_FORMAT, Packer, Unpacker
+from commpool.torch._weights.shards import sharding_of
 from commpool.torch._weights.team import Team
 
 # So little goes quickly through small buckets, which find room in a pool that is nearly full.
@@ -26,6 +28,8 @@ def send(
     tensors: items.Tensors,
     *,
     device: torch.device | str | None = "cpu",
+    dtype: torch.dtype | None = None,
+    keep_dtype: KeepDtype = None,
     readers: int = 1,
     bucket_bytes: int | str | None = None,
     timeout: float = 60.0,
@@ -43,6 +47,8 @@ def send(
         tensors: Names and tensors, on any device, taken one at a time. A DTensor is gathered, so
             every rank of its mesh makes this call.
         device: Whose pool the buckets come from. The readers name the same one.
+        dtype: What floating-point tensors are cast to, on their own device. FP8 is never cast.
+        keep_dtype: The names that ``dtype`` does not apply to, or a predicate on the name.
         readers: How many to wait for. With 0 this rank only takes part in the gathers.
         bucket_bytes: By default 256 MiB, or less in a pool that is small or nearly full.
         timeout: The longest of any one wait, in seconds: for room, readers, or a free bucket.
@@ -53,13 +59,13 @@ def send(
     team = Team(group)
     pairs: Iterable[object] = ()
     ties: dict[int, int] = {}
-    packer = None
+    packer, cast = None, cast_of(None, None)
     with contextlib.ExitStack() as stack:
         with team.attempt():
             pairs = items.items_of(tensors)
-            where = resolve_device(device)
+            where, cast = resolve_device(device), cast_of(dtype, keep_dtype)
             if isinstance(pairs, Collection):
-                ties, size = _survey(pairs)
+                ties, size = _survey(pairs, cast)
                 if bucket_bytes is None and size <= _LITTLE:
                     bucket_bytes = min(size + 1, _SMALL_BUCKET)
             if readers != 0:
@@ -70,26 +76,29 @@ def send(
                 packer = Packer(stack.enter_context(sender), where)
                 stack.callback(packer.drop)
         # No reader may see the end before every rank is known to have done its part.
-        if _walk(pairs, ties, team, packer) and team.in_step("the end") and not team.failed:
+        if _walk(pairs, cast, ties, team, packer) and team.in_step("the end") and not team.failed:
             with team.attempt():
                 if packer:
                     packer.finish()
     team.gather(None)
 
 
-def _survey(pairs: Iterable[object]) -> tuple[dict[int, int], int]:
+def _survey(pairs: Iterable[object], cast: Cast) -> tuple[dict[int, int], int]:
     """For the index of each tied tensor, that of the first of its kind. And the size of all."""
     indices = defaultdict(list)
     size = 0
     for index, item in enumerate(pairs):
         with contextlib.suppress(commpool.InvalidArgument):  # The walk reports it, in order.
-            _, tensor, local = items.checked(item)
-            indices[items.identity(tensor, local)].append(index)
-            size += memory.aligned(tensor.numel() * tensor.element_size())
+            name, tensor, local = items.checked(item)
+            dtype = cast(name, local.dtype)
+            indices[items.identity(tensor, local), dtype].append(index)
+            size += memory.aligned(tensor.numel() * dtype.itemsize)
     return {index: same[0] for same in indices.values() if same[1:] for index in same}, size
 
 
-def _walk(pairs: Iterable[object], ties: dict[int, int], team: Team, packer: Packer | None) -> bool:
+def _walk(
+    pairs: Iterable[object], cast: Cast, ties: dict[int, int], team: Team, packer: Packer | None
+) -> bool:
     """Pack each tensor. Returns whether the ranks are still in step.
 
     After a failure it still goes through them all, since an iterator may do gathers of its own.
@@ -104,14 +113,18 @@ def _walk(pairs: Iterable[object], ties: dict[int, int], team: Team, packer: Pac
             point = f"item {index}"
             with team.attempt():
                 name, tensor, whole = items.checked(item)
-                point = f"{name!r}, of shape {[*tensor.shape]}"
+                dtype = cast(name, whole.dtype)
+                point = f"{name!r}, of shape {[*tensor.shape]} and {dtype}"
             if sharded and not team.in_step(point):
                 return False
             with team.attempt():
                 if not team.failed and isinstance(tensor, DTensor):
-                    whole = items.gathered(name, tensor)
+                    whole = sharding_of(tensor).gather(whole, dtype)
                 if not team.failed and packer:
-                    packer.add(name, whole, ties.get(index))
+                    with items.casting(name, dtype):
+                        packer.add(name, whole, dtype, ties.get(index))
+                    if not isinstance(pairs, Collection):
+                        packer.settle()  # An iterator may change the tensor next, on any stream.
             item = tensor = whole = _NOTHING  # Or two gathered tensors would be alive at once.
     return True
 

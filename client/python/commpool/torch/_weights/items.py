@@ -1,7 +1,8 @@
 """What a state dict may hold: each item is carried, or refused by its name."""
 
+import contextlib
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -48,9 +49,12 @@ def checked(item: object) -> tuple[str, torch.Tensor, torch.Tensor]:
         return name, tensor, _plain(name, tensor.to_local())
 
 
-def gathered(name: str, tensor: DTensor) -> torch.Tensor:
-    with torch.no_grad():
-        return _plain(name, tensor.full_tensor())
+@contextlib.contextmanager
+def casting(name: str, dtype: torch.dtype) -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise refusal(name, f"torch cannot cast it to {dtype}: {error}") from None
 
 
 def refusal(name: str, fault: str) -> commpool.InvalidArgument:

@@ -1,19 +1,20 @@
 """How tensors lie in shared memory, in a parcel and in a version alike."""
 
+import contextlib
 import ctypes
 import functools
 import math
-import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 import commpool
 from commpool.torch._internals.groups import from_dlpack
+from commpool.torch._weights import returns
 
 HOST_PIECE = 8 << 20  # Small enough that the same few pages come round again.
 
+_GPU_PIECE = 64 << 20  # What a cast may take of a GPU's memory.
 _ALIGNMENT = 256  # What CUDA kernels may assume of a tensor.
 _SAFETENSORS = {
     "bool": "BOOL",
@@ -63,20 +64,48 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_BITS[tensor.element_size()])
 
 
-def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+def paired_pieces(
+    target: torch.Tensor, source: torch.Tensor, most: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching views of two tensors of one shape. The target's have at most so many bytes."""
+    if target.nbytes <= most:
+        yield target, source
+    elif rows := most // target[0].nbytes:
+        yield from zip(target.split(rows), source.split(rows), strict=True)
+    else:
+        for pair in zip(target, source, strict=True):
+            yield from paired_pieces(*pair, most)
+
+
+def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
     """Bit for bit, unless the dtypes differ."""
-    if target.dtype == source.dtype:
-        target, source = bits_of(target), bits_of(source)
-    target.copy_(source)
+    if source.is_cuda and target.is_cpu:
+        _download(target, source, non_blocking)
+    elif target.dtype == source.dtype:
+        bits_of(target).copy_(bits_of(source))
+    else:
+        target.copy_(source)
+
+
+def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    """Left to itself, torch would cast on the CPU, and go through pageable memory for a stride."""
+    for to, piece in paired_pieces(target, source, _GPU_PIECE):
+        bits = bits_of(piece.to(target.dtype))
+        if to.is_contiguous():
+            bits_of(to).copy_(bits, non_blocking=non_blocking)
+        else:
+            pinned = torch.empty(bits.shape, dtype=bits.dtype, device="cpu", pin_memory=True)
+            bits_of(to).copy_(pinned.copy_(bits))
 
 
 class Room:
-    """A buffer that tensors are written to."""
+    """A buffer that tensors are written to. A GPU's copies are only queued, until ``finish``."""
 
     def __init__(self, buffer: commpool.Buffer, device: torch.device) -> None:
         self.buffer = buffer
         self._device = device
         self._address = None if device.type == "cuda" else buffer.address
+        self._streams: set[torch.cuda.Stream] = set()
 
     def __enter__(self) -> "Room":
         return self
@@ -84,8 +113,14 @@ class Room:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    def finish(self) -> None:
+        while self._streams:
+            self._streams.pop().synchronize()
+
     def release(self) -> None:
         """Let go of the buffer, which a traceback would otherwise keep leased."""
+        with contextlib.suppress(RuntimeError):  # A GPU that has failed writes no more.
+            self.finish()
         vars(self).pop("_bytes", None)
         self.buffer.release()
 
@@ -113,7 +148,17 @@ class Room:
             # Each copy empties the caches, which makes the views below slow.
             ctypes.memmove(self._address + start, tensor.data_ptr(), size)
         else:
-            copy(self.view(start, dtype, tensor.shape), tensor)
+            self.write(self.view(start, dtype, tensor.shape), tensor)
+
+    def write(self, view: torch.Tensor, tensor: torch.Tensor) -> None:
+        if view.is_cuda:
+            self._streams.add(torch.cuda.current_stream(view.device))
+        elif tensor.is_cuda:
+            stream = torch.cuda.current_stream(tensor.device)
+            if stream not in self._streams:
+                self.buffer.pin(str(tensor.device))
+                self._streams.add(stream)
+        copy(view, tensor, non_blocking=True)
 
 
 def storage_of(buffer: commpool.Buffer, device: torch.device) -> torch.UntypedStorage:
@@ -122,22 +167,16 @@ def storage_of(buffer: commpool.Buffer, device: torch.device) -> torch.UntypedSt
     return from_dlpack(buffer.__dlpack__(stream=current_stream(device))).untyped_storage()
 
 
-def lend(buffer: commpool.Buffer, device: torch.device) -> torch.UntypedStorage:
+def lend(
+    buffer: commpool.Buffer, device: torch.device, pinned: bool = False
+) -> torch.UntypedStorage:
     """A storage for the caller's tensors. The buffer is given back once none of them is left."""
     storage = storage_of(buffer, device)
-    if device.type == "cuda":
-        # An engine may read on any stream, and Tensor.record_stream does nothing here.
-        done = weakref.finalize(storage, _let_go, buffer, device, os.getpid())
-        done.atexit = False  # type: ignore[misc]
+    if pinned or device.type == "cuda":
+        returns.after_last_use(storage, buffer)
     else:
         buffer.release()
     return storage
-
-
-def _let_go(buffer: commpool.Buffer, device: torch.device, pid: int) -> None:
-    if os.getpid() == pid:
-        torch.cuda.synchronize(device)
-        buffer.release()
 
 
 def tensor_in(

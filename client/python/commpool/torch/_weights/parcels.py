@@ -22,10 +22,10 @@ _LINGER = 0.25  # Seconds. A reader would time out while a slow iterator filled 
 
 
 def _pieces(tensor: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
-    """Views of at most so many bytes that make up the tensor, in row-major order."""
+    """Views of at most so many elements that make up the tensor, in row-major order."""
     if tensor.is_contiguous():
         tensor = tensor.view(-1)
-    if rows := most // tensor[0].nbytes:
+    if rows := most // tensor[0].numel():
         for start in range(0, len(tensor), rows):
             yield tensor[start : start + rows]
     else:
@@ -46,23 +46,30 @@ class Packer:
         self._note_size = 0
         self._ties: set[int] = set()
 
-    def add(self, name: str, tensor: torch.Tensor, tie: int | None) -> None:
+    def add(self, name: str, tensor: torch.Tensor, dtype: torch.dtype, tie: int | None) -> None:
         """Tensors with the same ``tie`` are one, whose bytes go once."""
         key = json.dumps(name)
-        entry = memory.describe(tensor.dtype, tensor.shape)
+        entry = memory.describe(dtype, tensor.shape)
         if tie is not None and self._sender.note_format >= NOTE_FORMAT:
             entry += f',"tie":{tie}'
             if tie in self._ties:
                 tensor = tensor.new_empty(0)
             self._ties.add(tie)
         most = self._sender.bucket_bytes
-        if tensor.nbytes <= most:
-            self._put(key, entry, tensor)
+        if tensor.numel() * dtype.itemsize <= most:
+            self._put(key, entry, tensor, dtype)
             return
+        if self._on_host:
+            most = min(most, memory.HOST_PIECE)
         at = 0
-        for piece in _pieces(tensor, min(most, memory.HOST_PIECE) if self._on_host else most):
-            self._put(key, f'{entry},"at":{at}', piece)
-            at += piece.nbytes
+        for piece in _pieces(tensor, most // dtype.itemsize):
+            self._put(key, f'{entry},"at":{at}', piece, dtype)
+            at += piece.numel() * dtype.itemsize
+
+    def settle(self) -> None:
+        """Wait until the tensors so far have been copied."""
+        if self._room is not None:
+            self._room.finish()
 
     def finish(self) -> None:
         if self._entries:
@@ -79,8 +86,8 @@ class Packer:
     def _on_host(self) -> bool:
         return self._device.type == "cpu"
 
-    def _put(self, key: str, entry: str, tensor: torch.Tensor) -> None:
-        size = tensor.nbytes
+    def _put(self, key: str, entry: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        size = tensor.numel() * dtype.itemsize
         note_size = len(key) + len(entry) + 80  # With the offsets and the mark of the last.
         start = memory.aligned(self._used)
         if (
@@ -98,13 +105,14 @@ class Packer:
         self._used = start + size
         self._note_size += note_size
         self._entries[key] = f'{entry},"data_offsets":[{start},{self._used}]'
-        self._room.put(start, tensor, tensor.dtype)
+        self._room.put(start, tensor, dtype)
 
     def _post(self) -> None:
         if self._room is None:
             return
         note = "{" + ",".join(f"{key}:{{{entry}}}" for key, entry in self._entries.items()) + "}"
         stream = memory.current_stream(self._device)
+        self._room.finish()
         self._sender.post(self._room.buffer, self._used, note.encode(), stream=stream)
         self.drop()
         self._used = self._note_size = 0

@@ -4,38 +4,27 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 import commpool
 from commpool.torch._core import sessions
 from commpool.torch._core.device import resolve_device
 from commpool.torch._weights import items, memory
-from commpool.torch._weights.shards import Writers, block_of
+from commpool.torch._weights.casts import KeepDtype, cast_of
+from commpool.torch._weights.contents import Contents, Part
+from commpool.torch._weights.shards import Writers
+from commpool.torch._weights.spool import Forecast, Spool
 from commpool.torch._weights.team import Team
-from commpool.torch._weights.version import Layout, entries_of
 
-# A writer's session outlives the call. It keeps its mappings, through which the next version is
-# written several times as fast, and it gives the latest version back to a daemon that restarts.
-# With each are the names and devices that it has written.
-_written: dict[commpool.Session, set[Hashable]] = {}
-
-
-@dataclass(slots=True)
-class _Part:
-    """What this rank has of one tensor."""
-
-    name: str
-    start: int
-    dtype: torch.dtype
-    local: torch.Tensor
-    sharded: DTensor | None
-    block: tuple[slice, ...] | None
+# A writer's session outlives the call. It holds the latest version, and gives it back to a daemon
+# that restarts. It keeps its mappings, through which the next version is written several times as
+# fast. With each are the names and devices that it has written, and if it wrote the header, the
+# sizes of that and of the whole.
+_written: dict[commpool.Session, dict[Hashable, tuple[int, int] | None]] = {}
 
 
 class _Intent(NamedTuple):
@@ -43,8 +32,10 @@ class _Intent(NamedTuple):
 
     target: Hashable  # Which copy of the version it writes.
     misfits: set[int]  # The parts of which its shard is not one block.
+    rewritten: set[int]  # As in Contents.
+    spools: bool  # Whether its spool takes room in the pool.
     version: int
-    digest: bytes  # Of the header.
+    digest: bytes  # Of its entries.
 
 
 def publish(
@@ -54,7 +45,8 @@ def publish(
     version: int,
     device: torch.device | str | None = "cpu",
     dtype: torch.dtype | None = None,
-    ttl: float = 600.0,
+    keep_dtype: KeepDtype = None,
+    ttl: float | None = None,
     timeout: float = 60.0,
     group: dist.ProcessGroup | None = None,
     namespace: str | None = None,
@@ -66,77 +58,100 @@ def publish(
 
     Args:
         tensors: Names and tensors, on any device. With DTensors, every rank of their meshes makes
-            this call. An iterator's plain tensors are copied twice, so a mapping is quicker.
+            this call. An iterator's tensors are stored as they were when it yielded them.
         version: Any whole number. The last one published is the latest, whatever its number.
         device: Whose pool holds it. The readers name the same one.
-        dtype: What floating-point tensors are cast to.
-        ttl: For how many seconds it can be fetched, whether or not this process lives.
+        dtype: What floating-point tensors are cast to, on their own device. FP8 is never cast.
+        keep_dtype: The names that ``dtype`` does not apply to, or a predicate on the name.
+        ttl: For how many seconds after this process's end any process can fetch it. By default
+            it stays for 600 s, and only for processes that were already running.
         timeout: The longest of any one wait, in seconds: for the daemon, or for room.
         group: Ranks that all make this call and get one outcome, besides those of any DTensor.
         namespace: By default $COMMPOOL_NAMESPACE.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
     """
-    team, layout = Team(group), Layout()
+    team = Team(group)
     pairs: Iterable[object] = ()
+    target, spool, cast = None, None, cast_of(None, None)
     with team.attempt():
         pairs = items.items_of(tensors)
         if not isinstance(version, int) or not -(1 << 63) <= version < 1 << 63:
             raise commpool.InvalidArgument(f"a version is a 64-bit int, not {version!r:.80}")
-        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
-            raise commpool.InvalidArgument(f"dtype is a floating-point dtype, not {dtype!r:.80}")
-    parts = _collect(pairs, dtype, layout, team)
-    header = layout.header()
-    copy = None
-    with team.attempt():
-        where = resolve_device(device)
+        cast, where = cast_of(dtype, keep_dtype), resolve_device(device)
         key = sessions.key_of(dir, "versions", namespace)
         session = sessions.get(key, timeout)
-        _written.setdefault(session, set()).add((name, where))
-        copy = _copy_key(key.directory, key.namespace, name, where)
-    misfits = {i for i, part in enumerate(parts) if part.sharded is not None and part.block is None}
-    said = team.gather(_Intent(copy, misfits, version, hashlib.sha256(header).digest()))
-    if len({(each.version, each.digest) for each in said.values()}) > 1:
-        raise _difference(team.gather((version, entries_of(header))))
-    first = {each.target: rank for rank, each in reversed(said.items())}
-    leaders = {rank: first[each.target] for rank, each in said.items()}
-    leads = leaders[team.rank] == team.rank
-    misfits = misfits.union(*(each.misfits for each in said.values()))
+        sizes = _written.setdefault(session, {})
+        last = sizes.setdefault((name, where), None)
+        target = _copy_key(key.directory, key.namespace, name, where)
+    may_lead = _leaders(Team(group).gather(target))[team.rank] == team.rank
 
     with contextlib.ExitStack() as stack:
+
+        def draft(size: int, timeout: float) -> memory.Room:
+            buffer = session.draft(name, size, where, version=version, ttl=ttl, timeout=timeout)
+            return stack.enter_context(memory.Room(buffer, where))
+
+        if not team.failed and not isinstance(pairs, Collection):
+            spool = stack.enter_context(Spool(session, where, team.rank))
+            if may_lead and last:
+                sizes[name, where] = None  # If that much room cannot be had, a retry asks anew.
+                with team.attempt(), contextlib.suppress(commpool.OutOfMemory):
+                    spool.forecast = Forecast(draft(last[1], timeout), last[0])
+        contents = Contents(cast, spool, may_lead)
+        contents.collect(pairs, team)
+        said = _agree(team, contents, target, version, spools=bool(spool and spool.in_pool))
+        leaders = _leaders({rank: each.target for rank, each in said.items()})
+        leads = leaders[team.rank] == team.rank
+        layout, parts = contents.lay_out(set().union(*(each.rewritten for each in said.values())))
+        header = layout.header()
+        size = len(header) + layout.size
+
+        room, in_place = None, set[int]()
+        starts = [(part.data, part.start) for part in parts.values() if isinstance(part.data, int)]
+        if leads and spool and spool.came_true(len(header), size, starts):
+            room, in_place = spool.take_forecast()
+        if any(each.spools for each in said.values()):
+            if leads and room is None:
+                with team.attempt(), contextlib.suppress(commpool.Error):
+                    room = draft(size, 0)
+            # The version must not wait for the room that its own tensors are waiting in.
+            if any(team.gather(leads and room is None).values()) and spool:
+                with team.attempt():
+                    spool.leave_the_pool()
         lease_id = 0
         if leads:
             with team.attempt():
-                size = len(header) + layout.size
-                draft = session.draft(name, size, where, version=version, ttl=ttl, timeout=timeout)
-                room = stack.enter_context(memory.Room(draft, where))
-                text = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-                room.put(0, text, torch.uint8)
-                lease_id = draft.lease_id
+                room = room or draft(size, timeout)
+                room.put(0, torch.frombuffer(bytearray(header), dtype=torch.uint8), torch.uint8)
+                lease_id = room.buffer.lease_id
         lease_id = team.gather(lease_id)[leaders[team.rank]]
         if not leads:
             with team.attempt():
-                draft = session.join_draft(name, lease_id, where, timeout=timeout)
-                room = stack.enter_context(memory.Room(draft, where))
+                joined = session.join_draft(name, lease_id, where, timeout=timeout)
+                room = stack.enter_context(memory.Room(joined, where))
+
         writers = Writers(leaders)
-        for index, part in enumerate(parts):
+        misfits = set[int]().union(*(each.misfits for each in said.values()))
+        for index, part in parts.items():
             # A rank that has failed still takes part in the gathers.
             with team.attempt():
-                source, block, writes = part.local, None, leads
-                if part.sharded is not None:
-                    ranks = None if index in misfits else writers.of(part.sharded)
-                    if ranks is None:
-                        source = items.gathered(part.name, part.sharded)
-                    else:
-                        block, writes = part.block, team.rank in ranks
-                if writes and not team.failed:
-                    _write(room, len(header) + part.start, part, source, block)
+                whole, writes = None, leads
+                if part.sharding is None:
+                    writes &= not (isinstance(part.data, int) and part.data in in_place)
+                elif index in misfits or (ranks := writers.of(part.sharding)) is None:
+                    whole = part.sharding.gather(contents.data_of(part), part.dtype)
+                else:
+                    writes = team.rank in ranks
+                if writes and room and not team.failed:
+                    _write(room, len(header) + part.start, part, contents, whole)
         with team.attempt():
-            if where.type == "cuda":
-                torch.cuda.current_stream(where).synchronize()
+            if room:
+                room.finish()
         team.gather(None)
-        if leads:
+        if leads and room:
             with team.attempt():
-                draft.publish(memory.current_stream(where))
+                room.buffer.publish(memory.current_stream(where))
+                sizes[name, where] = len(header), size
         team.gather(None)
 
 
@@ -150,7 +165,7 @@ def unpublish(
     """Take the latest version of ``name`` away. What readers have fetched stays right."""
     where, key = resolve_device(device), sessions.key_of(dir, "versions", namespace)
     if (writer := sessions.cache.get(key)) and (names := _written.get(writer)):
-        names.discard((name, where))
+        names.pop((name, where), None)
         if not names:
             sessions.cache.pop(key, None)
             _written.pop(writer, None)
@@ -159,59 +174,40 @@ def unpublish(
         session.unlink(name, where)
 
 
-def _collect(
-    pairs: Iterable[object], cast: torch.dtype | None, layout: Layout, team: Team
-) -> list[_Part]:
-    """Give each tensor its place. After a failure it goes on, to meet the other ranks."""
-    parts = []
-    snapshots: dict[Hashable, torch.Tensor] | None = None if isinstance(pairs, Collection) else {}
-    with team.attempt():
-        for item in pairs:
-            team.meet(items.tensor_of(item))
-            if team.may_stop:
-                break
-            if team.failed:
-                continue
-            with team.attempt():
-                name, tensor, local = items.checked(item)
-                dtype = cast if cast and local.is_floating_point() else local.dtype
-                sharded = tensor if isinstance(tensor, DTensor) else None
-                if snapshots is not None and sharded is None:
-                    tensor = local = _snapshot(local, dtype, snapshots)
-                start = layout.add(name, dtype, tensor.shape, items.identity(tensor, local))
-                if start is not None:
-                    block = None if sharded is None else block_of(sharded, local)
-                    parts.append(_Part(name, start, dtype, local, sharded, block))
-    return parts
+def _leaders(targets: dict[int, Hashable]) -> dict[int, int]:
+    """For each rank, the first of those that write the same copy."""
+    first = {target: rank for rank, target in reversed(targets.items())}
+    return {rank: first[target] for rank, target in targets.items()}
 
 
-def _snapshot(
-    tensor: torch.Tensor, dtype: torch.dtype, earlier: dict[Hashable, torch.Tensor]
-) -> torch.Tensor:
-    """A copy on the host, since an iterator may free or overwrite what it has yielded."""
-    copy = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-    memory.copy(copy, tensor)
-    same = earlier.setdefault(items.identity(tensor, tensor), copy)
-    tied = same is not copy and torch.equal(memory.bits_of(same), memory.bits_of(copy))
-    return same if tied else copy
+def _agree(
+    team: Team, contents: Contents, target: Hashable, version: int, spools: bool
+) -> dict[int, _Intent]:
+    parts, entries = contents.parts, contents.entries()
+    misfits = {i for i, part in enumerate(parts) if part.sharding and part.block is None}
+    digest = hashlib.sha256(ascii(entries).encode()).digest()
+    said = team.gather(_Intent(target, misfits, contents.rewritten, spools, version, digest))
+    if len({(each.version, each.digest) for each in said.values()}) > 1:
+        described = {
+            name: f"{dtype} of shape {[*shape]}"
+            + ("" if twin is None else f", tied to {parts[twin].name!r}")
+            for name, dtype, shape, twin in entries
+        }
+        raise _difference(team.gather((version, described)))
+    return said
 
 
 def _write(
-    room: memory.Room,
-    start: int,
-    part: _Part,
-    source: torch.Tensor,
-    block: tuple[slice, ...] | None,
+    room: memory.Room, start: int, part: Part, contents: Contents, gathered: torch.Tensor | None
 ) -> None:
+    source = contents.data_of(part) if gathered is None else gathered
     if source.numel() == 0:
         return
-    try:
-        if block is None or part.sharded is None:
+    with items.casting(part.name, part.dtype):
+        if part.block is None or gathered is not None:
             room.put(start, source, part.dtype)
         else:
-            memory.copy(room.view(start, part.dtype, part.sharded.shape)[block], source)
-    except NotImplementedError as error:
-        raise items.refusal(part.name, f"torch cannot cast it to {part.dtype}: {error}") from None
+            room.write(room.view(start, part.dtype, part.shape)[part.block], source)
 
 
 def _copy_key(directory: str, namespace: str, name: str, device: torch.device) -> Hashable:
@@ -222,7 +218,7 @@ def _copy_key(directory: str, namespace: str, name: str, device: torch.device) -
     return node, found.st_dev, found.st_ino, pool, namespace, str(name)
 
 
-def _difference(said: dict[int, tuple[int, dict[str, dict[str, object]]]]) -> commpool.Error:
+def _difference(said: dict[int, tuple[int, dict[str, str]]]) -> commpool.Error:
     (first, (version, entries)), *others = said.items()
     what = "the order of their tensors"
     for rank, (their_version, theirs) in others:

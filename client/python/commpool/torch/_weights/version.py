@@ -4,7 +4,8 @@ import ctypes
 import json
 import math
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from commpool.torch._weights import items, memory
 _FORMAT = "1"
 _METADATA = "__metadata__"
 _LENGTH = struct.Struct("<Q")
+_MALFORMED = ValueError, TypeError, KeyError, AttributeError
 
 
 class Layout:
@@ -22,27 +24,24 @@ class Layout:
     def __init__(self) -> None:
         self.size = 0
         self._entries = {_METADATA: f'"format":"pt","commpool":"{_FORMAT}"'}
-        self._by_identity: dict[Hashable, str] = {}
 
-    def add(
-        self, name: str, dtype: torch.dtype, shape: Sequence[int], identity: Hashable
-    ) -> int | None:
-        """Return where the tensor starts, or None if it is tied to one that has a place."""
-        if name in self._entries:
-            why = (
-                "that name is reserved for the header"
-                if name == _METADATA
-                else "the name comes twice"
-            )
-            raise items.refusal(name, why)
-        if entry := self._by_identity.get(identity):
-            self._entries[name] = entry
-            return None
+    @staticmethod
+    def check_name(name: str, earlier: Container[str]) -> None:
+        if name == _METADATA:
+            raise items.refusal(name, "that name is reserved for the header")
+        if name in earlier:
+            raise items.refusal(name, "the name comes twice")
+
+    def add(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> int:
+        """Return where the tensor starts."""
         start = memory.aligned(self.size)
         self.size = start + math.prod(shape) * dtype.itemsize
-        entry = f'{memory.describe(dtype, shape)},"data_offsets":[{start},{self.size}]'
-        self._entries[name] = self._by_identity[identity] = entry
+        offsets = f'"data_offsets":[{start},{self.size}]'
+        self._entries[name] = f"{memory.describe(dtype, shape)},{offsets}"
         return start
+
+    def tie(self, name: str, earlier: str) -> None:
+        self._entries[name] = self._entries[earlier]
 
     def header(self) -> bytes:
         entries = (f"{json.dumps(name)}:{{{entry}}}" for name, entry in self._entries.items())
@@ -51,32 +50,42 @@ class Layout:
         return _LENGTH.pack(len(text)) + text.encode()
 
 
-def entries_of(header: bytes) -> dict[str, dict[str, object]]:
-    return dict(json.loads(header[_LENGTH.size :]))
+class Index:
+    """The header of a version. It makes a tensor only when it is asked for one."""
 
+    def __init__(self, storage: torch.UntypedStorage, name: str) -> None:
+        self._storage = storage
+        self._name = name
+        self._made: dict[Hashable, torch.Tensor] = {}
+        try:
+            (length,) = _LENGTH.unpack(_read(storage, 0, _LENGTH.size))
+            self._base = _LENGTH.size + length
+            self.entries: dict[str, Any] = json.loads(_read(storage, _LENGTH.size, self._base))
+            """In the order in which the tensors were given."""
+            if (found := self.entries.pop(_METADATA)["commpool"]) != _FORMAT:
+                raise ValueError(f"its format is {found}, and this release reads {_FORMAT}")
+        except _MALFORMED as error:
+            raise self._foreign(error) from None
 
-def tensors_in(storage: torch.UntypedStorage, name: str) -> dict[str, torch.Tensor]:
-    """The tensors of a version, in the order in which they were given. It reads only the header."""
-    tensors = {}
-    try:
-        (length,) = _LENGTH.unpack(_read(storage, 0, _LENGTH.size))
-        base = _LENGTH.size + length
-        entries = json.loads(_read(storage, _LENGTH.size, base))
-        if (found := entries.pop(_METADATA)["commpool"]) != _FORMAT:
-            raise ValueError(f"its format is {found}, and this release reads {_FORMAT}")
-        placed: dict[int, torch.Tensor] = {}
-        for key, entry in entries.items():
+    def tensor(self, key: str) -> torch.Tensor:
+        entry = self.entries[key]
+        try:
             start, end = entry["data_offsets"]
-            dtype = memory.DTYPES[entry["dtype"]]
-            tensor = memory.tensor_in(storage, base + start, base + end, dtype, entry["shape"])
             # Tied tensors begin at the same byte. An empty one has no byte, and so no tie.
-            tensors[key] = tensor if start == end else placed.setdefault(start, tensor)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise commpool.Unsupported(
-            f"{name!r} is not from commpool.torch.publish, or is from a newer commpool or torch: "
-            f"{error!r}"
-        ) from None
-    return tensors
+            place = key if start == end else start
+            if place not in self._made:
+                span = self._base + start, self._base + end
+                dtype = memory.DTYPES[entry["dtype"]]
+                self._made[place] = memory.tensor_in(self._storage, *span, dtype, entry["shape"])
+        except _MALFORMED as error:
+            raise self._foreign(error) from None
+        return self._made[place]
+
+    def _foreign(self, error: Exception) -> commpool.Error:
+        return commpool.Unsupported(
+            f"{self._name!r} is not from commpool.torch.publish, or is from a newer commpool or "
+            f"torch: {error!r}"
+        )
 
 
 def _read(storage: torch.UntypedStorage, start: int, end: int) -> bytes:

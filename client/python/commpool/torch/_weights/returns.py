@@ -1,0 +1,61 @@
+"""Gives back the memory that a GPU may still be reading, so that no free has to wait for the GPU.
+
+A reader may use any stream, so the whole device must be waited for. A tensor can die anywhere, and
+that wait would break a CUDA graph that is being captured. So a thread waits, between captures.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import queue
+import threading
+import time
+import weakref
+
+import torch
+
+import commpool
+from commpool.torch._core import graphs
+from commpool.torch._internals.memory import gpus_in_use
+
+_CAPTURE_POLL = 0.02  # Seconds.
+
+_Unused = queue.SimpleQueue[commpool.Buffer | None]
+
+
+def after_last_use(storage: torch.UntypedStorage, buffer: commpool.Buffer) -> None:
+    """Release the buffer once the storage is gone, and the work that was queued by then is done."""
+    graphs.follow()
+    # SimpleQueue.put is safe in a finalizer. A forked child's copy of the queue is never read.
+    done = weakref.finalize(storage, _unused(os.getpid()).put, buffer)
+    done.atexit = False  # type: ignore[misc]
+
+
+@functools.cache
+def _unused(_pid: int) -> _Unused:
+    unused: _Unused = queue.SimpleQueue()
+    thread = threading.Thread(target=_serve, args=(unused,), name="commpool-returns", daemon=True)
+    thread.start()
+    # A thread that is inside torch when the interpreter ends would abort the process.
+    atexit.register(thread.join, timeout=5)
+    atexit.register(unused.put, None)  # The last to be registered runs first.
+    return unused
+
+
+def _serve(unused: _Unused) -> None:
+    while (buffer := unused.get()) is not None:
+        while not _release(buffer):
+            time.sleep(_CAPTURE_POLL)
+
+
+def _release(buffer: commpool.Buffer) -> bool:
+    with graphs.none_beginning() as capturing:
+        if capturing:
+            return False
+        for gpu in gpus_in_use():
+            # A GPU that has failed runs nothing. The application's own next call will tell it.
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.synchronize(gpu)
+        buffer.release()
+    return True

@@ -1,0 +1,96 @@
+"""How weights cross the link between a simulated GPU and the host pool."""
+
+import threading
+
+import pytest
+import torch
+
+import commpool
+from commpool.torch import fetch, publish, receive, send
+from harness import MiB
+from ranks import run_ranks
+
+COUNTERS = "bytes_to_host", "bytes_to_gpu", "staged_bytes", "pinned_bytes"
+
+
+def counted(work):
+    import simulated_gpu
+
+    before = [*map(simulated_gpu.count, COUNTERS)]
+    work()
+    torch.cuda.synchronize()
+    return [simulated_gpu.count(name) - was for name, was in zip(COUNTERS, before, strict=True)]
+
+
+def cross(given_as):
+    state = {name: torch.zeros(MiB, device="cuda") for name in "ab"}
+    served = {name: tensor.bfloat16() for name, tensor in state.items()}
+
+    def update():
+        publish("policy", given_as(state.items()), version=1, dtype=torch.bfloat16)
+        with fetch("policy") as weights:
+            for name, tensor in served.items():
+                tensor.copy_(weights[name], non_blocking=True)
+
+    for step in range(1, 6):
+        state["b"].fill_(step)
+        moved = counted(update)
+        assert served["b"].eq(step).all()
+    assert moved == [4 * MiB, 4 * MiB, 0, 0]
+
+    reader = threading.Thread(target=lambda: served.update(receive("sent")))
+    reader.start()
+    moved = counted(lambda: send("sent", given_as(state.items()), dtype=torch.bfloat16))
+    reader.join()
+    assert moved[:3] == [4 * MiB, 0, 0]
+    assert served["b"].eq(5).all()
+
+
+@pytest.mark.parametrize("given_as", [list, iter])
+def test_only_the_narrow_bytes_cross_and_memory_is_pinned_once(start_gpus, given_as):
+    run_ranks(start_gpus("--host-limit", "64MiB"), 1, cross, given_as)
+
+
+def load_late():
+    seen = torch.zeros(MiB, device="cuda")
+    publish("policy", {"w": torch.ones(MiB)}, version=1)
+    with fetch("policy") as weights, torch.cuda.stream(torch.cuda.Stream()):
+        source = weights["w"]
+        torch.cuda._sleep(1 << 29)
+        seen.copy_(source, non_blocking=True)
+    del source
+    for version in 2, 3:
+        publish("policy", {"w": torch.full((MiB,), float(version))}, version=version)
+    torch.cuda.synchronize()
+    assert seen.eq(1).all()
+
+    assert fetch("policy", pin=False)["w"].fill_(9).eq(9).all()
+    assert fetch("policy")["w"].eq(3).all()
+    with (
+        commpool.connect() as session,
+        session.fetch("policy") as private,
+        pytest.raises(commpool.FailedPrecondition, match="fetched as pinnable"),
+    ):
+        private.pin("cuda:0")
+
+
+def test_a_pinned_version_stays_until_the_gpu_has_read_it(gpus):
+    run_ranks(gpus, 1, load_late)
+
+
+def drop_while_capturing(where):
+    total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    publish("policy", {"w": total}, version=1, device=where)
+    kept = fetch("policy", device=where)["w"]
+    publish("policy", {"w": total}, version=2, device=where)
+    with torch.cuda.graph(graph):
+        del kept
+        threading.Event().wait(0.1)  # Time for a release to break the capture.
+        total.add_(1)
+    graph.replay()
+    assert total.eq(1).all()
+
+
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_dropping_a_version_does_not_break_a_capture(gpus, where):
+    run_ranks(gpus, 1, drop_while_capturing, where)
