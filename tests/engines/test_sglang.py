@@ -72,8 +72,13 @@ class Story:
         assert min(self.on_gpus()) >= 272 * MiB
         self.engine.release_memory_occupation(["weights", "cuda_graph"])
         assert not any(self.on_gpus())
-        self.engine.resume_memory_occupation()
+        self.engine.resume_memory_occupation(["weights"])
         assert self.on_gpus() == pytest.approx([272 * MiB] * self.ranks, abs=8 * MiB)
+
+    def dropped_weights_are_not_served_until_something_loads_them(self):
+        with pytest.raises(commpool.Unavailable, match=r"weights are incomplete.*dropped"):
+            self.engine.resume_memory_occupation()
+        assert self.engine.update_weights_from_disk(self.folder)[0]
 
     def three_updates(self):
         for seed in 1, 2, 3:
@@ -126,9 +131,9 @@ class Story:
         self.engine.release_memory_occupation()
         with commpool.connect() as other, other.claim(200 * MiB, f"cuda:{self.ranks - 1}"):
             with pytest.raises(commpool.Unavailable, match="timed out"):
-                self.engine.resume_memory_occupation()
+                self.engine.resume_memory_occupation(["weights"])
             wait_until(lambda: sum(self.on_gpus()) == 200 * MiB)
-        self.engine.resume_memory_occupation()
+        self.engine.resume_memory_occupation(["weights"])
 
     def a_release_that_finds_no_room_on_the_host_loses_nothing(self):
         with a_full_host(), pytest.raises(commpool.Unavailable, match="timed out"):
@@ -140,10 +145,12 @@ class Story:
         with a_full_host():
             self.engine.release_memory_occupation()
         assert not any(self.on_gpus())
-        self.engine.resume_memory_occupation()
+        self.engine.resume_memory_occupation(["weights"])
+        assert self.update(5) == "Loaded version 5"
+        self.engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
 
     def it_can_exit_while_asleep(self):
-        self.engine.release_memory_occupation()
+        self.engine.release_memory_occupation(["weights"])
         self.engine.shutdown()
 
 
@@ -151,8 +158,11 @@ def tell(folder, ranks):
     """The engine on one GPU has a backup of its weights, and that on two has none."""
     story = Story(folder, ranks, enable_weights_cpu_backup=ranks == 1)
     story.it_starts_with_the_turn_and_releases_it_with_the_last_part()
+    if ranks == 2:
+        story.dropped_weights_are_not_served_until_something_loads_them()
+    story.engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
+    assert story.serves(0)
     if ranks == 1:
-        assert story.serves(0)
         story.a_release_that_finds_no_room_on_the_host_loses_nothing()
     story.three_updates()
     story.each_rank_reads_only_its_slice()
@@ -185,8 +195,8 @@ with pytest.raises(commpool.FailedPrecondition, match="COMMPOOL_SGLANG=1"):
 os.environ["COMMPOOL_SGLANG"] = "1"
 import sglang
 from sglang.srt import plugins
-release, sglang.__version__ = sglang.__version__, "0.5.120"
-with pytest.raises(SystemExit, match="0.5.12 and 1.0, and this is 0.5.120"):
+release, sglang.__version__ = sglang.__version__, "0.5.9"
+with pytest.raises(SystemExit, match="0.5.12 or later, and this is 0.5.9"):
     plugins.load_plugins()
 
 sglang.__version__ = release

@@ -17,6 +17,12 @@ from harness import REPO, Daemon, run, simulate, wait_until
 pytestmark = pytest.mark.timeout(1200)
 
 STEPS = 3
+LORA = """
+    actor_rollout_ref.actor.strategy=fsdp2 actor_rollout_ref.model.lora_rank=8
+    actor_rollout_ref.model.lora_alpha=32 actor_rollout_ref.rollout.enforce_eager=True
+    trainer.total_training_steps=2 trainer.save_freq=-1 trainer.n_gpus_per_node=1
+    actor_rollout_ref.rollout.tensor_model_parallel_size=1
+"""
 SMALL = f"""
     algorithm.adv_estimator=grpo
     data.train_batch_size=2 data.max_prompt_length=24 data.max_response_length=4
@@ -95,7 +101,8 @@ def weights_of_each_step(folder):
         yield [x._local_tensor for state in states for name, x in state.items() if name != tied]
 
 
-def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
+def train(tmp_path, *settings):
+    """Returns the workers' notes, and a function that gives a metric of each step."""
     variables, command = from_the_manual()
     # Without this file, Ray asks each cloud's metadata address where it is, reports or no reports.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
@@ -107,7 +114,13 @@ def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
     ):
         env = daemon.env | simulate.torch_environment() | variables | {"RAY_TMPDIR": short}
         done = run(
-            sys.executable, *command, *make_a_task(tmp_path), env=env, cwd=tmp_path, timeout=900
+            sys.executable,
+            *command,
+            *make_a_task(tmp_path),
+            *settings,
+            env=env,
+            cwd=tmp_path,
+            timeout=900,
         )
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-12000:]
         wait_until(lambda: not daemon.leases())
@@ -115,6 +128,19 @@ def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
     def metric(name):
         return [float(x) for x in re.findall(rf"{name}:(?:np\.\w+\()?([-+.e\d]+)", done.stdout)]
 
+    return notes, metric
+
+
+def test_fsdp2_trains_an_adapter_and_the_engine_samples_with_it(tmp_path):
+    _, metric = train(tmp_path, *LORA.split())
+    differences = metric("training/rollout_probs_diff_max")
+    assert len(differences) == 2
+    assert max(differences) < 0.1
+    assert metric("actor/kl_loss")[-1] > 0.1  # From the base model, so the adapter matters.
+
+
+def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
+    notes, metric = train(tmp_path)
     # The engine begins with random weights, and each step moves the policy far from the last.
     differences = metric("training/rollout_probs_diff_max")
     assert len(differences) == STEPS
@@ -142,8 +168,8 @@ import importlib, os, sys, pytest, verl
 assert "commpool.verl" in sys.modules and "commpool.torch" not in sys.modules
 
 os.environ["COMMPOOL_VERL"] = "1"
-release, verl.__version__ = verl.__version__, "0.9.2"
-with pytest.raises(SystemExit, match="0.9.1, and this is 0.9.2"):
+release, verl.__version__ = verl.__version__, "0.8.0"
+with pytest.raises(SystemExit, match="0.9.1 or later, and this is 0.8.0"):
     importlib.reload(sys.modules["commpool.verl"])
 
 verl.__version__ = release
@@ -151,10 +177,18 @@ import commpool.verl._register
 from verl.workers.config import RolloutConfig
 from verl.workers.rollout.base import get_rollout_class
 from types import SimpleNamespace
-model = SimpleNamespace(mtp=SimpleNamespace(enable=False))
-for name, words in ("sglang", "not with sglang"), ("vllm", "actor.strategy=fsdp2"):
-    with pytest.raises(commpool.Error, match=words):
-        get_rollout_class(name)(RolloutConfig(name=name), model)
+from commpool.verl import _rollout
+model = SimpleNamespace(hf_config=SimpleNamespace(quantization_config={"quant_method": "fp8"}))
+for name, mesh, words in (
+    ("sglang", object(), "not with sglang"),
+    ("vllm", None, "GPUs of their own"),
+    ("vllm", object(), "Megatron"),
+):
+    with pytest.raises(commpool.Unsupported, match=words):
+        get_rollout_class(name)(RolloutConfig(name=name), model, mesh)
+_rollout.state = SimpleNamespace(cache_info=lambda: SimpleNamespace(currsize=1))
+with pytest.raises(commpool.Unsupported, match="checkpoint that is not quantized"):
+    _rollout.Adapter(RolloutConfig(name="vllm"), model, object())
 """
     with Daemon(sim=True) as daemon:
         python(daemon, source)

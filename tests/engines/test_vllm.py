@@ -32,22 +32,21 @@ IS_OLD = importlib.metadata.version("vllm").startswith("0.24")
 class Story:
     """One engine goes through every step, since it takes long to start."""
 
-    def __init__(self, folder, ranks, model=small_model):
+    def __init__(self, folder, ranks, model=small_model, **options):
         from vllm import LLM
 
         model(0).bfloat16().save_pretrained(folder)  # The versions are a trainer's, in float32.
-        self.ranks = ranks
+        self.folder, self.ranks = folder, ranks
         self.case = functools.cache(lambda seed: clear_case(model(seed)))
         self.llm = LLM(
             folder,
             skip_tokenizer_init=True,
             tensor_parallel_size=ranks,
-            gpu_memory_utilization=SHARE,
             kv_cache_memory_bytes=32 * MiB,
             worker_cls="commpool.vllm.Worker",
             worker_extension_cls="inspection.Extension",
             weight_transfer_config={"backend": "commpool"},
-            **OPTIONS,
+            **({"gpu_memory_utilization": SHARE} | OPTIONS | options),
         )
         self.llm.init_weight_transfer_engine({"init_info": {"timeout": 0.5}})
 
@@ -100,6 +99,27 @@ class Story:
             assert self.llm.collective_rpc("weights_version") == [seed] * self.ranks
         assert not self.serves(2, cached=True)
 
+    def dropped_weights_are_not_served_until_something_loads_them(self):
+        path, norm = f"{self.folder}/model.safetensors", "model.norm.weight"
+        self.llm.sleep(level=2)
+        assert self.llm.collective_rpc("weights_version") == [None] * self.ranks
+        with pytest.raises(Exception, match=r"weights are incomplete.*dropped"):
+            self.llm.wake_up()
+        self.llm.wake_up(tags=["weights"])
+        self.llm.collective_rpc("load_directly", args=(path, norm))
+        with pytest.raises(Exception, match=f"lacks '{norm}'\\. "):
+            self.llm.wake_up(tags=["kv_cache"])
+        self.llm.collective_rpc("reload_weights")
+        self.llm.wake_up(tags=["kv_cache"])
+        assert self.serves(0)
+
+    def an_update_while_awake_clears_the_prefix_cache_and_may_have_prefixed_names(self):
+        assert self.serves(0, cached=True)
+        state = small_model(3).state_dict()
+        publish("policy", {f"module._orig_mod.{name}": x for name, x in state.items()}, version=3)
+        self.update(3)
+        assert self.serves(3)
+
     def each_rank_reads_only_its_slice(self):
         before = self.llm.collective_rpc("bytes_from_the_host")
         self.update(3)
@@ -108,6 +128,7 @@ class Story:
         size = sum(parameter.nbytes for parameter in small_model(0).bfloat16().parameters())
         for first, last in zip(before, after, strict=True):
             assert last - first == pytest.approx(size / self.ranks, rel=0.15)
+        assert self.serves(3)
 
     def an_awake_engine_keeps_its_weights_if_a_version_is_refused(self):
         state = small_model(4).state_dict()
@@ -172,7 +193,6 @@ class Story:
         self.load_half_of(state, 6)
         publish("policy", state, version=6)
         self.update(6)
-        self.llm.reset_prefix_cache()
         assert self.serves(6)
 
     def a_request_stops_an_engine_that_is_half_loaded(self, state):
@@ -190,6 +210,8 @@ def tell(folder, ranks):
     story = Story(folder, int(ranks))
     story.a_sleep_at_level_1_keeps_the_weights()
     story.three_updates_after_a_sleep_at_level_2()
+    story.dropped_weights_are_not_served_until_something_loads_them()
+    story.an_update_while_awake_clears_the_prefix_cache_and_may_have_prefixed_names()
     story.each_rank_reads_only_its_slice()
     story.an_awake_engine_keeps_its_weights_if_a_version_is_refused()
     story.a_failed_load_leaves_it_asleep_until_one_succeeds()
@@ -250,7 +272,72 @@ def test_a_mixture_of_experts_loads_in_both_layouts_and_a_missing_expert_is_name
     notes.check_defaults()
 
 
-def test_the_plug_in_imports_nothing_heavy_and_refuses_another_release():
+def with_an_adapter(seed):
+    """An adapter in PEFT's form, and the model into which it is merged."""
+    model, adapter = small_model(1), {}
+    torch.manual_seed(seed)
+    for name, layer in model.named_modules():
+        if name.endswith(("v_proj", "down_proj")):
+            a, b = torch.randn(8, layer.in_features) / 4, torch.randn(layer.out_features, 8) / 4
+            adapter[f"base_model.model.{name}.lora_A.weight"] = a
+            adapter[f"base_model.model.{name}.lora_B.weight"] = b
+            layer.weight.data += 2 * b @ a
+    return adapter, model
+
+
+def tell_of_lora(folder):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    def load_the_adapter(tensors):
+        config = {"r": 8, "lora_alpha": 16, "target_modules": ["v_proj", "down_proj"]}
+        publish("adapter", tensors, version=1)
+        llm.start_weight_update()
+        llm.update_weights(
+            {"update_info": {"name": "adapter", "lora": {"id": 7, "config": config}}}
+        )
+        llm.finish_weight_update()
+
+    def serves(model):
+        prompt, answer = clear_case(model)
+        how = SamplingParams(temperature=0, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
+        request = LoRARequest("adapter", 7, "published")
+        (output,) = llm.generate({"prompt_token_ids": prompt}, how, lora_request=request)
+        return list(output.outputs[0].token_ids) == answer
+
+    options = {"enable_lora": True, "max_lora_rank": 8, "enforce_eager": True, "dtype": "bfloat16"}
+    story = Story(folder, 1, gpu_memory_utilization=None, **options)
+    llm = story.llm
+    llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    assert 440 * MiB < story.on_gpus()[0] <= 461 * MiB  # vLLM's own share is above the limit.
+    publish("policy", small_model(1).state_dict(), version=1)
+    story.update(1)
+    llm.wake_up(tags=["kv_cache"])
+    assert story.serves(1)
+    for seed in 1, 2:
+        adapter, merged = with_an_adapter(seed)
+        load_the_adapter(adapter)
+        assert serves(merged)
+    with pytest.raises(Exception, match=r"lacks '[^']*lora_B"):
+        load_the_adapter({name: x for name, x in adapter.items() if "lora_B" not in name})
+    llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    load_the_adapter(adapter)
+    with pytest.raises(Exception, match="weights are incomplete"):
+        llm.wake_up(tags=["kv_cache"])
+    story.update(1)
+    llm.wake_up(tags=["kv_cache"])
+    assert serves(merged)
+
+
+@pytest.mark.skipif(IS_OLD, reason="verl's tests load adapters into this release")
+def test_an_engine_with_lora_and_no_share_set_loads_base_weights_and_adapters(tmp_path):
+    with Daemon(sim=True, env={"COMMPOOL_SIM_GPU_BYTES": str(512 * MiB)}) as daemon:
+        python(daemon, "import sys, test_vllm; test_vllm.tell_of_lora(sys.argv[1])", tmp_path)
+
+
+def test_the_plug_in_imports_nothing_heavy_and_refuses_an_older_release():
     source = """
 import sys, commpool.vllm
 assert not {"torch", "vllm"} & sys.modules.keys()
@@ -261,8 +348,8 @@ assert "commpool.torch" not in sys.modules
 import commpool, pytest, vllm
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 assert "commpool" in WeightTransferEngineFactory._registry
-release, vllm.__version__ = vllm.__version__, "0.30.1"
-with pytest.raises(commpool.Unsupported, match="0.24 and 0.36, and this is 0.30.1"):
+release, vllm.__version__ = vllm.__version__, "0.23.1"
+with pytest.raises(commpool.Unsupported, match="0.24 or later, and this is 0.23.1"):
     commpool.vllm.Worker
 
 vllm.__version__ = release
@@ -273,3 +360,35 @@ with pytest.raises(commpool.Unsupported, match="has no _maybe_get_memory_pool_co
 """
     with Daemon(sim=True) as daemon:
         python(daemon, source)
+
+
+def test_an_engine_begins_only_when_the_last_holder_has_left():
+    """Otherwise vLLM sees the free memory grow while it measures what it needs."""
+    trainer = """
+import sys, time, torch
+from commpool.torch import Region, Turn
+state = Region("state")
+turn = Turn(state)
+turn.take()
+tensor = state.empty(800 << 20, dtype=torch.uint8)
+print(flush=True)
+while not turn.wanted:
+    time.sleep(0.05)
+turn.release()
+sys.stdin.read()
+"""
+    engine = """
+import subprocess, sys, torch, torch.distributed as dist
+from commpool.torch._engines.memory import EngineMemory
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+with subprocess.Popen([sys.executable, "-c", sys.argv[1]], **pipes) as trainer:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    trainer.stdout.readline()
+    memory = EngineMemory("engine", torch.device("cuda:0"), 0.25, dist.group.WORLD)
+    free, total = torch.cuda.mem_get_info()
+assert total - free < 32 << 20, total - free
+"""
+    card = {"COMMPOOL_SIM_GPU_BYTES": str(1024 * MiB)}
+    link = {"COMMPOOL_SIM_HOST_LINK_BYTES_PER_SECOND": str(200 * MiB)}
+    with Daemon("--host-limit", "1GiB", sim=True, env=card | link) as daemon:
+        python(daemon, engine, trainer)

@@ -13,18 +13,15 @@ import commpool
 import commpool.sglang
 from commpool._switch import is_on
 from commpool.sglang._rank import Rank
-from commpool.torch._engines.memory import parameter_addresses
-from commpool.torch._engines.release import Release
+from commpool.torch._engines.release import Release, find
 
 Call = Callable[..., Any]
 
 _release = Release("SGLang", sglang.__version__, ("0.5.12", "1.0"))
-_IS_OLD = _release.series == "0.5.12"
-_UPDATER = (
-    "managers.scheduler_update_weights_mixin.SchedulerUpdateWeightsMixin"
-    if _IS_OLD
-    else "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-)
+_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+if find(f"sglang.srt.{_UPDATER}") is None:
+    _UPDATER = "managers.scheduler_update_weights_mixin.SchedulerUpdateWeightsMixin"
+_HAS_SESSIONS = hasattr(find(f"sglang.srt.{_UPDATER}"), "begin_weight_update")
 _FAILED = "commpool: "
 
 from sglang.srt.distributed import parallel_state  # noqa: E402
@@ -44,7 +41,7 @@ def _around(owner: str, name: str) -> Callable[[Call], Call]:
 
 def _settings() -> tuple[float, bool]:
     """Returns mem_fraction_static and enable_memory_saver, as they are in effect."""
-    if _IS_OLD:
+    if find("sglang.srt.runtime_context.get_schedule") is None:
         from sglang.srt.server_args import get_global_server_args
 
         given = get_global_server_args()
@@ -75,11 +72,10 @@ def _saver(create: Call, enable: bool) -> object:
 def _release_turn(release: Call, updater: Any, request: Any) -> Any:
     reply = release(updater, request)
     if {"weights", "kv_cache"} <= updater.offload_tags:
+        rank.follow(updater.tp_worker.model_runner)
         has_no_backup = rank.memory.weights.nbytes > 0
-        rank.dropped |= has_no_backup
-        model = updater.tp_worker.model_runner.model
         try:
-            rank.memory.sleep(parameter_addresses(model) if has_no_backup else ())
+            rank.memory.sleep(rank.parameters() if has_no_backup else None)
         except commpool.Error as error:
             reply.rid = f"{_FAILED}{error}"
     return reply
@@ -89,7 +85,7 @@ def _release_turn(release: Call, updater: Any, request: Any) -> Any:
 def _take_turn(resume: Call, updater: Any, request: Any) -> Any:
     try:
         if not request.tags or "kv_cache" in request.tags:
-            rank.check_weights()
+            rank.memory.integrity.check_together()
         rank.memory.wake()
     except commpool.Error as error:
         return io_struct.ResumeMemoryOccupationReqOutput(rid=f"{_FAILED}{error}")
@@ -116,13 +112,24 @@ def _update(update: Call, updater: Any, request: Any) -> Any:
         return _while_asleep(io_struct.UpdateWeightsFromTensorReqOutput)
     if request.load_format != commpool.sglang._LOADER:
         return update(updater, request)
+    rank.follow(updater.tp_worker.model_runner)
+    assert rank.loader is not None
+    request.flush_cache = True
+    if hasattr(request, "selector"):
+        request.selector = "target"
     try:
+        # SGLang would load the weights, and only then find that it cannot flush its cache.
+        if not updater.flush_cache():
+            raise commpool.FailedPrecondition(
+                "requests are running, whose cache the new weights would share. Let them finish, "
+                'or pause generation with mode="retract".'
+            )
         reply = update(updater, request)
     except commpool.Error as error:
-        if rank.dropped or (rank.loader is not None and rank.loader.half_loaded):
-            rank.fault = str(error)
+        changed, rank.loader.half_loaded = rank.loader.half_loaded, False
+        rank.memory.integrity.fail(rank.parameters() if changed else {}, str(error))
         if "kv_cache" in updater.offload_tags:  # The trainer needs the GPU to publish again.
-            if not _IS_OLD:
+            if _HAS_SESSIONS:
                 updater.end_weight_update(io_struct.EndWeightUpdateReqInput())
             updater.release_memory_occupation(
                 io_struct.ReleaseMemoryOccupationReqInput(tags=["weights"])
@@ -130,13 +137,13 @@ def _update(update: Call, updater: Any, request: Any) -> Any:
         return io_struct.UpdateWeightsFromTensorReqOutput(
             success=False, message=f"{_FAILED}{error}"
         )
-    if reply.success and rank.loader is not None:
-        rank.dropped, rank.fault = False, None
+    if reply.success:
+        rank.memory.integrity.restore()
         reply.message = f"Loaded version {rank.loader.version}"
     return reply
 
 
-if not _IS_OLD:
+if _HAS_SESSIONS:
 
     @_around(_UPDATER, "begin_weight_update")
     def _begin_update(begin: Call, updater: Any, request: Any) -> Any:
@@ -147,5 +154,5 @@ if not _IS_OLD:
 
 @_around("managers.scheduler.Scheduler", "run_batch")
 def _run_batch(run: Call, *arguments: Any, **options: Any) -> Any:
-    rank.check_weights()
+    rank.memory.integrity.check()
     return run(*arguments, **options)

@@ -2,15 +2,22 @@
 
 import contextlib
 import json
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines.memory import EngineMemory
+from commpool.torch._engines.needs import Needs
+from commpool.torch._engines.parameters import (
+    Marks,
+    Parameters,
+    checkpoint_parameters,
+    is_quantized,
+)
 from commpool.torch._engines.turn import size_from
-from commpool.torch._engines.versions import Loader, incomplete_weights
-from commpool.torch._weights.fetch import Weights
+from commpool.torch._engines.versions import Loader, Tensors
 
 # Most of SGLang's models have these, and do not say so.
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
@@ -23,9 +30,20 @@ class Rank:
     def __init__(self) -> None:
         self.memory: EngineMemory
         self.loader: Loader | None = None
-        self.loaded_model: torch.nn.Module
-        self.dropped = False  # The weights, by a release.
-        self.fault: str | None = None  # Why the weights must not be served.
+        self._model: torch.nn.Module | None = None
+        self._quantized = False
+
+    def follow(self, runner: Any) -> None:
+        """Take the model of this runner as the one that is served, which a draft model is not."""
+        if runner.model is not self._model:
+            self._model, self._quantized = runner.model, is_quantized(runner.model_config.hf_config)
+            fused = _FUSED | getattr(runner.model, "packed_modules_mapping", {})
+            needs = Needs(runner.model, self.parameters(), fused, self._quantized)
+            self.loader = Loader("SGLang", needs, self._ranks)
+
+    def parameters(self) -> Parameters:
+        assert self._model is not None
+        return checkpoint_parameters(self._model, self._quantized)
 
     def start(self, fraction: float, ranks: dist.ProcessGroup) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -54,10 +72,6 @@ class Rank:
     def resume(self, tag: str) -> None:
         """The turn has been taken as a whole, before SGLang resumes a part."""
 
-    def check_weights(self) -> None:
-        if self.fault is not None:
-            raise incomplete_weights(self.fault)
-
     def load(self, model: torch.nn.Module, names: list[str]) -> None:
         try:
             (text,) = names
@@ -66,22 +80,11 @@ class Rank:
             raise commpool.InvalidArgument(
                 "this loader takes only what commpool.sglang.update() returns"
             ) from None
-        if self.loader is None or model is not self.loaded_model:
-            fused = _FUSED | getattr(model, "packed_modules_mapping", {})
-            self.loader, self.loaded_model = Loader("SGLang", model, fused, self._ranks), model
-        needs = self.loader.needs
 
-        def into_model(weights: Weights) -> None:
-            # SGLang's loaders do not say what they have loaded, so each parameter gets a mark.
-            marks = {
-                name: (each.data[(0,) * each.dim()], torch.finfo(each.dtype).min)
-                for name, each in model.named_parameters()
-                if name in needs.parameters and each.is_floating_point() and each.numel()
-            }
-            for place, mark in marks.values():
-                place.fill_(mark)
-            model.load_weights(weights.items())  # type: ignore[operator]
-            left = {name for name, (place, mark) in marks.items() if place.item() == mark}
-            needs.check_loaded(weights, needs.parameters - left)
+        def into_model(tensors: Tensors) -> set[str]:
+            marks = Marks(self.parameters())
+            model.load_weights(tensors)  # type: ignore[operator]
+            return marks.left()
 
-        self.loader.load(into_model, **request)
+        if self.loader is not None and model is self._model:
+            self.loader.load(into_model, **request)

@@ -27,7 +27,8 @@ class State:
         card = torch.cuda.get_device_properties(self.region.device).total_memory
         size = size_from("COMMPOOL_TRAINER_BYTES") or int(_DEFAULT_FRACTION * card)
         assert dist.group.WORLD is not None
-        self.turn = EngineTurn(self.region, size=size, ranks=dist.group.WORLD, job=job)
+        # The engines are commpool's too, so only what they lack room for has to leave.
+        self.turn = EngineTurn(self.region, size=size, ranks=dist.group.WORLD, job=job, lazy=True)
 
     def take(self) -> None:
         try:
@@ -45,19 +46,13 @@ state = functools.cache(State)
 class _TakesTurns(transformer_impl.FSDPEngine):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        if self.engine_config.strategy != "fsdp2":
-            raise commpool.Unsupported(
-                "commpool needs FSDP2: set actor_rollout_ref.actor.strategy=fsdp2, and the same "
-                "for a critic"
-            )
-        if self._is_lora and not self.model_config.lora.get("merge", False):
-            raise commpool.Unsupported("commpool cannot send a LoRA adapter: set model.lora.merge")
         self._is_offload_param = self._is_offload_optimizer = False  # The region does that.
 
     def initialize(self) -> None:
         state().take()
         super().initialize()
-        if not self._uses_fsdp2_cpu_offload_policy:  # As a reference model does.
+        # verl keeps a reference model on the host by itself.
+        if not (self.engine_config.forward_only or self._uses_fsdp2_cpu_offload_policy):
             state().region.adopt(self.module, self.optimizer or ())
         state().turn.release()  # The rollout engines start next.
 
@@ -89,9 +84,18 @@ class Policy(_TakesTurns, transformer_impl.FSDPEngineWithLMHead):
         state().take()
         has_experts = any(".experts." in name for name, _ in self.module.named_parameters())
         is_sent_by_verl = not (arguments or options)  # To a replica with GPUs of its own.
-        if is_sent_by_verl or has_experts or self._is_lora or self._qat_enabled:
+        is_base = self._is_lora and not options.get("base_sync_done", True)
+        if is_sent_by_verl or has_experts or self._qat_enabled or (self._is_lora and not is_base):
             return super().get_per_tensor_param(*arguments, **options)
-        return convert_weight_keys(self.module.state_dict(), self.module), None
+        model = getattr(self.module, "_fsdp_wrapped_module", self.module)
+        shards = self.module.state_dict()
+        if is_base:  # verl would move the whole model to the host and back, out of the region.
+            shards = {
+                name.removeprefix("base_model.model."): shard
+                for name, shard in shards.items()
+                if ".lora_" not in name
+            }
+        return convert_weight_keys(shards, model), None
 
 
 class Critic(_TakesTurns, transformer_impl.FSDPEngineWithValueHead):

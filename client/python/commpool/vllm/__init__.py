@@ -10,7 +10,7 @@ import importlib
 
 
 def register() -> None:
-    """Make the weight-transfer back end known by its name. vLLM calls this as a plug-in."""
+    """Add the weight-transfer back end and the engine core's hook. vLLM calls this."""
     with contextlib.suppress(ImportError):  # It is not this that should fail an old vLLM.
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
@@ -18,6 +18,7 @@ def register() -> None:
             WeightTransferEngineFactory.register_engine(
                 "commpool", "commpool.vllm._transfer", "Transfer"
             )
+        importlib.import_module("commpool.vllm._core")
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,6 @@
 """The weight-transfer back end named "commpool", which loads a published version."""
 
-from collections.abc import Callable, Collection, Iterable
+import fnmatch
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,29 +8,40 @@ import torch
 import torch.distributed as dist
 
 import commpool
-from commpool.torch._engines.versions import Loader
-from commpool.torch._weights.fetch import Weights
-from commpool.vllm._release import IS_OLD, require
+from commpool.torch._engines.needs import Needs
+from commpool.torch._engines.parameters import checkpoint_parameters, is_quantized
+from commpool.torch._engines.versions import Loader, Tensors, fetch_together
+from commpool.torch._weights.team import Team
+from commpool.vllm import _adapters, _reload
 
 # isort: split
-from vllm.distributed import get_tp_group, get_world_group
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer import base
-from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.reload import layerwise
-
-require(layerwise, "get_layerwise_info", "_place_kernel_tensors", "LOADING_LAYERS")
-if not IS_OLD:
-    require(reload, "start_reload", "finish_reload")
-
-Load = Callable[[Iterable[tuple[str, torch.Tensor]]], Collection[str] | None]
 
 
-def ranks_of(parallel_config: Any) -> dist.ProcessGroup:
-    """The workers of one engine. With data parallelism, vLLM's world may hold several engines."""
-    world = get_world_group()
-    alone = world.world_size == parallel_config.world_size
-    group: dist.ProcessGroup = (world if alone else get_tp_group()).cpu_group
+def all_ranks() -> dist.ProcessGroup:
+    """The workers of one engine, or of all the engines that share experts and run in lockstep."""
+    group: dist.ProcessGroup = get_world_group().cpu_group
     return group
+
+
+def replaced_by_updates(
+    model: torch.nn.Module, config: Any
+) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """The parameters that a version fills, and the names of those that vLLM is told to keep."""
+    patterns = getattr(config, "sleep_preserve_parameter_names", ())
+    named = dict(model.named_parameters(remove_duplicate=False))
+    kept = {_storage(named[name]) for each in patterns for name in fnmatch.filter(named, each)}
+    with _reload.without_lora(model):
+        found = checkpoint_parameters(model, is_quantized(config.hf_config))
+    replaced = {name: x for name, x in found.items() if _storage(x) not in kept}
+    return replaced, found.keys() - replaced.keys()
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @dataclass
@@ -44,6 +55,7 @@ class Setup(base.WeightTransferInitInfo):
 class Update(base.WeightTransferUpdateInfo):
     name: str
     version: int | None = None
+    lora: dict[str, Any] | None = None
 
 
 class Transfer(base.WeightTransferEngine):
@@ -53,36 +65,55 @@ class Transfer(base.WeightTransferEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if envs.VLLM_PLUGINS is not None and "commpool" not in envs.VLLM_PLUGINS:
+            raise commpool.InvalidArgument(
+                "add commpool to VLLM_PLUGINS, or an update would leave the prefix cache stale"
+            )
+        self._config = getattr(self, "model_config", None) or get_current_vllm_config().model_config
+        self._quantized = is_quantized(self._config.hf_config)
+        self._ranks = all_ranks()
+        parameters, self._kept = replaced_by_updates(self.model, self._config)
         fused = getattr(self.model, "packed_modules_mapping", {})
-        self.loader = Loader("vLLM", self.model, fused, ranks_of(self.parallel_config))
+        with _reload.without_lora(self.model):
+            needs = Needs(self.model, parameters, fused, self._quantized)
+        self.loader = Loader("vLLM", needs, self._ranks)
+        self.worker: Any = None
+        """Set by commpool's worker."""
         self._setup = Setup()
 
     def init_transfer_engine(self, init_info: Setup) -> None:
         self._setup = init_info
 
-    def receive_weights(self, update_info: Update, load_weights: Load | None = None) -> None:
-        def load(weights: Weights) -> None:
-            if not IS_OLD:  # There the worker starts and finishes it.
-                reload.start_reload(self.model)
-            loaded = (load_weights or self.model.load_weights)(weights.items())
-            self.loader.needs.check_loaded(weights, loaded)
-            if not IS_OLD:
-                reload.finish_reload(self.model, self.model_config, self.device)
+    def receive_weights(self, update_info: Update, load_weights: object = None) -> None:
+        """A worker that passes ``load_weights`` starts and finishes the reload itself."""
 
+        def into_model(tensors: Tensors) -> set[str]:
+            if load_weights is None:
+                _reload.start(self.model)
+            missing = _reload.load(self.model, tensors, self._quantized, self._kept)
+            if load_weights is None and not missing:
+                _reload.finish(self.model, self._config, self.device)
+            return missing
+
+        if update_info.lora is not None:
+            _reload.abandon(self.model)
+            self._load_adapter(update_info)
+            return
         try:
-            self.loader.load(load, update_info.name, update_info.version, **vars(self._setup))
+            self.loader.load(into_model, update_info.name, update_info.version, **vars(self._setup))
         except BaseException:
-            self.abandon_reload()
+            _reload.abandon(self.model)
             raise
 
-    def abandon_reload(self) -> None:
-        """A layer keeps what it has been given until it is whole, and would mix it into a retry."""
-        for layer in self.model.modules():
-            info = layerwise.get_layerwise_info(layer)
-            if info.can_load() and info.kernel_tensors is not None:
-                layerwise._place_kernel_tensors(layer, info)
-                info.reset()
-        layerwise.LOADING_LAYERS.clear()
+    def _load_adapter(self, update: Update) -> None:
+        if self.worker is None:
+            raise commpool.Unsupported("to load an adapter, use worker_cls=commpool.vllm.Worker")
+        team = Team(self._ranks)
+        with fetch_together(team, update.name, update.version, vars(self._setup)) as weights:
+            for step in _adapters.check, _adapters.load:
+                with team.attempt():
+                    step(self.worker, weights, update.lora)
+                team.gather(None)
 
     def start_weight_update(self) -> None:
         """The reload begins only once a version has been found and checked."""

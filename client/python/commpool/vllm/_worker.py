@@ -6,32 +6,30 @@ from typing import Any
 
 import commpool
 import commpool.vllm
-from commpool.torch._engines.memory import EngineMemory, parameter_addresses
-from commpool.torch._engines.versions import incomplete_weights
+from commpool.torch._engines.memory import EngineMemory
+from commpool.torch._engines.parameters import Parameters
 from commpool.torch._turns.region import Region
-from commpool.vllm._release import IS_OLD, require
-from commpool.vllm._transfer import Transfer, ranks_of
+from commpool.vllm import _reload
+from commpool.vllm._release import require
+from commpool.vllm._transfer import Transfer, all_ranks, replaced_by_updates
 
 # isort: split
+from vllm.config import set_current_vllm_config
 from vllm.v1.worker import gpu_worker
 
 require(gpu_worker, "init_worker_distributed_environment")
 require(gpu_worker.Worker, "_maybe_get_memory_pool_context", "sleep", "wake_up", "update_weights")
-if not IS_OLD:
-    require(gpu_worker.Worker, "_discardable_parameters", "extensible_kv_cache_unsupported_reason")
 
 
 class Worker(gpu_worker.Worker):
     def __init__(self, vllm_config: Any, *arguments: Any, **options: Any) -> None:
         _check(vllm_config)
         commpool.vllm.register()
-        if not IS_OLD:
+        if hasattr(vllm_config.cache_config, "enable_extensible_kv_cache"):
             vllm_config.cache_config.enable_extensible_kv_cache = False
         super().__init__(vllm_config, *arguments, **options)
         self._memory: EngineMemory
         self._serving = True
-        self._dropped = False  # The weights, by a sleep at level 2.
-        self._fault: str | None = None  # Why the weights must not be served.
 
     def extensible_kv_cache_unsupported_reason(self) -> str:
         return "commpool keeps the KV cache in a region"
@@ -43,12 +41,15 @@ class Worker(gpu_worker.Worker):
         def join_and_take_the_turn(*arguments: Any, **options: Any) -> None:
             join(*arguments, **options)
             cache = self.cache_config
-            fraction = (
-                cache.gpu_memory_utilization if IS_OLD else cache.resolved_gpu_memory_utilization
-            )
+            given = cache.gpu_memory_utilization
             self._memory = EngineMemory(
-                "vllm", self.device, fraction, ranks_of(self.parallel_config)
+                "vllm",
+                self.device,
+                given or cache.resolved_gpu_memory_utilization,
+                all_ranks(),
+                may_shrink=given == type(cache)().gpu_memory_utilization,
             )
+            cache.gpu_memory_utilization = self._memory.fraction
 
         gpu_worker.init_worker_distributed_environment = join_and_take_the_turn
         try:
@@ -56,6 +57,12 @@ class Worker(gpu_worker.Worker):
         finally:
             gpu_worker.init_worker_distributed_environment = join
         require(self, "_memory")
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        with set_current_vllm_config(self.vllm_config):  # Not every vLLM gives it to the back end.
+            super().load_model(*arguments, **options)
+        if transfer := self._transfer():
+            transfer.worker = self
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Region:
         if tag in ("kv_cache", "workspace"):
@@ -65,29 +72,25 @@ class Worker(gpu_worker.Worker):
     # vLLM's own methods are replaced, not wrapped. They assert that the card's free memory does
     # not fall during a sleep, and the next process moves in while this one is still leaving.
     def sleep(self, level: int = 1) -> None:
-        model, drop = self.model_runner.model, set()
-        if level == 2 and IS_OLD:
-            drop = parameter_addresses(model)
-        elif level == 2:
-            drop = self._discardable_parameters(model)
-        self._dropped |= bool(drop) and self._memory.awake
+        if loader := self._model_loader():
+            loader.on_sleep(level)
+        drops = level == 2 and self._memory.awake
+        if drops:
+            self._forget_the_version()
         with self._one_answer():
-            try:
-                self._memory.sleep(drop)
-            except commpool.Error as error:
-                if not self._memory.awake:  # vLLM goes on as if it were, but the weights are gone.
-                    self._fault = str(error)
-                raise
+            self._memory.sleep(self._parameters() if drops else None)
             self._serving = False
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         to_serve = tags is None or "kv_cache" in tags
         with self._one_answer():
             if to_serve:
-                self._check_weights()
+                self._memory.integrity.check_together()
             self._memory.wake()
-            if to_serve and IS_OLD:
+            if to_serve and hasattr(self.model_runner, "post_kv_cache_wake_up"):
                 self.model_runner.post_kv_cache_wake_up()
+            if loader := self._model_loader():
+                loader.on_wake_up(tags)
             self._serving |= to_serve
 
     def discard(self, tags: tuple[str, ...]) -> None:
@@ -100,53 +103,69 @@ class Worker(gpu_worker.Worker):
             super().start_weight_update(*arguments, **options)
 
     def update_weights(self, update_info: Any) -> None:
-        transfer = self.weight_transfer_engine
-        if not isinstance(transfer, Transfer):
+        transfer, integrity = self._transfer(), self._memory.integrity
+        if transfer is None:
             super().update_weights(update_info)
             return
         with self._one_answer():
             try:
                 super().update_weights(update_info)
             except Exception as error:
-                transfer.abandon_reload()  # Also if the request itself was refused.
-                if transfer.loader.half_loaded or self._dropped:
-                    self._fault = str(error)
+                _reload.abandon(transfer.model)  # Also if the request itself was refused.
+                if self._memory.awake:
+                    changed, transfer.loader.half_loaded = transfer.loader.half_loaded, False
+                    integrity.fail(self._parameters() if changed else {}, str(error))
+                if integrity.whole:  # Or vLLM's readiness probe would fail until the next update.
+                    getattr(self, "_incomplete_weight_updates", set()).clear()
                 if not self._serving:  # The trainer needs the GPU to publish a better version.
                     self._memory.sleep()
                 raise
-            self._dropped, self._fault = False, None
+            if transfer.loader.version is not None:
+                integrity.restore()
 
     def reload_weights(self, *arguments: Any, **options: Any) -> None:
         self._memory.wake()
+        self._forget_the_version()
         super().reload_weights(*arguments, **options)
-        self._dropped, self._fault = False, None
 
     def execute_model(self, *arguments: Any, **options: Any) -> Any:
-        self._check_weights()
+        self._memory.integrity.check()
         return super().execute_model(*arguments, **options)
 
     def weights_version(self) -> int | None:
-        """The number of the version that was loaded last, for ``collective_rpc``."""
-        transfer = self.weight_transfer_engine
-        return transfer.loader.version if isinstance(transfer, Transfer) else None
+        """The number of the version that it has, for ``collective_rpc``."""
+        transfer = self._transfer()
+        return transfer.loader.version if transfer else None
 
-    def _check_weights(self) -> None:
-        if self._fault is not None:
-            raise incomplete_weights(self._fault)
+    def _forget_the_version(self) -> None:
+        if transfer := self._transfer():
+            transfer.loader.version = None
+
+    def _transfer(self) -> Transfer | None:
+        transfer = self.weight_transfer_engine
+        return transfer if isinstance(transfer, Transfer) else None
+
+    def _parameters(self) -> Parameters:
+        replaced, _ = replaced_by_updates(self.get_model(), self.model_config)
+        return {name: parameter for name, parameter in replaced.items() if not parameter.is_meta}
+
+    def _model_loader(self) -> Any:
+        """The one that vLLM tells of each sleep, if it does."""
+        find = getattr(gpu_worker, "_bound_model_loader", None)
+        return find and find(self.model_runner)
 
     @contextlib.contextmanager
     def _one_answer(self) -> Iterator[None]:
         """For an error that every rank has.
 
-        The older executor reads the workers' answers in order, up to the first error. It would take
-        those that are left for the answers to its next call, so only the last rank raises.
+        Older executors read the workers' answers in order, up to the first error. They would take
+        those that are left for the answers to their next call, so only the last rank raises.
         """
         config = self.parallel_config
         try:
             yield
         except commpool.Error:
-            in_order = IS_OLD and config.distributed_executor_backend == "mp"
-            if not in_order or self.rank == config.world_size - 1:
+            if config.distributed_executor_backend != "mp" or self.rank == config.world_size - 1:
                 raise
 
 

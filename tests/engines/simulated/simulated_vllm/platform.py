@@ -25,6 +25,10 @@ class Platform(NvmlCudaPlatform):
         return IrOpPriorityConfig.with_default(["native"])
 
     @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"  # LoRA in plain torch.
+
+    @classmethod
     def is_arch_support_pdl(cls):
         return False
 

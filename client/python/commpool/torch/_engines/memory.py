@@ -1,16 +1,19 @@
 """An inference engine's GPU memory, as regions and one turn."""
 
 import os
-from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
 
 import commpool
 from commpool._stats import format_bytes
-from commpool.torch._engines.turn import EngineTurn
+from commpool.torch._engines.integrity import Integrity
+from commpool.torch._engines.parameters import Parameters
+from commpool.torch._engines.turn import EngineTurn, wait_for_those_leaving
 from commpool.torch._internals.memory import live_blocks
 from commpool.torch._turns.region import Region
+
+_STEP = 0.01  # Of the card.
 
 
 class EngineMemory:
@@ -22,6 +25,7 @@ class EngineMemory:
     Args:
         fraction: Of the card. With ``extra`` bytes more, it is the size of the turn.
         ranks: Those that get the turn together. All of them make each call.
+        may_shrink: Nobody chose the fraction, so it is lowered to what the pool allows.
     """
 
     def __init__(
@@ -31,23 +35,33 @@ class EngineMemory:
         fraction: float,
         ranks: dist.ProcessGroup,
         extra: int = 0,
+        may_shrink: bool = False,
     ) -> None:
         job = os.environ.get("COMMPOOL_JOB") or engine
-        size = int(fraction * torch.cuda.get_device_properties(device).total_memory) + extra
+        self.fraction = fraction
+        self.integrity = Integrity(ranks)
         self.weights = Region("weights", device, job=job)
         self.runtime = Region("runtime", device, job=job)
         self.cache = Region("kv_cache", device, keep=False, job=job)
-        self._turn = EngineTurn(
-            self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job
-        )
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
-        try:
-            self.wake()
-        except commpool.OutOfMemory as error:
-            raise commpool.OutOfMemory(
-                f"{engine} is set to use {fraction:g} of {device}, and needs {format_bytes(size)}. "
-                f"Lower that, or raise the pool's limit: {error}"
-            ) from None
+        card = torch.cuda.get_device_properties(device).total_memory
+        while True:
+            size = int(self.fraction * card) + extra
+            self._turn = EngineTurn(
+                self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job
+            )
+            try:
+                self._turn.take()
+                break
+            except commpool.OutOfMemory as error:
+                self._turn.close()
+                if not may_shrink or self.fraction <= _STEP:
+                    raise commpool.OutOfMemory(
+                        f"{engine} is set to use {self.fraction:g} of {device}, and needs "
+                        f"{format_bytes(size)}. Lower that, or raise the pool's limit: {error}"
+                    ) from None
+                self.fraction = round(self.fraction - _STEP, 2)
+        wait_for_those_leaving(device, job)
 
     @property
     def awake(self) -> bool:
@@ -61,20 +75,27 @@ class EngineMemory:
         for block, copy in self._saved:
             block.copy_(copy)
         self._saved = []
+        self.integrity.watch()
         torch.cuda.synchronize(self.weights.device)
 
-    def sleep(self, drop: Collection[int] = ()) -> None:
-        """Release the turn. ``drop`` has the addresses of storages that will be loaded again."""
+    def sleep(self, drop: Parameters | None = None) -> None:
+        """Release the turn. ``drop`` will be loaded again, and so need not be copied."""
+        if self.awake:
+            self.integrity.look_away()
         if drop and not self.weights.suspended:
-            # The rest of the region is little: buffers, tables and the like.
+            # The rest of the region is buffers, tables, adapters and any draft model.
+            addresses = {each.untyped_storage().data_ptr() for each in drop.values()}
             torch.cuda.synchronize(self.weights.device)
             stats = self.weights.stats()
-            addresses = range(stats.base, stats.base + stats.address_bytes)
-            blocks = live_blocks(self.weights.device, addresses)
-            self._saved = [(block, block.cpu()) for block in blocks if block.data_ptr() not in drop]
+            span = range(stats.base, stats.base + stats.address_bytes)
+            blocks = live_blocks(self.weights.device, span)
+            self._saved = [
+                (each, each.cpu()) for each in blocks if each.data_ptr() not in addresses
+            ]
             self.weights.suspend(keep=False)
-        self._turn.release()
-
-
-def parameter_addresses(model: torch.nn.Module) -> set[int]:
-    return {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+            self.integrity.lose(drop, "they were dropped when the engine went to sleep")
+        try:
+            self._turn.release()
+        finally:
+            if self.awake:
+                self.integrity.watch()

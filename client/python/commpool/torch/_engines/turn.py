@@ -1,17 +1,21 @@
 """A fixed part of a GPU, held by turns, in which regions can grow."""
 
+import contextlib
 import math
 import os
+import time
 
+import torch
 import torch.distributed as dist
 
 import commpool
 from commpool._sizes import to_bytes
 from commpool.torch._turns.region import Region
 from commpool.torch._turns.turn import Turn
-from commpool.torch._weights.team import Team
 
 _DEFAULT_TIMEOUT = 1800.0  # The other side's turn may be a whole training step.
+_AT_ONCE = 0.05  # Seconds. A request that may not wait gets only room that is free already.
+_STEADY = 2.0  # Seconds, in which an offload frees many chunks.
 
 
 def turn_timeout() -> float:
@@ -42,13 +46,13 @@ class EngineTurn:
         ranks: Those that get it together. All of them make each call.
     """
 
-    def __init__(self, *regions: Region, size: int, ranks: dist.ProcessGroup, job: str) -> None:
+    def __init__(
+        self, *regions: Region, size: int, ranks: dist.ProcessGroup, job: str, lazy: bool = False
+    ) -> None:
         self.held = False
         self._regions = regions
-        self._size = size
-        self._ranks = ranks if ranks.size() > 1 else None
-        self._job = job
-        self._new_turn()
+        group = ranks if ranks.size() > 1 else None
+        self._turn = Turn(*regions, size=size, lazy=lazy, process_group=group, job=job)
 
     def take(self) -> None:
         """If it raises, no rank has the turn."""
@@ -63,15 +67,26 @@ class EngineTurn:
             self.held = not any(region.suspended for region in self._regions)
             raise
         self.held = False
-        if any(Team(self._ranks).gather(self._extra != self._rest()).values()):
-            self._turn.close()
-            self._new_turn()
 
-    def _rest(self) -> int:
-        return max(self._size - sum(region.nbytes for region in self._regions), 0)
+    def close(self) -> None:
+        self._turn.close()
 
-    def _new_turn(self) -> None:
-        self._extra = self._rest()
-        self._turn = Turn(
-            *self._regions, extra=self._extra, process_group=self._ranks, job=self._job
-        )
+
+def wait_for_those_leaving(device: torch.device, job: str) -> None:
+    """A turn begins once its own room is free, while the last holder may still be offloading.
+
+    The rest of the pool is granted at once if all who have it are leaving, and comes when they have
+    left. If somebody is staying, only the card's free memory tells when the others are done.
+    """
+    deadline = time.monotonic() + turn_timeout()
+    with contextlib.closing(Turn(size="auto", device=device, job=job)) as rest:
+        while (began := time.monotonic()) < deadline:
+            with contextlib.suppress(commpool.Timeout, commpool.OutOfMemory):
+                rest.take(_AT_ONCE)
+                return
+            if time.monotonic() - began < 10 * _AT_ONCE:  # It was not granted, and not just slow.
+                break
+    before = -1
+    while (free := torch.cuda.mem_get_info(device)[0]) > before:
+        before = free
+        time.sleep(_STEADY)

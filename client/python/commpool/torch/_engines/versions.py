@@ -1,59 +1,55 @@
 """Loads the same version on all ranks of an engine, and checks that it is complete."""
 
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import commpool
+from commpool.torch._engines.needs import Needs, refuse_if_missing
 from commpool.torch._weights.fetch import Weights, fetch
 from commpool.torch._weights.team import Team
 
-_MOST_NAMED = 5
-_OF_ONE_EXPERT = re.compile(r"(.*\.experts\.)\d+(\..*weight)")
+Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
 class Loader:
-    """Loads versions into one model. Make it before any reload has begun.
+    """Loads versions into one model.
 
     Args:
-        fused: For each fused module, the modules of a checkpoint that it is made of.
         ranks: The engine's. All of them make each call.
     """
 
-    def __init__(
-        self,
-        engine: str,
-        model: torch.nn.Module,
-        fused: Mapping[str, Sequence[str]],
-        ranks: dist.ProcessGroup,
-    ) -> None:
+    def __init__(self, engine: str, needs: Needs, ranks: dist.ProcessGroup) -> None:
         self.version: int | None = None
         """Of the last load that went well."""
         self.half_loaded = False
-        self.needs = Needs(model, fused)
+        """A load has failed after it began to change weights. Whoever deals with that clears it."""
+        self._needs = needs
         self._engine = engine
         self._ranks = ranks
 
     def load(
         self,
-        into_model: Callable[[Weights], None],
+        into_model: Callable[[Tensors], Collection[str]],
         name: str,
         version: int | None,
         **where: Any,
     ) -> None:
-        """Every rank loads the same version, or every rank raises. ``where`` is for ``fetch``."""
+        """Every rank loads the same version, or every rank raises.
+
+        ``into_model`` returns the parameters that it has not filled. ``where`` is for ``fetch``.
+        """
         team = Team(self._ranks)
-        with _fetch_together(team, name, version, where) as weights:
+        with fetch_together(team, name, version, where) as weights:
             with team.attempt():
-                self.needs.check_before_loading(weights)
+                names = self._needs.check(weights)
             team.gather(None)
-            self.half_loaded = True
+            self.half_loaded, self.version = True, None
             with team.attempt():
                 try:
-                    into_model(weights)
+                    missing = into_model((plain, weights[key]) for plain, key in names.items())
                     torch.accelerator.synchronize()
                 except commpool.Error:
                     raise
@@ -61,17 +57,12 @@ class Loader:
                     raise commpool.InvalidArgument(
                         f"{self._engine} cannot load version {weights.version}: {error!r}"
                     ) from error
+                refuse_if_missing(weights, missing)
             team.gather(None)
         self.half_loaded, self.version = False, weights.version
 
 
-def incomplete_weights(cause: str) -> commpool.Error:
-    return commpool.FailedPrecondition(
-        f"the engine's weights are incomplete until an update succeeds. The cause: {cause}"
-    )
-
-
-def _fetch_together(team: Team, name: str, version: int | None, where: dict[str, Any]) -> Weights:
+def fetch_together(team: Team, name: str, version: int | None, where: dict[str, Any]) -> Weights:
     """That version, or with None the latest. It is the same one on every rank."""
     while True:
         number = None
@@ -90,70 +81,3 @@ def _fetch_together(team: Team, name: str, version: int | None, where: dict[str,
                 )
         if len(set(team.gather(number).values())) == 1:  # Or a new one came between two fetches.
             return weights
-
-
-class Needs:
-    """The tensors that a version must have for a model."""
-
-    def __init__(self, model: torch.nn.Module, fused: Mapping[str, Sequence[str]]) -> None:
-        self._fused = fused
-        # A trainer has these too, unlike the scales that quantization adds.
-        self.parameters = {
-            key for key, _ in model.named_parameters() if key.endswith(("weight", "bias"))
-        }
-        self._needed_unfused = self._unfused(self.parameters)
-        self._known = self._unfused({*model.state_dict(), *dict(model.named_buffers())})
-        self._experts = _count_experts(model)
-
-    def check_before_loading(self, weights: Weights) -> None:
-        """Refuse what can be told from the names alone, while the old weights are still whole."""
-        given = set(weights)
-        if given <= self._known:  # The model and the version name things alike.
-            _refuse(weights, self._needed_unfused - given)
-        # A loader counts a fused parameter as loaded once it has any part.
-        siblings = {
-            name.replace(f".{part}.", f".{other}.")
-            for parts in self._fused.values()
-            for part in parts
-            for name in given
-            if f".{part}." in name and name.endswith(".weight")
-            for other in parts
-        }
-        _refuse(weights, (siblings & self._known) - given)
-        # All of a layer's experts are one fused parameter too.
-        kinds = {found.groups() for found in map(_OF_ONE_EXPERT.fullmatch, given) if found}
-        experts = {f"{layer}{n}{part}" for layer, part in kinds for n in range(self._experts)}
-        _refuse(weights, experts - given)
-
-    def check_loaded(self, weights: Weights, loaded: Collection[str] | None) -> None:
-        if loaded is not None:  # Some models do not say.
-            _refuse(weights, self._unfused(self.parameters.difference(loaded)))
-
-    def _unfused(self, names: Collection[str]) -> set[str]:
-        found = set()
-        for name in names:
-            parts = [
-                name.replace(f".{module}.", f".{part}.")
-                for module, parts in self._fused.items()
-                if f".{module}." in name
-                for part in parts
-            ]
-            found.update(parts or [name])
-        return found
-
-
-def _count_experts(model: torch.nn.Module) -> int:
-    """Of each layer, by the model's Hugging Face config. It is 0 if that gives no one number."""
-    config = getattr(model, "config", None)
-    config = getattr(config, "text_config", config)
-    for key in "n_routed_experts", "num_local_experts", "num_experts":
-        if isinstance(count := getattr(config, key, None), int):
-            return count
-    return 0
-
-
-def _refuse(weights: Weights, missing: set[str]) -> None:
-    if missing:
-        names = ", ".join(map(repr, sorted(missing)[:_MOST_NAMED]))
-        more = f", and {len(missing) - _MOST_NAMED} more" if len(missing) > _MOST_NAMED else ""
-        raise commpool.InvalidArgument(f"version {weights.version} lacks {names}{more}")
