@@ -29,7 +29,7 @@ def check(worker: Any, weights: Weights, lora: Any) -> None:
     refuse_if_missing(weights, halves.difference(weights))
 
 
-def load(worker: Any, weights: Weights, lora: dict[str, Any]) -> None:
+def load(worker: Any, weights: Weights, lora: Any) -> None:
     """vLLM reads adapters only from files. It is pinned, since it cannot be read a second time."""
     with tempfile.TemporaryDirectory() as folder:
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}

@@ -66,7 +66,7 @@ def _first_bytes(parameter: torch.Tensor) -> torch.Tensor:
     length = size if is_wide else min(parameter.numel() * size, len(_MARK))
     place = torch.empty(0, dtype=torch.uint8, device=parameter.device)
     storage, start = parameter.untyped_storage(), int(parameter.storage_offset()) * size
-    return place.set_(storage, start, (min(length, storage.nbytes() - start),))
+    return place.set_(storage, start, (min(length, storage.nbytes() - start),), (1,))
 
 
 def some_of(names: Collection[str]) -> str:

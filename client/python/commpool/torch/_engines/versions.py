@@ -1,6 +1,6 @@
 """Loads the same version on all ranks of an engine, and checks that it is complete."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class Loader:
         self.half_loaded, self.version = False, weights.version
 
 
-def fetch_together(team: Team, name: str, version: int | None, where: dict[str, Any]) -> Weights:
+def fetch_together(team: Team, name: str, version: int | None, where: Mapping[str, Any]) -> Weights:
     """That version, or with None the latest. It is the same one on every rank."""
     while True:
         number = None
