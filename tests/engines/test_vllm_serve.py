@@ -2,11 +2,12 @@
 
 import pytest
 import transformers
-from engine_setup import FLAGS, LENGTH, Notes, clear_case, small_model
+from engine_setup import FLAGS, LENGTH, Notes, clear_case, small_mixture, small_model
 from serving import serving
 
+import commpool
 from commpool.torch import publish, unpublish
-from harness import Daemon
+from harness import Daemon, wait_until
 
 SERVER = "vllm.md", "vllm.entrypoints.cli.main"
 SMALL = "--gpu-memory-utilization", "0.02", *FLAGS
@@ -42,3 +43,28 @@ def test_a_server_sleeps_wakes_and_loads_a_version(tmp_path):
         assert not serves(old)
         assert serves(new)  # From the prefix cache.
     notes.check_defaults()
+
+
+@pytest.mark.timeout(900)
+def test_engines_that_share_experts_take_one_turn_and_load_one_version(tmp_path):
+    small_mixture(0).bfloat16().save_pretrained(tmp_path)
+    flags = "--data-parallel-size=2", "--api-server-count=1", "--enforce-eager"
+    flags += "--skip-tokenizer-init", *SMALL
+    with (
+        Daemon("--gpu-limit", "384MiB", sim=True, env={"COMMPOOL_TURN_TIMEOUT": "3"}) as daemon,
+        serving(daemon, *SERVER, tmp_path, *flags, VLLM_SERVER_DEV_MODE="1") as post,
+    ):
+        post("sleep?level=2")
+        with commpool.connect(daemon.dir) as other, other.claim("200MiB", "cuda:1"):
+            with pytest.raises(OSError, match="500"):
+                post("wake_up?tags=weights")
+            wait_until(lambda: daemon.pools()[1]["leased_bytes"] == 0)  # Though it had room.
+        publish("policy", small_mixture(1).state_dict(), version=1, dir=daemon.dir)
+        post("wake_up?tags=weights")
+        post("start_weight_update")
+        post("update_weights", update_info={"name": "policy"})
+        post("finish_weight_update")
+        post("wake_up?tags=kv_cache")
+        prompt, answer = clear_case(small_mixture(1))
+        how = {"max_tokens": LENGTH, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        assert post("v1/completions", prompt=prompt, **how)["choices"][0]["token_ids"] == answer
