@@ -58,6 +58,7 @@ foreach(part commpool commpool_plan commpool_session)
   set_target_properties(${part} PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endforeach()
 
+add_subdirectory(turns)
 if(COMMPOOL_PYTHON)
   add_subdirectory(python)
 endif()

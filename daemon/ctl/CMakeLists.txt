@@ -22,6 +22,7 @@ add_executable(commpoolctl
   run.cc
   screen.cc
   selection.cc
+  shared_daemon.cc
   show.cc
   snapshot.cc
   table.cc
@@ -29,10 +30,12 @@ add_executable(commpoolctl
   timeline.cc
   top.cc
   top_view.cc
+  turn_settings.cc
   words.cc
   ${CMAKE_CURRENT_BINARY_DIR}/completion_scripts.cc)
 target_link_libraries(commpoolctl PRIVATE
   commpool_flags commpool_protos nlohmann_json::nlohmann_json PkgConfig::NCURSES)
+target_compile_definitions(commpoolctl PRIVATE COMMPOOL_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
 
 install(FILES ${completions}/commpoolctl.bash RENAME commpoolctl
   DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions COMPONENT daemon)

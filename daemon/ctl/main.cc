@@ -405,16 +405,24 @@ class CommandLine {
         "doctor");
 
     const auto launch = [this](const Options& options) {
-      return RunWithDaemon(options, daemon_flags_.ToArguments(), command_);
+      return (options.turns ? RunInTurns : RunWithDaemon)(options, daemon_flags_.ToArguments(),
+                                                          command_);
     };
     CLI::App& run =
-        Add(app_, "run", "Run a command with a private daemon", launch,
+        Add(app_, "run", "Run a command with a private daemon, or in turns on the GPU", launch,
             "Sets COMMPOOL_DIR for the command, and exits with its status. DIR is a new\n"
             "temporary one by default. --json names it on standard error.",
             "run --auto -- torchrun --nproc-per-node 2 train.py");
     run.add_flag("--auto", options_.automatic,
                  "Use commpool in each FSDP2 or DDP model that it trains.\n"
                  "Options follow an =, as in --auto=registration=symmetric");
+    CLI::Option* turns =
+        run.add_flag("--turns", options_.turns,
+                     "Share the GPUs: its PyTorch jobs take turns with others.\n"
+                     "It uses the node's daemon, or one for all your --turns commands");
+    run.add_option("--priority", options_.priority, "With --turns, a higher one waits less")
+        ->type_name("N")
+        ->needs(turns);
     run.add_option("--timeline", options_.timeline, "At the end, write a timeline for Perfetto")
         ->type_name("FILE");
     daemon_flags_.AddTo(run);

@@ -32,6 +32,8 @@ struct Options {
   std::string longer_than;         // history
   std::string timeline;            // history and run
   std::string automatic;           // run
+  bool turns = false;              // run
+  std::int32_t priority = 0;       // run
 };
 
 }  // namespace commpool::daemon::ctl

@@ -16,6 +16,8 @@
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/json.h"
 #include "daemon/ctl/report.h"
+#include "daemon/ctl/shared_daemon.h"
+#include "daemon/ctl/turn_settings.h"
 
 namespace commpool::daemon::ctl {
 namespace {
@@ -161,14 +163,47 @@ bool CameFromKeyboard(const signalfd_siginfo& signal) {
          (signal.ssi_signo == SIGINT || signal.ssi_signo == SIGQUIT);
 }
 
+// Before the command runs, so that a mistyped path does not lose the timeline of a whole run.
+void CheckTimeline(const Options& options) {
+  if (!options.timeline.empty() && !std::ofstream(options.timeline, std::ios::app)) {
+    throw ErrnoFailure(errno, "cannot write ", options.timeline);
+  }
+}
+
+// Returns the command's exit status. `prepare` is as in Child.
+int RunCommand(const Options& options, const Signals& signals, const std::string& dir,
+               const std::vector<std::string>& command, const std::function<void()>& prepare,
+               const std::function<void()>& when_a_child_ends) {
+  if (options.json) std::cerr << JsonLine({{"dir", dir}});  // Standard output is the command's.
+  Child child(signals, command, [&] {
+    ::setenv("COMMPOOL_DIR", dir.c_str(), 1);
+    if (!options.automatic.empty()) ::setenv("COMMPOOL_AUTO", options.automatic.c_str(), 1);
+    prepare();
+  });
+  while (!child.Status()) {
+    const std::optional<signalfd_siginfo> signal = signals.Next();
+    if (!signal) continue;
+    if (signal->ssi_signo == SIGCHLD) {
+      when_a_child_ends();
+    } else if (!CameFromKeyboard(*signal)) {
+      child.Signal(static_cast<int>(signal->ssi_signo));
+    }
+  }
+  if (!options.timeline.empty()) {
+    try {
+      ShowHistory({.dir = dir, .timeline = options.timeline});
+    } catch (const Failure& failure) {
+      Complain(failure.what());  // The exit status stays the command's.
+    }
+  }
+  return *child.Status();
+}
+
 }  // namespace
 
 int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command) {
-  // Before the command runs, so that a mistyped path does not lose the timeline of a whole run.
-  if (!options.timeline.empty() && !std::ofstream(options.timeline, std::ios::app)) {
-    throw ErrnoFailure(errno, "cannot write ", options.timeline);
-  }
+  CheckTimeline(options);
   const Signals signals;
   std::optional<TemporaryDir> temporary;
   const std::string path =
@@ -176,30 +211,34 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
 
   PrivateDaemon daemon(signals, path, temporary ? temporary->in_use() : -1, daemon_flags);
   if (const std::optional<int> signal = daemon.WaitUntilReady()) return 128 + *signal;
-  if (options.json) std::cerr << JsonLine({{"dir", path}});  // Standard output is the command's.
-
-  Child child(signals, command, [&] {
-    ::setenv("COMMPOOL_DIR", path.c_str(), 1);
-    if (!options.automatic.empty()) ::setenv("COMMPOOL_AUTO", options.automatic.c_str(), 1);
-  });
-  while (!child.Status()) {
-    const std::optional<signalfd_siginfo> signal = signals.Next();
-    if (!signal) continue;
-    if (signal->ssi_signo == SIGCHLD) {
-      daemon.ReportFailure();
-    } else if (!CameFromKeyboard(*signal)) {
-      child.Signal(static_cast<int>(signal->ssi_signo));
-    }
-  }
-  if (!options.timeline.empty()) {
-    try {
-      ShowHistory({.dir = path, .timeline = options.timeline});
-    } catch (const Failure& failure) {
-      Complain(failure.what());  // The exit status stays the command's.
-    }
-  }
+  const int status =
+      RunCommand(options, signals, path, command, [] {}, [&] { daemon.ReportFailure(); });
   daemon.Stop();
-  return *child.Status();
+  return status;
+}
+
+int RunInTurns(const Options& options, const std::vector<std::string>& daemon_flags,
+               const std::vector<std::string>& command) {
+  CheckTimeline(options);
+  const auto settings = TurnSettings(command, options.priority);
+  const Signals signals;
+  const SharedDaemon daemon(signals, options.dir, daemon_flags);
+  if (!options.json)
+    Complain(Cat("to see who has the GPU: commpoolctl --dir ", daemon.dir().native(), " status"));
+  if (!daemon.is_new() && !daemon_flags.empty())
+    Complain("that daemon was already running, so it keeps its own settings.");
+
+  const TemporaryDir meeting_place(signals);  // For the ranks.
+  const auto prepare = [&] {
+    for (const auto& [name, value] : settings) ::setenv(name.c_str(), value.c_str(), 1);
+    ::setenv("COMMPOOL_TURNS", meeting_place.path().c_str(), 1);
+    // The command still needs both if this process is killed.
+    for (const int fd : {daemon.in_use(), meeting_place.in_use()}) ::fcntl(fd, F_SETFD, 0);
+  };
+  const int status = RunCommand(options, signals, daemon.dir(), command, prepare, [] {});
+  if (status == 0 && !fs::exists(fs::path(meeting_place.path()) / "used"))
+    Complain("the command took no turns, since it used no GPU memory from PyTorch's allocator.");
+  return status;
 }
 
 }  // namespace commpool::daemon::ctl

@@ -1,4 +1,4 @@
-// `commpoolctl run`: a private daemon for the life of one command.
+// `commpoolctl run`: one command, with a private daemon or taking turns.
 #pragma once
 
 #include <string>
@@ -16,5 +16,9 @@ namespace commpool::daemon::ctl {
 // REQUIRES: this process has one thread.
 int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon_flags,
                   const std::vector<std::string>& command);
+
+// The same for --turns, whose daemon is a SharedDaemon.
+int RunInTurns(const Options& options, const std::vector<std::string>& daemon_flags,
+               const std::vector<std::string>& command);
 
 }  // namespace commpool::daemon::ctl

@@ -41,7 +41,7 @@ def test_the_wheel_serves_every_python_from_3_11_and_holds_its_licence(wheel, de
             "_commpool_auto",
             info,
         }
-        assert "commpool/py.typed" in archive.namelist()
+        assert {"commpool/py.typed", "commpool/libcommpool_turns.so"} <= set(archive.namelist())
         assert any(name.startswith("commpool/bin/licenses/libgrpc") for name in archive.namelist())
 
 

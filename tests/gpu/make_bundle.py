@@ -19,6 +19,7 @@ PROGRAMS = [
     "bin/commpoold",
     "bin/commpoolctl",
     "bin/collectives",
+    "lib/libcommpool_turns.so",
     "tests/bin/gpu_probe",
     "tests/bin/contract_test",
 ]

@@ -73,6 +73,7 @@ def stages(simulation: Path | None) -> dict[str, list[Step]]:
             sized("across-chunks", 30),
             sized("malloc-async", 30, simulated=False, env=OTHER_ALLOCATOR),
         ],
+        "unchanged": [Step("two-jobs", 240, python("tests/gpu/two_jobs.py", *small, *flags))],
         "checks": [
             Step("example-local", 15, private(ROOT / "bin/collectives", "--local")),
             Step("example-symmetric", 15, private(ROOT / "bin/collectives", "--symmetric")),

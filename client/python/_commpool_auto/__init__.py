@@ -1,7 +1,7 @@
-"""The switch behind COMMPOOL_AUTO=1. torch calls `load` as its import ends.
+"""The switches behind --auto and --turns. torch calls `load` as its import ends.
 
 That happens in every process that imports torch, so this is apart from the commpool package, and
-imports nothing unless the switch is on.
+imports nothing unless a switch is on.
 """
 
 import os
@@ -12,9 +12,16 @@ def is_on(variable: str) -> bool:
 
 
 def load() -> None:
+    if os.environ.get("COMMPOOL_TURNS"):
+        from _commpool_auto import turns
+
+        turns.start()
+    if is_on("COMMPOOL_AUTO"):
+        _start_auto()
+
+
+def _start_auto() -> None:
     """Wait for the first process group, since neither FSDP2 nor DDP works without one."""
-    if not is_on("COMMPOOL_AUTO"):
-        return
     from torch.distributed import distributed_c10d as c10d
 
     update = c10d._update_default_pg

@@ -108,6 +108,12 @@ def test_the_pytorch_checks_pass_with_the_build_and_the_system_grpc_out_of_reach
     assert sorted(os.listdir(out)) == ["answers.json", "log.txt", "report.md"]
 
 
+def test_two_unchanged_jobs_take_turns_from_the_bundle(bundle, one_gpu, tmp_path):
+    command = [sys.executable, bundle / "run", "--report", tmp_path, "--only", "two-jobs"]
+    assert run(*command, env=one_gpu).returncode == 0, (tmp_path / "log.txt").read_text()
+    assert "paused" in results(tmp_path)["checks"]["two unchanged jobs equal their solo runs"]
+
+
 def probed(bundle, env, directory):
     done = run(sys.executable, bundle / "run", "--report", directory, "--only", "answers", env=env)
     assert done.returncode == 0, (directory / "log.txt").read_text()

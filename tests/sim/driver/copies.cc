@@ -103,10 +103,12 @@ Marker CopyOut(void* to, const void* from, std::size_t size, CUstream stream) {
 }  // namespace
 
 CUresult LaunchKernel(CUstream stream, std::vector<Operand> operands, Kernel kernel) {
-  return EnterCuda("cuLaunchKernel", [&] {
-    UseDevice();
-    Defer(stream, StreamOf(stream).gpu, std::move(operands), std::move(kernel));
-  });
+  return static_cast<CUresult>(AsLaunch([&] {
+    return EnterCuda("cuLaunchKernel", [&] {
+      UseDevice();
+      Defer(stream, StreamOf(stream).gpu, std::move(operands), std::move(kernel));
+    });
+  }));
 }
 
 extern "C" {

@@ -23,4 +23,8 @@ using Kernel = std::function<void(std::span<std::byte* const>)>;
 // real kernel, it holds only addresses, and keeps no memory alive.
 CUresult LaunchKernel(CUstream stream, std::vector<Operand> operands, Kernel kernel);
 
+// Runs `submit` inside a cuLaunchKernel that was looked up as the real runtime and NCCL look it up,
+// so that a preloaded library sees the call. REQUIRES: this thread does not have the lock.
+int AsLaunch(const std::function<int()>& submit);
+
 }  // namespace commpool::sim

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/kernel.h"
 #include "tests/sim/driver/streams.h"
 
 namespace commpool::sim {
@@ -24,14 +25,17 @@ void NoteFreed(CUdevice device, CUstream handle, CUdeviceptr address, std::size_
 
 void NoteAllocated(CUdevice device, CUstream handle, CUdeviceptr address, std::size_t size) {
   EnterCuda("an allocator", [&] { ForgetFreed(address, size); });
-  UnlessCapturing(device, handle, [&](Stream& stream) {
-    std::vector<Range> ranges = std::exchange(stream.freed, {});
-    ranges.push_back({address, size});
-    const auto run = [ranges] {
-      std::ranges::for_each(ranges, Poison);
-      return true;
-    };
-    Submit(stream, Work{.run = run, .touches = std::move(ranges)});
+  AsLaunch([&] {
+    UnlessCapturing(device, handle, [&](Stream& stream) {
+      std::vector<Range> ranges = std::exchange(stream.freed, {});
+      ranges.push_back({address, size});
+      const auto run = [ranges] {
+        std::ranges::for_each(ranges, Poison);
+        return true;
+      };
+      Submit(stream, Work{.run = run, .touches = std::move(ranges)});
+    });
+    return 0;
   });
 }
 

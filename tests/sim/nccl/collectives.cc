@@ -194,7 +194,7 @@ extern "C" {
 
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
-  return EnterNccl(__func__, [&] {
+  return LaunchNccl(__func__, [&] {
     Start({Kind::kAllGather, sendcount, datatype}, sendbuff, recvbuff, comm, stream);
   });
 }
@@ -202,7 +202,7 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcoun
 ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
                                ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                                cudaStream_t stream) {
-  return EnterNccl(__func__, [&] {
+  return LaunchNccl(__func__, [&] {
     Start({Kind::kReduceScatter, recvcount, datatype, op}, sendbuff, recvbuff, comm, stream);
   });
 }
@@ -210,14 +210,14 @@ ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recv
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-  return EnterNccl(__func__, [&] {
+  return LaunchNccl(__func__, [&] {
     Start({Kind::kAllReduce, count, datatype, op}, sendbuff, recvbuff, comm, stream);
   });
 }
 
 ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  return EnterNccl(__func__, [&] {
+  return LaunchNccl(__func__, [&] {
     Start({Kind::kReduce, count, datatype, op, root}, sendbuff, recvbuff, comm, stream);
   });
 }
@@ -225,7 +225,7 @@ ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, nccl
 ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
                            ncclDataType_t datatype, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-  return EnterNccl(__func__, [&] {
+  return LaunchNccl(__func__, [&] {
     Start({Kind::kBroadcast, count, datatype, ncclSum, root}, sendbuff, recvbuff, comm, stream);
   });
 }

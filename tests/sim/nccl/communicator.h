@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/kernel.h"
 #include "tests/sim/driver/settings.h"
 #include "tests/sim/driver/streams.h"
 #include "tests/sim/nccl/mesh.h"
@@ -56,6 +57,11 @@ struct Communicator {
 
 // Enter() for an NCCL call.
 ncclResult_t EnterNccl(std::string_view function, const std::function<void()>& body) noexcept;
+
+// The same for one that launches a kernel.
+inline ncclResult_t LaunchNccl(std::string_view function, const std::function<void()>& body) {
+  return static_cast<ncclResult_t>(AsLaunch([&] { return EnterNccl(function, body); }));
+}
 
 // Runs a check of the simulated driver, and gives its refusal NCCL's code for that.
 template <typename Check>

@@ -110,7 +110,7 @@ class Transfers {
 ncclResult_t EnterTransfers(const char* function, ncclComm_t comm, CUstream stream,
                             std::size_t count, int type,
                             const std::function<void(Transfers&)>& add) {
-  return EnterNccl(function, [&] {
+  return LaunchNccl(function, [&] {
     Transfers transfers(comm, stream, count, type);
     add(transfers);
     StartGrouped();
@@ -126,7 +126,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  return EnterNccl(__func__, [] {
+  return LaunchNccl(__func__, [] {
     Require(group_depth > 0, ncclInvalidUsage, "no group was started");
     --group_depth;
     StartGrouped();

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/kernel.h"
 #include "tests/sim/driver/streams.h"
 #include "tests/sim/runtime/runtime.h"
 
@@ -30,14 +31,15 @@ cudaError_t LaunchDeviceCode(const void* function, void** arguments, cudaStream_
   std::unique_lock lock(Immortal<KernelNames>().mutex);
   const std::string_view name = Immortal<KernelNames>().by_function[function];
   lock.unlock();
-  return WithContext([&] {
+  const auto submit = [&] {
     return EnterCuda("cudaLaunchKernel", [&] {
       Require(name.find("spin_kernel") != std::string_view::npos, CUDA_ERROR_NOT_SUPPORTED,
               "device code cannot run here: ", name.substr(0, 200));
       const auto cycles = static_cast<double>(*static_cast<std::int64_t*>(arguments[0]));
       Submit(StreamOf(stream), Work{.seconds = cycles / 1e9});
     });
-  });
+  };
+  return WithContext([&] { return static_cast<CUresult>(AsLaunch(submit)); });
 }
 
 }  // namespace

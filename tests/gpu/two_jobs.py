@@ -1,0 +1,80 @@
+"""The bundle's step for `commpoolctl run --turns`: two unchanged jobs that do not fit together."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from answers import record
+
+MiB, GiB = 1 << 20, 1 << 30
+COMMPOOLCTL = Path(os.environ["COMMPOOL_BUILD_DIR"]) / "bin/commpoolctl"
+
+
+def job(size: int, steps: int) -> None:
+    """Two fifths of its peak last from step to step. It multiplies matrices, eagerly."""
+    torch.manual_seed(0)
+    kept = torch.zeros(size * 2 // 5 // 4, dtype=torch.int32, device="cuda")
+    model = torch.nn.Linear(256, 256).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    print("ready", flush=True)
+    sys.stdin.readline()
+    for _ in range(steps):
+        loss = model(torch.randn(8, 256, device="cuda")).square().mean()
+        kept += torch.ones(size * 3 // 5 // 4, dtype=torch.int32, device="cuda")[: len(kept)]
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        time.sleep(0.25)
+    assert kept.min().item() == kept.max().item() == steps
+    print(model.weight.double().sum().item().hex())
+
+
+def together(command: list[str | Path], count: int) -> tuple[list[tuple[str, str]], float]:
+    """What each printed, and the seconds from when all were ready."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    jobs = [subprocess.Popen(command, text=True, **pipes) for _ in range(count)]
+    for each in jobs:
+        assert each.stdout.readline() == "ready\n", each.communicate()
+    start = time.monotonic()
+    for each in jobs:
+        print(file=each.stdin, flush=True)
+    printed = [each.communicate() for each in jobs]
+    assert not any(each.returncode for each in jobs), printed
+    return printed, time.monotonic() - start
+
+
+def main(flags: list[str], small: bool) -> None:
+    """Each has 50 GiB, or five eighths of a smaller card."""
+    size = 30 * MiB if small else min(50 * GiB, torch.cuda.mem_get_info()[1] * 5 // 8)
+    limit = "50MiB" if small else str(size * 8 // 5 - GiB)
+    command = [sys.executable, __file__, "--job", str(size), "12" if small else "80"]
+    [(expected, _)], alone = together(command, 1)
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        turns = [COMMPOOLCTL, "run", "--turns", "--dir", f"{directory}/run", "--gpu-limit", limit]
+        printed, both = together([*turns, *flags, "--", *command], 2)
+        while Path(directory, "run/control.sock").exists():
+            time.sleep(0.05)
+    assert [output for output, _ in printed] == [expected] * 2, (expected, printed)
+    reports = re.findall(r"this job (paused .*)", "".join(errors for _, errors in printed))
+    assert reports, f"neither job paused: {printed}"
+    record("checks", "two unchanged jobs equal their solo runs", " ".join(reports))
+    record("times", "an unchanged job alone", alone)
+    record("times", "two unchanged jobs in turns", both)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the daemon.")
+    parser.add_argument("--small", action="store_true", help="for the simulated GPU")
+    parser.add_argument("--job", nargs=2, type=int, metavar=("BYTES", "STEPS"), help="be one job")
+    options, daemon_flags = parser.parse_known_args()
+    if options.job:
+        job(*options.job)
+    else:
+        main(daemon_flags, options.small)
