@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "client/turns/ballast.h"
 #include "client/turns/base.h"
 #include "client/turns/gate.h"
 
@@ -23,6 +24,7 @@ using Word = std::uintptr_t;
 using Function = int (*)(COMMPOOL_PARAMETERS);
 using Words = std::array<Word, 12>;
 
+constexpr int kOutOfMemory = 2;
 constexpr int kDeinitialized = 4;
 constexpr int kSymbolNotFound = 500;
 constexpr int kCaptureInvalidated = 901;
@@ -115,10 +117,23 @@ using Dlsym = void* (*)(void*, const char*) noexcept;  // Or a call of it could 
   return reinterpret_cast<Dlsym>(real.load());
 }
 
-[[gnu::noinline]] bool IsWatched(const char* name) { return KindOf(name) != Kind::kOther; }
+// libcommpool's cuMemCreate. The fourth number of the properties is the device.
+int CreateChunk(void* handle, std::size_t size, const int* properties, std::uint64_t flags) {
+  static const auto real =
+      reinterpret_cast<decltype(&CreateChunk)>(LoadedSymbol("libcuda.so.1", "cuMemCreate"));
+  const int result = real(handle, size, properties, flags);
+  refused_on = result == kOutOfMemory ? std::optional(properties[3]) : std::nullopt;
+  return result;
+}
+
+[[gnu::noinline]] bool IsWatched(const char* name, const void* caller) {
+  return KindOf(name) != Kind::kOther ||
+         (std::strcmp(name, "cuMemCreate") == 0 && IsIn("libcommpool.so", caller));
+}
 
 // libcommpool copies the job's memory while the gate is closed, so it gets the driver itself.
 [[gnu::noinline]] void* WatchedSymbol(void* library, const char* name, const void* caller) {
+  if (KindOf(name) == Kind::kOther) return reinterpret_cast<void*>(&CreateChunk);
   const bool exempt = IsIn("libcommpool.so", caller);
   void* found = library == RTLD_NEXT ? nullptr : RealSymbol(library, name);
   if (library == RTLD_NEXT || (found != nullptr && IsIn("libcommpool_turns", found)))
@@ -137,7 +152,8 @@ void* RealSymbol(void* library, const char* name) { return RealDlsym()(library, 
 
 // NOLINTBEGIN(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name)
 extern "C" void* dlsym(void* library, const char* name) noexcept {
-  if (IsWatched(name)) return WatchedSymbol(library, name, __builtin_return_address(0));
+  const void* caller = __builtin_return_address(0);
+  if (IsWatched(name, caller)) return WatchedSymbol(library, name, caller);
   return RealDlsym()(library, name);
 }
 

@@ -16,6 +16,9 @@ struct Library {
   COMMPOOL_BIND(commpool_set_interrupt_handler);
   COMMPOOL_BIND(commpool_set_full_device_handler);
   COMMPOOL_BIND(commpool_connect);
+  COMMPOOL_BIND(commpool_session_claim);
+  COMMPOOL_BIND(commpool_claim_resize);
+  COMMPOOL_BIND(commpool_claim_release);
   COMMPOOL_BIND(commpool_group_open);
   COMMPOOL_BIND(commpool_buffer_data);
   COMMPOOL_BIND(commpool_buffer_release);
@@ -40,7 +43,7 @@ class OwnCalls {
   OwnCalls(const OwnCalls&) = delete;
   ~OwnCalls();
 
-  bool ShouldStop() const { return stop_(); }
+  bool ShouldStop() const { return stop_() || (outer_ != nullptr && outer_->ShouldStop()); }
 
  private:
   const std::function<bool()> stop_;

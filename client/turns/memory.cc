@@ -3,10 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "client/turns/ballast.h"
 #include "client/turns/gate.h"
 
 namespace commpool::turns {
 namespace {
+
+constexpr Seconds kBallastWait{1};
+// Two takes could each hold what the other lacks. One that ends lends its memory again.
+constexpr Seconds kLongestStall{10};
 
 // For the calls without which the job cannot begin. A daemon that restarts is soon back.
 void Must(const auto& call) {
@@ -56,8 +61,16 @@ commpool_region* Memory::RegionOn(int device) {
 commpool_status Memory::Allocate(int device, Bytes size, Seconds timeout, void** pointer) {
   ReleaseFreed();
   commpool_buffer* buffer = nullptr;
-  const commpool_status status =
-      Lib().commpool_region_allocate(RegionOn(device), size, nullptr, timeout.count(), &buffer);
+  commpool_region* region = RegionOn(device);
+  Ballast ballast(session_);
+  const OwnCalls own([&] {
+    ballast.Grow(kBallastWait);
+    return false;
+  });
+  commpool_status status = COMMPOOL_OK;
+  do {
+    status = Lib().commpool_region_allocate(region, size, nullptr, timeout.count(), &buffer);
+  } while (status == COMMPOOL_OUT_OF_MEMORY && ballast.Grow({}));
   if (status != COMMPOOL_OK) return status;
   *pointer = Lib().commpool_buffer_data(buffer);
   const MutexLock lock(mutex_);
@@ -137,26 +150,34 @@ std::vector<int> Memory::Devices() {
 }
 
 // A turn's parts are fixed, and it costs nothing to open. So there is a new one for each change.
-Memory::Turn Memory::OpenTurn(Room room) {
+Memory::Turn Memory::OpenTurn(Room room, bool first) {
   std::vector<commpool_region*> parts;
   for (const auto& [device, region] : regions()) parts.push_back(region);
   regions_in_turn_ = parts.size();
   const bool together = group_ != nullptr;
   const std::string name = Cat("cuda:", together ? Devices().front() : room.device);
-  const commpool_turn_options options{.struct_size = sizeof options,
-                                      .regions = parts.data(),
-                                      .region_count = parts.size(),
-                                      .groups = &group_,
-                                      .group_count = together ? 1U : 0U,
-                                      .extra = together ? 1U : 0U,
-                                      .device = name.c_str(),
-                                      .priority = Number("COMMPOOL_TURNS_PRIORITY", 0),
-                                      .lazy = 1,
-                                      .size = room.size,
-                                      .sole = together ? 1 : 0};
+  const commpool_turn_options options{
+      .struct_size = sizeof options,
+      .regions = parts.data(),
+      .region_count = parts.size(),
+      .groups = &group_,
+      .group_count = together ? 1U : 0U,
+      .extra = together ? 1U : 0U,
+      .device = name.c_str(),
+      .priority = first ? INT32_MAX : Number("COMMPOOL_TURNS_PRIORITY", 0),
+      .lazy = 1,
+      .size = room.size,
+      .sole = together ? 1 : 0};
   commpool_turn* turn = nullptr;
   Must([&] { return Lib().commpool_turn_open(session_, &options, &turn); });
   return Turn(turn);
+}
+
+bool Memory::IsResident() {
+  return std::ranges::all_of(regions(), [](const auto& entry) {
+    const commpool_region_stats stats = StatsOf(entry.second);
+    return stats.resident_bytes == stats.size_bytes;
+  });
 }
 
 bool Memory::IsWanted() {
@@ -180,8 +201,11 @@ commpool_status Memory::Release(std::span<const commpool_span> dead) {
   return Lib().commpool_turn_release_alone(turn_.get(), 10);
 }
 
-commpool_status Memory::Take(Room room, Seconds timeout) {
-  turn_ = OpenTurn(room);
+commpool_status Memory::Take(Room room, Seconds timeout, bool first) {
+  turn_ = OpenTurn(room, first);
+  Ballast ballast(session_);
+  const OwnCalls own(
+      [&] { return !ballast.Grow(kBallastWait) && ballast.stuck_for() > kLongestStall; });
   const commpool_status status = Lib().commpool_turn_take(turn_.get(), timeout.count());
   copied_ = 0;
   copy_time_ = {};

@@ -40,10 +40,13 @@ class Memory {
   // The takes are this process's own from now on.
   void Part() { group_ = nullptr; }
   std::vector<int> Devices();
+  // Whether none of its memory has left the GPUs.
+  bool IsResident();
   bool IsWanted();
   // REQUIRES: the gate is closed and empty. `dead` need not be copied.
   commpool_status Release(std::span<const commpool_span> dead);
-  commpool_status Take(Room room, Seconds timeout);
+  // `first` puts it at the head of the queue.
+  commpool_status Take(Room room, Seconds timeout, bool first);
   void GiveUpRoom() { turn_ = OpenTurn({}); }
   // Of the latest take.
   Bytes copied() const { return copied_; }
@@ -64,7 +67,7 @@ class Memory {
   commpool_region* RegionOn(int device);
   Regions regions();
   void ReleaseFreed();
-  Turn OpenTurn(Room room);
+  Turn OpenTurn(Room room, bool first = false);
 
   Mutex opening_;
   std::atomic<commpool_session*> session_ = nullptr;

@@ -15,6 +15,7 @@ constexpr Seconds kGrace{10};  // To reach a safe point.
 constexpr Seconds kLeastPatience{1};
 constexpr Seconds kMostPatience{60};
 constexpr Seconds kAnswerTime{0.5};
+constexpr Seconds kLongestLoan{5};
 constexpr Seconds kQuietWait{0.5};  // A shorter wait is not mentioned.
 
 std::optional<Seconds> FixedSlice() {
@@ -167,8 +168,17 @@ bool Steward::Drain() {
 // Returns false if the pool can never have `room`, or the process is exiting.
 bool Steward::Resume(Memory::Room room) {
   const Seconds start = Now();
+  // If the host has no room for this job's memory, the job that it paused for can never start, and
+  // is ahead of it in the queue. So a job whose memory nobody has taken goes on after a while.
+  bool in_vain = false;
+  bool first = false;
+  const OwnCalls own([&] {
+    if (!first && ranks_.size() == 1 && room.size == 0 && Now() - start > kLongestLoan)
+      in_vain = memory_.IsResident();
+    return in_vain;
+  });
   for (std::string said; !gate_.abandoned();) {
-    const commpool_status status = memory_.Take(room, has_waited_ ? kForEver : kQuietWait);
+    const commpool_status status = memory_.Take(room, has_waited_ ? kForEver : kQuietWait, first);
     if (status == COMMPOOL_OK) {
       paused_ = false;
       moved_ += memory_.copied();
@@ -179,6 +189,8 @@ bool Steward::Resume(Memory::Room room) {
     if (gate_.abandoned()) break;
     if (!deserted_ && ranks_.AnyHasEnded()) {
       GoOnAlone();
+    } else if (std::exchange(in_vain, false)) {
+      first = true;
     } else if (status == COMMPOOL_OUT_OF_MEMORY && room.size > 0) {
       break;
     } else if (!std::exchange(has_waited_, true) && status == COMMPOOL_TIMEOUT) {
@@ -231,8 +243,9 @@ void* Steward::AllocateAfterPause(int device, Bytes size) {
 void Steward::NoteWait(std::string error) {
   if (said_wait_.exchange(true)) return;
   error = error.substr(0, error.find(" Wait longer"));
-  if (const std::size_t cause = error.find(": ", error.find("cannot ")); cause != std::string::npos)
-    error.erase(0, cause + 2);
+  constexpr std::string_view kLead = "timed out waiting for ";
+  if (const std::size_t lead = error.rfind(kLead); lead != std::string::npos)
+    error.replace(0, lead + kLead.size(), "it needs ");
   Say("waiting for a turn on the GPU: ", error);
 }
 

@@ -60,7 +60,9 @@ def _serve() -> None:
             continue
         if state != _RUNNING:
             dead = _dead_blocks()
-            _library.commpool_turns_answer(state, (ctypes.c_uint64 * len(dead))(*dead), len(dead) // 2)
+            _library.commpool_turns_answer(
+                state, (ctypes.c_uint64 * len(dead))(*dead), len(dead) // 2
+            )
         if hook is not None:
             hook.remove()
             hook = None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import COMMPOOLCTL, REPO, SUPPORT, Daemon, MiB, run, simulate, wait_until
+from harness import COMMPOOLCTL, REPO, SIM, SUPPORT, Daemon, MiB, run, simulate, wait_until
 from launching import TORCHRUN
 
 JOBS = SUPPORT / "unchanged_jobs.py"
@@ -124,18 +124,17 @@ def test_pauses_between_any_two_calls_of_busy_threads_lose_nothing(start, card):
 
 def test_an_idle_job_makes_way_and_only_its_tensors_are_copied(start, card):
     first, second = start("notebook", "notebook")
-    first.ask("(x := torch.ones(MiB // 2, device='cuda')) is scratch(36)")
-    second.ask("scratch(2)")
-    assert not card.waiters()
-    time.sleep(2)  # Its slice.
+    first.ask("(x := torch.ones(2 * MiB, device='cuda')) is scratch(36)")
+    assert second.ask("torch.ones(1, device='cuda').item()") == "1.0"
+    assert "wait" not in card.ctl("history"), "so far they fit together"
 
     began = time.monotonic()
     assert second.ask("scratch(60).item()") == "1.0"
-    assert time.monotonic() - began < 2
-    assert first.ask("x.sum().item()") == str(MiB / 2)
+    assert time.monotonic() - began < 9, "it was paused as a busy job is"
+    assert first.ask("x.sum().item()") == str(2.0 * MiB)
     first.finish()
     assert first.pauses() == [1]
-    assert re.search(r"moved 2\.\d MiB to the host", first.said()), first.said()
+    assert 6 <= float(re.search(r"moved (\S+) MiB to the host", first.said())[1]) < 9
     assert len(re.findall(r"waiting for a turn on the GPU: .*job notebook-1", first.said())) == 1
 
 
@@ -154,6 +153,31 @@ def test_jobs_outlive_a_restart_of_the_daemon_and_the_death_of_the_holder(start,
     finally:
         os.kill(pid, signal.SIGKILL)
     assert second.hear() == "True"
+
+
+def test_a_higher_priority_goes_ahead_of_a_job_that_asked_earlier(start, card):
+    [early], [urgent] = start("notebook"), start("notebook", flags=["--priority", "5"])
+    claim = (
+        "import commpool; c = commpool.connect().claim('60MiB', device='cuda:0'); print(); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", claim], env=card.env, **pipes) as holder:
+        assert holder.stdout.readline()
+        for count, job in enumerate([early, urgent], 1):
+            job.tell("scratch(40).item() * __import__('time').monotonic_ns()")
+            wait_until(lambda: "waiting" in job.said() and len(card.waiters()) == count, 30)  # noqa: B023
+        holder.communicate(b"\n")
+    assert float(urgent.hear()) < float(early.hear())
+
+
+def test_contexts_that_nobody_has_leased_do_not_stop_a_switch(start):
+    jobs = start(
+        "notebook", "notebook", COMMPOOL_TURNS_SLICE="0.1", COMMPOOL_SIM_CONTEXT_BYTES="6MiB"
+    )
+    for job in jobs:
+        assert job.ask(FORTY_MIB) == str(10 * MiB - 1)
+    assert [job.ask(INTACT) for job in jobs] == ["True", "True"]
+    assert jobs[0].ask("scratch(14)") == "OutOfMemoryError"
 
 
 def test_jobs_run_one_after_the_other_if_the_host_has_no_room_for_them(start, card):
@@ -203,6 +227,12 @@ def test_the_manuals_recipe_runs_with_no_service(card, tmp_path):
     env = card.env | simulate.torch_environment()
     env["PYTHONPATH"] += f":{SUPPORT}"
     env["PATH"] = f"{COMMPOOLCTL.parent}:{Path(sys.executable).parent}:{env['PATH']}"
-    done = run("sh", "-c", recipe, env=env, cwd=tmp_path)
+    done = run(
+        "sh",
+        "-c",
+        recipe.replace("--turns", f"--turns --device-nodes {SIM}/dev"),
+        env=env,
+        cwd=tmp_path,
+    )
     assert sorted(done.stdout.split()) == ["1", "6"], done.stderr
     wait_until(lambda: not card.client_socket.exists())

@@ -57,7 +57,11 @@ def generate():
 
 def graph():
     """Its second graph reads a block of the pool that torch takes to be free."""
-    total, first, second = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    total, first, second = (
+        torch.zeros(8, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(first):
         carried = total[:1].expand(10 * MiB) + 1
     with torch.cuda.graph(second, pool=first.pool()):
