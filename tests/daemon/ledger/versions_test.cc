@@ -105,7 +105,7 @@ TEST_F(Versions, TheTtlCountsFromTheWritersEnd) {
 }
 
 TEST_F(Versions, ADeadWritersVersionIsOnlyForProcessesThatRanBesideIt) {
-  const auto started_at = [&, pid = 300](std::uint64_t start) mutable {
+  auto started_at = [&, pid = 300](std::uint64_t start) mutable {
     ++pid;
     return ledger_.OpenSession({pid, "uid:1", start, static_cast<std::uint64_t>(pid)});
   };
