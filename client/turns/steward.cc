@@ -242,7 +242,8 @@ void* Steward::AllocateAfterPause(int device, Bytes size) {
 
 void Steward::NoteWait(std::string error) {
   if (said_wait_.exchange(true)) return;
-  error = error.substr(0, error.find(" Wait longer"));
+  // The rest is advice for the caller of a region, which this job's user is not.
+  error = error.substr(0, std::min(error.find(" Wait longer"), error.find(" Region torch")));
   constexpr std::string_view kLead = "timed out waiting for ";
   if (const std::size_t lead = error.rfind(kLead); lead != std::string::npos)
     error.replace(0, lead + kLead.size(), "it needs ");

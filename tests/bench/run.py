@@ -53,10 +53,9 @@ def main():
     output = options.output or (harness.BUILD / PAGE.name if options.quick else PAGE)
 
     page, missed = PAGE.read_text(), 0
-    if answers.RECORDED.exists():  # Only the GPU bundle measures these.
-        tables = answers.read()["tables"].items()
-        parts = ["\n".join([f"### {title}", "", *lines]) for title, lines in tables]
-        page = splice(page, "gpu", "\n\n".join(parts))
+    tables = answers.read().get("tables", {}).items()  # Only the GPU bundle measures these.
+    parts = ["\n".join([f"### {title}", "", *lines]) for title, lines in tables]
+    page = splice(page, "gpu", "\n\n".join(parts))
     for name in filter(options.only.__contains__, BENCHMARKS):
         print(f"## {name}", flush=True)
         start = time.monotonic()

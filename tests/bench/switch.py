@@ -233,8 +233,6 @@ def hollow(function, *arguments, **settings):
 
 
 def _beside_the_card(rounds):
-    if not answers.RECORDED.exists():
-        return
     card = answers.read()
     total = card["sizes"]["each side of the switch"]
     (took,) = hollow(

@@ -7,15 +7,18 @@ import json
 import re
 from pathlib import Path
 
-# A real card's, which the simulated GPU is held to. It is absent until a card has run the bundle.
+# A real card's, which the simulated GPU is held to.
 RECORDED = Path(__file__).with_name("answers.json")
 
 # The answers in which the simulation may differ from a card, and why.
 DIFFERENT_ON_PURPOSE = {
     "calls that wait for an unrelated kernel": "it runs no device code",
     "copy, unpin with that in flight, wait": "it refuses to unpin memory that queued work uses",
-    "map, write with no access set, wait": "it refuses the write at once, not when that runs",
-    "write past a mapping, wait": "the same",
+    "calls that wait for an unrelated copy": "an unpin that waited would hide a missing wait",
+    "unmap what is not mapped": "it refuses that mistake",
+    "a one-rank window over imported memory": "it refuses what fails among several ranks",
+    "exported fds share an inode": "its memory is in memfds",
+    "fstat gives an exported fd a size": "the same",
 }
 
 Answers = dict[str, dict[str, object]]

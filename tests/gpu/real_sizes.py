@@ -34,9 +34,9 @@ def finished(work) -> float:
 
 
 def switches(flags: list[str], small: bool) -> None:
-    """Each side has 40 GiB, or on a smaller machine half of the card or a third of the host."""
+    """Each side has 40 GiB or $SWITCH_GIB, and at most half of the card or a third of the host."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    most = min(40 * GiB, torch.cuda.mem_get_info()[1] / 2, host / 3)
+    most = min(int(os.getenv("SWITCH_GIB", "40")) * GiB, torch.cuda.mem_get_info()[1] / 2, host / 3)
     total = 24 * MiB if small else round(most / GiB) * GiB
     found = {}
     for section, name, value in switch.measure(

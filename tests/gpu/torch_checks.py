@@ -7,6 +7,7 @@ One GPU is enough. Without one it uses gloo and the host pool, and skips what ne
 
 import argparse
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import sys
@@ -29,6 +30,7 @@ import commpool
 from train_fsdp2 import RANKS, join
 
 EXIT_SECONDS = 2  # After which a rank is killed: it may be stuck in a collective.
+STUCK_SECONDS = 25  # After which the log shows where each thread is.
 CUDA_CHECKS = [*torch_cuda_features.CHECKS, *torch_sharing.CUDA_CHECKS, *torch_regions.CUDA_CHECKS]
 CHECKS = {
     check.__name__.replace("_", "-"): check
@@ -49,6 +51,7 @@ def serve(pipe: Connection, rank: int, rendezvous: Path) -> None:
             pipe.send("skipped: it needs CUDA")
             continue
         try:
+            faulthandler.dump_traceback_later(STUCK_SECONDS)
             gc.collect()  # Or an earlier check might seem to have leaked a lease.
             CHECKS[name](device)
             if device.type == "cuda":
@@ -61,6 +64,7 @@ def serve(pipe: Connection, rank: int, rendezvous: Path) -> None:
             pipe.send(
                 f"FAILED on rank {rank} at {Path(where.filename).name}:{where.lineno}: {summary}"
             )
+    faulthandler.cancel_dump_traceback_later()
     dist.destroy_process_group()
 
 

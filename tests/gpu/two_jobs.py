@@ -22,6 +22,9 @@ def job(size: int, steps: int) -> None:
     kept = torch.zeros(size * 2 // 5 // 4, dtype=torch.int32, device="cuda")
     model = torch.nn.Linear(256, 256).cuda()
     optimizer = torch.optim.Adam(model.parameters())
+    # torch keeps cuBLAS's workspaces. Made later, one would split the large block, which is then
+    # of no use to the next step.
+    model(torch.ones(8, 256, device="cuda")).sum().backward()
     print("ready", flush=True)
     sys.stdin.readline()
     for _ in range(steps):
@@ -54,7 +57,7 @@ def main(flags: list[str], small: bool) -> None:
     """Each has 50 GiB, or five eighths of a smaller card."""
     size = 30 * MiB if small else min(50 * GiB, torch.cuda.mem_get_info()[1] * 5 // 8)
     limit = "50MiB" if small else str(size * 8 // 5 - GiB)
-    command = [sys.executable, __file__, "--job", str(size), "12" if small else "80"]
+    command = [sys.executable, __file__, "--job", str(size), "12" if small else "24"]
     [(expected, _)], alone = together(command, 1)
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         turns = [COMMPOOLCTL, "run", "--turns", "--dir", f"{directory}/run", "--gpu-limit", limit]

@@ -23,14 +23,16 @@ class CopyQueue {
     for (CUevent event : events_) {
       if (event != nullptr) driver_->cuEventDestroy(event);
     }
-    driver_->cuStreamDestroy(stream_);
+    if (stream_ != CU_STREAM_LEGACY) driver_->cuStreamDestroy(stream_);
   }
 
   // Has `start` queue work on the stream. `done` runs in a later call, once that work has ended.
   void Add(const std::function<void(CUstream)>& start, std::function<void()> done) {
     if (stream_ == nullptr) {
       driver_ = &Cuda();
-      COMMPOOL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+      // A full card has no room for another stream, and that is just when memory must leave it.
+      if (driver_->cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS)
+        stream_ = CU_STREAM_LEGACY;
     }
     CUevent& event = events_.at(added_++ % events_.size());
     if (event == nullptr) COMMPOOL_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);

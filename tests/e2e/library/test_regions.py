@@ -123,6 +123,13 @@ def test_with_no_room_on_the_host_a_suspend_changes_nothing_and_can_be_tried_aga
     assert only("it.is_intact()")
 
 
+def test_a_region_leaves_a_card_that_is_too_full_for_another_stream(start_card):
+    only = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK).side("only", GPU_CHUNKS - 1)
+    only(f"last = region.allocate({CHUNK})")
+    only("region.suspend(); region.resume()")
+    assert only("it.is_intact()")
+
+
 def test_only_a_suspend_with_no_timeout_is_advised_to_pass_one(start_card):
     only = start_card(4).side("only", 3)
     only(f"claim = session.claim({2 * CHUNK})")

@@ -138,7 +138,6 @@ def test_the_probe_tells_two_drivers_apart_and_measures_costs_that_the_simulatio
     assert answers.differences(first, first) == {}
 
 
-@pytest.mark.skipif(not answers.RECORDED.exists(), reason="no real card has run the bundle")
 def test_the_simulated_driver_answers_the_probe_as_a_real_card_did(bundle, one_gpu, tmp_path):
     card = answers.read()
     assert not card["machine"]["simulated"]

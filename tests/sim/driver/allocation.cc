@@ -36,7 +36,7 @@ std::shared_ptr<Allocation> Allocation::Import(int fd) {
 Allocation::Allocation(MemoryFd fd, bool imported) : fd_(std::move(fd)), imported_(imported) {
   if (::pread(fd_.get(), &header_, sizeof header_, 0) != sizeof header_ ||
       header_.magic != kMagic) {
-    throw Refusal{CUDA_ERROR_INVALID_VALUE};
+    throw Refusal{CUDA_ERROR_UNKNOWN};
   }
   if (DeviceOf(header_.gpu) < 0) throw Refusal{CUDA_ERROR_INVALID_DEVICE};
 }

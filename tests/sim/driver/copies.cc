@@ -29,7 +29,11 @@ std::optional<int> GpuHolding(const void* address) {
 // The view stays valid until the work has run: memory with queued work cannot be unmapped. With no
 // `gpu` it is for a copy engine, which reaches every card.
 std::byte* ViewOf(const Operand& operand, std::optional<int> gpu) {
-  if (IsPinned(operand.address)) return static_cast<std::byte*>(const_cast<void*>(operand.address));
+  if (IsPinned(operand.address)) {
+    Require(IsPinned(operand.address, RangeOf(operand).size), CUDA_ERROR_INVALID_VALUE,
+            "the host memory begins in one pin, and ends outside it");
+    return static_cast<std::byte*>(const_cast<void*>(operand.address));
+  }
   if (!gpu) gpu = GpuHolding(operand.address);
   const auto needed =
       operand.written ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;

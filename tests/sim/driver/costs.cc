@@ -20,61 +20,45 @@ struct CostRow {
 
 #define COST(name, value) {#name, &Costs::name, value}
 
-// The card is an H100 on PCIe 5. This project measured none of these figures: each is reported by
-// another project, is from a datasheet, or is an assumption.
+// "Measured" is on an H200 with PCIe 5, and is in tests/gpu/answers.json.
 constexpr CostRow kCostTable[] = {
-    // Pinned memory, one direction. Reported for an H200: 55.4 and 55.1 GB/s
-    // (stas00/ml-engineering, network/README.md).
+    // Pinned memory, one direction. Measured.
     COST(to_gpu_speed, 55e9),
     COST(to_host_speed, 55e9),
 
-    // What a direction keeps while the other is busy. Reported to the GPU: 18.6 of 26.0 GB/s
-    // (NVIDIA/nvbandwidth, README). That to the host is assumed to be the same. Other reports run
-    // from under 0.5 (nvbandwidth issues 11 and 53) to about 0.9.
+    // What a direction keeps while the other is busy. Hosts differ too much to go by one: the H200
+    // kept 0.82 and 0.94, and some keep under 0.5 (NVIDIA/nvbandwidth, issues 11 and 53). This is
+    // the example in that project's README: 18.6 of 26.0 GB/s.
     COST(both_ways_to_gpu_share, 0.7),
     COST(both_ways_to_host_share, 0.7),
 
-    // Pageable memory. Reported to the GPU: 9.7 of 51.5 GB/s (run-ai/runai-model-streamer issue
-    // 161). That to the host is assumed to be the same: the one report, 1.4 of 12.6 GB/s (pytorch
-    // PR 138018), is for the whole of torch.save.
+    // Pageable memory, which also depends on the host. The H200 had 0.12 and 0.24. This is 9.7 of
+    // 51.5 GB/s (run-ai/runai-model-streamer issue 161).
     COST(pageable_to_gpu_share, 0.2),
     COST(pageable_to_host_share, 0.2),
 
-    // Pages that exist. Reported for shared memory: 10 GB/s (vllm issue 51080).
-    COST(later_pin_speed, 10e9),
-    // Pages that must be made first, at a reported 3.1 GB/s (kvcache-ai/Mooncake PR 3939), and are
-    // then pinned as above.
-    COST(first_pin_speed, 2.4e9),
+    // Shared pages that exist, and those that must be made first. Measured.
+    COST(later_pin_speed, 7.2e9),
+    COST(first_pin_speed, 1.9e9),
 
-    // From NVIDIA's H100 SXM datasheet, so a real copy is somewhat slower. Its memory has 3.35
-    // TB/s, and a copy both reads and writes. Its NVLink has 900 GB/s in the two directions
-    // together.
-    COST(within_gpu_speed, 1.675e12),
+    // Measured.
+    COST(within_gpu_speed, 2e12),
+    // From NVIDIA's H100 SXM datasheet, whose NVLink has 900 GB/s in the two directions together.
     COST(between_gpus_speed, 450e9),
 
-    // Reported: 193 us for 2 MiB (ovg-project/kvcached, benchmarks/bench_vmm, on an A100), and 30
-    // to 100 us for 64 MiB (pegainfer-project/kern PR 16). So size is taken not to matter.
-    COST(create_seconds, 100e-6),
-    COST(create_seconds_per_gib, 0),
-    // An assumption: one trip to the kernel, like an unmap.
-    COST(refused_create_seconds, 26e-6),
-
-    // Reported for 2 MiB (kvcached). That size does not matter is an assumption.
-    COST(map_seconds, 1.5e-6),
-    COST(map_seconds_per_gib, 0),
-
-    // The line through two reports: 36 us for 2 MiB (kvcached), and about 180 us for 64 MiB (kern).
-    // That each device which gets access costs as much again is an assumption.
-    COST(set_access_seconds, 31e-6),
-    COST(set_access_seconds_per_gib, 2.4e-3),
-
-    // Reported: 26 us to unmap 2 MiB (kvcached), and a few ms to unmap and release a GiB
-    // (torch_memory_saver issue 111, on an L20). The assumptions are that a few is 3, and that the
-    // two calls cost the same.
-    COST(unmap_seconds, 26e-6),
-    COST(unmap_seconds_per_gib, 1.5e-3),
-    COST(release_seconds, 26e-6),
-    COST(release_seconds_per_gib, 1.5e-3),
+    // The lines through the measured medians for 2 and 256 MiB. That each device which gets access
+    // costs as much again is an assumption.
+    COST(create_seconds, 14e-6),
+    COST(create_seconds_per_gib, 62e-6),
+    COST(refused_create_seconds, 219e-6),  // For 256 MiB.
+    COST(map_seconds, 9e-6),
+    COST(map_seconds_per_gib, 16e-6),
+    COST(set_access_seconds, 32e-6),
+    COST(set_access_seconds_per_gib, 153e-6),
+    COST(unmap_seconds, 28e-6),
+    COST(unmap_seconds_per_gib, 69e-6),
+    COST(release_seconds, 15e-6),
+    COST(release_seconds_per_gib, 600e-6),
 };
 
 #undef COST

@@ -71,12 +71,24 @@ MemoryFd::~MemoryFd() {
 
 // Counting is slow, so the machine keeps a figure that is never too low, and the count is taken
 // only when that says no. Its lock keeps two processes from taking the same room.
-MemoryFd NewMemory(int gpu, std::size_t size) {
-  const MachineFile file(Cat("gpu", gpu));
+namespace {
+
+// The file's figure is never too low, so the card is looked at only when it seems full.
+std::vector<std::size_t> UsedIfRoom(const MachineFile& file, int gpu, std::size_t size) {
   std::vector<std::size_t> used = file.Read<std::size_t>();
   used.resize(1);
   if (size > 0 && (!file.shared() || used[0] + size > GpuBytes())) used[0] = UsedBytes(gpu);
   if (size > GpuBytes() - used[0]) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
+  return used;
+}
+
+}  // namespace
+
+void RequireRoom(int gpu) { UsedIfRoom(MachineFile(Cat("gpu", gpu)), gpu, kGranularity); }
+
+MemoryFd NewMemory(int gpu, std::size_t size) {
+  const MachineFile file(Cat("gpu", gpu));
+  std::vector<std::size_t> used = UsedIfRoom(file, gpu, size);
   const std::string name = Cat(MemfdPrefix(gpu), ::getpid());
   Fd memory(CheckErrno(::memfd_create(name.c_str(), MFD_CLOEXEC), "memfd_create"));
   CheckErrno(::ftruncate(memory.get(), static_cast<off_t>(kHeaderBytes + size)), "ftruncate");

@@ -43,6 +43,9 @@ class MemoryFd {
   Fd fd_;
 };
 
+// Refuses if the card is full.
+void RequireRoom(int gpu);
+
 // Takes a piece of the card, or refuses if there is no room.
 MemoryFd NewMemory(int gpu, std::size_t size);
 

@@ -205,18 +205,21 @@ bool IsReserved(CUdeviceptr address) {
   return reservation != nullptr && (*reservation)->range().Contains({address, 1});
 }
 
-bool IsPinned(const void* host) {
+bool IsPinned(const void* host, std::size_t size) {
   const auto address = reinterpret_cast<CUdeviceptr>(host);
   const Range* pinned = AtOrBelow(TheMemory().pinned, address);
-  return pinned != nullptr && pinned->Contains({address, 1});
+  return pinned != nullptr && pinned->Contains({address, size});
 }
 
 void WatchAddresses(std::function<void(AddressChange, Range)> watcher) {
   TheMemory().watcher = std::move(watcher);
 }
 
-CUresult Pin(const char* function, void* bytes, std::size_t size) {
+CUresult Pin(const char* function, void* bytes, std::size_t size, unsigned flags) {
   return EnterCuda(function, [&] {
+    RequireNoCapture();
+    Require((flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0 || !IsReadOnly(bytes), kInvalid,
+            "a read-only mapping can be pinned only for reading");
     CurrentGpu();
     const Range range{reinterpret_cast<CUdeviceptr>(bytes), size};
     const Range* last = AtOrBelow(TheMemory().pinned, range.end() - 1);
@@ -327,7 +330,6 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
 CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
   return EnterCuda(__func__, [&] {
-    RequireNoCapture();
     const Range range{ptr, size};
     const std::shared_ptr<Allocation>& allocation = AllocationOf(handle);
     Require(offset == 0, CUDA_ERROR_NOT_SUPPORTED, "the offset must be zero");
@@ -344,14 +346,12 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
 
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
   return EnterCuda(__func__, [&] {
-    RequireNoCapture();
     for (const Mapping* mapping : WholeMappings({ptr, size})) Unmap(*mapping);
   });
 }
 
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* desc, size_t count) {
   return EnterCuda(__func__, [&] {
-    RequireNoCapture();
     for (Mapping* mapping : WholeMappings({ptr, size})) {
       for (const CUmemAccessDesc& access : std::span(desc, count)) {
         SetAccess(*mapping, GpuAt(access.location), access.flags);
@@ -393,12 +393,13 @@ CUresult cuMemGetAddressRange(CUdeviceptr* pbase, size_t* psize, CUdeviceptr dpt
   });
 }
 
-CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int /*Flags*/) {
-  return Pin(__func__, p, bytesize);
+CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int Flags) {
+  return Pin(__func__, p, bytesize, Flags);
 }
 
 CUresult cuMemHostUnregister(void* p) {
   return EnterCuda(__func__, [&] {
+    RequireNoCapture();
     const auto found = TheMemory().pinned.find(reinterpret_cast<CUdeviceptr>(p));
     if (found == TheMemory().pinned.end()) throw Refusal{CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED};
     Require(!HasQueuedWork(found->second), kInvalid, "queued work still uses the memory");

@@ -84,10 +84,10 @@ void Poison(Range range);
 bool IsReserved(CUdeviceptr address);
 
 // Pins host memory, as a call of the driver's `function`.
-CUresult Pin(const char* function, void* bytes, std::size_t size);
+CUresult Pin(const char* function, void* bytes, std::size_t size, unsigned flags = 0);
 
-// Whether the byte is pinned.
-bool IsPinned(const void* host);
+// Whether one pin has all these bytes.
+bool IsPinned(const void* host, std::size_t size = 1);
 
 // Lets the simulated NCCL object, by throwing, to what is done to registered addresses.
 enum class AddressChange { kMap, kUnmap, kFree };

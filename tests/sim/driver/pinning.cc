@@ -64,6 +64,15 @@ void NoteSharedMappings(Pages pages, std::span<unsigned char> exists) {
 
 }  // namespace
 
+bool IsReadOnly(const void* data) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    const std::uintptr_t end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
+    if (reinterpret_cast<std::uintptr_t>(data) < end) return line.at(line.find(' ') + 2) != 'w';
+  }
+  return false;
+}
+
 void ChargeForPinning(const void* data, std::size_t size) {
   if (size < kLeastTimedBytes || Slowdown() == 0) return;
   const auto address = reinterpret_cast<std::uintptr_t>(data);

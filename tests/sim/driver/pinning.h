@@ -10,4 +10,7 @@ namespace commpool::sim {
 // shared memory have been pinned.
 void ChargeForPinning(const void* data, std::size_t size);
 
+// Whether the page at `data` is mapped with no right to write.
+bool IsReadOnly(const void* data);
+
 }  // namespace commpool::sim

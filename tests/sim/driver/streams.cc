@@ -126,6 +126,7 @@ extern "C" {
 CUresult cuStreamCreate(CUstream* phStream, unsigned int Flags) {
   return EnterCuda(__func__, [&] {
     const int gpu = CurrentGpu();
+    RequireRoom(gpu);
     *phStream = NewHandle<CUstream>();
     Stream& stream = TheStreams().created[*phStream];
     stream.gpu = gpu;

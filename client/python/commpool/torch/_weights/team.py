@@ -66,6 +66,10 @@ class Team:
             with _meeting_in(group) as device:
                 most = torch.tensor(votes, device=device)
                 dist.all_reduce(most, dist.ReduceOp.MAX, group)
+                if device.type == "cuda":
+                    # A copy to pageable memory would do the waiting inside the driver, where it
+                    # holds up this process's other threads. One may be the late rank's reader.
+                    _stream_on(device).synchronize()
                 votes = most.tolist()
         failed, highest, lowest = votes
         self.failed = bool(failed)
