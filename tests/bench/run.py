@@ -29,6 +29,7 @@ BENCHMARKS = {
     "engine": "engine:engine",
     "switch": "switch:switch",
     "lazy": "lazy:lazy",
+    "unchanged": "unchanged:unchanged",
     "reliability": "reliability:reliability",
 }
 

@@ -1,7 +1,9 @@
-"""Scripts that never name commpool, under the trainers' own code, with and without --auto."""
+"""Scripts that never name commpool, under the trainers' own code, with and without its flags."""
 
+import contextlib
 import json
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,8 @@ import tokenizers
 import transformers
 from engine_setup import small_model
 
-from harness import Daemon, run, simulate
+from harness import COMMPOOLCTL, SUPPORT, Daemon, run, simulate
+from launching import TORCHRUN
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -68,3 +71,35 @@ def test_a_trainer_gets_commpool_and_stocks_losses(tmp_path, name):
         planned, buffers = map(int, re.search(r"plan +(\d+) of (\d+) buffers", output).groups())
         assert planned >= buffers / 3 > 0, output[-3000:]
     assert re.search(r"registration +[\d.]+ MiB", output), output[-3000:]
+
+
+def test_a_trainer_with_lora_a_generation_and_two_ranks_share_a_card_that_fits_one(tmp_path):
+    lora = [sys.executable, SCRIPTS / "lora_script.py"]
+    commands = [lora, [*lora, "generate"], [*TORCHRUN, SUPPORT / "unchanged_jobs.py", "sharded"]]
+
+    def outputs(card, *prefix):
+        env = {"COMMPOOL_SIM_GPU_BYTES": card, "COMMPOOL_TURNS_SLICE": "0.1", "WAIT": "1"}
+        env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | simulate.torch_environment()
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        with (
+            Daemon("--gpu-limit", "100%", sim=True, env=env) as daemon,
+            contextlib.ExitStack() as stack,
+        ):
+            jobs = []
+            for command in commands:
+                env = daemon.env | ({"CUDA_VISIBLE_DEVICES": "0"} if command[:2] == lora else {})
+                job = subprocess.Popen([*prefix, *command], env=env, cwd=tmp_path, text=True, **pipes)
+                jobs.append(stack.enter_context(job))
+                stack.callback(job.terminate)
+            for job in jobs:
+                assert job.stdout.readline() == "ready\n", job.stderr.read()
+            for job in jobs:
+                print(file=job.stdin, flush=True)
+            said = [job.communicate(timeout=300) for job in jobs]
+        assert [job.returncode for job in jobs] == [0, 0, 0], said
+        return zip(*said, strict=True)
+
+    expected, _ = outputs("1GiB")
+    results, errors = outputs("76MiB", COMMPOOLCTL, "run", "--turns", "--")
+    assert results == expected
+    assert sum(bool(re.search(r"paused [1-9]", each)) for each in errors) >= 2, errors

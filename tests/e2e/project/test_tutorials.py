@@ -4,13 +4,14 @@ import json
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import python_reference
 import switch_picture
-from harness import BUILD, SIM, run, simulate
+from harness import BUILD, SIM, run, simulate, wait_until
 from tutorials import blocks, save_files
 
 
@@ -48,6 +49,16 @@ def test_the_fsdp2_tutorial(follow):
     assert re.findall(r"step \d: loss .*", ours) == losses
     assert blocks("tutorial-fsdp2.md", "text")[0].strip() in ours
     assert estimate.strip() in blocks("tutorial-fsdp2.md", "text")[1]
+
+
+@pytest.mark.parametrize("follow", ["gpus"], indirect=True)
+def test_the_tutorial_of_two_jobs(follow):
+    with tempfile.TemporaryDirectory(dir="/tmp") as own:  # Or it might meet another test's daemon.
+        settings = {"COMMPOOL_SIM_GPU_BYTES": "250MiB", "COMMPOOL_DIR": own}
+        alone, together = follow("tutorial-turns.md", **settings)
+        wait_until(lambda: not Path(own, "control.sock").exists())
+    assert re.findall("loss .*", together) == [alone.strip()] * 2
+    assert "this job paused" in together
 
 
 @pytest.mark.parametrize("follow", ["host", "gpus"], indirect=True)
