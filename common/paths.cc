@@ -31,6 +31,10 @@ std::filesystem::path ControlSocketPath(const std::filesystem::path& dir) {
   return SocketPath(dir, "control.sock");
 }
 
+std::filesystem::path StatusSocketPath(const std::filesystem::path& dir) {
+  return SocketPath(dir, "status.sock");
+}
+
 std::filesystem::path ClientSocketPath(const std::filesystem::path& dir) {
   return SocketPath(dir, "public/client.sock");
 }

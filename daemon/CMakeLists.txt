@@ -2,6 +2,7 @@ include(Protos.cmake)
 
 # Pure: no I/O, clock, gRPC, protobuf or CUDA.
 add_library(commpool_ledger STATIC
+  ledger/card.cc
   ledger/drains.cc
   ledger/explain.cc
   ledger/holder_index.cc
@@ -26,12 +27,14 @@ target_link_libraries(commpool_ledger PUBLIC commpool_common absl::strings PRIVA
 
 # All of the daemon that has no gRPC.
 add_library(commpool_engine STATIC
+  engine/card_reader.cc
   engine/engine.cc
   engine/history.cc
   base/cgroup.cc
   base/event_loop.cc
   base/files.cc
   base/log.cc
+  base/process_info.cc
   engine/log_events.cc
   record/changes.cc
   record/record.cc
@@ -49,6 +52,7 @@ add_library(commpool_engine STATIC
   session/tenant.cc
   slabs/device.cc
   slabs/gpu_device.cc
+  slabs/nvml.cc
   slabs/slab_store.cc
   slabs/workers.cc)
 target_link_libraries(commpool_engine
@@ -73,10 +77,12 @@ target_link_libraries(commpool_metrics PUBLIC commpool_config PRIVATE PkgConfig:
 
 add_executable(commpoold
   control/calls.cc
+  control/cards.cc
   control/control_server.cc
   control/lists.cc
   control/messages.cc
   control/reflection.cc
+  control/status_server.cc
   main.cc)
 target_link_libraries(commpoold PRIVATE commpool_config commpool_metrics commpool_protos)
 

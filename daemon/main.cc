@@ -13,6 +13,7 @@
 #include "daemon/config/flags.h"
 #include "daemon/config/ledger_options.h"
 #include "daemon/control/control_server.h"
+#include "daemon/control/status_server.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/reloader.h"
 #include "daemon/metrics/metrics_server.h"
@@ -107,7 +108,8 @@ void Serve(const DaemonFlags& flags, const Config& config) {
     metrics.emplace(loop, engine, reloader.health(), config.metrics_listen);
   }
   std::optional<ControlServer> control(std::in_place, loop, engine, dir.control_socket());
-  // Last, so that whoever sees client.sock can use both sockets.
+  std::optional<StatusServer> status(std::in_place, loop, engine, dir.ListenForReaders());
+  // Last, so that whoever sees client.sock can use every socket.
   SessionServer sessions(loop, engine, registry, dir.ListenForClients());
 
   // From the loop, by when everything that the daemon keeps open has been made.
@@ -130,6 +132,7 @@ void Serve(const DaemonFlags& flags, const Config& config) {
     engine.RewriteRecord();
     control->Shutdown();
     control.emplace(loop, engine, dir.control_socket());
+    status.emplace(loop, engine, dir.ListenForReaders());
     sessions.Replace(dir.ListenForClients());
   });
   Notify("STOPPING=1");

@@ -59,19 +59,34 @@ void RemoveStaleSocket(const fs::path& path) {
   CheckErrno(::unlink(path.c_str()), "cannot remove ", path);
 }
 
+Fd ListenToAll(Fd listener, const fs::path& path) {
+  // No longer than the real name, whose length has been checked.
+  const fs::path staging = path.parent_path() / ".starting";
+  RemoveStaleSocket(staging);
+  const sockaddr_un address = SocketAddress(staging);
+  CheckErrno(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+             "cannot bind ", staging);
+  CheckErrno(::chmod(staging.c_str(), 0666), "cannot set the mode of ", staging);
+  CheckErrno(::listen(listener.get(), SOMAXCONN), "cannot listen on ", staging);
+  CheckErrno(::rename(staging.c_str(), path.c_str()), "cannot create ", path);
+  return listener;
+}
+
 }  // namespace
 
 RuntimeDir::RuntimeDir(const fs::path& dir)
-    : client_socket_(ClientSocketPath(dir)), control_socket_(ControlSocketPath(dir)) {
+    : client_socket_(ClientSocketPath(dir)), control_socket_(ControlSocketPath(dir)), status_socket_(StatusSocketPath(dir)) {
   Repair();
   RemoveStaleSocket(client_socket_);
   RemoveStaleSocket(control_socket_);
+  RemoveStaleSocket(status_socket_);
 }
 
 RuntimeDir::~RuntimeDir() {
   if (!HasLock()) return;  // They may be another daemon's.
   ::unlink(client_socket_.c_str());
   ::unlink(control_socket_.c_str());
+  ::unlink(status_socket_.c_str());
 }
 
 bool RuntimeDir::HasLock() const {
@@ -88,7 +103,7 @@ bool RuntimeDir::IsWhole() const {
   const auto is_gone = [](const fs::path& path) {
     return ::access(path.c_str(), F_OK) != 0 && errno == ENOENT;
   };
-  const fs::path needed[] = {client_socket_, control_socket_, record(), exec_locks()};
+  const fs::path needed[] = {client_socket_, control_socket_, status_socket_, record(), exec_locks()};
   return HasLock() && std::ranges::none_of(needed, is_gone);
 }
 
@@ -100,18 +115,11 @@ void RuntimeDir::Repair() {
   CheckErrno(::fchmod(file.get(), 0444), "cannot set the mode of ", exec_locks());
 }
 
-Fd RuntimeDir::ListenForClients() const {
-  // No longer than the real name, whose length has been checked.
-  const fs::path staging = client_socket_.parent_path() / ".starting";
-  RemoveStaleSocket(staging);
-  Fd listener = NewPacketSocket();
-  const sockaddr_un address = SocketAddress(staging);
-  CheckErrno(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
-             "cannot bind ", staging);
-  CheckErrno(::chmod(staging.c_str(), 0666), "cannot set the mode of ", staging);
-  CheckErrno(::listen(listener.get(), SOMAXCONN), "cannot listen on ", staging);
-  CheckErrno(::rename(staging.c_str(), client_socket_.c_str()), "cannot create ", client_socket_);
-  return listener;
+Fd RuntimeDir::ListenForClients() const { return ListenToAll(NewPacketSocket(), client_socket_); }
+
+Fd RuntimeDir::ListenForReaders() const {
+  Fd listener(CheckErrno(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "cannot create a socket"));
+  return ListenToAll(std::move(listener), status_socket_);
 }
 
 }  // namespace commpool::daemon

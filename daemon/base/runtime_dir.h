@@ -35,12 +35,15 @@ class RuntimeDir {
 
   // Creates the session socket, open to every user. It is already listening when its name appears.
   Fd ListenForClients() const;
+  // The same for the status socket. It is not in public/, so containers do not see it.
+  Fd ListenForReaders() const;
 
  private:
   std::filesystem::path dir() const { return control_socket_.parent_path(); }
 
   std::filesystem::path client_socket_;
   std::filesystem::path control_socket_;
+  std::filesystem::path status_socket_;
   Fd lock_;
 };
 

@@ -11,6 +11,8 @@ namespace commpool::daemon {
 void GetDaemon(Engine& engine, const v1::GetDaemonRequest& request, v1::Daemon& response);
 void ListPools(Engine& engine, const v1::ListPoolsRequest& request,
                v1::ListPoolsResponse& response);
+void ListCards(Engine& engine, const v1::ListCardsRequest& request,
+               v1::ListCardsResponse& response);
 void DrainPool(Engine& engine, const v1::DrainPoolRequest& request, v1::Pool& response);
 void UndrainPool(Engine& engine, const v1::UndrainPoolRequest& request, v1::Pool& response);
 void ListLeases(Engine& engine, const v1::ListLeasesRequest& request,

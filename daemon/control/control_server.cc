@@ -154,6 +154,7 @@ class AllocatorService final : public v1::Allocator::CallbackService {
   }
   COMMPOOL_SERVE(GetDaemon, v1::Daemon)
   COMMPOOL_SERVE(ListPools, v1::ListPoolsResponse)
+  COMMPOOL_SERVE(ListCards, v1::ListCardsResponse)
   COMMPOOL_SERVE(DrainPool, v1::Pool)
   COMMPOOL_SERVE(UndrainPool, v1::Pool)
   COMMPOOL_SERVE(ListLeases, v1::ListLeasesResponse)

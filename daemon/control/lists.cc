@@ -5,6 +5,7 @@
 #include <map>
 
 #include "daemon/control/calls.h"
+#include "daemon/control/cards.h"
 #include "daemon/control/messages.h"
 
 namespace commpool::daemon {
@@ -116,6 +117,18 @@ void ListPools(Engine& engine, const v1::ListPoolsRequest& request,
     v1::Pool pool = ToProto(ledger, PoolId{i});
     if (PoolId{i} != only.value_or(PoolId{i}) || !Matches(request.state(), pool.state())) continue;
     if (!page.Offer(Key(i + 1), std::move(pool))) return;
+  }
+}
+
+void ListCards(Engine& engine, const v1::ListCardsRequest& request,
+               v1::ListCardsResponse& response) {
+  const Ledger& ledger = engine.ledger();
+  const std::optional<PoolId> only = PoolFilter(ledger, request.pool());
+  Page page(request, response, response.mutable_cards());
+  engine.ReadCards();
+  for (std::size_t i = page.After(); i < ledger.pools().size(); ++i) {
+    if (!ledger.pools()[i].spec().is_gpu || PoolId{i} != only.value_or(PoolId{i})) continue;
+    if (!page.Offer(Key(i + 1), CardToProto(ledger, PoolId{i}))) return;
   }
 }
 

@@ -16,6 +16,7 @@ add_executable(commpoolctl
   history.cc
   json.cc
   main.cc
+  public_status.cc
   reclaim.cc
   reexport_probe.cc
   report.cc
@@ -32,6 +33,8 @@ add_executable(commpoolctl
   top_view.cc
   turn_settings.cc
   words.cc
+  ../base/cgroup.cc
+  ../base/files.cc
   ${CMAKE_CURRENT_BINARY_DIR}/completion_scripts.cc)
 target_link_libraries(commpoolctl PRIVATE
   commpool_flags commpool_protos nlohmann_json::nlohmann_json PkgConfig::NCURSES)

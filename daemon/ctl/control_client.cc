@@ -1,5 +1,6 @@
 #include "daemon/ctl/control_client.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -17,6 +18,8 @@ namespace {
 using google::protobuf::Message;
 
 std::shared_ptr<grpc::Channel> Connect(const std::filesystem::path& socket) {
+  // Never undone, or top would start gRPC and stop it at every refresh.
+  [[maybe_unused]] static const bool kStarted = (grpc_init(), true);
   grpc::ChannelArguments arguments;
   // Or a new channel would inherit an old one's back-off, and miss a daemon that has come back.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -61,6 +64,15 @@ void Control::Invoke(const Message& request, Message& response) const {
   Check(status);
 }
 
+v1::ListCardsResponse Control::ListCards() const {
+  try {
+    return List(v1::ListCardsRequest());
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kUnsupported) throw;
+    return {};
+  }
+}
+
 void Control::Watch(const v1::WatchEventsRequest& request, const std::function<void()>& started,
                     const std::function<bool(const v1::Event&)>& handle) const {
   v1::Allocator::Stub stub(channel_);
@@ -91,6 +103,8 @@ void Control::Check(const grpc::Status& status) const {
                     FormatDuration(timeout_), ". It may be stopped or hung.");
     case grpc::UNAVAILABLE:
       throw Unreachable(socket_);
+    case grpc::UNIMPLEMENTED:
+      throw Failure(Code::kUnsupported, "the daemon is too old for that. Run commpoolctl doctor.");
     default:
       if (!status.error_message().empty()) throw Failure(Code::kInternal, status.error_message());
       throw Failure(Code::kInternal, "the daemon answered with gRPC status ", status.error_code(),

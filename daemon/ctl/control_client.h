@@ -19,6 +19,7 @@ namespace commpool::daemon::ctl {
 
 // What answers each request. These are only declared, for decltype.
 v1::ListPoolsResponse ResponseTo(const v1::ListPoolsRequest&);
+v1::ListCardsResponse ResponseTo(const v1::ListCardsRequest&);
 v1::ListLeasesResponse ResponseTo(const v1::ListLeasesRequest&);
 v1::ListWaitersResponse ResponseTo(const v1::ListWaitersRequest&);
 v1::ListGroupsResponse ResponseTo(const v1::ListGroupsRequest&);
@@ -63,6 +64,9 @@ class Control {
     all.clear_next_page_token();
     return all;
   }
+
+  // None if the daemon is of a release that does not look at the cards.
+  v1::ListCardsResponse ListCards() const;
 
   // Calls `started` once no event can be missed, then `handle` until that returns false.
   void Watch(const v1::WatchEventsRequest& request, const std::function<void()>& started,

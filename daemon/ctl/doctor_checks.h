@@ -17,11 +17,12 @@ namespace commpool::daemon::ctl {
 // What could be had of the daemon.
 struct Reach {
   std::unique_ptr<TrialSession> session;  // Null if client.sock gave none.
-  std::optional<v1::Daemon> daemon;       // Nullopt if control.sock gave none.
+  std::optional<v1::Daemon> daemon;       // Nullopt unless control.sock or status.sock answered.
   v1::ListPoolsResponse pools;
+  v1::ListCardsResponse cards;
 };
 
-// The sockets, their permissions, the PID namespace, the versions and the pools.
+// The sockets, their permissions, the PID namespace, the versions, the pools and their cards.
 Reach CheckDaemon(const std::filesystem::path& dir, Findings& findings);
 
 // The driver, each GPU, and the re-export probe.

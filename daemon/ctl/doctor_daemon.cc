@@ -6,8 +6,10 @@
 
 #include "common/packet_socket.h"
 #include "common/paths.h"
+#include "daemon/base/cgroup.h"
 #include "daemon/ctl/control_client.h"
 #include "daemon/ctl/doctor_checks.h"
+#include "daemon/ctl/public_status.h"
 #include "daemon/ctl/words.h"
 
 namespace commpool::daemon::ctl {
@@ -67,13 +69,20 @@ Finding CheckControlSocket(const fs::path& dir, Reach& reach) {
   try {
     const fs::path socket = ControlSocketPath(dir);
     if (::access(socket.c_str(), W_OK) != 0) {
-      return {check, kNote, ErrnoFailure(errno, "cannot open ", socket.native()).what(),
-              reach.session ? "Trainers do not need it. The other commands do: run them on the "
-                              "host, as an operator."
+      const Failure why = ErrnoFailure(errno, "cannot open ", socket.native());
+      if (const auto status = ReadPublicStatus(dir, kProbeTimeout)) {
+        reach.pools = status->pools();
+        reach.cards = status->cards();
+        reach.daemon = status->daemon();
+      }
+      return {check, kNote, why.what(),
+              reach.session ? "Trainers do not need it, nor do status and top on the host. Run "
+                              "the other commands there, as an operator."
                             : ""};
     }
     const Control control(dir, kProbeTimeout);
     reach.pools = control.List(v1::ListPoolsRequest());
+    reach.cards = control.ListCards();
     reach.daemon = control.Call(v1::GetDaemonRequest());
     return {check, kOk, Cat(socket.native(), " answers")};
   } catch (const Failure& failure) {
@@ -107,7 +116,7 @@ void CheckPermissions(const fs::path& dir, Findings& findings) {
   if (!ModeOf(client)) {
     findings.push_back({check, kNote, "not checked: no socket was found"});
   } else if (all_may_connect) {
-    findings.push_back({check, kOk, "client.sock is open to every user, and nothing else is"});
+    findings.push_back({check, kOk, "client.sock is open to every user, and control.sock is not"});
   } else {
     findings.push_back({check, kNote, Cat("not every user may reach ", client.native()),
                         "If they all should, give it mode 0666 and its directories 0755."});
@@ -175,6 +184,44 @@ void CheckPools(const Reach& reach, Findings& findings) {
   }
 }
 
+// The kernel charges a host slab's pages to the job that touches them.
+void CheckHostLimit(const Reach& reach, Findings& findings) {
+  const auto host = std::ranges::find(reach.pools.pools(), "host", &v1::Pool::name);
+  const std::optional<Bytes> allowed = SharedMemoryLimit();
+  if (host == reach.pools.pools().end() || !allowed || host->limit_bytes() <= *allowed) return;
+  findings.push_back({"host-limit", kWarning,
+                      Cat("the host pool may lease ", FormatBytes(host->limit_bytes()),
+                          ", but this process's cgroup allows ", FormatBytes(*allowed)),
+                      "A job that leases more here is killed, and does not wait. Lower "
+                      "--host-limit, set a quota, or give the cgroup more memory."});
+}
+
+Finding CheckCard(const v1::Card& card) {
+  const char* check = "card";
+  const std::string name = ShortName(card.pool());
+  constexpr const char* kLetItSee =
+      "A job may be granted memory that another process holds. Run commpoold in the host's PID "
+      "namespace, and check that nvidia-smi lists processes there.";
+  if (!card.trouble().empty()) {
+    return {check, kWarning,
+            Cat("the daemon goes by leases alone on ", name, ": ", card.trouble()), kLetItSee};
+  }
+  if (card.unexplained_bytes() > 0) {
+    return {check, kWarning,
+            Cat("NVML names no process for ", FormatBytes(card.unexplained_bytes()), " of ", name,
+                ", so for that the daemon goes by leases alone"),
+            kLetItSee};
+  }
+  const std::string use = Cat(name, " has ", FormatBytes(card.used_bytes()), " of ",
+                              FormatBytes(card.total_bytes()), " in use");
+  if (card.outside_bytes() == 0) return {check, kOk, Cat(use, ", and none outside a lease")};
+  const auto most = std::ranges::max_element(card.processes(), {}, &v1::CardProcess::outside_bytes);
+  return {check, kNote,
+          Cat(use, ", and ", FormatBytes(card.outside_bytes()), " outside any lease, most by pid ",
+              most->pid(), " (", most->command(), ")"),
+          "That memory takes no turns. commpoolctl status shows whose it is."};
+}
+
 }  // namespace
 
 Reach CheckDaemon(const fs::path& dir, Findings& findings) {
@@ -185,6 +232,8 @@ Reach CheckDaemon(const fs::path& dir, Findings& findings) {
   findings.push_back(CheckNamespace(reach));
   findings.push_back(CheckVersions(reach));
   CheckPools(reach, findings);
+  CheckHostLimit(reach, findings);
+  for (const v1::Card& card : reach.cards.cards()) findings.push_back(CheckCard(card));
   return reach;
 }
 

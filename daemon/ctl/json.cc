@@ -91,6 +91,7 @@ Value ToValue(const Holding& holding) {
 
 Value ToValue(const Snapshot& snapshot) {
   Value object = ToValue(snapshot.pools);
+  object.update(ToValue(snapshot.cards));
   object["holders"] = Value::array();
   for (const Holding& holding : snapshot.holdings) object["holders"].push_back(ToValue(holding));
   object.update(ToValue(snapshot.waiters));
@@ -121,10 +122,10 @@ std::string JsonLine(const std::vector<std::pair<std::string, std::string>>& fie
 
 std::string StatusJson(const Snapshot& snapshot) { return Dump(ToValue(snapshot)); }
 
-std::string TopJson(const Snapshot& snapshot, const v1::Daemon& daemon) {
+std::string TopJson(const Snapshot& snapshot) {
   Value object = ToValue(snapshot);
   object.update(ToValue(snapshot.leases));
-  object["daemon"] = ToValue(daemon);
+  object["daemon"] = ToValue(snapshot.daemon);
   return Dump(object);
 }
 

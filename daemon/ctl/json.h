@@ -19,7 +19,7 @@ std::string JsonLine(const std::vector<std::pair<std::string, std::string>>& fie
 // "pools", "holders" and "waiters".
 std::string StatusJson(const Snapshot& snapshot);
 // The same, with "leases" and "daemon".
-std::string TopJson(const Snapshot& snapshot, const v1::Daemon& daemon);
+std::string TopJson(const Snapshot& snapshot);
 
 std::string Json(const Findings& findings, bool healthy);
 

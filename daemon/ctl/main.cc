@@ -9,7 +9,6 @@
 #include <span>
 #include <string_view>
 
-#include "common/paths.h"
 #include "daemon/base/text.h"
 #include "daemon/config/config.h"
 #include "daemon/config/flags.h"
@@ -19,6 +18,7 @@
 #include "daemon/ctl/json.h"
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/run.h"
+#include "daemon/ctl/shared_daemon.h"
 #include "daemon/ctl/table.h"
 
 namespace commpool::daemon::ctl {
@@ -130,8 +130,9 @@ class CommandLine {
     app_.footer(
         "Who holds the memory, and why is my job waiting?\n"
         "  commpoolctl status\n\n"
-        "DIR is $COMMPOOL_DIR by default, then /run/commpool. A POOL is host (or cpu),\n"
-        "gpu for every GPU, or the start of a GPU's UUID, as in GPU-5f3a.\n\n"
+        "DIR is $COMMPOOL_DIR by default, then /run/commpool, or that of your --turns\n"
+        "commands if only theirs has a daemon. A POOL is host (or cpu), gpu for every\n"
+        "GPU, or the start of a GPU's UUID, as in GPU-5f3a.\n\n"
         "Exit status: 0 done; 1 the daemon is out of reach, or doctor found a problem;\n"
         "2 a bad command line; 3 the daemon refused; 4 drain --wait ran out of time.");
   }
@@ -164,7 +165,7 @@ class CommandLine {
       Complain(mistake);
       return kUsageError;
     }
-    if (options_.dir.empty() && chosen->get_name() != "run") options_.dir = DefaultDir();
+    if (options_.dir.empty() && chosen->get_name() != "run") options_.dir = FindDaemon();
     return actions_.at(chosen)(options_);
   }
 
@@ -252,7 +253,8 @@ class CommandLine {
   void AddViews() {
     AddPoolOption(
         Add(app_, "status", "Show the pools, who holds them and who waits", ShowStatus,
-            "Under the pools come the five largest holders of each, then every waiter and why.",
+            "Under the pools come every process on a GPU, the five largest holders of each\n"
+            "pool, and every waiter and why. Any user may run it.",
             "status --pool gpu"));
 
     CLI::App& leases =
@@ -274,7 +276,7 @@ class CommandLine {
     AddHistory();
 
     CLI::App& top =
-        Add(app_, "top", "Show pools, waiters, holders and leases, live", Top,
+        Add(app_, "top", "Show pools, processes, waiters and leases, live", Top,
             "Keys: q quits; Up, Down, PgUp, PgDn, Home and End scroll; Tab goes to the next\n"
             "section. With --json, or without a terminal, it prints once and exits.",
             "top --interval 250ms");
@@ -398,10 +400,10 @@ class CommandLine {
 
   void AddTools() {
     Add(app_, "doctor", "Check this node, and say what to do", Doctor,
-        "Checks the sockets, permissions, the PID namespace, versions, the driver, the\n"
-        "re-export probe and NCCL's settings. Run it as the trainer's user, in its\n"
-        "environment; it needs neither control.sock nor a daemon. Exits with 1 if it\n"
-        "finds a problem, and with 0 for warnings alone.",
+        "Checks the sockets, permissions, the PID namespace, versions, who uses each GPU,\n"
+        "the driver, the re-export probe and NCCL's settings. Run it as the trainer's\n"
+        "user, in its environment; it needs neither control.sock nor a daemon. Exits with\n"
+        "1 if it finds a problem, and with 0 for warnings alone.",
         "doctor");
 
     const auto launch = [this](const Options& options) {
@@ -411,7 +413,7 @@ class CommandLine {
     CLI::App& run =
         Add(app_, "run", "Run a command with a private daemon, or in turns on the GPU", launch,
             "Sets COMMPOOL_DIR for the command, and exits with its status. DIR is a new\n"
-            "temporary one by default. --json names it on standard error.",
+            "temporary one by default. It is named on standard error, as JSON with --json.",
             "run --auto -- torchrun --nproc-per-node 2 train.py");
     run.add_flag("--auto", options_.automatic,
                  "Use commpool in each FSDP2 or DDP model that it trains.\n"

@@ -28,6 +28,31 @@ Row PoolRow(const v1::Pool& pool) {
           {"DEVICE", pool.description()}};
 }
 
+Row UserRow(const GpuUser& user) {
+  const v1::CardProcess& process = user.process;
+  return {{"POOL", ShortName(user.pool)},
+          {"PID", Join({process.pid()}), kNumber},
+          {"USER", user.user},
+          {"USES", user.measured ? FormatBytes(process.used_bytes()) : "", kNumber},
+          {"LEASED", FormatBytes(process.leased_bytes()), kNumber},
+          {"OUTSIDE", user.measured ? FormatBytes(process.outside_bytes()) : "", kNumber},
+          {"STATE", Word(process.state())},
+          {"FOR", Roughly(process.duration()), kNumber},
+          {"JOB", process.job()},
+          {"COMMAND", process.command()}};
+}
+
+// Nothing for a card that is empty.
+std::string CardLine(const v1::Card& card) {
+  const std::string name = ShortName(card.pool());
+  if (!card.trouble().empty())
+    return Cat(name, ": only leases are known, since ", Printable(card.trouble()), "\n");
+  if (card.used_bytes() == 0) return "";
+  return Cat(name, ": ", FormatBytes(card.used_bytes()), " of ", FormatBytes(card.total_bytes()),
+             " in use, ", FormatBytes(card.outside_bytes() + card.unexplained_bytes()),
+             " of it outside any lease\n");
+}
+
 Row HolderRow(const Holding& holding) {
   const v1::Lease& lease = holding.first;
   return {{"POOL", ShortName(lease.pool())},
@@ -143,6 +168,9 @@ std::string HoldersTable(const Snapshot& snapshot) {
 std::string Table(const Snapshot& snapshot) {
   const auto& regions = snapshot.regions.regions();
   std::string text = TableOf(snapshot.pools.pools(), PoolRow);
+  std::string cards = TableOf(snapshot.users, UserRow);
+  for (const v1::Card& card : snapshot.cards.cards()) cards += CardLine(card);
+  if (!cards.empty()) text += "\nGPU processes:\n" + cards;
   if (!snapshot.holdings.empty()) text += "\nHolders:\n" + HoldersTable(snapshot);
   if (!regions.empty()) text += "\nRegions:\n" + TableOf(regions, RegionRow);
   if (!snapshot.versions.empty()) text += "\nVersions:\n" + TableOf(snapshot.versions, VersionRow);

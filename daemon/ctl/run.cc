@@ -170,11 +170,19 @@ void CheckTimeline(const Options& options) {
   }
 }
 
+// Standard output is the command's.
+void SayWhere(const Options& options, const std::string& dir) {
+  if (options.json) {
+    std::cerr << JsonLine({{"dir", dir}});
+  } else {
+    Complain(Cat("to see who has the GPU: commpoolctl --dir ", dir, " status"));
+  }
+}
+
 // Returns the command's exit status. `prepare` is as in Child.
 int RunCommand(const Options& options, const Signals& signals, const std::string& dir,
                const std::vector<std::string>& command, const std::function<void()>& prepare,
                const std::function<void()>& when_a_child_ends) {
-  if (options.json) std::cerr << JsonLine({{"dir", dir}});  // Standard output is the command's.
   Child child(signals, command, [&] {
     ::setenv("COMMPOOL_DIR", dir.c_str(), 1);
     if (!options.automatic.empty()) ::setenv("COMMPOOL_AUTO", options.automatic.c_str(), 1);
@@ -211,6 +219,7 @@ int RunWithDaemon(const Options& options, const std::vector<std::string>& daemon
 
   PrivateDaemon daemon(signals, path, temporary ? temporary->in_use() : -1, daemon_flags);
   if (const std::optional<int> signal = daemon.WaitUntilReady()) return 128 + *signal;
+  SayWhere(options, path);
   const int status =
       RunCommand(options, signals, path, command, [] {}, [&] { daemon.ReportFailure(); });
   daemon.Stop();
@@ -223,8 +232,7 @@ int RunInTurns(const Options& options, const std::vector<std::string>& daemon_fl
   const auto settings = TurnSettings(command, options.priority);
   const Signals signals;
   const SharedDaemon daemon(signals, options.dir, daemon_flags);
-  if (!options.json)
-    Complain(Cat("to see who has the GPU: commpoolctl --dir ", daemon.dir().native(), " status"));
+  SayWhere(options, daemon.dir());
   if (!daemon.is_new() && !daemon_flags.empty())
     Complain("that daemon was already running, so it keeps its own settings.");
 

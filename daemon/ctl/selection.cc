@@ -39,8 +39,7 @@ std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::stri
 
 }  // namespace
 
-PoolSelection::PoolSelection(const Control& control, const std::vector<std::string>& names) {
-  const v1::ListPoolsResponse all = control.List(v1::ListPoolsRequest());
+PoolSelection::PoolSelection(const v1::ListPoolsResponse& all, const std::vector<std::string>& names) {
   std::set<std::string> chosen;
   for (const std::string& typed : names) {
     for (const std::string& name : Match(all, typed)) chosen.insert(name);

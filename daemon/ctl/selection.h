@@ -14,7 +14,9 @@ class PoolSelection {
  public:
   // Each of `names` is "host", "gpu" for every GPU, or enough of a UUID to tell one GPU from the
   // others, in any case. None means every pool. Throws Refusal, listing the pools, for any other.
-  PoolSelection(const Control& control, const std::vector<std::string>& names);
+  PoolSelection(const v1::ListPoolsResponse& all, const std::vector<std::string>& names);
+  PoolSelection(const Control& control, const std::vector<std::string>& names)
+      : PoolSelection(control.List(v1::ListPoolsRequest()), names) {}
 
   // As they were when the selection was made.
   const v1::ListPoolsResponse& pools() const { return pools_; }

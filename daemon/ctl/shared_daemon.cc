@@ -35,13 +35,25 @@ Fd OpenIn(const std::filesystem::path& dir, const char* name, int flags = 0) {
                        "cannot open ", dir / name));
 }
 
+bool IsDirNamed() {
+  const char* named = std::getenv("COMMPOOL_DIR");
+  return named != nullptr && *named != '\0';
+}
+
+// Not in $TMPDIR, which a scheduler makes different for each job.
+std::filesystem::path UsersDir() { return Cat("/tmp/commpool-turns-", ::geteuid()); }
+
 // Its name can be foreseen, so another user may have got there first.
+bool IsOwnDirectory(const std::filesystem::path& dir) {
+  struct stat status{};
+  return ::lstat(dir.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+         status.st_uid == ::geteuid() && (status.st_mode & 022) == 0;
+}
+
 void MakeOwnDirectory(const std::filesystem::path& dir) {
   if (::mkdir(dir.c_str(), 0700) != 0 && errno != EEXIST)
     throw ErrnoFailure(errno, "cannot create ", dir);
-  struct stat status{};
-  CheckErrno(::lstat(dir.c_str(), &status), "cannot read ", dir);
-  if (!S_ISDIR(status.st_mode) || status.st_uid != ::geteuid() || (status.st_mode & 022) != 0) {
+  if (!IsOwnDirectory(dir)) {
     throw Failure(Code::kPermissionDenied, "no daemon of the node serves ", dir,
                   ", and it is not a directory that only you can write to.")
         .WithAdvice("Start that daemon, or choose another directory with --dir.");
@@ -95,14 +107,17 @@ void Keep(const std::filesystem::path& dir, const Signals& signals, Fd keeper,
 
 }  // namespace
 
+std::filesystem::path FindDaemon() {
+  const bool only_users =
+      !IsDirNamed() && IsOwnDirectory(UsersDir()) && !IsServed(DefaultDir()) && IsServed(UsersDir());
+  return only_users ? UsersDir() : DefaultDir();
+}
+
 SharedDaemon::SharedDaemon(const Signals& signals, const std::string& dir,
                            const std::vector<std::string>& flags)
     : dir_(std::filesystem::absolute(dir.empty() ? DefaultDir() : std::filesystem::path(dir))) {
   if (::access((dir_ / "users").c_str(), F_OK) != 0 && IsServed(dir_)) return;
-  const char* named = std::getenv("COMMPOOL_DIR");
-  // Not $TMPDIR, which a scheduler makes different for each job.
-  if (dir.empty() && (named == nullptr || *named == '\0'))
-    dir_ = Cat("/tmp/commpool-turns-", ::geteuid());
+  if (dir.empty() && !IsDirNamed()) dir_ = UsersDir();
   MakeOwnDirectory(dir_);
   in_use_ = OpenIn(dir_, "users");
   CheckErrno(::flock(in_use_.get(), LOCK_SH), "cannot lock ", dir_ / "users");

@@ -9,6 +9,10 @@
 
 namespace commpool::daemon::ctl {
 
+// Where to look if no --dir is given: DefaultDir(), unless $COMMPOOL_DIR is unset and only the
+// daemon of this user's --turns commands is running.
+std::filesystem::path FindDaemon();
+
 // Each command holds a shared lock on a file in the daemon's directory. A process of its own, the
 // keeper, starts the daemon again if it dies, and stops it once nobody holds that lock.
 class SharedDaemon {

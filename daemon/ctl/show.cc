@@ -10,7 +10,7 @@
 namespace commpool::daemon::ctl {
 
 int ShowStatus(const Options& options) {
-  const Snapshot snapshot = TakeSnapshot(Control(options.dir), options.pools);
+  const Snapshot snapshot = TakeSnapshot(options.dir, options.pools);
   std::cout << (options.json ? StatusJson(snapshot) : Table(snapshot));
   return kDone;
 }

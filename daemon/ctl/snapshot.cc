@@ -1,10 +1,14 @@
 #include "daemon/ctl/snapshot.h"
 
+#include <pwd.h>
+
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <map>
 #include <tuple>
 
+#include "daemon/ctl/public_status.h"
 #include "daemon/ctl/selection.h"
 #include "daemon/ctl/words.h"
 
@@ -43,6 +47,28 @@ void AddLiveBytes(const v1::ListGroupsResponse& groups, std::vector<Holding>& ho
   }
 }
 
+std::string UserName(std::int64_t uid) {
+  if (uid < 0) return "";
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> strings{};
+  ::getpwuid_r(static_cast<uid_t>(uid), &entry, strings.data(), strings.size(), &found);
+  return found != nullptr ? found->pw_name : Cat(uid);
+}
+
+v1::Status AskAsOperator(const Control& control, const std::vector<std::string>& pools) {
+  v1::Status status;
+  const PoolSelection selection(control, pools);
+  *status.mutable_pools() = selection.pools();
+  *status.mutable_cards() = control.ListCards();
+  *status.mutable_leases() = SelectLeases(control, selection, {});
+  *status.mutable_waiters() = SelectWaiters(control, selection, {});
+  *status.mutable_groups() = control.List(v1::ListGroupsRequest());
+  *status.mutable_regions() = control.List(v1::ListRegionsRequest());
+  *status.mutable_daemon() = control.Call(v1::GetDaemonRequest());
+  return status;
+}
+
 }  // namespace
 
 std::string Holding::Name() const {
@@ -51,17 +77,30 @@ std::string Holding::Name() const {
   return Count(lease_count, first.kind() == v1::LEASE_KIND_CLAIM ? "claim" : "buffer");
 }
 
-Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& pools) {
-  const PoolSelection selection(control, pools);
-  Snapshot snapshot{.pools = selection.pools(),
-                    .leases = SelectLeases(control, selection, {}),
-                    .waiters = SelectWaiters(control, selection, {}),
-                    .regions = control.List(v1::ListRegionsRequest())};
+Snapshot TakeSnapshot(const std::filesystem::path& dir, const std::vector<std::string>& pools,
+                      Duration timeout, const std::stop_token& stop) {
+  std::optional<v1::Status> status = ReadPublicStatus(dir, timeout);
+  if (!status) status = AskAsOperator(Control(dir, timeout, stop), pools);
+  const PoolSelection selection(status->pools(), pools);
+  Snapshot snapshot{.daemon = status->daemon(),
+                    .pools = selection.pools(),
+                    .cards = status->cards(),
+                    .leases = std::move(*status->mutable_leases()),
+                    .waiters = status->waiters(),
+                    .regions = status->regions()};
+  selection.Narrow(*snapshot.cards.mutable_cards());
+  selection.Narrow(*snapshot.leases.mutable_leases());
+  selection.Narrow(*snapshot.waiters.mutable_waiters());
   selection.Narrow(*snapshot.regions.mutable_regions());
   std::ranges::copy_if(snapshot.leases.leases(), std::back_inserter(snapshot.versions),
                        &v1::Lease::has_version);
   snapshot.holdings = AddUp(snapshot.leases);
-  AddLiveBytes(control.List(v1::ListGroupsRequest()), snapshot.holdings);
+  AddLiveBytes(status->groups(), snapshot.holdings);
+
+  for (const v1::Card& card : snapshot.cards.cards()) {
+    for (const v1::CardProcess& process : card.processes())
+      snapshot.users.push_back({card.pool(), UserName(process.uid()), card.trouble().empty(), process});
+  }
 
   std::map<std::string, std::size_t> order;
   for (const v1::Pool& pool : snapshot.pools.pools()) order.emplace(pool.name(), order.size());

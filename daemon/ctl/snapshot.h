@@ -23,17 +23,29 @@ struct Holding {
   std::string Name() const;
 };
 
+// A process on one GPU.
+struct GpuUser {
+  std::string pool;
+  std::string user;
+  bool measured;  // Whether the driver says what it uses.
+  v1::CardProcess process;
+};
+
 // Several calls make it, so its parts can be moments apart.
 struct Snapshot {
+  v1::Daemon daemon;
   v1::ListPoolsResponse pools;
+  v1::ListCardsResponse cards;
   v1::ListLeasesResponse leases;
   v1::ListWaitersResponse waiters;
   v1::ListRegionsResponse regions;
   std::vector<v1::Lease> versions;  // Those of the leases that are versions.
+  std::vector<GpuUser> users;  // Those of all the cards.
   std::vector<Holding> holdings;    // By pool, and then the largest first.
 };
 
-// `pools` is as for PoolSelection.
-Snapshot TakeSnapshot(const Control& control, const std::vector<std::string>& pools);
+// Any user can take one. `pools` is as for PoolSelection, and the rest as for Control.
+Snapshot TakeSnapshot(const std::filesystem::path& dir, const std::vector<std::string>& pools,
+                      Duration timeout = std::chrono::seconds(10), const std::stop_token& stop = {});
 
 }  // namespace commpool::daemon::ctl

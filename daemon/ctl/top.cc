@@ -19,14 +19,9 @@ constexpr std::chrono::milliseconds kKeyWait(50);
 constexpr std::size_t kWidthWithoutTerminal = 100;
 
 struct Reading {
-  v1::Daemon daemon;
   Snapshot snapshot;
   std::string trouble;  // If not empty, why there is nothing else.
 };
-
-Reading Read(const Control& control, const Options& options) {
-  return {control.Call(v1::GetDaemonRequest()), TakeSnapshot(control, options.pools)};
-}
 
 // Reads on a thread of its own, so that the keys work while the daemon is silent.
 class Reader {
@@ -43,20 +38,17 @@ class Reader {
 
  private:
   void Run(const Options& options, const std::stop_token& stop) {
-    std::optional<Control> control;
     std::condition_variable_any never;
     while (!stop.stop_requested()) {
       Reading reading;
       try {
-        if (!control) control.emplace(options.dir, kCallTimeout, stop);
-        reading = Read(*control, options);
+        reading.snapshot = TakeSnapshot(options.dir, options.pools, kCallTimeout, stop);
       } catch (const Refusal&) {
         const MutexLock lock(mutex_);
         refusal_ = std::current_exception();
         return;
       } catch (const Failure& failure) {
         reading.trouble = failure.what();
-        control.reset();
       }
       const MutexLock lock(mutex_);
       latest_ = std::move(reading);
@@ -121,7 +113,7 @@ void Follow(Screen& screen, const Options& options) {
     const bool stale = news || key == Key::kResize;
     if (news) reading = std::move(news);
     if (reading && stale) {
-      view = reading->trouble.empty() ? Compose(reading->daemon, reading->snapshot, screen.width())
+      view = reading->trouble.empty() ? Compose(reading->snapshot, screen.width())
                                       : ComposeTrouble(reading->trouble, screen.width());
     }
     const std::size_t page = std::max<std::size_t>(screen.height(), 3) - 2;
@@ -142,12 +134,12 @@ int Top(const Options& options) {
     Follow(*screen, options);
     return kDone;
   }
-  const Reading reading = Read(Control(options.dir), options);
+  const Snapshot snapshot = TakeSnapshot(options.dir, options.pools);
   if (options.json) {
-    std::cout << TopJson(reading.snapshot, reading.daemon);
+    std::cout << TopJson(snapshot);
     return kDone;
   }
-  const View view = Compose(reading.daemon, reading.snapshot, kWidthWithoutTerminal);
+  const View view = Compose(snapshot, kWidthWithoutTerminal);
   PrintLine(view.heading);
   std::ranges::for_each(view.body, PrintLine);
   return kDone;

@@ -43,18 +43,19 @@ struct Segment {
   Style style;
 };
 
-constexpr std::array<Segment, 4> kSegments = {{{'|', "slabs", Style::kGood},
+constexpr std::array<Segment, 5> kSegments = {{{'|', "slabs", Style::kGood},
                                                {'=', "claims", Style::kClaim},
                                                {'!', "draining", Style::kAlarm},
-                                               {'.', "idle", Style::kIdle}}};
+                                               {'.', "idle", Style::kIdle},
+ {'#', "unleased", Style::kWarning}}};
 
-ScreenLine Bar(const v1::Pool& pool, std::size_t cells) {
+ScreenLine Bar(const v1::Pool& pool, Bytes outside, std::size_t cells) {
   const Bytes others = std::min(pool.leased_bytes(), pool.claimed_bytes() + pool.draining_bytes());
   const std::array<Bytes, kSegments.size()> parts = {
-      pool.leased_bytes() - others, pool.claimed_bytes(), pool.draining_bytes(), pool.idle_bytes()};
+      pool.leased_bytes() - others, pool.claimed_bytes(), pool.draining_bytes(), pool.idle_bytes(), outside};
   // A limit that was lowered can be below what is held.
   const Bytes whole =
-      std::max({pool.limit_bytes(), pool.leased_bytes() + pool.idle_bytes(), Bytes{1}});
+      std::max({pool.limit_bytes(), pool.leased_bytes() + pool.idle_bytes() + outside, Bytes{1}});
   ScreenLine bar = {{"["}};
   Bytes sum = 0;
   std::size_t drawn = 0;
@@ -77,7 +78,8 @@ Row PoolFigures(const v1::Pool& pool) {
           {"STATE", Word(pool.state())}};
 }
 
-void AddPools(const v1::ListPoolsResponse& pools, std::size_t width, Lines& lines) {
+void AddPools(const Snapshot& snapshot, std::size_t width, Lines& lines) {
+  const v1::ListPoolsResponse& pools = snapshot.pools;
   if (pools.pools().empty()) return;
   std::size_t name_width = Width("POOL");
   for (const v1::Pool& pool : pools.pools()) {
@@ -94,16 +96,30 @@ void AddPools(const v1::ListPoolsResponse& pools, std::size_t width, Lines& line
   };
   std::string legend;
   for (const Segment& part : kSegments)
-    legend += Cat(legend.empty() ? " " : "  ", part.mark, " ", part.name);
+    legend += Cat(" ", part.mark, part.name);
   lines.push_back({{pad("POOL", name_width) + pad(legend, cells + 2) + right[0], Style::kTitle}});
   for (int i = 0; i < pools.pools_size(); ++i) {
     const v1::Pool& pool = pools.pools(i);
-    ScreenLine line = Bar(pool, cells);
+    const auto& cards = snapshot.cards.cards();
+    const auto card = std::ranges::find(cards, pool.name(), &v1::Card::pool);
+    ScreenLine line = Bar(pool, card == cards.end() ? 0 : card->outside_bytes(), cells);
     line.insert(line.begin(), {pad(ShortName(pool.name()), name_width)});
     const bool open = pool.state() == v1::POOL_STATE_OPEN;
     line.push_back({" " + right[i + 1], open ? Style::kPlain : Style::kWarning});
     lines.push_back(std::move(line));
   }
+}
+
+Row UserCells(const GpuUser& user) {
+  const v1::CardProcess& process = user.process;
+  return {{"PROCESS", process.job().empty() ? process.command() : process.job(), kLabel},
+          {"PID", Join({process.pid()}), kNumber},
+          {"USER", user.user, kLabel},
+          {"POOL", ShortName(user.pool)},
+          {"USES", user.measured ? Compact(process.used_bytes()) : "", kNumber},
+          {"LEASED", Compact(process.leased_bytes()), kNumber},
+          {"STATE", Word(process.state())},
+          {"FOR", Roughly(process.duration()), kNumber}};
 }
 
 Row WaiterCells(const v1::Waiter& waiter) {
@@ -186,7 +202,8 @@ void AddSections(const Snapshot& snapshot, std::size_t width, Lines& lines) {
   const auto lease = [&](const v1::Lease& each, const std::string& text) {
     lines.push_back({{text, StyleOf(each.state())}});
   };
-  AddPools(snapshot.pools, width, lines);
+  AddPools(snapshot, width, lines);
+  AddSection(snapshot.users, UserCells, width, lines, plain);
   AddSection(snapshot.waiters.waiters(), WaiterCells, width, lines, waiting);
   AddSection(snapshot.holdings, HolderCells, width, lines, holding);
   AddSection(snapshot.regions.regions(), RegionCells, width, lines, plain);
@@ -196,7 +213,8 @@ void AddSections(const Snapshot& snapshot, std::size_t width, Lines& lines) {
 
 }  // namespace
 
-View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t width) {
+View Compose(const Snapshot& snapshot, std::size_t width) {
+  const v1::Daemon& daemon = snapshot.daemon;
   google::protobuf::Duration uptime;
   uptime.set_seconds(std::max<std::int64_t>(0, std::time(nullptr) - daemon.start_time().seconds()));
   const int waiting = snapshot.waiters.waiters_size();

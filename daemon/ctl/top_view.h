@@ -24,7 +24,7 @@ struct View {
   std::vector<ScreenLine> body;
 };
 
-View Compose(const v1::Daemon& daemon, const Snapshot& snapshot, std::size_t width);
+View Compose(const Snapshot& snapshot, std::size_t width);
 
 // In place of figures that may no longer be true.
 View ComposeTrouble(const std::string& message, std::size_t width);

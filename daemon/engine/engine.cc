@@ -83,6 +83,7 @@ void Engine::Restore() {
 
 void Engine::StartTicking(Duration lease_ttl) {
   ticker_ = std::make_unique<Ticker>(loop_, TickFor(lease_ttl), [this] {
+    cards_.Poll();
     Advance();
     ExplainWaits();
     slabs_.Relieve();
@@ -183,6 +184,11 @@ void Engine::Advance() {
   ledger_.SetUptime(boot.tv_sec * kPerSecond + boot.tv_nsec * kPerSecond / 1'000'000'000);
   ledger_.Advance(clock_.Read(std::chrono::steady_clock::now()));
   CarryOutEffects();
+}
+
+void Engine::ReadCards() {
+  for (const Pool& pool : ledger_.pools()) cards_.Read(pool.id());
+  Advance();
 }
 
 void Engine::CarryOutEffects() {

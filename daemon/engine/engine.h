@@ -10,6 +10,7 @@
 #include <variant>
 
 #include "daemon/base/event_loop.h"
+#include "daemon/engine/card_reader.h"
 #include "daemon/engine/counters.h"
 #include "daemon/engine/history.h"
 #include "daemon/engine/service_manager.h"
@@ -49,11 +50,16 @@ class Engine {
   // Brings the ledger up to the present.
   void Advance();
 
+  // Brings its view of each GPU up to the present too.
+  void ReadCards();
+
   // Calls `change(ledger)` at the present time, and carries out the effects. Throws what it throws.
   template <typename Change>
   void Apply(Change&& change) {
     Advance();
+    cards_.NoteChange();
     std::forward<Change>(change)(ledger_);
+    cards_.NoteChange();
     CarryOutEffects();
   }
 
@@ -64,6 +70,7 @@ class Engine {
     Asker asker = AskerOf(request);
     asker.on_answer.swap(on_answer);
     Apply([&](Ledger& ledger) {
+      cards_.Prepare(request);
       try {
         id = ledger.Request(std::move(request));
       } catch (const Failure& failure) {
@@ -138,6 +145,7 @@ class Engine {
   Ledger ledger_;
   AwakeClock clock_;
   Devices devices_;
+  CardReader cards_{ledger_, devices_};
   SlabStore slabs_;
   Record record_;
   std::optional<Failure> unrecorded_;  // Why the record lacks the effects in hand, if it does.

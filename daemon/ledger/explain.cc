@@ -90,6 +90,12 @@ std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Reques
   return NoRoomForTwo(context, requests.front()->lease);
 }
 
+const char* Remedy(const Context& context, const Lease& request) {
+  const Pool& pool = context.PoolOf(request);
+  return pool.LimitFor(request) < pool.spec().limit ? "have other processes free GPU memory."
+                                                    : "raise the limit.";
+}
+
 std::string Explain(const Context& context, const Queue& queue, const Lease& request) {
   const Pool& in = context.pool(request.pool);
   switch (queue.ObstacleOf(request)) {
@@ -121,7 +127,9 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
     case Obstacle::kNone:
       break;
   }
-  return in.DescribeHeld() + DescribeVersions(context, request) + DescribeSilentLenders(in);
+  const std::vector<int> pids = Queue::Needs(queue.GangOf(request.id)).front().pids;
+  const std::string outside = in.LimitFor(pids) < in.spec().limit ? in.card().Describe(pids) : "";
+  return in.DescribeHeld() + outside + DescribeVersions(context, request) + DescribeSilentLenders(in);
 }
 
 }  // namespace commpool::daemon

@@ -18,6 +18,9 @@ std::optional<Failure> Shut(const Context& context, const Queue::Requests& reque
 // Why no wait could bring these requests their room, if that is so.
 std::optional<Failure> Unsatisfiable(const Context& context, const Queue::Requests& requests);
 
+// What else than waiting would make room for it: "raise the limit."
+const char* Remedy(const Context& context, const Lease& request);
+
 // "7.1 GiB of 8.0 GiB are held, most by job rollout (pid 4121, 6.0 GiB)".
 // REQUIRES: the request is in the queue.
 std::string Explain(const Context& context, const Queue& queue, const Lease& request);

@@ -115,6 +115,7 @@ struct Lease {
   bool is_room() const { return traits().form == Form::kRoom; }
   bool named() const { return traits().form == Form::kName; }
   bool is_promise() const { return kind == Kind::kPromise; }
+  bool in_use() const { return size > 0 && !lazy; }
   bool granted() const { return slab != SlabId{}; }
   bool draft() const { return naming == Naming::kDraft; }
   bool linked() const { return naming >= Naming::kLinked; }
@@ -149,6 +150,7 @@ struct Lease {
   Registration registration = Registration::kNone;
   std::vector<std::string> communicators;
   Duration ttl{};
+  Time since;  // Its grant, or when it last came into use or went out of it. Not in the record.
 
   // Its place in the order of arrival: the id of the request, or of its gang's last. Whatever a
   // group's rank adds to its slabs takes their place, and their `skipped`.

@@ -40,6 +40,7 @@ void LeaseTable::Grant(Lease&& wanted, SlabId slab) {
   context_.PoolOf(lease).NoteMoved(lease);
   if (lease.linked()) names_.Repoint(lease);
   lease.slab = slab;
+  lease.since = context_.now;
   lease.has_slab = lease.origin == Origin::kDaemon;
   if (lease.holder) {
     sessions_.RemoveRequest(lease.holder, id);

@@ -29,6 +29,25 @@ void Ledger::Advance(Time now) {
   while (const std::optional<LeaseId> id = FindLate()) TimeOut(*id);
 }
 
+void Ledger::NoteCard(PoolId pool_id, const CardReading& reading) {
+  Pool& gpu = context_.pool(pool_id);
+  Card::Leased leased{.all = gpu.usage().leased + gpu.usage().idle};
+  for (const auto& [id, lease] : leases()) {
+    if (lease.pool == pool_id) leased.Add(lease);
+  }
+  for (const auto& [id, session] : sessions()) leased.clients.insert(session.process.pid);
+  gpu.SetCard(Card(reading, leased));
+  if (gpu.card().InTheWayOf({}) == 0) return;
+  requests_.Schedule();
+  // Only what has just been read is cause enough for a refusal.
+  const RoomRequest* stuck = requests_.queue().FindDeadlock();
+  if (stuck == nullptr || stuck->lease.pool != pool_id) return;
+  const Failure why(Code::kOutOfMemory, daemon::Explain(context_, requests_.queue(), stuck->lease),
+                    ". They in turn wait for the memory that this process holds outside any lease.");
+  Withdraw(stuck->lease.id,
+           CannotLease(context_, *stuck, why.WithAdvice("Free that, or claim before allocating.")));
+}
+
 SessionId Ledger::OpenSession(Process process) {
   if (const auto refusal = context_.tenants.Refusal(process.tenant, Tenants::kSession)) {
     throw Failure(*refusal);
@@ -201,6 +220,7 @@ std::size_t Ledger::WaitingForRoom(PoolId pool) const {
 
 bool Ledger::IsWanted(SessionId session, PoolId pool) const {
   const Holder asker = sessions_.HolderOf(session);
+  const bool in_the_way = context_.pool(pool).card().InTheWayFrom(asker.pid) > 0;
   const auto wants = [&](const auto& entry) {
     const Waiter& waiter = entry.second;
     const bool own =
@@ -208,6 +228,7 @@ bool Ledger::IsWanted(SessionId session, PoolId pool) const {
     if (own || waiter.name.pool != pool || waiter.size == 0) return false;
     const Queue& queue = requests_.queue();
     if (queue.Missing(waiter.id) == 0 && queue.IsDue(waiter.id)) return false;
+    if (queue.IsShutOut(waiter.id) && !in_the_way) return false;
     return ObstacleOf(waiter) != Obstacle::kQuota ||
            waiter.name.tenant == sessions_.at(session).process.tenant;
   };
@@ -226,15 +247,17 @@ Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
   const Pool& in = context_.pool(pool);
   Bytes size = 0;
   Bytes parked = 0;
+  std::vector<int> pids;
   for (const RoomRequest* request : requests_.queue().FirstIn(pool)) {
     if (request->lease.pool != pool) continue;
     size += request->lease.size;
+    if (request->lease.holder) pids.push_back(request->lease.holder->pid);
     if (request->gradual && request->lease.tenant == tenant) parked += request->parked;
   }
   // A quota makes no allowance for what is leaving.
   const std::optional<Bytes> quota = context_.policy.QuotaOf(in.spec().name, tenant);
   const bool in_quota = !quota || in.ChargedTo(tenant) + size <= *quota;
-  return in_quota && in.WillHaveRoom(size - std::min(size, leaving)) ? parked : 0;
+  return in_quota && in.WillHaveRoom(size - std::min(size, leaving), in.LimitFor(pids)) ? parked : 0;
 }
 
 Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {
@@ -284,7 +307,7 @@ void Ledger::TimeOut(LeaseId id) {
     const Failure why(Code::kTimeout, Explain(waiter), ".");
     if (request == nullptr) return refuse(Quoted(waiter.name.text), waiter.name.pool, why);
     return refuse(FormatBytes(request->wanted()), waiter.name.pool,
-                  why.WithAdvice("Wait longer, or raise the limit."));
+                  why.WithAdvice(Cat("Wait longer, or ", Remedy(context_, request->lease))));
   }
   const Failure hung(Code::kTimeout, "the memory is granted, but the daemon has been creating ",
                      "or freeing a slab for ", FormatDuration(kSlabWorkLimit),

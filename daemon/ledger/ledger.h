@@ -50,6 +50,9 @@ class Ledger {
   // The present, on the clock of Process::start_time.
   void SetUptime(std::uint64_t uptime) { context_.uptime = uptime; }
 
+  // What a GPU's driver says. REQUIRES: no lease has changed since the reading began.
+  void NoteCard(PoolId pool, const CardReading& reading);
+
   // Sessions.
 
   // Throws if the tenant is at a limit.

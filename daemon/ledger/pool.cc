@@ -23,6 +23,22 @@ PoolUsage Pool::usage() const {
   return {leased_, draining_, claimed_, warm_.bytes() + freeing_bytes_, leases_, parked_};
 }
 
+void Pool::SetCard(Card card) {
+  if (card.InTheWayOf({}) > 0 || card_.InTheWayOf({}) > 0) ++changes_;
+  card_ = std::move(card);
+}
+
+Bytes Pool::LimitFor(std::span<const int> pids) const {
+  const Bytes outside = card_.InTheWayOf(pids);
+  if (outside == 0) return spec_.limit;
+  const Bytes left = card_.capacity() - std::min(card_.capacity(), outside);
+  return std::min(spec_.limit, left / spec_.granularity * spec_.granularity);
+}
+
+Bytes Pool::LimitFor(const Lease& lease) const {
+  return lease.holder ? LimitFor({&lease.holder->pid, 1}) : LimitFor(std::span<const int>());
+}
+
 std::string Pool::DescribeHeld() const {
   std::string text = Cat(FormatBytes(held()), " of ", FormatBytes(spec_.limit), " are held");
   if (held() > 0) text += Cat(", most by ", totals_.Describe(""));
@@ -75,9 +91,11 @@ void Pool::Restore(const Lease& lease) {
 void Pool::Change(Lease& claim, const std::function<void()>& change) {
   COMMPOOL_CHECK(claim.is_room());
   const Bytes before = claim.leaving > 0 ? claim.size : 0;
+  const bool was_in_use = claim.in_use();
   Uncharge(claim);
   Count(claim, -1);
   change();
+  if (claim.in_use() != was_in_use) claim.since = now_;
   Charge(claim);
   Count(claim, 1);
   if (claim.size < before) last_left_ = now_;
@@ -217,7 +235,9 @@ bool Pool::IsWithinQuota(const RoomRequest& request) const {
 bool Pool::FitsBeside(Bytes idle, const RoomRequest& request) const {
   if (request.drawn) {
     const Bytes before_it = leased_ + admitted_bytes_ + idle + (request.lease.owes ? 0 : owed_);
-    return before_it + request.lease.size <= spec_.limit && IsWithinQuota(request);
+    // The card sets the pace only while there is something to wait for.
+    const Bytes limit = leaving_ > 0 ? LimitFor(request.lease) : spec_.limit;
+    return before_it + request.lease.size <= limit && IsWithinQuota(request);
   }
   // Each of the others has its room, so one that goes first takes nothing from another. A limit
   // that has been lowered since does not take that room back.

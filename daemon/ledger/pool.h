@@ -6,9 +6,11 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "daemon/ledger/card.h"
 #include "daemon/ledger/mappings.h"
 #include "daemon/ledger/requests.h"
 #include "daemon/ledger/usage_totals.h"
@@ -65,10 +67,17 @@ class Pool {
   // Below what is held, it takes nothing away, and nothing is admitted until enough has ended.
   void SetLimit(Bytes limit) { spec_.limit = limit; }
 
+  const Card& card() const { return card_; }
+  // Like a lower limit, it takes nothing away.
+  void SetCard(Card card);
+  // The limit or, if that is less, what the card has beside other processes' unleased memory.
+  Bytes LimitFor(std::span<const int> pids) const;
+  Bytes LimitFor(const Lease& lease) const;
+
   // Whether `size` fits beside the leases, once idle slabs have given way.
-  bool HasRoom(Bytes size) const { return held() + size <= spec_.limit; }
+  bool HasRoom(Bytes size, Bytes limit) const { return held() + size <= limit; }
   // The same, once the leases that are leaving have gone too.
-  bool WillHaveRoom(Bytes size) const { return held() - leaving_ + size <= spec_.limit; }
+  bool WillHaveRoom(Bytes size, Bytes limit) const { return held() - leaving_ + size <= limit; }
   Bytes leaving() const { return leaving_; }
   Bytes LeavingOf(const std::string& tenant) const;
   // The claims that are held lazily, and the promises, oldest first.
@@ -201,6 +210,7 @@ class Pool {
   UsageTotals totals_;       // Of held().
   WarmSlabs warm_;
   Mappings mappings_;
+  Card card_;
 
   std::map<LeaseId, const RoomRequest*> admitted_;  // Ids rise, so in the order of arrival.
   std::map<SlabId, Creation> creating_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 #include <utility>
 
 namespace commpool::daemon {
@@ -22,6 +23,7 @@ std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
   const bool gradual = std::ranges::all_of(requests, &RoomRequest::gradual);
   std::map<Lane, Need> by_tenant;
   std::map<PoolId, Bytes> by_pool;
+  std::vector<int> pids;
   for (const RoomRequest* request : requests) {
     const Lease& lease = request->lease;
     Need& need = by_tenant[{lease.pool, lease.tenant}];
@@ -29,12 +31,13 @@ std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
     need.kept += request->kept;
     need.sole |= lease.sole;
     by_pool[lease.pool] += lease.size;
+    if (lease.holder) pids.push_back(lease.holder->pid);
   }
   std::vector<Need> needs;
   needs.reserve(by_tenant.size());
   for (const auto& [lane, need] : by_tenant) {
     needs.push_back({lane.first, lane.second, by_pool[lane.first], need.of_tenant, gradual,
-                     need.kept, need.sole});
+                     need.kept, need.sole, Obstacle::kNone, pids});
   }
   return needs;
 }
@@ -45,7 +48,8 @@ Obstacle Queue::Fit(const Need& need) const {
   if (need.of_tenant == 0) return Obstacle::kNone;
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
   if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
-  const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool) : pool.HasRoom(need.of_pool);
+  const Bytes limit = pool.LimitFor(need.pids);
+  const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool, limit) : pool.HasRoom(need.of_pool, limit);
   return fits ? Obstacle::kNone : Obstacle::kRoom;
 }
 
@@ -54,7 +58,7 @@ std::optional<Shortfall> Queue::ShortfallOf(const Entry& entry, const Need& need
   const Pool& pool = pools_[Number(need.pool)];
   if (need.sole && pool.has_sole()) return std::nullopt;
   Shortfall lack{need.pool, need.tenant};
-  lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, pool.spec().limit);
+  lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, pool.LimitFor(need.pids));
   if (const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant)) {
     lack.of_quota =
         Left(pool.ChargedTo(need.tenant) - pool.LeavingOf(need.tenant) + need.of_tenant, *quota);
@@ -65,6 +69,57 @@ std::optional<Shortfall> Queue::ShortfallOf(const Entry& entry, const Need& need
   }
   lack.waiters.assign(entry.members.begin(), entry.members.end());
   return lack;
+}
+
+// What its own processes hold in leases does not end while it waits.
+Bytes Queue::LeastRoom(const Need& need) const {
+  const Pool& pool = pools_[Number(need.pool)];
+  Bytes own = 0;
+  for (const int pid : std::set(need.pids.begin(), need.pids.end()))
+    own += pool.totals().OfProcess(pid);
+  for (const auto& [id, claim] : pool.lazy()) {
+    if (std::ranges::count(need.pids, claim->holds.front().pid) > 0) own = Left(own, claim->size);
+  }
+  return need.of_pool + need.kept + own;
+}
+
+bool Queue::IsShutOut(const Entry& entry) const {
+  return std::ranges::any_of(entry.needs, [this](const Need& need) {
+    const Pool& pool = pools_[Number(need.pool)];
+    const Bytes limit = pool.LimitFor(need.pids);
+    return limit < pool.spec().limit && need.of_pool > 0 && LeastRoom(need) > limit;
+  });
+}
+
+const RoomRequest* Queue::FindDeadlock() const {
+  std::vector<const Entry*> stuck;
+  for (const auto& [position, entry] : line_) {
+    if (!entry.kept && IsShutOut(entry)) stuck.push_back(&entry);
+  }
+  // Whoever would fit beside the processes that are stuck can hope, and is not among them.
+  for (std::size_t before = 0; !stuck.empty() && before != stuck.size();) {
+    before = stuck.size();
+    std::set<int> pids;
+    for (const Entry* entry : stuck)
+      pids.insert(entry->needs.front().pids.begin(), entry->needs.front().pids.end());
+    const auto fits = [&](const Need& need) {
+      const Card& card = pools_[Number(need.pool)].card();
+      Bytes staying = 0;
+      for (const int pid : pids) {
+        if (std::ranges::count(need.pids, pid) == 0) staying += card.InTheWayFrom(pid);
+      }
+      return staying == 0 || staying + LeastRoom(need) <= card.capacity();
+    };
+    std::erase_if(stuck, [&](const Entry* entry) { return std::ranges::all_of(entry->needs, fits); });
+  }
+  // One that holds nothing in anyone's way only waits for the others, and its end would not help.
+  const auto blocks = [this](const RoomRequest* request) {
+    return std::ranges::any_of(pools_, [&](const Pool& pool) {
+      return request->lease.holder && pool.card().InTheWayFrom(request->lease.holder->pid) > 0;
+    });
+  };
+  std::erase_if(stuck, [&](const Entry* entry) { return std::ranges::none_of(entry->members, blocks); });
+  return stuck.empty() ? nullptr : stuck.back()->members.front();
 }
 
 void Queue::Resize(LeaseId request) {
@@ -273,6 +328,7 @@ Queue::Pass Queue::Judge(Entry& entry) {
     if (entry.due && std::ranges::count(shortfalls_, lack.pool, &Shortfall::pool) == 0)
       shortfalls_.push_back(std::move(lack));
   }
+  if (IsShutOut(entry)) return verdict;
   for (const Need& need : entry.needs) {
     firsts_.try_emplace({need.pool, tenants_affair ? need.tenant : ""}, First{&entry});
   }
@@ -307,7 +363,7 @@ Queue::First::Room Queue::RoomAround(const Entry& first, const Lane& lane) const
   for (const Need& need : first.needs) {
     const Pool& pool = pools_[Number(need.pool)];
     const Bytes quota = policy_.QuotaOf(pool.spec().name, need.tenant).value_or(pool.spec().limit);
-    const Bytes beside = of_pool ? Left(pool.spec().limit, need.of_pool + need.kept)
+    const Bytes beside = of_pool ? Left(pool.LimitFor(need.pids), need.of_pool + need.kept)
                                  : Left(quota, need.of_tenant + need.kept);
     const Bytes held = of_pool ? pool.held() - Lendable(pool, "")
                                : pool.totals().Of(need.tenant) - Lendable(pool, need.tenant);

@@ -27,7 +27,9 @@ namespace commpool::daemon {
 // One that its tenant's quota stops is first in line for that tenant alone, under the same rule.
 // A higher priority goes earlier in the line, and changes nothing else. Room that is held lazily
 // stands in nobody's way: a waiter that lacks only that has a shortfall, and is admitted once its
-// holders have given it up. The queue keeps a pointer to each request in it.
+// holders have given it up. One that would not fit on its card even if every lease ended is shut
+// out, and keeps nobody waiting: those behind it may be the very processes that it waits for. The
+// queue keeps a pointer to each request in it.
 class Queue {
  public:
   using Requests = std::vector<RoomRequest*>;
@@ -49,6 +51,7 @@ class Queue {
     Bytes kept = 0;        // What it has of the pool in lazy claims.
     bool sole = false;
     Obstacle obstacle = Obstacle::kNone;
+    std::vector<int> pids;  // Of all the gang's ranks.
   };
   static std::vector<Need> Needs(const Requests& requests);
 
@@ -81,6 +84,9 @@ class Queue {
   const std::vector<Shortfall>& shortfalls() const { return shortfalls_; }
   // Whether it waits only for room that is leaving or is held lazily. REQUIRES: Contains(request).
   bool IsDue(LeaseId request) const { return entry_of_.at(request)->due; }
+  bool IsShutOut(LeaseId request) const { return IsShutOut(*entry_of_.at(request)); }
+  // The last of some requests that each wait for the unleased memory of the others' processes.
+  const RoomRequest* FindDeadlock() const;
   // The gangs that can be admitted, in order.
   std::vector<Requests> Line() const;
 
@@ -132,6 +138,8 @@ class Queue {
 
   enum class Pass { kYes, kBySkipping, kNo };
 
+  Bytes LeastRoom(const Need& need) const;
+  bool IsShutOut(const Entry& entry) const;
   void Join(Entry entry);
   const RoomRequest* FindKeptPlace(const Requests& members) const;
   LeaseId PlaceAsHolder(const Entry& entry) const;

@@ -80,7 +80,7 @@ LeaseId RoomRequests::Add(SessionRequest asked, LeaseId into) {
   sessions_.AddRequest(lease.holder, id);
 
   Terms terms{
-      .gang = asked.gang, .timeout = asked.timeout, .advice = "Pass timeout= to wait, or raise"};
+      .gang = asked.gang, .timeout = asked.timeout, .advice = "Pass timeout= to wait, or"};
   const UsageTotals& totals = context_.PoolOf(lease).totals();
   const Bytes before = totals.Of(lease.tenant);
   if (source != nullptr) Draw(request, *source);
@@ -92,7 +92,7 @@ LeaseId RoomRequests::Add(SessionRequest asked, LeaseId into) {
       (request.for_slab == 0 || terms.timeout == Duration::zero())) {
     terms.timeout = Duration::zero();
     terms.advice =
-        "A group that holds memory cannot wait for more: reserve it all at the start, or raise";
+        "A group that holds memory cannot wait for more: reserve it all at the start, or";
   }
   AdmitOrEnqueue(request, terms);
   return id;
@@ -138,7 +138,7 @@ LeaseId RoomRequests::Add(OperatorRequest asked) {
   const LeaseId id = request.lease.id;
   request.lease.ttl = asked.ttl;
   request.lease.tainted = true;  // An operator can give it to any tenant.
-  AdmitOrEnqueue(request, {.advice = "Release or revoke a lease, or raise"});
+  AdmitOrEnqueue(request, {.advice = "Release or revoke a lease, or"});
   return id;
 }
 
@@ -267,7 +267,8 @@ void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
   if (!refusal && alone)
     refusal = paid ? Shut(context_, {&request}) : Unsatisfiable(context_, {&request});
   if (refusal) return Refuse(lease, CannotLease(context_, request, *refusal));
-  const Queue::Need need{lease.pool, lease.tenant, lease.size, lease.size};
+  Queue::Need need{lease.pool, lease.tenant, lease.size, lease.size};
+  if (lease.holder && context_.PoolOf(lease).spec().is_gpu) need.pids = {lease.holder->pid};
   const bool follows = request.whole || !request.lazy_regions.empty();
   const bool plain = !follows && !lease.sole;
   if (alone &&
@@ -291,7 +292,7 @@ void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
   if (timeout <= Duration::zero() && !borrows) {
     const bool at_quota = queue_.ObstacleOf(lease) == Obstacle::kQuota;
     refusal = Failure(Code::kOutOfMemory, Explain(context_, queue_, lease), ".")
-                  .WithAdvice(Cat(advice, at_quota ? " the quota." : " the limit."));
+                  .WithAdvice(Cat(advice, " ", at_quota ? "raise the quota." : Remedy(context_, lease)));
   }
   if (refusal) return Withdraw(id, CannotLease(context_, request, *refusal));
   waiters_.Add({id, lease.holder.value(), lease.full_name(),
@@ -334,7 +335,9 @@ void RoomRequests::FollowHoldings(RoomRequest& request) {
   }
   Bytes size = request.total - std::min(request.total, kept);
   if (request.whole) {
-    const Bytes limit = pool.spec().limit;
+    // It takes what the card has left, unless that is so little that it would hardly do.
+    const Bytes left = pool.LimitFor(Queue::Needs(queue_.GangOf(lease.id)).front().pids);
+    const Bytes limit = std::max(left, pool.spec().limit - pool.spec().limit / 4);
     const Bytes quota = context_.policy.QuotaOf(pool.spec().name, lease.tenant).value_or(limit);
     const auto here = [&](const RoomRequest* rank) { return rank->lease.pool == lease.pool; };
     const Bytes share =
@@ -397,7 +400,7 @@ void RoomRequests::BreakUnkeptPromises(PoolId id) {
     const Lease& lease = leases_.Find(promise);
     const bool beyond_quota =
         lease.quota && pool.ChargedTo(lease.tenant) - pool.LeavingOf(lease.tenant) > *lease.quota;
-    if (pool.WillHaveRoom(0) && !beyond_quota) continue;
+    if (pool.WillHaveRoom(0, pool.LimitFor(lease)) && !beyond_quota) continue;
     leases_.Break(promise);
     std::vector<LeaseId> drawn;
     for (const auto& [other, request] : requests_) {

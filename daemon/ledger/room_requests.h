@@ -67,7 +67,7 @@ class RoomRequests {
     Gang gang;
     bool paid = false;  // Its tenant has just given up at least as much of the pool for it.
     Duration timeout{};
-    std::string_view advice;  // Lacks only what to raise.
+    std::string_view advice;  // Lacks only what to do about the room.
   };
 
   void Check(const SessionRequest& asked) const;

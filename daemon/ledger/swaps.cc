@@ -47,7 +47,7 @@ class Attempt {
     for (const Queue::Need& need : Queue::Needs(gang)) {
       const Pool& pool = context_.pool(need.pool);
       Flow& flow = flows[need.pool];
-      const Room room = RoomIn(pool, /*with_leaving=*/true);
+      const Room room = RoomIn(pool, pool.LimitFor(need.pids), /*with_leaving=*/true);
       const bool fits = need.of_pool == 0 || Signed(need.of_pool) <= room + flow.leaving;
       if (need.sole && pool.has_sole()) return;
       if (!fits || !need.gradual || need.tenant != tenant_ || flow.returning > 0) return;
@@ -65,7 +65,7 @@ class Attempt {
 
   // Each GPU's pair must be able to finish by itself, however far ahead the others run.
   bool IsWhole() const {
-    Room room = RoomIn(host_, /*with_leaving=*/false);
+    Room room = RoomIn(host_, host_.spec().limit, /*with_leaving=*/false);
     for (const auto& [gpu, flow] : flows_) {
       room += flow.at_once - std::max(flow.lead, flow.parking - (flow.returning - flow.at_once));
     }
@@ -75,8 +75,8 @@ class Attempt {
   const Swap& swap() const { return swap_; }
 
  private:
-  Room RoomIn(const Pool& pool, bool with_leaving) const {
-    Room room = Signed(pool.spec().limit) - Signed(pool.held());
+  Room RoomIn(const Pool& pool, Bytes limit, bool with_leaving) const {
+    Room room = Signed(limit) - Signed(pool.held());
     if (with_leaving) room += Signed(pool.leaving());
     const std::optional<Bytes> quota = context_.policy.QuotaOf(pool.spec().name, tenant_);
     if (!quota) return room;

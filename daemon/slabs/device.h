@@ -8,6 +8,7 @@
 
 #include "common/bytes.h"
 #include "common/posix.h"
+#include "daemon/ledger/card.h"
 
 namespace commpool::daemon {
 
@@ -41,6 +42,9 @@ class Device {
 
   // An fd through which the slab cannot be written, if the device has such a thing.
   virtual Fd ForReading(int /*slab*/) const { return {}; }
+
+  // Who uses a GPU. May block. Throws if the driver does not say.
+  virtual CardReading Read() const { return {}; }
 
   // The file that a client must be able to open to lease here; empty if anyone may. Throws
   // kPermissionDenied if there is one and it cannot be found.

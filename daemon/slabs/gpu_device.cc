@@ -1,5 +1,3 @@
-#include <dlfcn.h>
-
 #include <array>
 #include <optional>
 
@@ -8,27 +6,10 @@
 #include "common/mutex.h"
 #include "daemon/base/log.h"
 #include "daemon/slabs/device.h"
+#include "daemon/slabs/nvml.h"
 
 namespace commpool::daemon {
 namespace {
-
-// The N of /dev/nvidiaN. CUDA does not tell it, and it is not the ordinal. The prototypes are
-// spelled out because nvml.h comes only with the full toolkit.
-unsigned MinorNumber(const std::string& uuid) {
-  void* nvml = ::dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (nvml == nullptr) throw Failure(Code::kNotFound, ::dlerror());
-  const auto call = [nvml]<typename... Args>(const char* name, Args... args) {
-    if (const int result = FindSymbol<int (*)(Args...)>(nvml, name)(args...); result != 0) {
-      throw Failure(Code::kInternal, name, " failed with NVML error ", result);
-    }
-  };
-  void* device = nullptr;
-  unsigned minor = 0;
-  call("nvmlInit_v2");
-  call("nvmlDeviceGetHandleByUUID", uuid.c_str(), &device);
-  call("nvmlDeviceGetMinorNumber", device, &minor);
-  return minor;
-}
 
 DeviceInfo Describe(const Gpu& gpu) {
   std::array<char, 256> model{};
@@ -69,11 +50,10 @@ class GpuDevice final : public Device {
     return fd;
   }
 
-  // NVML may come up after the daemon, so it is asked until it has answered.
   std::filesystem::path Node() const override {
     const MutexLock lock(mutex_);
     try {
-      if (!minor_) minor_ = MinorNumber(gpu_.uuid);
+      if (!minor_) minor_ = LoadNvml().MinorNumber();
     } catch (const Failure& failure) {
       throw Failure(Code::kPermissionDenied, "cannot use ", gpu_.uuid,
                     ": the daemon needs NVML to check who may, and ", failure.what(), ".")
@@ -82,10 +62,25 @@ class GpuDevice final : public Device {
     return nodes_ / Cat("nvidia", *minor_);
   }
 
+  CardReading Read() const override {
+    const auto load = [this] {
+      const MutexLock lock(mutex_);
+      return LoadNvml();
+    };
+    return load().Read();
+  }
+
  private:
+  // NVML may come up after the daemon, so it is asked until it has answered.
+  Nvml LoadNvml() const COMMPOOL_REQUIRES(mutex_) {
+    if (!nvml_) nvml_ = Nvml(gpu_.uuid);
+    return *nvml_;
+  }
+
   const Gpu gpu_;
   const std::filesystem::path nodes_;
   mutable Mutex mutex_;
+  mutable std::optional<Nvml> nvml_ COMMPOOL_GUARDED_BY(mutex_);
   mutable std::optional<unsigned> minor_ COMMPOOL_GUARDED_BY(mutex_);
 };
 

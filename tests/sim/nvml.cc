@@ -21,6 +21,8 @@ constexpr int kNotFound = 6;
 constexpr int kInsufficientSize = 7;
 constexpr int kVersionMismatch = 25;
 
+constexpr pid_t kBeyondAnyPid = 1 << 22;
+
 struct MemoryInfo {
   unsigned long long total;
   unsigned long long free;
@@ -72,7 +74,8 @@ void ListProcesses(void* device, unsigned int* count, Info* processes) {
   const std::map<pid_t, std::size_t> used = UsedBytesByProcess(GpuOf(device));
   if (count == nullptr || (*count > 0 && processes == nullptr)) throw Refusal{kInvalidArgument};
   if (std::exchange(*count, used.size()) < used.size()) throw Refusal{kInsufficientSize};
-  for (const auto& [pid, bytes] : used) *processes++ = {static_cast<unsigned int>(pid), bytes};
+  const pid_t offset = HasForeignPids() ? kBeyondAnyPid : 0;
+  for (const auto& [pid, bytes] : used) *processes++ = {static_cast<unsigned int>(pid + offset), bytes};
 }
 
 }  // namespace
@@ -151,6 +154,11 @@ int nvmlDeviceGetComputeRunningProcesses_v2(void* device, unsigned int* count,
 int nvmlDeviceGetComputeRunningProcesses_v3(void* device, unsigned int* count,
                                             ProcessInfoV2* infos) {
   return nvmlDeviceGetComputeRunningProcesses_v2(device, count, infos);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(void* /*device*/, unsigned int* count,
+                                             ProcessInfoV2* /*infos*/) {
+  return EnterNvml(__func__, [&] { *count = 0; });
 }
 
 // torch sets the answer to "no fabric" before it asks.

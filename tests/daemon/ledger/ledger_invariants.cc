@@ -81,7 +81,7 @@ void CheckEmpty(const Ledger& ledger) {
   for (const Pool& pool : ledger.pools()) {
     const PoolUsage usage = pool.usage();
     Require(usage.leased + usage.draining + usage.claimed + usage.idle + usage.leases == 0 &&
-                pool.totals().Describe("").empty() && pool.HasRoom(pool.spec().limit),
+                pool.totals().Describe("").empty() && pool.held() == 0,
             "bytes are left in ", pool.spec().name);
   }
 }

@@ -116,6 +116,7 @@ int NcclVersion() {
 
 bool HasImexChannel() { return SwitchSetting("COMMPOOL_SIM_IMEX"); }
 bool HasMulticast() { return SwitchSetting("COMMPOOL_SIM_MULTICAST"); }
+bool HasForeignPids() { return SwitchSetting("COMMPOOL_SIM_FOREIGN_PIDS"); }
 
 bool IsHollow(std::size_t size) {
   return size >= kLeastTimedBytes && SwitchSetting("COMMPOOL_SIM_HOLLOW");
@@ -132,6 +133,7 @@ void CheckSettings() {
   NcclVersion();
   HasImexChannel();
   HasMulticast();
+  HasForeignPids();
   IsHollow(kLeastTimedBytes);
 }
 

@@ -31,6 +31,7 @@ std::uint64_t Seed();
 int NcclVersion();  // As ncclGetVersion gives it.
 bool HasImexChannel();
 bool HasMulticast();
+bool HasForeignPids();
 
 // A copy, a fill or a pin of less takes no time, and is never hollow.
 inline constexpr std::size_t kLeastTimedBytes = 1 << 20;
