@@ -59,7 +59,7 @@ std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
   app.add_flag_callback(
       "--check", [&flags] { flags.check = true; }, "Check the config file and the flags, and exit");
   app.add_option("--ready-fd", flags.ready_fd,
-                 "Write a newline to this fd, and close it, once both sockets listen")
+                 "Write a newline to this fd, and close it, once its sockets listen")
       ->type_name("FD");
   app.footer(
       "A SIZE is bytes, or has a unit: 512MiB, 2G, 1.5G. A PERCENT, such as 25%, is of the\n"

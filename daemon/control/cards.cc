@@ -87,13 +87,11 @@ v1::Card CardToProto(const Ledger& ledger, PoolId pool) {
   out.set_pool(ledger.pool(pool).spec().name);
   out.set_total_bytes(card.capacity());
   out.set_used_bytes(card.used());
+  out.set_outside_bytes(card.outside());
   out.set_unexplained_bytes(card.unexplained());
   out.set_trouble(Printable(card.trouble()));
   ProcessRows rows;
-  for (const Card::Occupant& occupant : card.occupants()) {
-    out.set_outside_bytes(out.outside_bytes() + occupant.outside);
-    rows.Add(occupant);
-  }
+  for (const Card::Occupant& occupant : card.occupants()) rows.Add(occupant);
   for (const auto& [id, lease] : ledger.leases()) {
     if (lease.pool == pool) rows.Add(lease, ledger.now());
   }

@@ -84,7 +84,7 @@ int Drain(const Options& options) {
   const bool done =
       options.wait.empty() || WaitUntilEmpty(control, options.pools, ParseDuration(options.wait));
 
-  const Snapshot snapshot = TakeSnapshot(control, options.pools);
+  const Snapshot snapshot = TakeSnapshot(options.dir, options.pools);
   std::cout << (options.json ? StatusJson(snapshot) : Table(snapshot)) << std::flush;
   if (done || AllEmpty(snapshot.pools)) return kDone;
   Complain(Cat(Count(snapshot.leases.leases_size(), "lease"), " still held after ", options.wait,

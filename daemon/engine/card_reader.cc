@@ -61,13 +61,14 @@ void CardReader::Prepare(const ResizeRequest& request) {
   PrepareToGrow(request.session, claim.pool, request.size - claim.size);
 }
 
-// Slabs and chunks come in runs, so an older reading will do unless it would stop this one.
+// Slabs and chunks come in runs, so after the first an older reading will do, unless it says no.
 void CardReader::PrepareToGrow(SessionId session, PoolId pool_id, Bytes more) {
   const Pool& pool = ledger_.pool(pool_id);
   if (!pool.spec().is_gpu) return;
-  const Bytes limit = pool.LimitFor({&ledger_.sessions().at(session).process.pid, 1});
+  const Ledger::Session& asker = ledger_.sessions().at(session);
+  const Bytes limit = pool.LimitFor({&asker.process.pid, 1});
   const bool stopped = limit < pool.spec().limit && !pool.HasRoom(more, limit);
-  Read(pool_id, stopped ? Duration() : kCardPeriod);
+  Read(pool_id, stopped || asker.leases.empty() ? Duration() : kCardPeriod);
 }
 
 // The end of a claim frees nothing by itself: its holder may have kept the memory.

@@ -61,6 +61,7 @@ Card::Card(const CardReading& reading, const Leased& leased)
                           std::min(BytesOf(leased.mapped, process.pid), listed_slabs);
     const Bytes outside = std::min(Beyond(process.used, covered), unleased);
     unleased -= outside;
+    outside_ += outside;
     occupants_.push_back(
         {process, outside, outside <= context && leased.clients.contains(process.pid)});
   }

@@ -48,7 +48,7 @@ class Card {
     CardProcess process;
     Bytes outside = 0;  // What it uses beyond its leases.
     // A client's context and NCCL buffers stay for as long as it lives. Two that take turns would
-    // each wait for the other's for ever, so that much is in nobody's way.
+    // each wait for the other's for ever, so nobody waits for that much.
     bool overlooked = false;
   };
 
@@ -60,6 +60,9 @@ class Card {
   const std::string& trouble() const { return trouble_; }
   // The most outside first.
   const std::vector<Occupant>& occupants() const { return occupants_; }
+  // All that is outside any lease, and the part of that which is overlooked.
+  Bytes outside() const { return outside_; }
+  Bytes contexts() const { return outside_ - InTheWayOf({}); }
   // What neither a process nor a lease accounts for, if that is more than a context.
   Bytes unexplained() const { return unexplained_; }
 
@@ -73,6 +76,7 @@ class Card {
  private:
   Bytes capacity_ = 0;
   Bytes used_ = 0;
+  Bytes outside_ = 0;
   Bytes unexplained_ = 0;
   std::vector<Occupant> occupants_;
   std::string trouble_;

@@ -24,7 +24,7 @@ PoolUsage Pool::usage() const {
 }
 
 void Pool::SetCard(Card card) {
-  if (card.InTheWayOf({}) > 0 || card_.InTheWayOf({}) > 0) ++changes_;
+  if (card.outside() > 0 || card_.outside() > 0) ++changes_;
   card_ = std::move(card);
 }
 

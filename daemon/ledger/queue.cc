@@ -42,13 +42,25 @@ std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
   return needs;
 }
 
+// Nobody waits for clients' contexts, but they do take room. So lazy holders make way for them too,
+// as far as they can.
+Bytes Queue::LimitOf(const Need& need) const {
+  const Pool& pool = pools_[Number(need.pool)];
+  const Card& card = pool.card();
+  const Bytes limit = pool.LimitFor(need.pids);
+  if (card.contexts() == 0) return limit;
+  const Bytes beside_contexts = Left(card.capacity(), card.InTheWayOf(need.pids) + card.contexts());
+  const Bytes staying = pool.held() - pool.leaving() - Left(Lendable(pool, ""), need.kept);
+  return std::min(limit, std::max(beside_contexts, staying + need.of_pool));
+}
+
 Obstacle Queue::Fit(const Need& need) const {
   const Pool& pool = pools_[Number(need.pool)];
   if (need.sole && pool.has_sole()) return Obstacle::kRoom;
   if (need.of_tenant == 0) return Obstacle::kNone;
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
   if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
-  const Bytes limit = pool.LimitFor(need.pids);
+  const Bytes limit = LimitOf(need);
   const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool, limit) : pool.HasRoom(need.of_pool, limit);
   return fits ? Obstacle::kNone : Obstacle::kRoom;
 }
@@ -58,7 +70,7 @@ std::optional<Shortfall> Queue::ShortfallOf(const Entry& entry, const Need& need
   const Pool& pool = pools_[Number(need.pool)];
   if (need.sole && pool.has_sole()) return std::nullopt;
   Shortfall lack{need.pool, need.tenant};
-  lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, pool.LimitFor(need.pids));
+  lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, LimitOf(need));
   if (const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant)) {
     lack.of_quota =
         Left(pool.ChargedTo(need.tenant) - pool.LeavingOf(need.tenant) + need.of_tenant, *quota);

@@ -138,6 +138,7 @@ class Queue {
 
   enum class Pass { kYes, kBySkipping, kNo };
 
+  Bytes LimitOf(const Need& need) const;
   Bytes LeastRoom(const Need& need) const;
   bool IsShutOut(const Entry& entry) const;
   void Join(Entry entry);

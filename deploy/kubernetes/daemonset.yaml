@@ -37,7 +37,8 @@ spec:
       labels:
         app.kubernetes.io/name: commpoold
     spec:
-      # The daemon knows a client by its pid, and its pod by that pid's cgroup.
+      # The daemon knows a client by its pid, and its pod by that pid's cgroup. NVML too
+      # names a GPU's processes by the host's pids.
       hostPID: true
       # It sees the GPUs through the runtime. Asking for nvidia.com/gpu would take them from jobs.
       runtimeClassName: nvidia

@@ -45,6 +45,7 @@ def test_a_confined_daemon_serves_other_users_and_only_root_controls_it(node, py
     (lease,) = node.leases().values()
     assert (lease["tenant"], lease["holders"][0]["pid"]) == (f"uid:{UID}", client.pid)
     assert node.attempt("commpoolctl leases", USER).returncode != 0
+    assert str(client.pid) in node.attempt("commpoolctl status", USER).stdout
     client.exit()
     wait_until(lambda: not node.leases())
 

@@ -276,7 +276,7 @@ def test_missing_daemon_is_a_clear_error(daemon, end):
 def test_user_who_is_no_operator_is_told_so(daemon):
     # No other user may be able to read the checkout.
     program = shutil.copy(COMMPOOLCTL, daemon.dir)
-    done = run(program, "status", env=daemon.env, user=NOBODY)
+    done = run(program, "leases", env=daemon.env, user=NOBODY)
     assert (done.returncode, done.stdout) == (1, "")
     assert f"no permission to open {daemon.control_socket}" in done.stderr
 

@@ -170,6 +170,19 @@ def test_container_under_a_daemon_that_sees_it_raises_no_alarm(daemon):
     assert says(doctor(daemon.env, prefix=container)[1]["pid-namespace"], "note", "container")
 
 
+@as_root
+def test_host_limit_above_the_cgroups_is_a_warning(start_daemon):
+    daemon = start_daemon("--host-limit", "2GiB")
+    script = """cd /sys/fs && mount -t tmpfs none cgroup && mkdir cgroup/memory &&
+        echo $0 | tee cgroup/memory.max >cgroup/memory/memory.limit_in_bytes && exec "$@" """
+
+    def under(limit):
+        return doctor(daemon.env, prefix=["unshare", "--mount", "sh", "-c", script, limit])[1]
+
+    assert says(under(1 << 30)["host-limit"], "warning", "2.0 GiB", "allows 1.0 GiB")
+    assert "host-limit" not in under(2 << 30)
+
+
 def test_daemon_of_another_release_is_a_warning(daemon):
     def welcome_and_part(listener):
         with listener.accept()[0] as connection:

@@ -39,15 +39,16 @@ def patient_run(*flags, prefix=(), **options):
             ctl.terminate()
 
 
-def test_run_gives_the_command_a_quiet_private_daemon_and_cleans_up(tmp_path):
+def test_run_gives_the_command_a_private_daemon_says_where_and_cleans_up(tmp_path):
     long_tmpdir = tmp_path / ("t" * 100)
     long_tmpdir.mkdir()
     script = 'echo "$COMMPOOL_DIR"; "$0" status --json'
     env = {**os.environ, "TMPDIR": str(long_tmpdir), "COMMPOOL_DIR": str(tmp_path)}
     command = [COMMPOOLCTL, "run", "--host-limit", "3M", "--", "sh", "-c", script, COMMPOOLCTL]
     done = run(*command, env=env)
-    assert (done.returncode, done.stderr) == (0, "")
     directory, status = done.stdout.split("\n", 1)
+    where = f"commpoolctl: to see who has the GPU: commpoolctl --dir {directory} status\n"
+    assert (done.returncode, done.stderr) == (0, where)
     assert json.loads(status)["pools"][0]["limit_bytes"] == 3 * MiB
     assert not Path(directory).exists()
 

@@ -68,6 +68,24 @@ def test_a_daemon_that_is_running_is_used_and_left_running(daemon):
     assert serves(daemon.dir)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a mount namespace")
+@pytest.mark.skipif(COMMPOOLCTL.is_relative_to("/tmp"), reason="it hides /tmp")
+def test_status_finds_the_shared_daemon_if_no_other_runs():
+    # With a /tmp and a /run of its own.
+    script = """
+        cd "${0%/*}" && mount -t tmpfs none /tmp && mount -t tmpfs none /run &&
+        ./commpoolctl run --turns --host-limit 3M -- sh -c '
+            unset COMMPOOL_DIR
+            ./commpoolctl status
+            ./commpoolctl run --dir /run/commpool --host-limit 5M -- \
+                env -u COMMPOOL_DIR ./commpoolctl status'
+    """
+    env = {name: value for name, value in os.environ.items() if name != "COMMPOOL_DIR"}
+    done = run("unshare", "--mount", "sh", "-c", script, COMMPOOLCTL, env=env)
+    limits = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("host")]
+    assert limits == ["3.0", "5.0"], done.stderr
+
+
 def test_a_directory_that_others_can_write_to_is_refused(directory):
     directory.mkdir()
     directory.chmod(0o777)
