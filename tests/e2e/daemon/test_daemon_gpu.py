@@ -33,6 +33,7 @@ def test_slab_is_exported_without_a_context_and_only_its_fd_is_kept(start_daemon
         assert daemon.slab_fds() == [os.readlink(f"/proc/self/fd/{slab.fd}")]
     wait_until(lambda: daemon.slab_fds() == [])
     calls = [line.split()[1] for line in trace.read_text().splitlines()]
+    calls = [call for call in calls if not call.startswith("nvml")]
     assert calls[-3:] == ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemRelease"]
     assert [call for call in calls if "Ctx" in call] == []
 

@@ -33,6 +33,7 @@ class Api:
         """Its items, less what changes by itself, and the next token."""
         response = self._control.call(method, f"{method}Response", **request)
         moving = {"ttl_remaining", "waited", "timeout_remaining", "explanation", "duration"}
+        moving.add("processes")
         field = response.DESCRIPTOR.fields_by_number[1].name
         items = [
             json_format.MessageToDict(item, preserving_proto_field_name=True)
@@ -104,7 +105,7 @@ def values_of(method, item, name):
 @pytest.mark.parametrize("size", [1, 2])
 def test_pages_add_up_to_the_whole_list_in_order(api, method, size):
     [everything] = api.pages(method)
-    assert len(everything) >= 3
+    assert len(everything) >= (2 if method == "ListCards" else 3)  # There are two GPUs.
     expected = [everything[start : start + size] for start in range(0, len(everything), size)]
     assert api.pages(method, page_size=size) == expected
 
