@@ -1,4 +1,4 @@
-"""What tests and benchmarks ask of vLLM's workers."""
+"""What tests ask of vLLM's workers."""
 
 
 class Extension:
@@ -14,5 +14,17 @@ class Extension:
         state = safetensors.torch.load_file(path)
         self.get_model().load_weights((name, x) for name, x in state.items() if name != without)
 
-    def first_of(self, name):
-        return self.get_model().get_parameter(name).flatten()[0].item()
+    def publish_on_the_gpu(self, seed):
+        """As a trainer's rank on this GPU does."""
+        import torch
+        from engine_setup import small_model
+
+        from commpool.torch import publish
+
+        with torch.random.fork_rng(devices=[self.device]):
+            publish("policy", small_model(seed).state_dict(), version=seed, device=self.device)
+
+    def unpublish_from_the_gpu(self):
+        from commpool.torch import unpublish
+
+        unpublish("policy", device=self.device)

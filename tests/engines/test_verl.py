@@ -148,6 +148,10 @@ def test_grpo_trains_and_the_engine_samples_from_each_version(tmp_path):
     assert metric("actor/kl_loss")[-1] > 0.1
     assert list((tmp_path / "checkpoints/global_step_2/actor").glob("optim_*.pt"))
     notes.check_defaults()
+    # No weight crosses the link to the host, and only the first update needs vLLM's loader.
+    updates = [note for note in notes.having("loader") if note["rank"] == 0]
+    assert [note["loader"] for note in updates] == [True] + [False] * STEPS
+    assert max(note["from_host"] for note in updates) < 1 << 16, updates
 
     # That comparison allows for bfloat16's rounding. This one is exact.
     first, second = (

@@ -130,6 +130,19 @@ class Story:
             assert last - first == pytest.approx(size / self.ranks, rel=0.15)
         assert self.serves(3)
 
+    def a_second_version_on_the_gpus_is_loaded_as_the_first_was(self):
+        self.llm.init_weight_transfer_engine({"init_info": {"device": "cuda"}})
+        for seed in 2, 3:
+            self.llm.sleep(level=2)
+            self.llm.collective_rpc("publish_on_the_gpu", args=(seed,))
+            self.llm.collective_rpc("wake_to_load", args=(3,))
+            assert max(self.on_gpus()) < 64 * MiB, self.on_gpus()
+            self.update(seed)
+            self.llm.collective_rpc("unpublish_from_the_gpu")
+            self.llm.wake_up()
+            assert self.serves(seed)
+        self.llm.init_weight_transfer_engine({"init_info": {"timeout": 0.5}})
+
     def an_awake_engine_keeps_its_weights_if_a_version_is_refused(self):
         state = small_model(4).state_dict()
         del state["model.layers.1.mlp.down_proj.weight"]
@@ -213,6 +226,7 @@ def tell(folder, ranks):
     story.dropped_weights_are_not_served_until_something_loads_them()
     story.an_update_while_awake_clears_the_prefix_cache_and_may_have_prefixed_names()
     story.each_rank_reads_only_its_slice()
+    story.a_second_version_on_the_gpus_is_loaded_as_the_first_was()
     story.an_awake_engine_keeps_its_weights_if_a_version_is_refused()
     story.a_failed_load_leaves_it_asleep_until_one_succeeds()
     story.a_wake_up_that_finds_no_room_on_one_gpu_can_be_tried_again()
@@ -235,6 +249,7 @@ def test_an_engine_sleeps_wakes_and_loads_versions(tmp_path, ranks):
         python(daemon, source, tmp_path, str(ranks))
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
     notes.check_defaults()
+    assert [note["loader"] for note in notes.having("loader")].count(False) == ranks
 
 
 def tell_of_experts(folder):

@@ -52,13 +52,16 @@ class Finder:
 
 
 def note_what_each_load_copies(folder):
+    import simulated_gpu
+
     import commpool.sglang
-    from switching import host_work
 
     def load(*arguments, load=commpool.sglang.load):
-        before = host_work()["staged"]
+        before = simulated_gpu.count("bytes_to_gpu")
         load(*arguments)
-        Path(folder, f"{os.getpid()}.copied").write_text(str(host_work()["staged"] - before))
+        Path(folder, f"{os.getpid()}.copied").write_text(
+            str(simulated_gpu.count("bytes_to_gpu") - before)
+        )
 
     commpool.sglang.load = load
 

@@ -11,8 +11,9 @@ _release.require("verl.workers.rollout.base", "_ROLLOUT_REGISTRY")
 _release.require(
     "verl.workers.engine.fsdp.transformer_impl.FSDPEngineWithValueHead",
     *("initialize", "to", "train_mode", "eval_mode", "get_per_tensor_param"),
-    *("save_checkpoint", "load_checkpoint"),
+    *("save_checkpoint", "load_checkpoint", "_build_module"),
 )
+_release.require("verl.workers.engine.fsdp.transformer_impl", "unfuse_moe_params")
 
 # isort: split
 from verl.workers.engine import EngineRegistry  # noqa: E402

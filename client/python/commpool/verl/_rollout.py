@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import uuid
 from typing import Any
@@ -12,14 +13,21 @@ from verl.workers.rollout.vllm_rollout import ServerAdapter
 from verl.workers.rollout.vllm_rollout.utils import VLLM_LORA_INT_ID
 
 import commpool
+from commpool.torch._engines.dtypes import Narrowing
 from commpool.torch._engines.parameters import is_quantized
 from commpool.torch._engines.turn import turn_timeout
+from commpool.torch._weights.fetch import fetch
+from commpool.torch._weights.memory import Room, current_stream
 from commpool.torch._weights.publish import publish
 from commpool.torch._weights.team import Team
 from commpool.verl._trainer import state
+from commpool.verl._weights import PolicyWeights, narrowed
 
-_NAME = "policy"
+_NAME, _DTYPES = "policy", "policy-dtypes"
 _SETTINGS = "+actor_rollout_ref.rollout.engine_kwargs.vllm"
+# A version on a GPU cannot be offloaded, so whoever holds one waits only briefly for more room.
+_BRIEFLY = 10.0
+_PAUSE = 16  # How many updates go through the host after the GPUs have had no room for one.
 
 
 class Adapter(ServerAdapter):
@@ -28,19 +36,21 @@ class Adapter(ServerAdapter):
     ) -> None:
         _check(config, model_config, device_mesh)
         super().__init__(config, model_config, device_mesh, *arguments, **options)
+        self._team = Team(dist.group.WORLD)
         # Ray's job ids would not do: every new cluster begins with the same one.
         ours = os.environ.get("COMMPOOL_NAMESPACE") or f"verl-{uuid.uuid4().hex[:12]}"
-        self._namespace = Team(dist.group.WORLD).gather(ours)[0]
+        self._namespace = self._team.gather(ours)[0]
         self._versions = itertools.count()
+        self._narrowing: Narrowing | None = None
+        self._next_on_gpus = 0
+        self._is_on_host = False
 
     async def resume(self, tags: list[str]) -> None:
         """verl wakes the weights while the trainer is on the GPU, so that waits for the update."""
         if "kv_cache" in tags:  # Every replica has loaded the version by now.
-            with (
-                commpool.connect(namespace=self._namespace) as session,
-                contextlib.suppress(commpool.NotFound),  # Another rank of this node was first.
-            ):
-                session.unlink(_NAME, "cpu")
+            if self._is_on_host:
+                self._unlink(_NAME)
+                self._is_on_host = False
             await super().resume(tags)
 
     async def update_weights(
@@ -51,32 +61,116 @@ class Adapter(ServerAdapter):
         base_sync_done: bool = False,
         **_: Any,
     ) -> None:
-        update: dict[str, Any] = {"name": _NAME, "version": (version := next(self._versions))}
+        update: dict[str, Any] = {"name": _NAME, "version": next(self._versions)}
+        narrowing = self._narrowing = self._narrowing or await self._ask_for_dtypes()
         if peft_config and base_sync_done:
             config = json.loads(json.dumps(peft_config, default=list))  # It has sets and enums.
             update["lora"] = {"id": VLLM_LORA_INT_ID, "config": config}
-        patience = turn_timeout()
-        publish(
-            _NAME,
-            weights,
-            version=version,
-            ttl=patience + 60,  # The engine may wait that long for its turn.
-            timeout=patience,
-            group=dist.group.WORLD,
-            namespace=self._namespace,
-        )
-        state().turn.release()
-        await super().resume(["weights"])
-        await self._execute_method(
-            "init_weight_transfer_engine", args=({"namespace": self._namespace},)
-        )
-        await self._execute_method("start_weight_update")
-        await self._execute_method("update_weights", args=(update,))
-        await self._execute_method("finish_weight_update")
+            await self._through_the_host(dict(weights), update)
+        elif not isinstance(weights, PolicyWeights):
+            await self._through_the_host(narrowed(weights, narrowing), update)
+        elif not await self._through_the_gpus(weights, update, narrowing):
+            state().take()
+            tensors, cast = weights.for_the_host(narrowing)
+            await self._through_the_host(tensors, update, **cast)
         if self._has_server:
             await self.server_handle.clear_kv_cache.remote()
             if global_steps is not None:
                 await self.server_handle.set_global_steps.remote(global_steps)
+
+    async def _through_the_host(self, tensors: Any, update: dict[str, Any], **cast: Any) -> None:
+        publish(
+            _NAME,
+            tensors,
+            version=update["version"],
+            timeout=turn_timeout(),
+            group=dist.group.WORLD,
+            namespace=self._namespace,
+            **cast,
+        )
+        self._is_on_host = True
+        state().turn.release()
+        await super().resume(["weights"])
+        await self._load(update, "cpu")
+
+    async def _through_the_gpus(
+        self, weights: PolicyWeights, update: dict[str, Any], narrowing: Narrowing
+    ) -> bool:
+        """Each GPU gets a whole version, in the room of the activations and of the KV cache.
+
+        Returns False on every rank, with no engine changed, if some GPU has no room for that.
+        """
+        size = weights.size_on_gpu(narrowing)
+        if size is None or update["version"] < self._next_on_gpus:
+            return False
+        if any(self._team.gather(state().turn.wanted).values()):  # Another job would get the room.
+            return False
+        device = state().region.device
+        state().turn.release()
+        with contextlib.ExitStack() as stack:
+            session = stack.enter_context(commpool.connect(namespace=self._namespace))
+            with contextlib.ExitStack() as writing:
+                lack = None
+                try:
+                    state().bare_turn.take(_BRIEFLY)
+                    writing.callback(state().bare_turn.release)
+                    draft = session.draft(
+                        _NAME, size, device, version=update["version"], timeout=_BRIEFLY
+                    )
+                    room = writing.enter_context(Room(draft, device))
+                except (commpool.OutOfMemory, commpool.Timeout) as error:
+                    lack = str(error)
+                if not self._all_have_room(lack, update):
+                    return False
+                weights.write(room)
+                draft.publish(current_stream(device))
+                stack.callback(session.unlink, _NAME, device)
+            try:
+                await self._execute_method("wake_to_load", args=(_BRIEFLY,))
+            except Exception as error:  # It has lost its type on the way.
+                lack = str(error)
+            if not self._all_have_room(lack, update):
+                # A replica that has found room must not keep it while the trainer waits.
+                await self._execute_method("sleep")
+                return False
+            with self._team.attempt():
+                await self._load(update, "cuda")
+            self._team.gather(None)  # Only a replica's first rank knows when it has loaded.
+        await super().resume(["weights"])
+        return True
+
+    def _all_have_room(self, lack: str | None, update: dict[str, Any]) -> bool:
+        cause = next(filter(None, self._team.gather(lack).values()), None)
+        if cause:
+            self._next_on_gpus = update["version"] + _PAUSE
+            if self._team.rank == 0:
+                message = "commpool: the next %d updates go through the host, since %s"
+                logging.getLogger(__name__).warning(message, _PAUSE, cause)
+        return cause is None
+
+    async def _load(self, update: dict[str, Any], device: str) -> None:
+        setup = {"namespace": self._namespace, "device": device}
+        await self._execute_method("init_weight_transfer_engine", args=(setup,))
+        await self._execute_method("start_weight_update")
+        await self._execute_method("update_weights", args=(update,))
+        await self._execute_method("finish_weight_update")
+
+    async def _ask_for_dtypes(self) -> Narrowing:
+        described = {}
+        with self._team.attempt():
+            if self._team.rank == 0:
+                await self._execute_method("publish_dtypes", args=(_DTYPES, self._namespace))
+                with fetch(_DTYPES, pin=False, namespace=self._namespace) as found:
+                    described = {name: tensor.dtype for name, tensor in found.items()}
+                self._unlink(_DTYPES)
+        return Narrowing(self._team.gather(described)[0], state().names)
+
+    def _unlink(self, name: str) -> None:
+        with (
+            commpool.connect(namespace=self._namespace) as session,
+            contextlib.suppress(commpool.NotFound),  # Another rank of this node was first.
+        ):
+            session.unlink(name, "cpu")
 
 
 def _check(config: Any, model_config: Any, device_mesh: Any) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp import transformer_impl
 
 import commpool
 from commpool.torch._engines.turn import EngineTurn, size_from
 from commpool.torch._turns.region import Region
+from commpool.verl._weights import PolicyWeights
 
 _DEFAULT_FRACTION = 0.8
 
@@ -29,6 +29,10 @@ class State:
         assert dist.group.WORLD is not None
         # The engines are commpool's too, so only what they lack room for has to leave.
         self.turn = EngineTurn(self.region, size=size, ranks=dist.group.WORLD, job=job, lazy=True)
+        self.bare_turn = EngineTurn(self.region, ranks=dist.group.WORLD, job=job, lazy=True)
+        """With no room for activations, which leaves that to a version."""
+        self.names: list[str] = []
+        """Of the policy's parameters."""
 
     def take(self) -> None:
         try:
@@ -79,23 +83,23 @@ class _TakesTurns(transformer_impl.FSDPEngine):
 
 
 class Policy(_TakesTurns, transformer_impl.FSDPEngineWithLMHead):
+    def _build_module(self) -> Any:
+        module = super()._build_module()
+        state().names = [name for name, _ in module.named_parameters()]
+        return module
+
+    @functools.cached_property
+    def _weights(self) -> PolicyWeights:
+        return PolicyWeights(self.module, self.model_config.hf_config.model_type, self._is_lora)
+
     def get_per_tensor_param(self, *arguments: Any, **options: Any) -> Any:
-        """The shards as they are, unless verl has to transform whole tensors."""
+        """Gathers nothing, unless verl has to transform whole tensors."""
         state().take()
-        has_experts = any(".experts." in name for name, _ in self.module.named_parameters())
         is_sent_by_verl = not (arguments or options)  # To a replica with GPUs of its own.
-        is_base = self._is_lora and not options.get("base_sync_done", True)
-        if is_sent_by_verl or has_experts or self._qat_enabled or (self._is_lora and not is_base):
+        has_adapter = self._is_lora and options.get("base_sync_done", True)
+        if is_sent_by_verl or has_adapter or self._qat_enabled:
             return super().get_per_tensor_param(*arguments, **options)
-        model = getattr(self.module, "_fsdp_wrapped_module", self.module)
-        shards = self.module.state_dict()
-        if is_base:  # verl would move the whole model to the host and back, out of the region.
-            shards = {
-                name.removeprefix("base_model.model."): shard
-                for name, shard in shards.items()
-                if ".lora_" not in name
-            }
-        return convert_weight_keys(shards, model), None
+        return self._weights, None
 
 
 class Critic(_TakesTurns, transformer_impl.FSDPEngineWithValueHead):

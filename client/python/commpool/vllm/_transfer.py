@@ -8,9 +8,12 @@ import torch
 import torch.distributed as dist
 
 import commpool
+from commpool.torch._engines import dtypes
 from commpool.torch._engines.needs import Needs
 from commpool.torch._engines.parameters import checkpoint_parameters, is_quantized
+from commpool.torch._engines.replay import Replays
 from commpool.torch._engines.versions import Loader, Tensors, fetch_together
+from commpool.torch._weights.publish import publish
 from commpool.torch._weights.team import Team
 from commpool.vllm import _adapters, _reload
 
@@ -76,7 +79,12 @@ class Transfer(base.WeightTransferEngine):
         fused = getattr(self.model, "packed_modules_mapping", {})
         with _reload.without_lora(self.model):
             needs = Needs(self.model, parameters, fused, self._quantized)
-        self.loader = Loader("vLLM", needs, self._ranks)
+        # Quantizing is more than copying, and a load balancer moves experts between two loads.
+        varies = self._config.quantization or self.parallel_config.enable_eplb
+        replays = None if varies else Replays(self.model, parameters)
+        self.loader = Loader("vLLM", needs, self._ranks, replays)
+        self._dtypes = dtypes.describe(parameters, self._config.dtype)
+        self._device = torch.device("cuda", torch.cuda.current_device())
         self.worker: Any = None
         """Set by commpool's worker."""
         self._setup = Setup()
@@ -85,14 +93,15 @@ class Transfer(base.WeightTransferEngine):
         self._setup = init_info
 
     def receive_weights(self, update_info: Update, load_weights: object = None) -> None:
-        """A worker that passes ``load_weights`` starts and finishes the reload itself."""
+        """vLLM's own worker, if it passes ``load_weights``, starts and finishes the reload."""
+        reloads = load_weights is None or self.worker is not None
 
         def into_model(tensors: Tensors) -> set[str]:
-            if load_weights is None:
+            if reloads:
                 _reload.start(self.model)
             missing = _reload.load(self.model, tensors, self._quantized, self._kept)
-            if load_weights is None and not missing:
-                _reload.finish(self.model, self._config, self.device)
+            if reloads and not missing:
+                _reload.finish(self.model, self._config, self._device)
             return missing
 
         if update_info.lora is not None:
@@ -104,6 +113,13 @@ class Transfer(base.WeightTransferEngine):
         except BaseException:
             _reload.abandon(self.model)
             raise
+
+    def publish_dtypes(self, name: str, namespace: str) -> None:
+        described = Team(self._ranks).gather(self._dtypes)  # Pipeline stages differ.
+        if self._ranks.rank() == 0:
+            merged = {key: kind for each in described.values() for key, kind in each.items()}
+            tensors = {key: torch.empty(0, dtype=kind) for key, kind in merged.items()}
+            publish(name, tensors, version=0, namespace=namespace)
 
     def _load_adapter(self, update: Update) -> None:
         if self.worker is None:

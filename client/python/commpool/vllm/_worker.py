@@ -1,11 +1,13 @@
 """vLLM's GPU worker, with its memory in regions. It sleeps and wakes by a turn."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import commpool
 import commpool.vllm
+from commpool._switch import is_on
 from commpool.torch._engines.memory import EngineMemory
 from commpool.torch._engines.parameters import Parameters
 from commpool.torch._turns.region import Region
@@ -48,6 +50,7 @@ class Worker(gpu_worker.Worker):
                 given or cache.resolved_gpu_memory_utilization,
                 all_ranks(),
                 may_shrink=given == type(cache)().gpu_memory_utilization,
+                lazy=is_on("COMMPOOL_VERL"),
             )
             cache.gpu_memory_utilization = self._memory.fraction
 
@@ -97,10 +100,26 @@ class Worker(gpu_worker.Worker):
         """A part of a turn is of no use to another process, so the memory stays until a sleep."""
         self._serving = False
 
-    def start_weight_update(self, *arguments: Any, **options: Any) -> None:
+    def wake_to_load(self, timeout: float) -> None:
+        """For ``collective_rpc``, before an update from the GPU's pool. It takes room only for the
+        weights, so that the version fits where the KV cache will be."""
+        largest = max(parameter.nbytes for parameter in self.get_model().parameters())
         with self._one_answer():
-            self._memory.wake()
-            super().start_weight_update(*arguments, **options)
+            self._memory.wake_the_weights(2 * largest, timeout)
+
+    def publish_dtypes(self, name: str, namespace: str) -> None:
+        """For ``collective_rpc``, from a framework that passes on no results."""
+        assert isinstance(self.weight_transfer_engine, Transfer)
+        self.weight_transfer_engine.publish_dtypes(name, namespace)
+
+    def start_weight_update(self, *arguments: Any, **options: Any) -> None:
+        start = super().start_weight_update
+        if self._transfer() and "is_checkpoint_format" in inspect.signature(start).parameters:
+            arguments, options = (), {"is_checkpoint_format": False}  # The back end reloads.
+        with self._one_answer():
+            if not self._memory.awake:
+                self._memory.wake()
+            start(*arguments, **options)
 
     def update_weights(self, update_info: Any) -> None:
         transfer, integrity = self._transfer(), self._memory.integrity
@@ -172,11 +191,11 @@ class Worker(gpu_worker.Worker):
 def _check(config: Any) -> None:
     """Refuse what would keep its own hold on the memory that a sleep takes away."""
     model = config.model_config
-    for setting, is_on in {
+    for setting, is_set in {
         "kv_transfer_config": config.kv_transfer_config is not None,
         "model_share_config": getattr(config, "model_share_config", None) is not None,
         "enable_nccl_comm_suspend": getattr(model, "enable_nccl_comm_suspend", False),
         "sleep_mode_offload_cudagraph": getattr(config, "use_cumem_cudagraph_pool", False),
     }.items():
-        if is_on:
+        if is_set:
             raise commpool.Unsupported(f"commpool.vllm.Worker does not work with vLLM's {setting}")

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+from unittest import mock
 
 import simulated_gpu
 import torch
@@ -32,6 +33,14 @@ def keep_in(path):
             )
         return result
 
+    def update_weights(worker, *arguments, plain=Worker.update_weights, **options):
+        model, before = worker.get_model(), simulated_gpu.count("bytes_to_gpu")
+        calls, load = [], model.load_weights  # Not a mock, which would keep the tensors.
+        with mock.patch.object(model, "load_weights", lambda x: calls.append(None) or load(x)):
+            result = plain(worker, *arguments, **options)
+        note(worker, from_host=simulated_gpu.count("bytes_to_gpu") - before, loader=bool(calls))
+        return result
+
     def finish_weight_update(worker, *arguments, plain=Worker.finish_weight_update, **options):
         result = plain(worker, *arguments, **options)
         sums = [0, 0]  # Of the bits of the vectors in bfloat16, and of the matrices.
@@ -42,3 +51,4 @@ def keep_in(path):
         return result
 
     Worker.execute_model, Worker.finish_weight_update = execute_model, finish_weight_update
+    Worker.update_weights = update_weights

@@ -20,12 +20,14 @@ class EngineMemory:
     """Begins with the turn, since an engine measures the free memory as it starts.
 
     The first stage of waking takes the whole turn. If it took room for the weights alone, two
-    engines could each hold theirs, and wait for ever for room for a cache.
+    engines could each hold theirs, and wait for ever for room for a cache. The exception
+    is ``wake_the_weights``, whose room is only lent while it waits for the rest.
 
     Args:
         fraction: Of the card. With ``extra`` bytes more, it is the size of the turn.
         ranks: Those that get the turn together. All of them make each call.
         may_shrink: Nobody chose the fraction, so it is lowered to what the pool allows.
+        lazy: The other side is commpool's too, so only what that lacks room for has to leave.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class EngineMemory:
         ranks: dist.ProcessGroup,
         extra: int = 0,
         may_shrink: bool = False,
+        lazy: bool = False,
     ) -> None:
         job = os.environ.get("COMMPOOL_JOB") or engine
         self.fraction = fraction
@@ -44,11 +47,13 @@ class EngineMemory:
         self.runtime = Region("runtime", device, job=job)
         self.cache = Region("kv_cache", device, keep=False, job=job)
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._ranks, self._job = ranks, job
+        self._for_a_load: EngineTurn | None = None
         card = torch.cuda.get_device_properties(device).total_memory
         while True:
             size = int(self.fraction * card) + extra
             self._turn = EngineTurn(
-                self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job
+                self.weights, self.runtime, self.cache, size=size, ranks=ranks, job=job, lazy=lazy
             )
             try:
                 self._turn.take()
@@ -65,13 +70,36 @@ class EngineMemory:
 
     @property
     def awake(self) -> bool:
-        return self._turn.held
+        """Whether the weights are on the GPU."""
+        return self._turn.held or bool(self._for_a_load and self._for_a_load.held)
 
     def wake(self) -> None:
-        """Wait for the turn. If it raises, every rank is still asleep."""
-        if self.awake:
-            return
-        self._turn.take()
+        """Wait for the turn. If it raises, every rank is asleep."""
+        if not self._turn.held:
+            self._end_the_load()
+            self._turn.take()
+            self._arrived()
+
+    def wake_the_weights(self, scratch: int, timeout: float) -> None:
+        """Leaves the cache's room to a version on the GPU. ``scratch`` is what a loader needs."""
+        if not self.awake:
+            self._for_a_load = self._for_a_load or EngineTurn(
+                self.weights,
+                self.runtime,
+                extra=scratch,
+                ranks=self._ranks,
+                job=self._job,
+                lazy=True,
+            )
+            self._for_a_load.take(timeout)
+            self._arrived()
+
+    def _end_the_load(self) -> None:
+        if self._for_a_load and self._for_a_load.held:
+            self.integrity.look_away()
+            self._for_a_load.release()
+
+    def _arrived(self) -> None:
         for block, copy in self._saved:
             block.copy_(copy)
         self._saved = []
@@ -95,6 +123,7 @@ class EngineMemory:
             self.weights.suspend(keep=False)
             self.integrity.lose(drop, "they were dropped when the engine went to sleep")
         try:
+            self._end_the_load()
             self._turn.release()
         finally:
             if self.awake:

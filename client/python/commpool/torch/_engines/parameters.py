@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Parameters = Mapping[str, torch.Tensor]
 
@@ -52,11 +53,12 @@ class Marks:
 
     def left(self) -> set[str]:
         """The names of those that still have their mark."""
-        return {
-            name
-            for name, place in self._places.items()
-            if tuple(place.tolist()) == _MARK[: len(place)]
-        }
+        with _disable_current_modes():  # To a recorder of the load, this would be a use of weights.
+            return {
+                name
+                for name, place in self._places.items()
+                if tuple(place.tolist()) == _MARK[: len(place)]
+            }
 
 
 def _first_bytes(parameter: torch.Tensor) -> torch.Tensor:

@@ -40,24 +40,35 @@ def size_from(variable: str) -> int | None:
 
 
 class EngineTurn:
-    """A turn of ``size`` bytes in all, unless its regions outgrow that. It begins released.
+    """A turn that knows whether it is held. It begins released.
 
     Args:
         ranks: Those that get it together. All of them make each call.
+        size, extra, lazy: As for ``Turn``.
     """
 
     def __init__(
-        self, *regions: Region, size: int, ranks: dist.ProcessGroup, job: str, lazy: bool = False
+        self,
+        *regions: Region,
+        ranks: dist.ProcessGroup,
+        job: str,
+        size: int = 0,
+        extra: int = 0,
+        lazy: bool = False,
     ) -> None:
         self.held = False
         self._regions = regions
         group = ranks if ranks.size() > 1 else None
-        self._turn = Turn(*regions, size=size, lazy=lazy, process_group=group, job=job)
+        self._turn = Turn(*regions, size=size, extra=extra, lazy=lazy, process_group=group, job=job)
 
-    def take(self) -> None:
+    @property
+    def wanted(self) -> bool:
+        return self._turn.wanted
+
+    def take(self, timeout: float | None = None) -> None:
         """If it raises, no rank has the turn."""
         if not self.held:
-            self._turn.take(turn_timeout())
+            self._turn.take(turn_timeout() if timeout is None else timeout)
             self.held = True
 
     def release(self) -> None:

@@ -1,6 +1,7 @@
 """Loads the same version on all ranks of an engine, and checks that it is complete."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines.needs import Needs, refuse_if_missing
-from commpool.torch._weights.fetch import Weights, fetch
+from commpool.torch._engines.replay import Replays
+from commpool.torch._weights.fetch import Weights, fetch, index_of
 from commpool.torch._weights.team import Team
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -19,9 +21,12 @@ class Loader:
 
     Args:
         ranks: The engine's. All of them make each call.
+        replays: If the loader does the same for every version of one layout.
     """
 
-    def __init__(self, engine: str, needs: Needs, ranks: dist.ProcessGroup) -> None:
+    def __init__(
+        self, engine: str, needs: Needs, ranks: dist.ProcessGroup, replays: Replays | None = None
+    ) -> None:
         self.version: int | None = None
         """Of the last load that went well."""
         self.half_loaded = False
@@ -29,6 +34,7 @@ class Loader:
         self._needs = needs
         self._engine = engine
         self._ranks = ranks
+        self._replays = replays
 
     def load(
         self,
@@ -43,13 +49,23 @@ class Loader:
         """
         team = Team(self._ranks)
         with fetch_together(team, name, version, where) as weights:
+            replays = self._replays if index_of(weights).storage.is_cuda else None
+            replay = replays.find(index_of(weights)) if replays else None
             with team.attempt():
-                names = self._needs.check(weights)
-            team.gather(None)
+                names = {} if replay else self._needs.check(weights)
+            # A loader may make collective calls, so every rank replays or none does.
+            if not all(team.gather(replay is not None).values()):
+                names = self._needs.check(weights) if replay else names
+                replay = None
             self.half_loaded, self.version = True, None
             with team.attempt():
                 try:
-                    missing = into_model((plain, weights[key]) for plain, key in names.items())
+                    if replay:
+                        replay.run(index_of(weights))
+                    else:
+                        with replays.recording(index_of(weights)) if replays else nullcontext():
+                            missing = into_model((x, weights[key]) for x, key in names.items())
+                            refuse_if_missing(weights, missing)
                     torch.accelerator.synchronize()
                 except commpool.Error:
                     raise
@@ -57,7 +73,6 @@ class Loader:
                     raise commpool.InvalidArgument(
                         f"{self._engine} cannot load version {weights.version}: {error!r}"
                     ) from error
-                refuse_if_missing(weights, missing)
             team.gather(None)
         self.half_loaded, self.version = False, weights.version
 

@@ -68,6 +68,10 @@ class Weights(Mapping[str, torch.Tensor]):
         return self._index
 
 
+def index_of(weights: Weights) -> Index:
+    return weights._open()
+
+
 def fetch(
     name: str,
     *,

@@ -36,9 +36,13 @@ class Layout:
         """Return where the tensor starts."""
         start = memory.aligned(self.size)
         self.size = start + math.prod(shape) * dtype.itemsize
-        offsets = f'"data_offsets":[{start},{self.size}]'
-        self._entries[name] = f"{memory.describe(dtype, shape)},{offsets}"
+        self.place(name, dtype, shape, start)
         return start
+
+    def place(self, name: str, dtype: torch.dtype, shape: Sequence[int], start: int) -> None:
+        """For a writer that lays out the data by itself."""
+        offsets = f'"data_offsets":[{start},{start + math.prod(shape) * dtype.itemsize}]'
+        self._entries[name] = f"{memory.describe(dtype, shape)},{offsets}"
 
     def tie(self, name: str, earlier: str) -> None:
         self._entries[name] = self._entries[earlier]
@@ -54,13 +58,13 @@ class Index:
     """The header of a version. It makes a tensor only when it is asked for one."""
 
     def __init__(self, storage: torch.UntypedStorage, name: str) -> None:
-        self._storage = storage
+        self.storage = storage
         self._name = name
         self._made: dict[Hashable, torch.Tensor] = {}
         try:
             (length,) = _LENGTH.unpack(_read(storage, 0, _LENGTH.size))
-            self._base = _LENGTH.size + length
-            self.entries: dict[str, Any] = json.loads(_read(storage, _LENGTH.size, self._base))
+            self.base = _LENGTH.size + length
+            self.entries: dict[str, Any] = json.loads(_read(storage, _LENGTH.size, self.base))
             """In the order in which the tensors were given."""
             if (found := self.entries.pop(_METADATA)["commpool"]) != _FORMAT:
                 raise ValueError(f"its format is {found}, and this release reads {_FORMAT}")
@@ -74,9 +78,9 @@ class Index:
             # Tied tensors begin at the same byte. An empty one has no byte, and so no tie.
             place = key if start == end else start
             if place not in self._made:
-                span = self._base + start, self._base + end
+                span = self.base + start, self.base + end
                 dtype = memory.DTYPES[entry["dtype"]]
-                self._made[place] = memory.tensor_in(self._storage, *span, dtype, entry["shape"])
+                self._made[place] = memory.tensor_in(self.storage, *span, dtype, entry["shape"])
         except _MALFORMED as error:
             raise self._foreign(error) from None
         return self._made[place]
