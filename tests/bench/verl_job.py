@@ -7,6 +7,7 @@ import asyncio
 import collections
 import contextlib
 import functools
+import gc
 import hashlib
 import inspect
 import json
@@ -178,11 +179,17 @@ def trainer(pipe, rank, folder, rounds, count_bytes):
             if rank == 0:
                 server.ask(*(("wake_up",) if kind == "stock" else ("sleep", 2)))
             dist.barrier()
+            side = None
+            gc.collect()
             side = Side(server, folder, strategy, **options)
             steps = [side.step(count_bytes and i >= WARM_UP) for i in range(WARM_UP + rounds)]
             found[f"{strategy} {kind}"] = steps
         if count_bytes:
-            with room_for(TURN + state().region.nbytes // 2):
+            shards = (getattr(x, "_local_tensor", x) for x in side.trainer.module.parameters())
+            held = 3 * sum(shard.nbytes for shard in shards)  # With Adam's two moments.
+            if state().region.nbytes < held:
+                raise RuntimeError(f"the region has {state().region.nbytes} of {held} bytes")
+            with room_for(TURN + held // 2):
                 found[f"{strategy} crowded"] = [side.step(True) for _ in range(WARM_UP + rounds)]
         if rank == 0:
             server.ask("wake_up", ["weights"])
@@ -210,7 +217,7 @@ def main(folder, spec, rounds, count_bytes):
         tensor_parallel_size=RANKS,
         enforce_eager=True,  # It never generates.
         gpu_memory_utilization=1 / 64,
-        kv_cache_memory_bytes=32 << 20,
+        kv_cache_memory_bytes=2 << 20,  # To clear a larger one would cost the simulation CPU time.
         max_model_len=16,
         max_num_seqs=1,
         max_num_batched_tokens=16,

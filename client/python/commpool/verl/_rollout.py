@@ -106,14 +106,12 @@ class Adapter(ServerAdapter):
         if any(self._team.gather(state().turn.wanted).values()):  # Another job would get the room.
             return False
         device = state().region.device
-        state().turn.release()
+        state().turn.keep_only_the_regions()
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(commpool.connect(namespace=self._namespace))
             with contextlib.ExitStack() as writing:
                 lack = None
                 try:
-                    state().bare_turn.take(_BRIEFLY)
-                    writing.callback(state().bare_turn.release)
                     draft = session.draft(
                         _NAME, size, device, version=update["version"], timeout=_BRIEFLY
                     )
@@ -125,6 +123,7 @@ class Adapter(ServerAdapter):
                 weights.write(room)
                 draft.publish(current_stream(device))
                 stack.callback(session.unlink, _NAME, device)
+            state().turn.release()
             try:
                 await self._execute_method("wake_to_load", args=(_BRIEFLY,))
             except Exception as error:  # It has lost its type on the way.

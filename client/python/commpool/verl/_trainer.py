@@ -29,8 +29,6 @@ class State:
         assert dist.group.WORLD is not None
         # The engines are commpool's too, so only what they lack room for has to leave.
         self.turn = EngineTurn(self.region, size=size, ranks=dist.group.WORLD, job=job, lazy=True)
-        self.bare_turn = EngineTurn(self.region, ranks=dist.group.WORLD, job=job, lazy=True)
-        """With no room for activations, which leaves that to a version."""
         self.names: list[str] = []
         """Of the policy's parameters."""
 

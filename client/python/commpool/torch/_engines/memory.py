@@ -78,7 +78,9 @@ class EngineMemory:
         if not self._turn.held:
             self._end_the_load()
             self._turn.take()
-            self._arrived()
+            self._put_back()
+            self.integrity.watch()
+            torch.cuda.synchronize(self.weights.device)
 
     def wake_the_weights(self, scratch: int, timeout: float) -> None:
         """Leaves the cache's room to a version on the GPU. ``scratch`` is what a loader needs."""
@@ -92,19 +94,17 @@ class EngineMemory:
                 lazy=True,
             )
             self._for_a_load.take(timeout)
-            self._arrived()
+            self._put_back()
 
     def _end_the_load(self) -> None:
         if self._for_a_load and self._for_a_load.held:
             self.integrity.look_away()
             self._for_a_load.release()
 
-    def _arrived(self) -> None:
+    def _put_back(self) -> None:
         for block, copy in self._saved:
             block.copy_(copy)
         self._saved = []
-        self.integrity.watch()
-        torch.cuda.synchronize(self.weights.device)
 
     def sleep(self, drop: Parameters | None = None) -> None:
         """Release the turn. ``drop`` will be loaded again, and so need not be copied."""

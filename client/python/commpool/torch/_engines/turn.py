@@ -1,6 +1,7 @@
 """A fixed part of a GPU, held by turns, in which regions can grow."""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -59,7 +60,10 @@ class EngineTurn:
         self.held = False
         self._regions = regions
         group = ranks if ranks.size() > 1 else None
-        self._turn = Turn(*regions, size=size, extra=extra, lazy=lazy, process_group=group, job=job)
+        self._open = functools.partial(
+            Turn, *regions, size=size, extra=extra, lazy=lazy, process_group=group, job=job
+        )
+        self._turn = self._open()
 
     @property
     def wanted(self) -> bool:
@@ -78,6 +82,11 @@ class EngineTurn:
             self.held = not any(region.suspended for region in self._regions)
             raise
         self.held = False
+
+    def keep_only_the_regions(self) -> None:
+        """Gives up the rest of its room. The next call is ``take`` or ``release``."""
+        self._turn.close()
+        self._turn, self.held = self._open(), False
 
     def close(self) -> None:
         self._turn.close()
