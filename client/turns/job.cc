@@ -105,7 +105,7 @@ commpool_status Job::AwaitRoom(int device, Bytes size, void** pointer) {
   ++steward_.growing;
   commpool_status status = memory.Allocate(device, size, Seconds(0.5), pointer);
   if (status == COMMPOOL_TIMEOUT) {
-    steward_.NoteWait(Lib().commpool_last_error());
+    steward_.NoteWait(LastCause());
     status = memory.Allocate(device, size, kLongestWait, pointer);
   }
   --steward_.growing;

@@ -4,6 +4,7 @@
 #include <commpool/commpool.h>
 
 #include <functional>
+#include <string>
 
 #include "common/dynamic_library.h"
 
@@ -13,6 +14,7 @@ struct Library {
   void* library;
 
   COMMPOOL_BIND(commpool_last_error);
+  COMMPOOL_BIND(commpool_last_error_cause_size);
   COMMPOOL_BIND(commpool_set_interrupt_handler);
   COMMPOOL_BIND(commpool_set_full_device_handler);
   COMMPOOL_BIND(commpool_connect);
@@ -34,6 +36,11 @@ struct Library {
 };
 
 const Library& Lib();
+
+// Of this thread's last error. Its advice is for the caller of a region, not for this job's user.
+inline std::string LastCause() {
+  return {Lib().commpool_last_error(), Lib().commpool_last_error_cause_size()};
+}
 
 // The script may use commpool too, and set handlers that need Python's lock or torch's. While this
 // lives they are not called on this thread, whose waits end once `stop` returns true.

@@ -185,7 +185,7 @@ bool Steward::Resume(Memory::Room room) {
       AddWait(Now() - start);
       return true;
     }
-    const std::string error = Lib().commpool_last_error();
+    const std::string error = LastCause();
     if (gate_.abandoned()) break;
     if (!deserted_ && ranks_.AnyHasEnded()) {
       GoOnAlone();
@@ -242,8 +242,6 @@ void* Steward::AllocateAfterPause(int device, Bytes size) {
 
 void Steward::NoteWait(std::string error) {
   if (said_wait_.exchange(true)) return;
-  // The rest is advice for the caller of a region, which this job's user is not.
-  error = error.substr(0, std::min(error.find(" Wait longer"), error.find(" Region torch")));
   constexpr std::string_view kLead = "timed out waiting for ";
   if (const std::size_t lead = error.rfind(kLead); lead != std::string::npos)
     error.replace(0, lead + kLead.size(), "it needs ");

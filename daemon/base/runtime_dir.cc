@@ -75,7 +75,9 @@ Fd ListenToAll(Fd listener, const fs::path& path) {
 }  // namespace
 
 RuntimeDir::RuntimeDir(const fs::path& dir)
-    : client_socket_(ClientSocketPath(dir)), control_socket_(ControlSocketPath(dir)), status_socket_(StatusSocketPath(dir)) {
+    : client_socket_(ClientSocketPath(dir)),
+      control_socket_(ControlSocketPath(dir)),
+      status_socket_(StatusSocketPath(dir)) {
   Repair();
   RemoveStaleSocket(client_socket_);
   RemoveStaleSocket(control_socket_);
@@ -103,7 +105,8 @@ bool RuntimeDir::IsWhole() const {
   const auto is_gone = [](const fs::path& path) {
     return ::access(path.c_str(), F_OK) != 0 && errno == ENOENT;
   };
-  const fs::path needed[] = {client_socket_, control_socket_, status_socket_, record(), exec_locks()};
+  const fs::path needed[] = {client_socket_, control_socket_, status_socket_, record(),
+                             exec_locks()};
   return HasLock() && std::ranges::none_of(needed, is_gone);
 }
 
@@ -118,7 +121,8 @@ void RuntimeDir::Repair() {
 Fd RuntimeDir::ListenForClients() const { return ListenToAll(NewPacketSocket(), client_socket_); }
 
 Fd RuntimeDir::ListenForReaders() const {
-  Fd listener(CheckErrno(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "cannot create a socket"));
+  Fd listener(CheckErrno(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                         "cannot create a socket"));
   return ListenToAll(std::move(listener), status_socket_);
 }
 

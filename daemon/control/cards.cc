@@ -69,7 +69,8 @@ class ProcessRows {
   };
 
   // Of two states the higher is shown, and of two durations the longer.
-  static void Note(Row& row, v1::CardProcessState state, Duration duration, const std::string& job) {
+  static void Note(Row& row, v1::CardProcessState state, Duration duration,
+                   const std::string& job) {
     if (row.out.job().empty()) row.out.set_job(job);
     if (std::pair(state, duration) <= std::pair(row.out.state(), row.duration)) return;
     row.out.set_state(state);

@@ -203,8 +203,8 @@ Finding CheckCard(const v1::Card& card) {
       "A job may be granted memory that another process holds. Run commpoold in the host's PID "
       "namespace, and check that nvidia-smi lists processes there.";
   if (!card.trouble().empty()) {
-    return {check, kWarning,
-            Cat("the daemon goes by leases alone on ", name, ": ", card.trouble()), kLetItSee};
+    return {check, kWarning, Cat("the daemon goes by leases alone on ", name, ": ", card.trouble()),
+            kLetItSee};
   }
   if (card.unexplained_bytes() > 0) {
     return {check, kWarning,

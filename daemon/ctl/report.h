@@ -7,7 +7,8 @@
 
 namespace commpool::daemon::ctl {
 
-// The pools; then, if there are any, the GPUs' processes, each pool's largest holders, and the waiters.
+// The pools; then, if there are any, the GPUs' processes, each pool's largest holders, and the
+// waiters.
 std::string Table(const Snapshot& snapshot);
 
 std::string Table(const v1::ListLeasesResponse& leases);

@@ -39,7 +39,8 @@ std::vector<std::string> Match(const v1::ListPoolsResponse& all, const std::stri
 
 }  // namespace
 
-PoolSelection::PoolSelection(const v1::ListPoolsResponse& all, const std::vector<std::string>& names) {
+PoolSelection::PoolSelection(const v1::ListPoolsResponse& all,
+                             const std::vector<std::string>& names) {
   std::set<std::string> chosen;
   for (const std::string& typed : names) {
     for (const std::string& name : Match(all, typed)) chosen.insert(name);

@@ -108,8 +108,8 @@ void Keep(const std::filesystem::path& dir, const Signals& signals, Fd keeper,
 }  // namespace
 
 std::filesystem::path FindDaemon() {
-  const bool only_users =
-      !IsDirNamed() && IsOwnDirectory(UsersDir()) && !IsServed(DefaultDir()) && IsServed(UsersDir());
+  const bool only_users = !IsDirNamed() && IsOwnDirectory(UsersDir()) && !IsServed(DefaultDir()) &&
+                          IsServed(UsersDir());
   return only_users ? UsersDir() : DefaultDir();
 }
 

@@ -99,7 +99,8 @@ Snapshot TakeSnapshot(const std::filesystem::path& dir, const std::vector<std::s
 
   for (const v1::Card& card : snapshot.cards.cards()) {
     for (const v1::CardProcess& process : card.processes())
-      snapshot.users.push_back({card.pool(), UserName(process.uid()), card.trouble().empty(), process});
+      snapshot.users.push_back(
+          {card.pool(), UserName(process.uid()), card.trouble().empty(), process});
   }
 
   std::map<std::string, std::size_t> order;

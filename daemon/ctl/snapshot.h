@@ -40,12 +40,13 @@ struct Snapshot {
   v1::ListWaitersResponse waiters;
   v1::ListRegionsResponse regions;
   std::vector<v1::Lease> versions;  // Those of the leases that are versions.
-  std::vector<GpuUser> users;  // Those of all the cards.
+  std::vector<GpuUser> users;       // Those of all the cards.
   std::vector<Holding> holdings;    // By pool, and then the largest first.
 };
 
 // Any user can take one. `pools` is as for PoolSelection, and the rest as for Control.
 Snapshot TakeSnapshot(const std::filesystem::path& dir, const std::vector<std::string>& pools,
-                      Duration timeout = std::chrono::seconds(10), const std::stop_token& stop = {});
+                      Duration timeout = std::chrono::seconds(10),
+                      const std::stop_token& stop = {});
 
 }  // namespace commpool::daemon::ctl

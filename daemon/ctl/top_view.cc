@@ -47,12 +47,13 @@ constexpr std::array<Segment, 5> kSegments = {{{'|', "slabs", Style::kGood},
                                                {'=', "claims", Style::kClaim},
                                                {'!', "draining", Style::kAlarm},
                                                {'.', "idle", Style::kIdle},
- {'#', "unleased", Style::kWarning}}};
+                                               {'#', "unleased", Style::kWarning}}};
 
 ScreenLine Bar(const v1::Pool& pool, Bytes outside, std::size_t cells) {
   const Bytes others = std::min(pool.leased_bytes(), pool.claimed_bytes() + pool.draining_bytes());
-  const std::array<Bytes, kSegments.size()> parts = {
-      pool.leased_bytes() - others, pool.claimed_bytes(), pool.draining_bytes(), pool.idle_bytes(), outside};
+  const std::array<Bytes, kSegments.size()> parts = {pool.leased_bytes() - others,
+                                                     pool.claimed_bytes(), pool.draining_bytes(),
+                                                     pool.idle_bytes(), outside};
   // A limit that was lowered can be below what is held.
   const Bytes whole =
       std::max({pool.limit_bytes(), pool.leased_bytes() + pool.idle_bytes() + outside, Bytes{1}});
@@ -95,8 +96,7 @@ void AddPools(const Snapshot& snapshot, std::size_t width, Lines& lines) {
     return clipped + std::string(to - Width(clipped) + 1, ' ');
   };
   std::string legend;
-  for (const Segment& part : kSegments)
-    legend += Cat(" ", part.mark, part.name);
+  for (const Segment& part : kSegments) legend += Cat(" ", part.mark, part.name);
   lines.push_back({{pad("POOL", name_width) + pad(legend, cells + 2) + right[0], Style::kTitle}});
   for (int i = 0; i < pools.pools_size(); ++i) {
     const v1::Pool& pool = pools.pools(i);

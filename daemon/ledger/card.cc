@@ -92,7 +92,8 @@ std::string Card::Describe(std::span<const int> pids) const {
                 ? Cat(". Outside any lease, ", who, " of the card's ", FormatBytes(capacity_))
                 : Cat(", ", who);
   }
-  if (count > kMostOccupantsNamed) text += Cat(", and so do ", count - kMostOccupantsNamed, " more");
+  if (count > kMostOccupantsNamed)
+    text += Cat(", and so do ", count - kMostOccupantsNamed, " more");
   return text;
 }
 

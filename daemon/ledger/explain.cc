@@ -129,7 +129,8 @@ std::string Explain(const Context& context, const Queue& queue, const Lease& req
   }
   const std::vector<int> pids = Queue::Needs(queue.GangOf(request.id)).front().pids;
   const std::string outside = in.LimitFor(pids) < in.spec().limit ? in.card().Describe(pids) : "";
-  return in.DescribeHeld() + outside + DescribeVersions(context, request) + DescribeSilentLenders(in);
+  return in.DescribeHeld() + outside + DescribeVersions(context, request) +
+         DescribeSilentLenders(in);
 }
 
 }  // namespace commpool::daemon

@@ -42,8 +42,9 @@ void Ledger::NoteCard(PoolId pool_id, const CardReading& reading) {
   // Only what has just been read is cause enough for a refusal.
   const RoomRequest* stuck = requests_.queue().FindDeadlock();
   if (stuck == nullptr || stuck->lease.pool != pool_id) return;
-  const Failure why(Code::kOutOfMemory, daemon::Explain(context_, requests_.queue(), stuck->lease),
-                    ". They in turn wait for the memory that this process holds outside any lease.");
+  const Failure why(
+      Code::kOutOfMemory, daemon::Explain(context_, requests_.queue(), stuck->lease),
+      ". They in turn wait for the memory that this process holds outside any lease.");
   Withdraw(stuck->lease.id,
            CannotLease(context_, *stuck, why.WithAdvice("Free that, or claim before allocating.")));
 }
@@ -257,7 +258,8 @@ Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
   // A quota makes no allowance for what is leaving.
   const std::optional<Bytes> quota = context_.policy.QuotaOf(in.spec().name, tenant);
   const bool in_quota = !quota || in.ChargedTo(tenant) + size <= *quota;
-  return in_quota && in.WillHaveRoom(size - std::min(size, leaving), in.LimitFor(pids)) ? parked : 0;
+  return in_quota && in.WillHaveRoom(size - std::min(size, leaving), in.LimitFor(pids)) ? parked
+                                                                                        : 0;
 }
 
 Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {

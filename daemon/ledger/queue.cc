@@ -61,7 +61,8 @@ Obstacle Queue::Fit(const Need& need) const {
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
   if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
   const Bytes limit = LimitOf(need);
-  const bool fits = need.gradual ? pool.WillHaveRoom(need.of_pool, limit) : pool.HasRoom(need.of_pool, limit);
+  const bool fits =
+      need.gradual ? pool.WillHaveRoom(need.of_pool, limit) : pool.HasRoom(need.of_pool, limit);
   return fits ? Obstacle::kNone : Obstacle::kRoom;
 }
 
@@ -122,7 +123,8 @@ const RoomRequest* Queue::FindDeadlock() const {
       }
       return staying == 0 || staying + LeastRoom(need) <= card.capacity();
     };
-    std::erase_if(stuck, [&](const Entry* entry) { return std::ranges::all_of(entry->needs, fits); });
+    std::erase_if(stuck,
+                  [&](const Entry* entry) { return std::ranges::all_of(entry->needs, fits); });
   }
   // One that holds nothing in anyone's way only waits for the others, and its end would not help.
   const auto blocks = [this](const RoomRequest* request) {
@@ -130,7 +132,8 @@ const RoomRequest* Queue::FindDeadlock() const {
       return request->lease.holder && pool.card().InTheWayFrom(request->lease.holder->pid) > 0;
     });
   };
-  std::erase_if(stuck, [&](const Entry* entry) { return std::ranges::none_of(entry->members, blocks); });
+  std::erase_if(stuck,
+                [&](const Entry* entry) { return std::ranges::none_of(entry->members, blocks); });
   return stuck.empty() ? nullptr : stuck.back()->members.front();
 }
 

@@ -79,8 +79,7 @@ LeaseId RoomRequests::Add(SessionRequest asked, LeaseId into) {
   }
   sessions_.AddRequest(lease.holder, id);
 
-  Terms terms{
-      .gang = asked.gang, .timeout = asked.timeout, .advice = "Pass timeout= to wait, or"};
+  Terms terms{.gang = asked.gang, .timeout = asked.timeout, .advice = "Pass timeout= to wait, or"};
   const UsageTotals& totals = context_.PoolOf(lease).totals();
   const Bytes before = totals.Of(lease.tenant);
   if (source != nullptr) Draw(request, *source);
@@ -291,8 +290,9 @@ void RoomRequests::AdmitOrEnqueue(RoomRequest& request, const Terms& terms) {
                        !context_.PoolOf(lease).lazy().empty();
   if (timeout <= Duration::zero() && !borrows) {
     const bool at_quota = queue_.ObstacleOf(lease) == Obstacle::kQuota;
-    refusal = Failure(Code::kOutOfMemory, Explain(context_, queue_, lease), ".")
-                  .WithAdvice(Cat(advice, " ", at_quota ? "raise the quota." : Remedy(context_, lease)));
+    refusal =
+        Failure(Code::kOutOfMemory, Explain(context_, queue_, lease), ".")
+            .WithAdvice(Cat(advice, " ", at_quota ? "raise the quota." : Remedy(context_, lease)));
   }
   if (refusal) return Withdraw(id, CannotLease(context_, request, *refusal));
   waiters_.Add({id, lease.holder.value(), lease.full_name(),

@@ -1,4 +1,4 @@
-"""An eager job that knows nothing of commpool. It answers each line of input with a line of JSON."""
+"""An eager job that knows nothing of commpool. It answers each line of input in JSON."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""What `commpoolctl run --turns` costs jobs that share a simulated GPU, and one that has it alone."""
+"""What `commpoolctl run --turns` costs jobs on a simulated GPU, together and alone."""
 
 import contextlib
 import itertools

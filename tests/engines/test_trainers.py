@@ -88,7 +88,9 @@ def test_a_trainer_with_lora_a_generation_and_two_ranks_share_a_card_that_fits_o
             jobs = []
             for command in commands:
                 env = daemon.env | ({"CUDA_VISIBLE_DEVICES": "0"} if command[:2] == lora else {})
-                job = subprocess.Popen([*prefix, *command], env=env, cwd=tmp_path, text=True, **pipes)
+                job = subprocess.Popen(
+                    [*prefix, *command], env=env, cwd=tmp_path, text=True, **pipes
+                )
                 jobs.append(stack.enter_context(job))
                 stack.callback(job.terminate)
             for job in jobs:

@@ -75,7 +75,8 @@ void ListProcesses(void* device, unsigned int* count, Info* processes) {
   if (count == nullptr || (*count > 0 && processes == nullptr)) throw Refusal{kInvalidArgument};
   if (std::exchange(*count, used.size()) < used.size()) throw Refusal{kInsufficientSize};
   const pid_t offset = HasForeignPids() ? kBeyondAnyPid : 0;
-  for (const auto& [pid, bytes] : used) *processes++ = {static_cast<unsigned int>(pid + offset), bytes};
+  for (const auto& [pid, bytes] : used)
+    *processes++ = {static_cast<unsigned int>(pid + offset), bytes};
 }
 
 }  // namespace

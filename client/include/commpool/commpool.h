@@ -52,6 +52,9 @@ typedef enum commpool_status {
 /* The message of this thread's latest failure. Valid until its next one. Never NULL. */
 const char* commpool_last_error(void);
 
+/* How many bytes at its start say what failed. The rest says what the caller can do about it. */
+size_t commpool_last_error_cause_size(void);
+
 /* The library's release, such as "0.1.0". */
 const char* commpool_version(void);
 

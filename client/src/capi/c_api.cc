@@ -18,6 +18,7 @@ constexpr double kMaxTimeout = 365.0 * 24 * 3600;
 
 // Not a std::string, whose destructor would have run before a call from an exit handler.
 thread_local char last_error[2048];
+thread_local std::size_t last_cause_size = 0;
 
 // Calls `of_group` or `of_other`, whichever the handle is. REQUIRES: it is not null.
 auto Visit(const commpool_buffer* buffer, auto of_group, auto of_other) {
@@ -28,8 +29,9 @@ auto Visit(const commpool_buffer* buffer, auto of_group, auto of_other) {
 
 }  // namespace
 
-commpool_status Fail(Code code, const char* message) {
+commpool_status Fail(Code code, const char* message, std::size_t cause_size) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
+  last_cause_size = std::min(cause_size, std::string_view(last_error).size());
   return static_cast<commpool_status>(code);
 }
 
@@ -75,6 +77,8 @@ std::optional<int> ParseDevice(const char* name) {
 extern "C" {
 
 const char* commpool_last_error() { return last_error; }
+
+std::size_t commpool_last_error_cause_size() { return last_cause_size; }
 
 const char* commpool_version() { return COMMPOOL_VERSION; }
 

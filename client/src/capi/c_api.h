@@ -36,15 +36,15 @@ struct commpool_claim : commpool::client::Resource {
 
 namespace commpool::client {
 
-// Sets this thread's last error.
-commpool_status Fail(Code code, const char* message);
+// Sets this thread's last error. Its first `cause_size` bytes are the cause.
+commpool_status Fail(Code code, const char* message, std::size_t cause_size = SIZE_MAX);
 
 commpool_status Guard(auto call) noexcept {
   try {
     call();
     return COMMPOOL_OK;
   } catch (const Failure& failure) {
-    return Fail(failure.code(), failure.what());
+    return Fail(failure.code(), failure.what(), failure.cause().size());
   } catch (const std::bad_alloc&) {
     return Fail(Code::kOutOfMemory, "this process is out of host memory");
   } catch (const std::exception& error) {

@@ -16,7 +16,8 @@ class Cards : public LedgerTest {
   static constexpr int kBob = 201;
   static constexpr int kStranger = 900;
 
-  // In MiB. The card has what is listed and `unlisted`, which is less than 0 if some is listed twice.
+  // In MiB. The card has what is listed and `unlisted`, which is less than 0 if some is listed
+  // twice.
   void Read(const std::map<int, Bytes>& listed, int unlisted = 0) {
     CardReading reading{.capacity = 80 * kMiB, .used = unlisted * kMiB};
     for (const auto& [pid, mebibytes] : listed) {

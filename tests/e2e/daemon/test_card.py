@@ -21,7 +21,8 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 ALLOCATOR = """
 import ctypes
 cuda, context, block = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
-cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cuda.cuCtxSetCurrent(context)
 def allocate(size): assert cuda.cuMemAlloc_v2(ctypes.byref(block), ctypes.c_size_t(size)) == 0
 def free(): assert cuda.cuMemFree_v2(block) == 0
 """
@@ -144,7 +145,9 @@ def test_where_nvml_cannot_tell_only_leases_count_and_doctor_says_so(start_card,
 @as_root
 def test_any_user_sees_who_has_the_card_and_can_change_nothing(start_card):
     daemon = start_card()
-    program = shutil.copy(COMMPOOLCTL, daemon.dir)  # No other user may be able to read the checkout.
+    program = shutil.copy(
+        COMMPOOLCTL, daemon.dir
+    )  # No other user may be able to read the checkout.
 
     def as_nobody(*words):
         return run(program, "--dir", daemon.dir, *words, user=NOBODY)

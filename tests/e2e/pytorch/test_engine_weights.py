@@ -1,4 +1,4 @@
-"""How weights get from FSDP's shards into an engine without leaving the GPU. No engine is needed."""
+"""How weights get from FSDP's shards into an engine without leaving the GPU."""
 
 import pytest
 import torch

@@ -17,7 +17,7 @@ from torch import nn
 import commpool
 from commpool.torch import Pool, Region, Turn
 from commpool.torch._internals.memory import CAN_SWAP
-from harness import COMMPOOLCTL, MiB, run, simulate, wait_until, wait_until
+from harness import COMMPOOLCTL, MiB, run, simulate, wait_until
 from ranks import device, run_ranks
 
 LIMITS = ("--gpu-limit", "64MiB", "--host-limit", "256MiB")

@@ -258,13 +258,15 @@ def freeing_and_capturing():
     with region:
         box.append(torch.empty(4 * MiB, device="cuda"))
         graph = torch.cuda.CUDAGraph()
-        with (
-            pytest.warns(RuntimeWarning, match="graph's memory stays outside"),
-            torch.cuda.graph(graph, capture_error_mode="thread_local"),
-        ):
-            counter.add_(torch.rand(1, device="cuda") + 1)
-            (dropper := threading.Thread(target=box.clear)).start()
-            dropper.join()
+
+        def capture():
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                counter.add_(torch.rand(1, device="cuda") + 1)
+                (dropper := threading.Thread(target=box.clear)).start()
+                dropper.join()
+
+        with pytest.warns(RuntimeWarning, match="graph's memory stays outside"):
+            capture()
     wait_until(lambda: region._region.nbytes == 0)  # With no call that would trim it.
     region.suspend()
     graph.replay()

@@ -136,6 +136,7 @@ def test_an_idle_job_makes_way_and_only_its_tensors_are_copied(start, card):
     assert first.pauses() == [1]
     assert 6 <= float(re.search(r"moved (\S+) MiB to the host", first.said())[1]) < 9
     assert len(re.findall(r"waiting for a turn on the GPU: .*job notebook-1", first.said())) == 1
+    assert "Wait longer" not in first.said()
 
 
 def test_jobs_outlive_a_restart_of_the_daemon_and_the_death_of_the_holder(start, card):

@@ -1,11 +1,11 @@
 """A process with a full region on a simulated GPU and no torch, driven through a Client."""
 
 import contextlib
-import time
-from pathlib import Path
 import ctypes
 import functools
 import resource
+import time
+from pathlib import Path
 
 from client_process import Client
 from harness import MiB, wait_until

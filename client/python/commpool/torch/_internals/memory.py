@@ -35,7 +35,8 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
     """It keeps nothing alive."""
-    return bytes_of(torch._C._construct_storage_from_data_pointer(address, device, size))
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return bytes_of(storage)
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
@@ -79,7 +80,7 @@ def storage_in(tensor: torch.Tensor, addresses: range) -> torch.UntypedStorage |
 @functools.cache
 def before_cuda_ipc(check: Callable[[torch.UntypedStorage], None]) -> None:
     """From now on, call ``check`` with each storage that is to be shared with another process."""
-    share = torch.UntypedStorage._share_cuda_
+    share: Any = torch.UntypedStorage._share_cuda_
 
     def check_and_share(storage: torch.UntypedStorage, *arguments: Any) -> Any:
         check(storage)

@@ -77,7 +77,7 @@ class Adoption:
                 raise commpool.InvalidArgument(f"a part of it is on {tensor.device}")
             if not _is_strided(tensor):
                 raise commpool.InvalidArgument(f"its layout is {tensor.layout}")
-            if (owner := owner_of(tensor.untyped_storage())) not in (None, self._home):
+            if (owner := owner_of(tensor.untyped_storage())) and owner is not self._home:
                 raise commpool.InvalidArgument(f"it is in region {owner.name}")
         outside = self._outside(tensors)
         for storage, users in outside.items():

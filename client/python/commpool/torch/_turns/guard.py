@@ -101,8 +101,8 @@ class Guard:
             _refusing[module] = self
             self._hooks += [
                 module.register_forward_pre_hook(self.refuse, prepend=True),
-                module.register_state_dict_pre_hook(self.refuse),  # type: ignore[no-untyped-call]
-                module.register_load_state_dict_pre_hook(self.refuse),  # type: ignore[no-untyped-call]
+                module.register_state_dict_pre_hook(self.refuse),
+                module.register_load_state_dict_pre_hook(self.refuse),
             ]
 
     def refuse(self, thing: object, *_: object) -> NoReturn:

@@ -103,7 +103,7 @@ def fetch(
             f"after is what an earlier fetch returned, not {after!r:.80}"
         )
     where = resolve_device(device)
-    pin = where.type == "cpu" and (torch.cuda.is_initialized() if pin is None else pin)  # type: ignore[no-untyped-call]
+    pin = where.type == "cpu" and (torch.cuda.is_initialized() if pin is None else pin)
     if pin and not torch.cuda.is_available():
         raise commpool.InvalidArgument("cannot pin a version: this process has no GPU")
     with contextlib.ExitStack() as stack:
