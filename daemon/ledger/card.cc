@@ -8,6 +8,7 @@ namespace commpool::daemon {
 namespace {
 
 constexpr Bytes kLargestContext = Bytes{2} << 30;
+constexpr Bytes kMostToSpare = Bytes{1} << 30;
 constexpr std::size_t kMostOccupantsNamed = 4;
 
 Bytes Beyond(Bytes bytes, Bytes covered) { return bytes - std::min(bytes, covered); }
@@ -41,7 +42,10 @@ void Card::Leased::Add(const Lease& lease) {
 }
 
 Card::Card(const CardReading& reading, const Leased& leased)
-    : capacity_(reading.capacity), used_(reading.used), trouble_(reading.trouble) {
+    : capacity_(reading.capacity),
+      used_(reading.used),
+      beyond_leases_(Beyond(used_, leased.all)),
+      trouble_(reading.trouble) {
   if (!trouble_.empty()) return;
   Bytes listed = 0;
   Bytes in_own_leases = 0;
@@ -68,6 +72,11 @@ Card::Card(const CardReading& reading, const Leased& leased)
   std::ranges::stable_sort(occupants_, std::greater(), &Occupant::outside);
   const Bytes rest = Beyond(used_, listed + Beyond(leased.all, own));
   unexplained_ = rest > context ? rest : 0;
+}
+
+Bytes Card::headroom() const {
+  return std::max(outside_, beyond_leases_) - InTheWayOf({}) +
+         std::min(capacity_ / 32, kMostToSpare);
 }
 
 Bytes Card::InTheWayOf(std::span<const int> pids) const {

@@ -60,9 +60,11 @@ class Card {
   const std::string& trouble() const { return trouble_; }
   // The most outside first.
   const std::vector<Occupant>& occupants() const { return occupants_; }
-  // All that is outside any lease, and the part of that which is overlooked.
+  // All that processes have outside any lease.
   Bytes outside() const { return outside_; }
-  Bytes contexts() const { return outside_ - InTheWayOf({}); }
+  // What nobody waits for, but should not be leased either: contexts, memory whose owner is not
+  // known, and some to spare. On a full card the driver cannot make a stream or load a kernel.
+  Bytes headroom() const;
   // What neither a process nor a lease accounts for, if that is more than a context.
   Bytes unexplained() const { return unexplained_; }
 
@@ -78,6 +80,7 @@ class Card {
   Bytes used_ = 0;
   Bytes outside_ = 0;
   Bytes unexplained_ = 0;
+  Bytes beyond_leases_ = 0;
   std::vector<Occupant> occupants_;
   std::string trouble_;
 };

@@ -24,7 +24,7 @@ PoolUsage Pool::usage() const {
 }
 
 void Pool::SetCard(Card card) {
-  if (card.outside() > 0 || card_.outside() > 0) ++changes_;
+  if (card.outside() > 0 || card_.outside() > 0 || card.headroom() != card_.headroom()) ++changes_;
   card_ = std::move(card);
 }
 

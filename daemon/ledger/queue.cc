@@ -42,16 +42,16 @@ std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
   return needs;
 }
 
-// Nobody waits for clients' contexts, but they do take room. So lazy holders make way for them too,
-// as far as they can.
+// Lazy holders also make way for the card's headroom, as far as they can.
 Bytes Queue::LimitOf(const Need& need) const {
   const Pool& pool = pools_[Number(need.pool)];
   const Card& card = pool.card();
   const Bytes limit = pool.LimitFor(need.pids);
-  if (card.contexts() == 0) return limit;
-  const Bytes beside_contexts = Left(card.capacity(), card.InTheWayOf(need.pids) + card.contexts());
+  if (card.capacity() == 0) return limit;
+  const Bytes roomy = Left(card.capacity(), card.InTheWayOf(need.pids) + card.headroom());
+  if (roomy >= limit) return limit;
   const Bytes staying = pool.held() - pool.leaving() - Left(Lendable(pool, ""), need.kept);
-  return std::min(limit, std::max(beside_contexts, staying + need.of_pool));
+  return std::min(limit, std::max(roomy, staying + need.of_pool));
 }
 
 Obstacle Queue::Fit(const Need& need) const {

@@ -15,6 +15,7 @@ class Cards : public LedgerTest {
   static constexpr int kAlsoAlice = 102;
   static constexpr int kBob = 201;
   static constexpr int kStranger = 900;
+  static constexpr Bytes kSpare = 80 * kMiB / 32;
 
   // In MiB. The card has what is listed and `unlisted`, which is less than 0 if some is listed
   // twice.
@@ -151,13 +152,21 @@ TEST_F(Cards, ALazyHolderMakesWayForContextsAsFarAsItCan) {
   Ask(ResizeRequest{.session = alice_, .lease = lent, .size = 40 * kMiB, .lazy = true});
   Read({{kAlice, 44}, {kBob, 4}});
   const LeaseId some = OnCard(bob_, 40, 5s);
-  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 8 * kMiB}}));
+  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 8 * kMiB + kSpare}}));
   ledger_.Cancel(bob_, some);
 
   const LeaseId all = OnCard(bob_, 80, 5s);
   EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 40 * kMiB}}));
   Give(alice_, lent);
   EXPECT_TRUE(Has(all));
+}
+
+TEST_F(Cards, ALazyHolderMakesWayForMemoryWhoseOwnerIsNotKnown) {
+  const LeaseId lent = Ask(Room(alice_, Kind::kRegion, 40));
+  Ask(ResizeRequest{.session = alice_, .lease = lent, .size = 40 * kMiB, .lazy = true});
+  ledger_.NoteCard(kGpu0, {.capacity = 80 * kMiB, .used = 46 * kMiB, .trouble = "no pids"});
+  OnCard(bob_, 40, 5s);
+  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 6 * kMiB + kSpare}}));
 }
 
 TEST_F(Cards, ClientsContextsKeepNeitherFromTheWholePool) {

@@ -174,8 +174,8 @@ def test_with_no_room_on_the_gpu_a_resume_names_the_holder_and_takes_nothing(car
         assert card.chunks() == [16, 16]
 
 
-def test_a_card_that_is_full_outside_the_pool_is_waited_for(start_card):
-    card = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK)
+def test_a_card_that_is_full_of_what_the_daemon_cannot_see_is_waited_for(start_card):
+    card = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK, COMMPOOL_SIM_FOREIGN_PIDS=1)
     only, hog = card.side("only", 16), card.client()
     only("region.suspend()")
     hog("from switching import _driver; import ctypes; driver, _ = _driver()")
@@ -189,8 +189,8 @@ def test_a_card_that_is_full_outside_the_pool_is_waited_for(start_card):
     assert only("it.is_intact()")
 
 
-def test_a_region_waits_to_grow_on_a_card_that_is_full_outside_the_pool(start_card):
-    card = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK)
+def test_a_region_waits_to_grow_on_such_a_card(start_card):
+    card = start_card(COMMPOOL_SIM_GPU_BYTES=GPU_CHUNKS * CHUNK, COMMPOOL_SIM_FOREIGN_PIDS=1)
     only, hog = card.side("only", 8), card.client()
     hog("from switching import _driver; import ctypes; driver, _ = _driver()")
     hog(f"driver._call('cuMemAlloc_v2', ctypes.byref(ctypes.c_size_t()), {10 * CHUNK})")
@@ -216,7 +216,8 @@ def test_a_waiter_whose_leaver_stalls_keeps_every_byte(start_card, host_is_full)
     with stopped(first.pid):
         wait_until(lambda: card.control.list("pools")[1].leased_bytes == GPU_CHUNKS * CHUNK)
         if host_is_full:
-            hog(f"claim = session.claim({(40 - card.chunks()[0]) * CHUNK}, timeout=2)")
+            held = sum(lease.size_bytes for lease in card.control.list("leases", pool="host"))
+            hog(f"claim = session.claim({40 * CHUNK - held}, timeout=2)")
         with refused("Timeout", "has not been given up"):
             second.result()
         assert second("region.suspended")

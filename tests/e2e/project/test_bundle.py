@@ -103,7 +103,7 @@ def test_the_pytorch_checks_pass_with_the_build_and_the_system_grpc_out_of_reach
     assert out.exists(), done.stderr
     assert done.returncode == 0, (out / "log.txt").read_text()
     checks = results(out)["checks"].values()
-    assert [said.partition(" (")[0] for said in checks] == 25 * ["passed on nccl"]
+    assert [said.partition(" (")[0] for said in checks] == 26 * ["passed on nccl"]
     assert "SIMULATED" in (out / "report.md").read_text()
     assert sorted(os.listdir(out)) == ["answers.json", "log.txt", "report.md"]
 

@@ -11,9 +11,9 @@ from commpool.torch import fetch, publish
 from commpool.torch._engines.dtypes import Narrowing, describe
 from commpool.torch._engines.replay import Replays
 from commpool.torch._weights.fetch import index_of
+from commpool.torch._internals.shards import runs_of
 from commpool.torch._weights.memory import Room, current_stream
 from commpool.verl._gather import Gather
-from commpool.verl._shards import runs_of
 from ranks import device, run_ranks
 
 BF16, F32 = torch.bfloat16, torch.float32

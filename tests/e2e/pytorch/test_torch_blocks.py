@@ -67,7 +67,7 @@ def dying_during_a_capture():
     sweeps, sweep = threading.Semaphore(0), region._home.blocks.sweep
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         del doomed
-        region._home.blocks.sweep = lambda: (sweep(), sweeps.release())
+        region._home.blocks.sweep = lambda: (sweep(), sweeps.release())[0]
         assert sweeps.acquire(timeout=30)
         counter += 1
     graph.replay()

@@ -49,7 +49,7 @@ def names_in(path):
         elif isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 used.update(f"{getattr(node, 'module', '')}.{alias.name}".split("."))
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(node.id)

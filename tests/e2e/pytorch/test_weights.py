@@ -257,6 +257,7 @@ def test_fetch_makes_only_the_tensors_that_are_asked_for():
         weights = fetch("policy")
         assert ("a" in weights, list(weights), made.call_count) == (True, ["a", "b"], 2)  # Header.
         assert (weights["b"] is weights["b"], made.call_count) == (True, 3)
+    made.reset_mock()  # It keeps its arguments, and so the version.
 
 
 @pytest.mark.parametrize("keep", [{"bias"}, lambda name: name == "bias"])

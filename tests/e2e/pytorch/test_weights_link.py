@@ -53,6 +53,7 @@ def test_only_the_narrow_bytes_cross_and_memory_is_pinned_once(start_gpus, given
 
 def load_late():
     seen = torch.zeros(MiB, device="cuda")
+    torch.cuda.synchronize()
     publish("policy", {"w": torch.ones(MiB)}, version=1)
     with fetch("policy") as weights, torch.cuda.stream(torch.cuda.Stream()):
         source = weights["w"]

@@ -145,7 +145,7 @@ def publish_with_a_fault_on_one_rank(faulty):
         ({"tensors": {"step": 7} | state}, commpool.InvalidArgument, "'step': it is a int"),
         ({"tensors": state | {"w": no_data}}, commpool.InvalidArgument, "'w'.*meta"),
         ({"tensors": state | {"w": torch.ones(1)}}, commpool.RankMismatch, "'w', which only one"),
-        ({"dtype": torch.float16}, commpool.RankMismatch, "'0.weight'.*F16"),
+        ({"dtype": torch.float16}, commpool.RankMismatch, "'0.weight'.*float16"),
         ({"version": 3}, commpool.RankMismatch, "the version"),
         ({"device": "meta"}, commpool.InvalidArgument, "no pool"),
         ({"dir": "/nowhere", "timeout": 0.1}, commpool.Unavailable, "/nowhere"),
@@ -177,7 +177,7 @@ def publish_until_a_rank_dies(dying, directory):
     state = sharded({"dp": 2}, 7).state_dict()
     publish("policy", state, version=1)
     if dying:
-        with mock.patch("commpool.torch._weights.memory.copy", side_effect=lambda *_: die()):
+        with mock.patch("commpool.torch._weights.memory.Room.put", side_effect=lambda *_: die()):
             publish("policy", state, version=2)
     with pytest.raises(commpool.Unavailable, match="another rank does not answer"):
         publish("policy", state, version=2)
@@ -284,7 +284,7 @@ def train_and_publish(killed):
     for part in *model.model.layers, model:
         fully_shard(part)
     for version in range(1, LAST + 1):
-        publish("policy", model.state_dict(), version=version)
+        publish("policy", model.state_dict(), version=version, ttl=600)
         assert killed.wait(120)
 
 

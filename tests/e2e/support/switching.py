@@ -36,6 +36,7 @@ class Filled:
     """A region whose every chunk has bytes of its own, which follow from `seed`."""
 
     def __init__(self, session, name, chunks, seed=0, **options):
+        _driver()  # The region may leave no room for its stream.
         self.region = session.region(name, "cuda:0", **options)
         self.buffer = self.region.allocate(chunks * CHUNK)
         self._chunks = range(chunks)

@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 import commpool
 from commpool.torch._engines.dtypes import Narrowing
+from commpool.torch._internals.dispatch import copy_each
 from commpool.torch._weights.memory import Room, aligned
 from commpool.torch._weights.version import Layout
-from commpool.verl._shards import Run
+from commpool.torch._internals.shards import Run
 
 Rename = Callable[[dict[str, torch.Tensor]], Iterable[tuple[str, torch.Tensor]]]
 
@@ -100,7 +101,7 @@ class Gather:
         for piece in self._pieces:
             copy(*piece.slot, runs[piece.run].local[piece.elements])
         for pairs in copies.values():
-            _in_batches(torch._foreach_copy_, pairs)
+            _in_batches(copy_each, pairs)
         if (group := self._group) and ranks > 1:
             _in_batches(
                 lambda *lists: group.allgather_into_tensor_coalesced(*lists).wait(), gathers

@@ -14,7 +14,7 @@ from commpool.torch._engines.dtypes import Narrowing
 from commpool.torch._weights.items import Tensors
 from commpool.torch._weights.memory import Room
 from commpool.verl._gather import Gather
-from commpool.verl._shards import runs_of
+from commpool.torch._internals.shards import runs_of
 
 Pairs = Iterable[tuple[str, torch.Tensor]]
 

@@ -24,16 +24,16 @@ def without_lora(model: torch.nn.Module) -> Iterator[None]:
     wrappers = [
         (parent, name, child)
         for parent in model.modules()
-        for name, child in parent._modules.items()
-        if child is not None and "base_layer" in child._modules
+        for name, child in parent.named_children()
+        if "base_layer" in dict(child.named_children())
     ]
     for parent, name, wrapper in wrappers:
-        parent._modules[name] = wrapper._modules["base_layer"]
+        parent.register_module(name, wrapper.get_submodule("base_layer"))
     try:
         yield
     finally:
         for parent, name, wrapper in wrappers:
-            parent._modules[name] = wrapper
+            parent.register_module(name, wrapper)
 
 
 def start(model: torch.nn.Module) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from commpool.torch._internals import dispatch
 
 Parameters = Mapping[str, torch.Tensor]
 
@@ -53,7 +54,7 @@ class Marks:
 
     def left(self) -> set[str]:
         """The names of those that still have their mark."""
-        with _disable_current_modes():  # To a recorder of the load, this would be a use of weights.
+        with dispatch.unwatched():  # To a recorder of the load, this would be a use of weights.
             return {
                 name
                 for name, place in self._places.items()

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from commpool.torch._engines.parameters import Parameters
+from commpool.torch._internals.dispatch import TorchDispatchMode, copy_each, tree_leaves, writes
 from commpool.torch._weights.memory import bits_of
 from commpool.torch._weights.version import Index
 
@@ -63,7 +62,7 @@ class Replay:
     def run(self, index: Index) -> None:
         version = _Memory(index.storage)
         for targets, sources in self._batches:
-            torch._foreach_copy_(targets, [version.view(source) for source in sources])
+            copy_each(targets, [version.view(source) for source in sources])
 
 
 class _Recorder(TorchDispatchMode):
@@ -97,7 +96,7 @@ class _Recorder(TorchDispatchMode):
             read = {base for base in _bases((args, kwargs)) if self._has_weights(base)}
             made = tree_leaves(result)
             only_views = all(torch.is_tensor(x) and (x.is_meta or _base(x) in read) for x in made)
-            if read and (func._schema.is_mutable or not only_views):
+            if read and (writes(func) or not only_views):
                 self._is_plain = False
         return result
 

@@ -8,8 +8,8 @@ from commpool.torch._internals.version import OLDEST, unsupported
 if torch.__version__ < f"{OLDEST}.0.dev0":
     raise unsupported("it is too old")
 try:
-    from commpool.torch._internals import ddp, fsdp, fsdp1, groups, memory, rehearsal
+    from commpool.torch._internals import ddp, dispatch, fsdp, fsdp1, groups, memory, rehearsal
 except ImportError as error:
     raise unsupported(error) from error
 
-__all__ = ["ddp", "fsdp", "fsdp1", "groups", "memory", "rehearsal"]
+__all__ = ["ddp", "dispatch", "fsdp", "fsdp1", "groups", "memory", "rehearsal"]
