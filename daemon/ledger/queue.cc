@@ -343,7 +343,10 @@ Queue::Pass Queue::Judge(Entry& entry) {
     if (entry.due && std::ranges::count(shortfalls_, lack.pool, &Shortfall::pool) == 0)
       shortfalls_.push_back(std::move(lack));
   }
-  if (IsShutOut(entry)) return verdict;
+  const auto behind_sole = [this](const Need& need) {
+    return need.sole && pools_[Number(need.pool)].has_sole();
+  };
+  if (IsShutOut(entry) || std::ranges::any_of(entry.needs, behind_sole)) return verdict;
   for (const Need& need : entry.needs) {
     firsts_.try_emplace({need.pool, tenants_affair ? need.tenant : ""}, First{&entry});
   }

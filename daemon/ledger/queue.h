@@ -29,6 +29,7 @@ namespace commpool::daemon {
 // stands in nobody's way: a waiter that lacks only that has a shortfall, and is admitted once its
 // holders have given it up. One that would not fit on its card even if every lease ended is shut
 // out, and keeps nobody waiting: those behind it may be the very processes that it waits for. The
+// same goes for a sole request while another has its turn. The
 // queue keeps a pointer to each request in it.
 class Queue {
  public:

@@ -144,7 +144,7 @@ TEST_F(Cards, ALazyHolderIsAskedForWhatTheCardLacks) {
   Ask(ResizeRequest{.session = alice_, .lease = lent, .size = 40 * kMiB, .lazy = true});
   Read({{kAlice, 40}, {kStranger, 30}});
   EXPECT_TRUE(Waits(OnCard(bob_, 24, 5s)));
-  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 14 * kMiB}}));
+  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 14 * kMiB + kSpare}}));
 }
 
 TEST_F(Cards, ALazyHolderMakesWayForContextsAsFarAsItCan) {
@@ -167,6 +167,23 @@ TEST_F(Cards, ALazyHolderMakesWayForMemoryWhoseOwnerIsNotKnown) {
   ledger_.NoteCard(kGpu0, {.capacity = 80 * kMiB, .used = 46 * kMiB, .trouble = "no pids"});
   OnCard(bob_, 40, 5s);
   EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 6 * kMiB + kSpare}}));
+}
+
+TEST_F(Cards, TheHolderOfASoleTurnGrowsIntoWhatTheNextOneLends) {
+  const auto sole = [&](SessionId session, Bytes mebibytes) {
+    SessionRequest request = Room(session, Kind::kPromise, mebibytes, 5s);
+    request.sole = true;
+    return Ask(request);
+  };
+  const LeaseId lent = Ask(Room(alice_, Kind::kRegion, 50));
+  Ask(ResizeRequest{.session = alice_, .lease = lent, .size = 50 * kMiB, .lazy = true});
+  EXPECT_TRUE(Has(sole(bob_, 2)));
+  const LeaseId next = sole(alice_, 50);
+  const LeaseId more = OnCard(bob_, 50, 5s);
+  EXPECT_EQ(ledger_.asks(), (Asks{{{alice_, kGpu0}, 22 * kMiB}}));
+  Give(alice_, lent);
+  EXPECT_TRUE(Has(more));
+  EXPECT_TRUE(Waits(next));
 }
 
 TEST_F(Cards, ClientsContextsKeepNeitherFromTheWholePool) {

@@ -177,7 +177,7 @@ def publish_until_a_rank_dies(dying, directory):
     state = sharded({"dp": 2}, 7).state_dict()
     publish("policy", state, version=1)
     if dying:
-        with mock.patch("commpool.torch._weights.memory.Room.put", side_effect=lambda *_: die()):
+        with mock.patch("commpool.torch._weights.memory.copy", side_effect=lambda *_, **__: die()):
             publish("policy", state, version=2)
     with pytest.raises(commpool.Unavailable, match="another rank does not answer"):
         publish("policy", state, version=2)
