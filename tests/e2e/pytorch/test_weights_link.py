@@ -7,6 +7,7 @@ import torch
 
 import commpool
 from commpool.torch import fetch, publish, receive, send
+from commpool.torch._core import graphs
 from harness import MiB
 from ranks import run_ranks
 
@@ -95,3 +96,20 @@ def drop_while_capturing(where):
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
 def test_dropping_a_version_does_not_break_a_capture(gpus, where):
     run_ranks(gpus, 1, drop_while_capturing, where)
+
+
+def drop_while_a_stream_reads():
+    seen = torch.zeros(MiB, device="cuda")
+    publish("policy", {"w": seen + 1}, version=1, device="cuda")
+    weights = fetch("policy", device="cuda")
+    with graphs.none_beginning():  # This makes the thread that gives memory back late.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1 << 29)
+            seen.copy_(weights["w"])
+        weights.close()
+    torch.cuda.synchronize()
+    assert seen.eq(1).all()
+
+
+def test_a_version_on_a_gpu_stays_mapped_until_any_stream_has_read_it(gpus):
+    run_ranks(gpus, 1, drop_while_a_stream_reads)

@@ -172,8 +172,8 @@ def lend(
 ) -> torch.UntypedStorage:
     """A storage for the caller's tensors. The buffer is given back once none of them is left."""
     storage = storage_of(buffer, device)
-    if pinned or device.type == "cuda":
-        returns.after_last_use(storage, buffer)
+    if buffer.size and (pinned or device.type == "cuda"):
+        returns.after_last_use(storage, buffer, current_stream(device))
     else:
         buffer.release()
     return storage

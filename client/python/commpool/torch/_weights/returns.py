@@ -21,14 +21,18 @@ from commpool.torch._internals.memory import gpus_in_use
 
 _CAPTURE_POLL = 0.02  # Seconds.
 
-_Unused = queue.SimpleQueue[commpool.Buffer | None]
+_Unused = queue.SimpleQueue[contextlib.ExitStack | None]
 
 
-def after_last_use(storage: torch.UntypedStorage, buffer: commpool.Buffer) -> None:
+def after_last_use(storage: torch.UntypedStorage, buffer: commpool.Buffer, stream: int) -> None:
     """Release the buffer once the storage is gone, and the work that was queued by then is done."""
     graphs.follow()
+    loan = contextlib.ExitStack()
+    # Closing its session releases the buffer too. After that, only an export keeps the memory.
+    loan.callback([buffer.__dlpack__(stream=stream)].clear)
+    loan.callback(buffer.release)
     # SimpleQueue.put is safe in a finalizer. A forked child's copy of the queue is never read.
-    done = weakref.finalize(storage, _unused(os.getpid()).put, buffer)
+    done = weakref.finalize(storage, _unused(os.getpid()).put, loan)
     done.atexit = False  # type: ignore[misc]
 
 
@@ -44,12 +48,12 @@ def _unused(_pid: int) -> _Unused:
 
 
 def _serve(unused: _Unused) -> None:
-    while (buffer := unused.get()) is not None:
-        while not _release(buffer):
+    while (loan := unused.get()) is not None:
+        while not _end(loan):
             time.sleep(_CAPTURE_POLL)
 
 
-def _release(buffer: commpool.Buffer) -> bool:
+def _end(loan: contextlib.ExitStack) -> bool:
     with graphs.none_beginning() as capturing:
         if capturing:
             return False
@@ -57,5 +61,5 @@ def _release(buffer: commpool.Buffer) -> bool:
             # A GPU that has failed runs nothing. The application's own next call will tell it.
             with contextlib.suppress(RuntimeError):
                 torch.cuda.synchronize(gpu)
-        buffer.release()
+        loan.close()
     return True
