@@ -10,8 +10,8 @@ import commpool
 from commpool.torch import fetch, publish
 from commpool.torch._engines.dtypes import Narrowing, describe
 from commpool.torch._engines.replay import Replays
-from commpool.torch._weights.fetch import index_of
 from commpool.torch._internals.shards import runs_of
+from commpool.torch._weights.fetch import index_of
 from commpool.torch._weights.memory import Room, current_stream
 from commpool.verl._gather import Gather
 from ranks import device, run_ranks

@@ -9,9 +9,9 @@ import torch.distributed as dist
 import commpool
 from commpool.torch._engines.dtypes import Narrowing
 from commpool.torch._internals.dispatch import copy_each
+from commpool.torch._internals.shards import Run
 from commpool.torch._weights.memory import Room, aligned
 from commpool.torch._weights.version import Layout
-from commpool.torch._internals.shards import Run
 
 Rename = Callable[[dict[str, torch.Tensor]], Iterable[tuple[str, torch.Tensor]]]
 

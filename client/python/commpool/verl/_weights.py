@@ -11,10 +11,10 @@ from verl.workers.engine.fsdp.transformer_impl import unfuse_moe_params
 
 import commpool
 from commpool.torch._engines.dtypes import Narrowing
+from commpool.torch._internals.shards import runs_of
 from commpool.torch._weights.items import Tensors
 from commpool.torch._weights.memory import Room
 from commpool.verl._gather import Gather
-from commpool.torch._internals.shards import runs_of
 
 Pairs = Iterable[tuple[str, torch.Tensor]]
 
