@@ -56,7 +56,8 @@ def main():
     page, missed = PAGE.read_text(), 0
     tables = answers.read().get("tables", {}).items()  # Only the GPU bundle measures these.
     parts = ["\n".join([f"### {title}", "", *lines]) for title, lines in tables]
-    page = splice(page, "gpu", "\n\n".join(parts))
+    if parts:
+        page = splice(page, "gpu", "\n\n".join(parts))
     for name in filter(options.only.__contains__, BENCHMARKS):
         print(f"## {name}", flush=True)
         start = time.monotonic()

@@ -234,7 +234,8 @@ def hollow(function, *arguments, **settings):
 
 def _beside_the_card(rounds):
     card = answers.read()
-    total = card["sizes"]["each side of the switch"]
+    if not (total := card["sizes"].get("each side of the switch")):
+        return
     (took,) = hollow(
         "switch:later_switches", [total], rounds, COMMPOOL_SIM_COSTS=answers.costs(card)
     )
