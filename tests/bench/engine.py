@@ -20,7 +20,7 @@ TURN = 256 * MiB  # Of each side.
 
 # The job that is modelled, and the simulation's speeds in bytes a second.
 PARAMETERS, GPUS, MEASURED_GPUS = 8e9, 8, 2
-SPEEDS = {"host": 55e9, "gathered": 450e9, "within": 1.675e12}
+SPEEDS = {"host": 55e9, "gathered": 450e9, "within": 2e12}
 LINKS = {"host": "to and from the host", "gathered": "all-gathered", "within": "within the GPU"}
 
 

@@ -5,7 +5,7 @@ import transformers
 from engine_setup import FLAGS, LENGTH, Notes, clear_case, small_mixture, small_model
 from serving import serving
 
-import commpool
+from client_process import Client
 from commpool.torch import publish, unpublish
 from harness import Daemon, wait_until
 
@@ -55,7 +55,8 @@ def test_engines_that_share_experts_take_one_turn_and_load_one_version(tmp_path)
         serving(daemon, *SERVER, tmp_path, *flags, VLLM_SERVER_DEV_MODE="1") as post,
     ):
         post("sleep?level=2")
-        with commpool.connect(daemon.dir) as other, other.claim("200MiB", "cuda:1"):
+        with Client(daemon) as other:
+            other("claim = session.claim('200MiB', 'cuda:1')")
             with pytest.raises(OSError, match="500"):
                 post("wake_up?tags=weights")
             wait_until(lambda: daemon.pools()[1]["leased_bytes"] == 0)  # Though it had room.
