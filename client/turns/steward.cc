@@ -8,8 +8,9 @@ namespace {
 
 constexpr Seconds kTick{0.05};
 constexpr Seconds kShortTick{0.002};  // While a pause or its end is near.
-constexpr Seconds kLeastSlice{2};
-constexpr int kSlicesPerSwitch = 19;  // So that switches take 5% of the time.
+// Switches take under 5% of the time. The least slice pays for the part that a job cannot time.
+constexpr Seconds kLeastSlice{3};
+constexpr int kSlicesPerSwitch = 19;
 constexpr Seconds kIdle{1};
 constexpr Seconds kGrace{10};  // To reach a safe point.
 constexpr Seconds kLeastPatience{1};
@@ -91,7 +92,8 @@ Steward::View Steward::Agree(const View& mine) {
   View all;
   for (const View& view : views) {
     all.steps = std::max(all.steps, view.steps);
-    all.due |= view.due;
+    all.wanted |= view.wanted;
+    all.over |= view.over;
     all.busy |= view.busy;
     all.awaited |= view.awaited;
     all.overdue |= view.overdue;
@@ -118,12 +120,15 @@ void Steward::Watch() {
   // A rank that has stopped may be what keeps another from its own safe point.
   const bool overdue = now - due_at_ > std::min(kGrace, fixed_slice_.value_or(kGrace) * 5) ||
                        now - stopped_at_.value_or(now) > patience_;
+  const bool over = now >= slice_end_;
+  const bool idle = now - active_at_ > kIdle;
   const View all = Agree({.steps = script_.steps(),
-                          .due = now >= slice_end_ && memory_.IsWanted(),
+                          .wanted = (over || idle) && memory_.IsWanted(),
+                          .over = over,
                           .busy = gate_.captures > 0 || growing > 0,
                           .overdue = due_ && overdue,
-                          .still = script_.stopped() || now - active_at_ > kIdle});
-  const bool due = all.due && !all.busy;
+                          .still = script_.stopped() || idle});
+  const bool due = all.wanted && (all.over || all.still) && !all.busy;
   if (std::exchange(due_, due) != due) {
     due_at_ = now;
     script_.StopAfter(due ? all.steps + 1 : 0);
@@ -208,7 +213,7 @@ void Steward::Reopen() {
   if (gate_.abandoned()) return;
   const Seconds cost = pause_time_ + memory_.copy_time();
   active_at_ = Now();
-  slice_end_ = active_at_ + fixed_slice_.value_or(std::max(kLeastSlice, kSlicesPerSwitch * cost));
+  slice_end_ = active_at_ + fixed_slice_.value_or(kLeastSlice + kSlicesPerSwitch * cost);
   gate_.Open();
 }
 

@@ -39,7 +39,8 @@ class Steward {
   struct View {
     std::uint64_t steps = 0;  // The most.
     // On any rank.
-    bool due = false;
+    bool wanted = false;
+    bool over = false;  // Its slice.
     bool busy = false;
     bool awaited = false;
     bool overdue = false;

@@ -17,6 +17,7 @@ from turns import paired_row, take_turns
 GiB, MiB = harness.GiB, harness.MiB
 CARD = 80 * GiB
 CHUNK = 256 * MiB
+SPARE = GiB  # What lazy turns leave free for the driver.
 BOTH_WAYS = 0.7 * 55e9  # The simulated link's speed in each direction, while both are busy.
 STEP = 0.05  # Seconds.
 
@@ -83,18 +84,25 @@ def _switch_rows(peak, quick):
     switches = _share(peak, 1 if quick else 50, quick, COMMPOOL_TURNS_SLICE="0.1" if quick else "1")
     took, copied, _ = map(statistics.median, zip(*switches, strict=True))
     live = peak * 2 // 5
-    shortfall = min(max(peak + live - CARD, 0), live)
+    shortfall = min(max(peak + live + SPARE - CARD, 0), live)
     measure = f"A switch between jobs with peaks of {size(peak)} and tensors of {size(live)}"
     yield Row(measure, seconds, took, "both peaks, a model", peak / BOTH_WAYS, at_most(0.4))
     if shortfall:
         near = Target("at most 1.05x and a chunk", lambda r: r.value <= 1.05 * shortfall + CHUNK)
-        yield Row("Copied out in it", size, copied, "the shortfall", shortfall, near)
+        yield Row(
+            "Copied out in it",
+            size,
+            copied,
+            "the shortfall, with 1 GiB for the driver",
+            shortfall,
+            near,
+        )
     else:
         yield Row("Copied out in it", size, copied, target=Target("none", lambda r: r.value == 0))
 
 
 def _switching_row():
-    switches = _share(60 * GiB, 90, quick=False)
+    switches = _share(60 * GiB, 100, quick=False)
     share = sum(took for took, _, _ in switches[1:]) / (switches[-1][2] - switches[0][2])
     measure = f"Time in switches, for two busy jobs of 60 GiB, over {len(switches) - 1} of them"
     return Row(measure, "{:.1%}".format, share, target=Target("under 5%", lambda r: r.value < 0.05))
@@ -112,7 +120,7 @@ def _alone_row(quick):
 
 def _newcomer_rows():
     """The holder's cache fills the card, so the newcomer needs it to pause, and nothing to move."""
-    for busy, most in (False, 2), (True, 2 + STEP + 0.2):
+    for busy, most in (False, 2), (True, 3 + STEP + 0.2):
         with _card(quick=False) as start:
             holder, newcomer = start(), start()
             holder("begin", 20 * GiB)

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import re
+import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import tokenizers
 import transformers
 from engine_setup import small_model
 
-from harness import COMMPOOLCTL, SUPPORT, Daemon, run, simulate
+from harness import COMMPOOLCTL, SUPPORT, Daemon, MiB, run, simulate
 from launching import TORCHRUN
 
 pytestmark = pytest.mark.timeout(900)
@@ -48,20 +49,30 @@ def make_assets(folder):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_trainer_gets_commpool_and_stocks_losses(tmp_path, name):
     def train(switch):
-        folder = tmp_path / switch
-        env = daemon.env | simulate.torch_environment()
-        env |= {"COMMPOOL_AUTO": switch, "COMMPOOL_POISON": "1", "HF_HOME": str(folder)}
+        """Its losses, its output, and the MiB in use on a card, every so often."""
+        folder, used = tmp_path / switch, []
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
         torchrun += ["--standalone", "--local-addr", "127.0.0.1", "--local-ranks-filter", "0"]
-        done = run(*torchrun, "--tee", "3", *COMMANDS[name], env=env, cwd=folder, timeout=800)
-        output = done.stdout + done.stderr
-        assert done.returncode == 0, output[-9000:]
-        return re.findall(r"(?<!_)loss'?: +'?([\d.]+)", output), output
+        torchrun += ["--tee", "3", *COMMANDS[name]]
+        with Daemon(sim=True, env={"HF_HUB_OFFLINE": "1"}) as daemon:
+            env = daemon.env | simulate.torch_environment()
+            env |= {"COMMPOOL_AUTO": switch, "COMMPOOL_POISON": "1", "HF_HOME": str(folder)}
+            job = threads.submit(run, *torchrun, env=env, cwd=folder, timeout=800)
+            while wait([job], 0.1).not_done:
+                card = json.loads(daemon.ctl("--json", "status"))["cards"][0]
+                used.append(card["used_bytes"] // MiB)
+        output = job.result().stdout + job.result().stderr
+        assert job.result().returncode == 0, output[-9000:]
+        return re.findall(r"(?<!_)loss'?: +'?([\d.]+)", output), output, used
 
     for switch in SWITCHES:
         make_assets(tmp_path / switch)
-    with Daemon(sim=True, env={"HF_HUB_OFFLINE": "1"}) as daemon, ThreadPoolExecutor() as threads:
-        (stock, quiet), (ours, output) = threads.map(train, SWITCHES)
+    with ThreadPoolExecutor(4) as threads:
+        (stock, quiet, stock_used), (ours, output, used) = threads.map(train, SWITCHES)
+    if name == "torchtitan":  # Its steps 3 to 5 replay a graph, and are all alike.
+        steady = statistics.mode(each for each in used if each > max(used) / 2)
+        print(f"MiB: stock {max(stock_used)}; commpool {steady}, and {max(used)} at most")
+        assert steady < 0.9 * max(stock_used)
     assert ours == stock
     assert len(set(ours)) == 5, output[-3000:]
     assert "registration" not in quiet

@@ -123,7 +123,7 @@ def test_pauses_between_any_two_calls_of_busy_threads_lose_nothing(start, card):
 
 
 def test_an_idle_job_makes_way_and_only_its_tensors_are_copied(start, card):
-    first, second = start("notebook", "notebook")
+    first, second = start("notebook", "notebook", COMMPOOL_TURNS_SLICE="60")
     first.ask("(x := torch.ones(2 * MiB, device='cuda')) is scratch(36)")
     assert second.ask("torch.ones(1, device='cuda').item()") == "1.0"
     assert "wait" not in card.ctl("history"), "so far they fit together"

@@ -19,7 +19,11 @@ utils.get_cuda_flash_attention_impl = lambda: None
 
 
 def small():
+    """As in Llama 3, the embedding and the head are far larger than a layer."""
     config = llama3_debugmodel(seq_len=8)
+    model = config.model
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 1 << 17
+    config.loss.loss_fn.global_vocab_size = model.vocab_size
     config.model.layers = config.model.layers[:2]
     config.training.steps = 5
     config.training.mixed_precision_param = "float32"

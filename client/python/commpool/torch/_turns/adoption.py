@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 import commpool
-from commpool.torch._core import graphs
+from commpool.torch._core import collector, graphs
 from commpool.torch._core.pool import POOLED
 from commpool.torch._internals import memory
 from commpool.torch._internals.groups import untraced
@@ -50,6 +50,7 @@ class Adoption:
         self._in_graphs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._captures = graphs.count
 
+    @collector.paused()
     def adopt(self, things: Iterable[object], timeout: float) -> None:
         """Nothing moves unless all can."""
         found = {thing: contents.tensors_of(thing) for thing in contents.flatten(things)}

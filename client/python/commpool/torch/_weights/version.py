@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import commpool
+from commpool.torch._core import collector
 from commpool.torch._weights import items, memory
 
 _FORMAT = "1"
@@ -57,6 +58,7 @@ class Layout:
 class Index:
     """The header of a version. It makes a tensor only when it is asked for one."""
 
+    @collector.paused()
     def __init__(self, storage: torch.UntypedStorage, name: str) -> None:
         self.storage = storage
         self._name = name
