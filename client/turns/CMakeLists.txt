@@ -7,7 +7,7 @@ target_include_directories(commpool_turns PRIVATE ${PROJECT_SOURCE_DIR} ../inclu
 target_link_libraries(commpool_turns PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Its dlsym must end in a jump, since the real one goes by its return address.
 target_compile_options(commpool_turns PRIVATE -O2 -foptimize-sibling-calls -fno-sanitize=all)
-target_link_options(commpool_turns PRIVATE -fno-sanitize=all -static-libstdc++
+target_link_options(commpool_turns PRIVATE -fno-sanitize=all -static-libstdc++ LINKER:-soname,libcommpool_turns.so
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(commpool_turns PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_dependencies(commpool_turns commpool)

@@ -40,7 +40,7 @@ class LeaseTable {
   // Answers a request that is ready, and has come to need no room.
   void AnswerWithNothing(const Lease& wanted);
   // Makes a promise one that nobody can draw on.
-  void Break(LeaseId promise);
+  void Break(LeaseId id);
   // The GPUs of the departures that have ended since the last call.
   std::vector<PoolId> TakeDeparted() { return std::exchange(departed_, {}); }
   // Ends one hold of a process.

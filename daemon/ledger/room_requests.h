@@ -81,7 +81,7 @@ class RoomRequests {
   void FollowHoldings(RoomRequest& request);
   bool AdmitAll();
   Queue::Requests AdmitSwap();
-  void BreakUnkeptPromises(PoolId pool);
+  void BreakUnkeptPromises(PoolId id);
   bool AskLenders();
   void NoteLeftQueue(LeaseId id);
   void Refuse(const Lease& request, Failure why);

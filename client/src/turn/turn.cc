@@ -61,7 +61,7 @@ Failure AsIfAtOnce(const Failure& failure) {
 }
 
 // After a failed take. What finds no room on the host stays, and can be asked for.
-void GoBack(std::span<const Region::Access* const> regions) noexcept {
+void GoBack(std::span<const Region::Access* const> regions) {
   const NoInterruptHandler even_after_ctrl_c;
   for (const Region::Access* region : regions) {
     const Chunks::Source& source = region->chunks().source();

@@ -257,8 +257,7 @@ def blocks_nest():
     outer.resume()
     assert large.eq(2).all()
     del large
-    torch.cuda.empty_cache()
-    assert leased()[1] == 2 * CHUNK
+    wait_until(lambda: leased()[1] == 2 * CHUNK)
     with pytest.raises(torch.OutOfMemoryError), outer:
         torch.empty(100 * MiB, device="cuda")
     found.clear()
