@@ -93,15 +93,14 @@ class _Written(TorchDispatchMode):
 def ddp():
     """With commpool and without: the card's peak in any step, and what a steady step writes."""
 
-    def train(install):
-        # Autograd's thread lets go of the last model a moment late.
-        harness.wait_until(lambda: hollow.clear() or torch.cuda.memory_allocated() < 128 << 20)
+    def train(install, width=2048):
+        hollow.clear()
         before, peak = hollow.used(), 0
-        layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, False) for _ in range(16)))
+        layers = torch.nn.Sequential(*(torch.nn.Linear(width, width, False) for _ in range(16)))
         pool = install(model := DistributedDataParallel(layers.cuda()))
         for _ in range(3):
             with _Written() as written:
-                loss = model(torch.ones(1, 2048, device="cuda")).sum()
+                loss = model(torch.ones(1, width, device="cuda")).sum()
                 peak = max(peak, hollow.used() - before)
                 loss.backward()
             peak = max(peak, hollow.used() - before)
@@ -114,8 +113,11 @@ def ddp():
 
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
-    train(lambda model: None)  # The libraries take memory of their own at their first use.
-    results = train(commpool.torch.install), train(lambda model: None)
+    results = []
+    for install in commpool.torch.install, lambda model: None:
+        # After a tiny model, neither the libraries nor autograd's thread keep a large segment.
+        train(lambda model: None, width=8)
+        results.append(train(install))
     dist.destroy_process_group()
     return results
 
