@@ -7,6 +7,10 @@ class Extension:
 
         return simulated_gpu.count("bytes_to_gpu")
 
+    def sums_of_the_draft(self):
+        drafter = getattr(self.model_runner, "drafter", None) or self.model_runner.speculator
+        return [parameter.double().sum().item() for parameter in drafter.model.parameters()]
+
     def load_directly(self, path, without=None):
         """As a framework with a transport of its own does."""
         import safetensors.torch

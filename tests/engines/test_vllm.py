@@ -352,6 +352,27 @@ def test_an_engine_with_lora_and_no_share_set_loads_base_weights_and_adapters(tm
         python(daemon, "import sys, test_vllm; test_vllm.tell_of_lora(sys.argv[1])", tmp_path)
 
 
+def tell_of_a_draft(folder):
+    small_model(9).bfloat16().save_pretrained(f"{folder}/draft")
+    draft = {"method": "draft_model", "model": f"{folder}/draft", "num_speculative_tokens": 2}
+    story = Story(folder, 1, enforce_eager=True, speculative_config=draft)
+    (before,) = story.llm.collective_rpc("sums_of_the_draft")
+    story.llm.sleep(level=2)
+    publish("policy", small_model(1).state_dict(), version=1)
+    story.llm.wake_up(tags=["weights"])
+    story.update(1)
+    story.llm.wake_up(tags=["kv_cache"])
+    assert any(before)
+    assert story.llm.collective_rpc("sums_of_the_draft") == [before]
+    assert story.serves(1)
+
+
+@pytest.mark.skipif(IS_OLD, reason="one release is enough")
+def test_a_draft_model_survives_a_sleep_at_level_2_and_an_update(tmp_path):
+    with Daemon("--gpu-limit", "384MiB", sim=True) as daemon:
+        python(daemon, "import sys, test_vllm; test_vllm.tell_of_a_draft(sys.argv[1])", tmp_path)
+
+
 def test_the_plug_in_imports_nothing_heavy_and_refuses_an_older_release():
     source = """
 import sys, commpool.vllm
