@@ -13,14 +13,15 @@ SERVER = "vllm.md", "vllm.entrypoints.cli.main"
 SMALL = "--gpu-memory-utilization", "0.02", *FLAGS
 
 
+def serves(post, model):
+    prompt, answer = clear_case(model)
+    how = {"max_tokens": LENGTH, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    (choice,) = post("v1/completions", prompt=prompt, **how)["choices"]
+    return choice["token_ids"] == answer
+
+
 @pytest.mark.timeout(900)
 def test_a_server_sleeps_wakes_and_loads_a_version(tmp_path):
-    def serves(model):
-        prompt, answer = clear_case(model)
-        how = {"max_tokens": LENGTH, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        (choice,) = post("v1/completions", prompt=prompt, **how)["choices"]
-        return choice["token_ids"] == answer
-
     old, new = small_model(0, 384), small_model(1, 384)
     small_model(0, 384).bfloat16().save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
@@ -29,7 +30,7 @@ def test_a_server_sleeps_wakes_and_loads_a_version(tmp_path):
         Daemon(sim=True, env=notes.env) as daemon,
         serving(daemon, *SERVER, tmp_path, *SMALL, VLLM_SERVER_DEV_MODE="1") as post,
     ):
-        assert serves(old)
+        assert serves(post, old)
         post("sleep?level=2")
         assert daemon.pools()[1]["leased_bytes"] == 0
         publish("policy", new.state_dict(), version=1, dir=daemon.dir)
@@ -39,9 +40,9 @@ def test_a_server_sleeps_wakes_and_loads_a_version(tmp_path):
         post("finish_weight_update")
         post("wake_up?tags=kv_cache")
         unpublish("policy", dir=daemon.dir)
-        assert serves(new)
-        assert not serves(old)
-        assert serves(new)  # From the prefix cache.
+        assert serves(post, new)
+        assert not serves(post, old)
+        assert serves(post, new)  # From the prefix cache.
     notes.check_defaults()
 
 
@@ -54,6 +55,7 @@ def test_engines_that_share_experts_take_one_turn_and_load_one_version(tmp_path)
         Daemon("--gpu-limit", "384MiB", sim=True, env={"COMMPOOL_TURN_TIMEOUT": "3"}) as daemon,
         serving(daemon, *SERVER, tmp_path, *flags, VLLM_SERVER_DEV_MODE="1") as post,
     ):
+        assert serves(post, small_mixture(0))
         post("sleep?level=2")
         with Client(daemon) as other:
             other("claim = session.claim('200MiB', 'cuda:1')")
@@ -66,6 +68,4 @@ def test_engines_that_share_experts_take_one_turn_and_load_one_version(tmp_path)
         post("update_weights", update_info={"name": "policy"})
         post("finish_weight_update")
         post("wake_up?tags=kv_cache")
-        prompt, answer = clear_case(small_mixture(1))
-        how = {"max_tokens": LENGTH, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        assert post("v1/completions", prompt=prompt, **how)["choices"][0]["token_ids"] == answer
+        assert serves(post, small_mixture(1))

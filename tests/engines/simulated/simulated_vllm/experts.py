@@ -31,3 +31,5 @@ def replace_the_kernels():
     gate_linear.current_platform = Unspecialized()
     fused_topk_router.fused_topk = route
     method.UnquantizedFusedMoEMethod.apply = compute
+    # The kernel also exchanges tokens between engines that share experts. This has vLLM do that.
+    method.UnquantizedFusedMoEMethod.supports_internal_mk = False
