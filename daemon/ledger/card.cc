@@ -11,8 +11,6 @@ constexpr Bytes kLargestContext = Bytes{2} << 30;
 constexpr Bytes kMostToSpare = Bytes{1} << 30;
 constexpr std::size_t kMostOccupantsNamed = 4;
 
-Bytes Beyond(Bytes bytes, Bytes covered) { return bytes - std::min(bytes, covered); }
-
 Bytes BytesOf(const std::map<int, Bytes>& by_pid, int pid) {
   const auto found = by_pid.find(pid);
   return found == by_pid.end() ? 0 : found->second;
@@ -44,7 +42,7 @@ void Card::Leased::Add(const Lease& lease) {
 Card::Card(const CardReading& reading, const Leased& leased)
     : capacity_(reading.capacity),
       used_(reading.used),
-      beyond_leases_(Beyond(used_, leased.all)),
+      beyond_leases_(Left(used_, leased.all)),
       trouble_(reading.trouble) {
   if (!trouble_.empty()) return;
   Bytes listed = 0;
@@ -57,20 +55,20 @@ Card::Card(const CardReading& reading, const Leased& leased)
   }
   // A driver may list a shared slab under its maker, or under each process that maps it. As much as
   // the card cannot hold beside the listed memory must be a part of that.
-  const Bytes listed_slabs = Beyond(listed + leased.slabs, used_);
-  Bytes unleased = Beyond(used_, leased.slabs + in_own_leases);
+  const Bytes listed_slabs = Left(listed + leased.slabs, used_);
+  Bytes unleased = Left(used_, leased.slabs + in_own_leases);
   const Bytes context = std::min(capacity_ / 8, kLargestContext);
   for (const CardProcess& process : reading.processes) {
     const Bytes covered = BytesOf(leased.own, process.pid) +
                           std::min(BytesOf(leased.mapped, process.pid), listed_slabs);
-    const Bytes outside = std::min(Beyond(process.used, covered), unleased);
+    const Bytes outside = std::min(Left(process.used, covered), unleased);
     unleased -= outside;
     outside_ += outside;
     occupants_.push_back(
         {process, outside, outside <= context && leased.clients.contains(process.pid)});
   }
   std::ranges::stable_sort(occupants_, std::greater(), &Occupant::outside);
-  const Bytes rest = Beyond(used_, listed + Beyond(leased.all, own));
+  const Bytes rest = Left(used_, listed + Left(leased.all, own));
   unexplained_ = rest > context ? rest : 0;
 }
 

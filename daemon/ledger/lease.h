@@ -17,6 +17,9 @@
 
 namespace commpool::daemon {
 
+// What remains of `limit`, which is 0 if more than that is used.
+inline Bytes Left(Bytes limit, Bytes used) { return used < limit ? limit - used : 0; }
+
 enum class LeaseId : std::uint64_t {};
 enum class SessionId : std::uint64_t {};
 enum class SlabId : std::uint64_t {};

@@ -31,7 +31,7 @@ void Pool::SetCard(Card card) {
 Bytes Pool::LimitFor(std::span<const int> pids) const {
   const Bytes outside = card_.InTheWayOf(pids);
   if (outside == 0) return spec_.limit;
-  const Bytes left = card_.capacity() - std::min(card_.capacity(), outside);
+  const Bytes left = Left(card_.capacity(), outside);
   return std::min(spec_.limit, left / spec_.granularity * spec_.granularity);
 }
 

@@ -15,8 +15,6 @@ auto IdentityOf(const RoomRequest& request) {
                   lease.group.id, lease.group.rank, request.priority);
 }
 
-Bytes Left(Bytes limit, Bytes used) { return limit - std::min(limit, used); }
-
 }  // namespace
 
 std::vector<Queue::Need> Queue::Needs(const Requests& requests) {
@@ -56,7 +54,7 @@ Bytes Queue::LimitOf(const Need& need) const {
 
 Obstacle Queue::Fit(const Need& need) const {
   const Pool& pool = pools_[Number(need.pool)];
-  if (need.sole && pool.has_sole()) return Obstacle::kRoom;
+  if (need.WaitsForSole(pool)) return Obstacle::kRoom;
   if (need.of_tenant == 0) return Obstacle::kNone;
   const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant);
   if (quota && pool.ChargedTo(need.tenant) + need.of_tenant > *quota) return Obstacle::kQuota;
@@ -69,7 +67,7 @@ Obstacle Queue::Fit(const Need& need) const {
 // Nullopt if the lazy claims of others would not make it up.
 std::optional<Shortfall> Queue::ShortfallOf(const Entry& entry, const Need& need) const {
   const Pool& pool = pools_[Number(need.pool)];
-  if (need.sole && pool.has_sole()) return std::nullopt;
+  if (need.WaitsForSole(pool)) return std::nullopt;
   Shortfall lack{need.pool, need.tenant};
   lack.of_pool = Left(pool.held() - pool.leaving() + need.of_pool, LimitOf(need));
   if (const std::optional<Bytes> quota = policy_.QuotaOf(pool.spec().name, need.tenant)) {
@@ -344,7 +342,7 @@ Queue::Pass Queue::Judge(Entry& entry) {
       shortfalls_.push_back(std::move(lack));
   }
   const auto behind_sole = [this](const Need& need) {
-    return need.sole && pools_[Number(need.pool)].has_sole();
+    return need.WaitsForSole(pools_[Number(need.pool)]);
   };
   if (IsShutOut(entry) || std::ranges::any_of(entry.needs, behind_sole)) return verdict;
   for (const Need& need : entry.needs) {

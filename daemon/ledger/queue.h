@@ -29,8 +29,8 @@ namespace commpool::daemon {
 // stands in nobody's way: a waiter that lacks only that has a shortfall, and is admitted once its
 // holders have given it up. One that would not fit on its card even if every lease ended is shut
 // out, and keeps nobody waiting: those behind it may be the very processes that it waits for. The
-// same goes for a sole request while another has its turn. The
-// queue keeps a pointer to each request in it.
+// same goes for a sole request while another has its turn. The queue keeps a pointer to each
+// request in it.
 class Queue {
  public:
   using Requests = std::vector<RoomRequest*>;
@@ -44,6 +44,8 @@ class Queue {
   // What a gang needs of one pool for one tenant. Its ranks can be of several, as in a job that
   // has a pod for each GPU.
   struct Need {
+    bool WaitsForSole(const Pool& in) const { return sole && in.has_sole(); }
+
     PoolId pool;
     std::string tenant;
     Bytes of_pool = 0;

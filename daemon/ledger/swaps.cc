@@ -49,7 +49,7 @@ class Attempt {
       Flow& flow = flows[need.pool];
       const Room room = RoomIn(pool, pool.LimitFor(need.pids), /*with_leaving=*/true);
       const bool fits = need.of_pool == 0 || Signed(need.of_pool) <= room + flow.leaving;
-      if (need.sole && pool.has_sole()) return;
+      if (need.WaitsForSole(pool)) return;
       if (!fits || !need.gradual || need.tenant != tenant_ || flow.returning > 0) return;
       for (const RoomRequest* request : gang) {
         if (request->lease.pool == need.pool) flow.returning += Signed(request->parked);

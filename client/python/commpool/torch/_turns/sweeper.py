@@ -1,6 +1,5 @@
 """A thread that gives back the memory of tensors that have died, so that no free has to wait."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -8,6 +7,7 @@ import threading
 from typing import Protocol
 
 import commpool
+from commpool.torch._core import background
 
 _SECONDS = 0.1
 
@@ -34,9 +34,5 @@ def _watched(_pid: int) -> set[Sweepable]:
                     if thing.sweep():
                         watched.discard(thing)
 
-    sweeper = threading.Thread(target=sweep, name="commpool-sweeper", daemon=True)
-    sweeper.start()
-    # A thread that is inside torch when the interpreter ends would abort the process.
-    atexit.register(sweeper.join, timeout=5)
-    atexit.register(ending.set)  # The last to be registered runs first.
+    background.start("commpool-sweeper", sweep, ending.set)
     return watched

@@ -4,19 +4,17 @@ A reader may use any stream, so the whole device must be waited for. A tensor ca
 that wait would break a CUDA graph that is being captured. So a thread waits, between captures.
 """
 
-import atexit
 import contextlib
 import functools
 import os
 import queue
-import threading
 import time
 import weakref
 
 import torch
 
 import commpool
-from commpool.torch._core import graphs
+from commpool.torch._core import background, graphs
 from commpool.torch._internals.memory import gpus_in_use
 
 _CAPTURE_POLL = 0.02  # Seconds.
@@ -39,11 +37,7 @@ def after_last_use(storage: torch.UntypedStorage, buffer: commpool.Buffer, strea
 @functools.cache
 def _unused(_pid: int) -> _Unused:
     unused: _Unused = queue.SimpleQueue()
-    thread = threading.Thread(target=_serve, args=(unused,), name="commpool-returns", daemon=True)
-    thread.start()
-    # A thread that is inside torch when the interpreter ends would abort the process.
-    atexit.register(thread.join, timeout=5)
-    atexit.register(unused.put, None)  # The last to be registered runs first.
+    background.start("commpool-returns", lambda: _serve(unused), lambda: unused.put(None))
     return unused
 
 
