@@ -198,6 +198,9 @@ def test_client_that_never_reads_stalls_only_itself_and_loses_no_reply(daemon, s
         while select.select([], [deaf.socket], [], 0.5)[1]:
             deaf.ask(1)
             sent += 1
+            # Other threads make the slabs, and no reply piles up while they lag. So wait for them.
+            if sent % 100 == 0:
+                session.lease(1)
             assert sent < 5000, "the daemon reads on though its replies pile up"
 
         assert session.lease(MiB).size == MiB
@@ -205,7 +208,7 @@ def test_client_that_never_reads_stalls_only_itself_and_loses_no_reply(daemon, s
             slab = deaf.grant()
             assert os.fstat(slab.fd).st_size == mmap.PAGESIZE
             deaf.close_fd(slab)
-        assert daemon.pool()["lease_count"] == sent + 1
+        assert daemon.pool()["lease_count"] == sent + sent // 100 + 1
 
 
 def test_one_of_eight_racing_clients_gets_the_last_bytes(start_daemon):
