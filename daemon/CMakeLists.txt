@@ -16,6 +16,7 @@ add_library(commpool_ledger STATIC
   ledger/queue.cc
   ledger/restore.cc
   ledger/room_requests.cc
+  ledger/room_schedule.cc
   ledger/session_table.cc
   ledger/swaps.cc
   ledger/tenants.cc

@@ -150,34 +150,31 @@ std::vector<int> Memory::Devices() {
 }
 
 // A turn's parts are fixed, and it costs nothing to open. So there is a new one for each change.
-Memory::Turn Memory::OpenTurn(Room room, bool first) {
+Memory::Turn Memory::OpenTurn(Room room) {
   std::vector<commpool_region*> parts;
   for (const auto& [device, region] : regions()) parts.push_back(region);
   regions_in_turn_ = parts.size();
   const bool together = group_ != nullptr;
   const std::string name = Cat("cuda:", together ? Devices().front() : room.device);
-  const commpool_turn_options options{
-      .struct_size = sizeof options,
-      .regions = parts.data(),
-      .region_count = parts.size(),
-      .groups = &group_,
-      .group_count = together ? 1U : 0U,
-      .extra = together ? 1U : 0U,
-      .device = name.c_str(),
-      .priority = first ? INT32_MAX : Number("COMMPOOL_TURNS_PRIORITY", 0),
-      .lazy = 1,
-      .size = room.size,
-      .sole = together ? 1 : 0};
+  const commpool_turn_options options{.struct_size = sizeof options,
+                                      .regions = parts.data(),
+                                      .region_count = parts.size(),
+                                      .groups = &group_,
+                                      .group_count = together ? 1U : 0U,
+                                      .extra = together ? 1U : 0U,
+                                      .device = name.c_str(),
+                                      .priority = Number("COMMPOOL_TURNS_PRIORITY", 0),
+                                      .lazy = 1,
+                                      .size = room.size,
+                                      .sole = together ? 1 : 0};
   commpool_turn* turn = nullptr;
   Must([&] { return Lib().commpool_turn_open(session_, &options, &turn); });
   return Turn(turn);
 }
 
-bool Memory::IsResident() {
-  return std::ranges::all_of(regions(), [](const auto& entry) {
-    const commpool_region_stats stats = StatsOf(entry.second);
-    return stats.resident_bytes == stats.size_bytes;
-  });
+bool Memory::MayBeWanted() {
+  return std::ranges::any_of(regions(),
+                             [](const auto& entry) { return StatsOf(entry.second).wanted != 0; });
 }
 
 bool Memory::IsWanted() {
@@ -201,8 +198,8 @@ commpool_status Memory::Release(std::span<const commpool_span> dead) {
   return Lib().commpool_turn_release_alone(turn_.get(), 10);
 }
 
-commpool_status Memory::Take(Room room, Seconds timeout, bool first) {
-  turn_ = OpenTurn(room, first);
+commpool_status Memory::Take(Room room, Seconds timeout) {
+  turn_ = OpenTurn(room);
   Ballast ballast(session_);
   const OwnCalls own(
       [&] { return !ballast.Grow(kBallastWait) && ballast.stuck_for() > kLongestStall; });

@@ -40,13 +40,12 @@ class Memory {
   // The takes are this process's own from now on.
   void Part() { group_ = nullptr; }
   std::vector<int> Devices();
-  // Whether none of its memory has left the GPUs.
-  bool IsResident();
+  // As of the latest heartbeat, with no call to the daemon.
+  bool MayBeWanted();
   bool IsWanted();
   // REQUIRES: the gate is closed and empty. `dead` need not be copied.
   commpool_status Release(std::span<const commpool_span> dead);
-  // `first` puts it at the head of the queue.
-  commpool_status Take(Room room, Seconds timeout, bool first);
+  commpool_status Take(Room room, Seconds timeout);
   void GiveUpRoom() { turn_ = OpenTurn({}); }
   // Of the latest take.
   Bytes copied() const { return copied_; }
@@ -67,7 +66,7 @@ class Memory {
   commpool_region* RegionOn(int device);
   Regions regions();
   void ReleaseFreed();
-  Turn OpenTurn(Room room, bool first = false);
+  Turn OpenTurn(Room room);
 
   Mutex opening_;
   std::atomic<commpool_session*> session_ = nullptr;

@@ -16,7 +16,7 @@ constexpr Seconds kGrace{10};  // To reach a safe point.
 constexpr Seconds kLeastPatience{1};
 constexpr Seconds kMostPatience{60};
 constexpr Seconds kAnswerTime{0.5};
-constexpr Seconds kLongestLoan{5};
+constexpr Seconds kHeartbeat{1};    // A slice that is shorter cannot wait for one.
 constexpr Seconds kQuietWait{0.5};  // A shorter wait is not mentioned.
 
 std::optional<Seconds> FixedSlice() {
@@ -73,16 +73,28 @@ void Steward::Run() {
       Grow(*growth);
     } else if (!paused_) {
       Watch();
-    } else if (Agree({.awaited = gate_.awaited()}).awaited && Resume({})) {
+    } else if (Agree({.awaited = gate_.awaited()}).awaited && Resume({}) == COMMPOOL_OK) {
       Reopen();
     }
     const bool soon = due_ || (fixed_slice_ && *fixed_slice_ < kTick);
-    PollFor(soon ? kShortTick : kTick, [this] {
-      return growth_ != nullptr || gate_.abandoned() || (paused_ && gate_.awaited());
-    });
+    if (paused_) {
+      PollFor(kTick, [this] { return growth_ != nullptr || gate_.abandoned() || gate_.awaited(); });
+    } else {
+      Sleep(soon ? kShortTick : kTick);
+    }
   }
   script_.StopAfter(0);
   ended_ = true;
+}
+
+void Steward::Sleep(Seconds limit) {
+  const MutexLock lock(sleep_);
+  if (growth_ == nullptr && !gate_.abandoned()) woken_.WaitFor(sleep_, limit);
+}
+
+void Steward::Wake() {
+  const MutexLock lock(sleep_);
+  woken_.NotifyOne();
 }
 
 Steward::View Steward::Agree(const View& mine) {
@@ -122,8 +134,10 @@ void Steward::Watch() {
                        now - stopped_at_.value_or(now) > patience_;
   const bool over = now >= slice_end_;
   const bool idle = now - active_at_ > kIdle;
+  const bool ask =
+      (over || idle) && (fixed_slice_.value_or(kHeartbeat) < kHeartbeat || memory_.MayBeWanted());
   const View all = Agree({.steps = script_.steps(),
-                          .wanted = (over || idle) && memory_.IsWanted(),
+                          .wanted = ask && memory_.IsWanted(),
                           .over = over,
                           .busy = gate_.captures > 0 || growing > 0,
                           .overdue = due_ && overdue,
@@ -170,34 +184,26 @@ bool Steward::Drain() {
   return PollFor(patience_, drained);
 }
 
-// Returns false if the pool can never have `room`, or the process is exiting.
-bool Steward::Resume(Memory::Room room) {
+// Fails only if `room` cannot be had, or the process is exiting.
+commpool_status Steward::Resume(Memory::Room room) {
   const Seconds start = Now();
-  // If the host has no room for this job's memory, the job that it paused for can never start, and
-  // is ahead of it in the queue. So a job whose memory nobody has taken goes on after a while.
-  bool in_vain = false;
-  bool first = false;
-  const OwnCalls own([&] {
-    if (!first && ranks_.size() == 1 && room.size == 0 && Now() - start > kLongestLoan)
-      in_vain = memory_.IsResident();
-    return in_vain;
-  });
   for (std::string said; !gate_.abandoned();) {
-    const commpool_status status = memory_.Take(room, has_waited_ ? kForEver : kQuietWait, first);
+    const commpool_status status = memory_.Take(room, has_waited_ ? kForEver : kQuietWait);
     if (status == COMMPOOL_OK) {
       paused_ = false;
       moved_ += memory_.copied();
       AddWait(Now() - start);
-      return true;
+      return status;
     }
     const std::string error = LastCause();
     if (gate_.abandoned()) break;
     if (!deserted_ && ranks_.AnyHasEnded()) {
       GoOnAlone();
-    } else if (std::exchange(in_vain, false)) {
-      first = true;
     } else if (status == COMMPOOL_OUT_OF_MEMORY && room.size > 0) {
-      break;
+      return status;
+    } else if (status == COMMPOOL_FAILED_PRECONDITION && room.size > 0) {
+      Say(Lib().commpool_last_error());  // The host pool is too small.
+      return status;
     } else if (!std::exchange(has_waited_, true) && status == COMMPOOL_TIMEOUT) {
       NoteWait(error);
     } else {
@@ -206,7 +212,7 @@ bool Steward::Resume(Memory::Room room) {
       std::this_thread::sleep_for(kQuietWait);
     }
   }
-  return false;
+  return COMMPOOL_UNAVAILABLE;
 }
 
 void Steward::Reopen() {
@@ -227,13 +233,14 @@ void Steward::Grow(Growth& growth) {
       std::this_thread::sleep_for(kTick);
       return;
     }
-    if (!Resume(room)) continue;
-    const commpool_status status =
-        memory_.Allocate(growth.device, growth.size, {}, &growth.pointer);
+    commpool_status status = Resume(room);
+    if (status == COMMPOOL_OUT_OF_MEMORY) continue;
+    if (status != COMMPOOL_OK) break;
+    status = memory_.Allocate(growth.device, growth.size, {}, &growth.pointer);
     memory_.GiveUpRoom();
     if (status == COMMPOOL_OK) break;
   }
-  if (!paused_ || Resume({})) Reopen();
+  if (!paused_ || Resume({}) == COMMPOOL_OK) Reopen();
   growth_ = nullptr;
 }
 
@@ -241,6 +248,7 @@ void* Steward::AllocateAfterPause(int device, Bytes size) {
   const MutexLock lock(one_growth_);
   Growth growth{device, size};
   growth_ = &growth;
+  Wake();
   PollFor(kForEver, [this] { return growth_ == nullptr || ended_; });
   return growth.pointer;
 }
@@ -255,6 +263,7 @@ void Steward::NoteWait(std::string error) {
 
 void Steward::Finish() {
   gate_.Abandon();
+  Wake();
   PollFor(kLeastSlice, [this] { return ended_.load(); });
   if (pauses_ == 0 && !said_wait_) return;
   Say(ranks_.size() > 1 ? Cat("rank ", ranks_.rank()) : "this job", " paused ", pauses_.load(),

@@ -54,12 +54,14 @@ class Steward {
     void* pointer = nullptr;
   };
 
+  void Sleep(Seconds limit);
+  void Wake();
   View Agree(const View& mine);
   void GoOnAlone();
   void Watch();
   bool Pause();
   bool Drain();
-  bool Resume(Memory::Room room);
+  commpool_status Resume(Memory::Room room);
   void Grow(Growth& growth);
   void Reopen();
 
@@ -81,6 +83,8 @@ class Steward {
   Seconds patience_;
   std::optional<Seconds> stopped_at_;
 
+  Mutex sleep_;
+  CondVar woken_;
   Mutex one_growth_;
   std::atomic<Growth*> growth_ = nullptr;
   std::atomic<bool> said_wait_ = false;

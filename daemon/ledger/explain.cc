@@ -58,6 +58,12 @@ Failure CannotLease(const Context& context, const RoomRequest& request, const Fa
                     context.PoolOf(request.lease).spec().name, ": ");
 }
 
+Failure BrokenPromise() {
+  return Failure(Code::kUnavailable,
+                 "the process that was to give up the promised room could not leave.")
+      .WithAdvice("Ask again.");
+}
+
 std::optional<Failure> Shut(const Context& context, const Queue::Requests& requests) {
   for (const RoomRequest* request : requests) {
     if (auto shut = context.Shut(request->lease.pool, request->from_holder)) return shut;

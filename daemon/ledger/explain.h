@@ -25,4 +25,6 @@ const char* Remedy(const Context& context, const Lease& request);
 // REQUIRES: the request is in the queue.
 std::string Explain(const Context& context, const Queue& queue, const Lease& request);
 
+Failure BrokenPromise();
+
 }  // namespace commpool::daemon

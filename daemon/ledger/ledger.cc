@@ -229,6 +229,7 @@ bool Ledger::IsWanted(SessionId session, PoolId pool) const {
     if (own || waiter.name.pool != pool || waiter.size == 0) return false;
     const Queue& queue = requests_.queue();
     if (queue.Missing(waiter.id) == 0 && queue.IsDue(waiter.id)) return false;
+    if (requests_.Find(waiter.id)->in_vain_until > context_.now) return false;
     if (queue.IsShutOut(waiter.id) && !in_the_way) return false;
     return ObstacleOf(waiter) != Obstacle::kQuota ||
            waiter.name.tenant == sessions_.at(session).process.tenant;
@@ -248,18 +249,18 @@ Bytes Ledger::Returning(SessionId session, PoolId pool, Bytes leaving) const {
   const Pool& in = context_.pool(pool);
   Bytes size = 0;
   Bytes parked = 0;
-  std::vector<int> pids;
-  for (const RoomRequest* request : requests_.queue().FirstIn(pool)) {
+  const Queue::Requests first = requests_.queue().FirstIn(pool);
+  if (first.empty()) return 0;
+  for (const RoomRequest* request : first) {
     if (request->lease.pool != pool) continue;
     size += request->lease.size;
-    if (request->lease.holder) pids.push_back(request->lease.holder->pid);
     if (request->gradual && request->lease.tenant == tenant) parked += request->parked;
   }
   // A quota makes no allowance for what is leaving.
   const std::optional<Bytes> quota = context_.policy.QuotaOf(in.spec().name, tenant);
   const bool in_quota = !quota || in.ChargedTo(tenant) + size <= *quota;
-  return in_quota && in.WillHaveRoom(size - std::min(size, leaving), in.LimitFor(pids)) ? parked
-                                                                                        : 0;
+  const Bytes limit = in.LimitFor(Queue::Needs(first).front().pids);
+  return in_quota && in.WillHaveRoom(size - std::min(size, leaving), limit) ? parked : 0;
 }
 
 Obstacle Ledger::ObstacleOf(const Waiter& waiter) const {

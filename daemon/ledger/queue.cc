@@ -141,6 +141,14 @@ void Queue::Resize(LeaseId request) {
   stale_ = true;
 }
 
+void Queue::PutFirst(LeaseId request) {
+  auto node = line_.extract(entry_of_.at(request)->position());
+  node.mapped().ahead = ++put_first_;
+  node.key() = node.mapped().position();
+  line_.insert(std::move(node));
+  stale_ = true;
+}
+
 std::vector<Queue::Requests> Queue::Line() const {
   std::vector<Requests> line;
   for (const auto& [position, entry] : line_) {

@@ -80,6 +80,8 @@ class Queue {
   Requests Admit();
   // Admits the request's gang, whether or not it fits, and returns it.
   Requests AdmitAnyway(LeaseId request);
+  // Moves the request's gang ahead of all others, whatever their priorities.
+  void PutFirst(LeaseId request);
   // Call it when the size of the request has changed.
   void Resize(LeaseId request);
 
@@ -114,13 +116,14 @@ class Queue {
   static constexpr Position kBeforeAll{INT64_MIN, LeaseId{}};
 
   struct Entry {
-    Position position() const { return {-std::int64_t{priority}, place}; }
+    Position position() const { return {-(ahead << 32) - priority, place}; }
 
     GangKey key;
     std::uint32_t size;
     Requests members;
     LeaseId place{};  // 0 until it is whole.
     std::int32_t priority = 0;
+    std::int64_t ahead = 0;  // Higher for each that has been put first.
     bool kept = false;
     bool due = false;
     std::vector<Need> needs;
@@ -164,6 +167,7 @@ class Queue {
   std::unordered_map<LeaseId, Entry*> entry_of_;
   std::map<LeaseId, RoomRequest> kept_;
   std::vector<LeaseId> changed_;
+  std::int64_t put_first_ = 0;
 
   // What the walk along the line has found so far. It starts again only after a change, so that
   // joining a long line costs no more than joining a short one.

@@ -126,6 +126,10 @@ struct RoomRequest {
   bool whole = false;
   Bytes total = 0;  // What was asked for.
   Bytes kept = 0;   // Of that, what it has in lazy claims.
+
+  std::optional<Time> asked_since;  // Its session is to give up lazy room for an earlier waiter.
+  int times_stuck = 0;
+  Time in_vain_until;  // A stuck lender has passed it, so no holder should stop for it.
 };
 
 }  // namespace commpool::daemon

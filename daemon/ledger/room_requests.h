@@ -24,6 +24,12 @@ class RoomRequests {
   // How long a request waits beyond its timeout for the next piece of room that is due to it.
   static constexpr std::chrono::seconds kGrace{3};
 
+  // A lender that has not begun to leave after this long is taken to be stuck.
+  static constexpr std::chrono::seconds kTimeToLeave{5};
+  // For this long no holder is told of the waiter that a stuck lender has passed.
+  static constexpr std::chrono::seconds kTimeToTryAgain{60};
+  static constexpr int kMostStuck = 3;
+
   RoomRequests(Context& context, SessionTable& sessions, WaitList& waiters, NameTable& names,
                LeaseTable& leases)
       : context_(context), sessions_(sessions), waiters_(waiters), names_(names), leases_(leases) {}
@@ -83,6 +89,7 @@ class RoomRequests {
   Queue::Requests AdmitSwap();
   void BreakUnkeptPromises(PoolId id);
   bool AskLenders();
+  bool LetStuckLenderGo();
   void NoteLeftQueue(LeaseId id);
   void Refuse(const Lease& request, Failure why);
 

@@ -140,6 +140,10 @@ void Serve(Call& call, const v1::Heartbeat& heartbeat) {
     news.add_revoked_lease_ids(Number(lease));
   }
   news.set_lease_ttl_ms(call.ledger().lease_ttl() / std::chrono::milliseconds(1));
+  std::set<PoolId> pools;
+  for (const RegionUse& region : call.account().regions) pools.insert(region.pool);
+  news.set_wanted(std::ranges::any_of(
+      pools, [&](PoolId pool) { return call.ledger().IsWanted(call.session(), pool); }));
   if (heartbeat.keeps_slabs()) AddUnwanted(call, news);
 }
 

@@ -524,6 +524,9 @@ typedef struct commpool_region_stats {
   int32_t revoked;       /* An operator has asked for its room back. */
   uint64_t unused_bytes; /* In chunks that commpool_region_trim would give back. */
   int32_t lazy;          /* It is suspended, and its resident chunks go when they are needed. */
+  /* As commpool_turn_wanted, for all of the session's regions. It is up to a second old, since it
+   * comes with the heartbeat and costs no call. */
+  int32_t wanted;
 } commpool_region_stats;
 
 /* Never waits for a call in progress on another thread: it reports the state before that call. */

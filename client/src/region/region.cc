@@ -339,6 +339,7 @@ commpool_region_stats Region::Stats() {
   const MutexLock lock(mutex_);
   commpool_region_stats stats = stats_;
   stats.revoked = source().session->holds().IsRevoked(claim_) ? 1 : 0;
+  stats.wanted = source().session->heard_wanted() ? 1 : 0;
   return stats;
 }
 

@@ -205,6 +205,7 @@ void Link::Beat(Channel& channel, bool brief) {
   if (!reply) return;
   const auto& news = COMMPOOL_RESULT(NEWS, news, *reply);
   holds_.SetRevoked({news.revoked_lease_ids, news.revoked_lease_ids + news.n_revoked_lease_ids});
+  heard_wanted_ = news.wanted != 0;
   if (!brief) holds_.ClaimLost(channel);
   const MutexLock lock(mutex_);
   lease_ttl_ = FromMilliseconds(news.lease_ttl_ms);

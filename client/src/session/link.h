@@ -1,6 +1,7 @@
 // A session's way to the daemon, which outlasts any one connection and any one daemon.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <list>
 #include <memory>
@@ -86,6 +87,8 @@ class Link {
   void BeatNow() noexcept;
   // As of the latest heartbeat. A second call finds none.
   Unwanted TakeUnwanted();
+  // As News.wanted of the latest heartbeat.
+  bool heard_wanted() const { return heard_wanted_; }
 
   bool connected() const;
   std::uint64_t token() const;
@@ -108,6 +111,7 @@ class Link {
   const Identity identity_;
   const ExecLock exec_lock_;
   HoldTable holds_;
+  std::atomic<bool> heard_wanted_ = false;
 
   mutable Mutex mutex_;
   CondVar changed_;

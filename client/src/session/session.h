@@ -82,6 +82,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void SayUnmapped(std::uint64_t connection, std::uint64_t slab) noexcept;
   // A daemon that does not answer at once is taken to have no waiters.
   Demand GetDemand(const std::string& pool, Bytes leaving) noexcept;
+  bool heard_wanted() const { return link_->heard_wanted(); }
   // Waits until the daemon asks for lazy room, or the wait is interrupted.
   Demand AwaitDemand();
 

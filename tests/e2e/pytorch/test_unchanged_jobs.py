@@ -193,6 +193,34 @@ def test_jobs_run_one_after_the_other_if_the_host_has_no_room_for_them(start, ca
     assert second.hear() == str(10 * MiB - 1)
 
 
+def test_ranks_go_on_if_the_host_has_no_room_for_them(start, card):
+    card.stop()
+    card.start("--host-limit", "1MiB")
+    sizes = {"STEPS": "60", "STATE_MIB": "12"}
+    ranks, single = start("sharded", "notebook", COMMPOOL_TURNS_SLICE="0.2", **sizes)
+    wait_until(lambda: any(int(lease["size_bytes"]) > 52 * MiB for lease in card.leases()), 60)
+    single.tell("scratch(56).item()")
+    ranks.finish()
+    assert min(ranks.pauses()) > 0
+    assert "moved 0 B" in ranks.said()
+    assert single.hear() == "1.0"
+
+
+def test_of_two_jobs_that_must_grow_and_cannot_leave_one_is_out_of_memory(start, card):
+    card.stop()
+    card.start("--host-limit", "2MiB")
+    first, second = jobs = start("notebook", "notebook", COMMPOOL_TURNS_SLICE="0.1")
+    for job in jobs:
+        assert job.ask("(x := torch.ones(6 * MiB, device='cuda'))[0].item()") == "1.0"
+    first.tell("scratch(30).item()")
+    wait_until(lambda: "waiting for a turn" in first.said())
+    second.tell("scratch(30).item()")
+    assert first.hear() == "OutOfMemoryError"
+    assert "Raise the host pool's limit" in first.said()
+    first.finish()
+    assert second.hear() == "1.0"
+
+
 def test_what_cannot_be_served_is_an_ordinary_error_and_the_job_goes_on(start):
     [job] = start("notebook", flags=["--auto"], PYTORCH_ALLOC_CONF="expandable_segments:True")
     job.ask(FORTY_MIB)

@@ -117,6 +117,7 @@ def sharded():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     model, data = model_and_data()
+    model.state = torch.ones(int(os.environ.get("STATE_MIB", 0)) * MiB // 4, device="cuda")
     for module in [*model[::2], model]:
         fully_shard(module)
     result = [p.full_tensor().cpu() for p in fit(model, data + dist.get_rank())]
