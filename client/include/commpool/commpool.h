@@ -663,9 +663,9 @@ commpool_status commpool_session_fetch(commpool_session* session, const char* de
                                        commpool_buffer** buffer);
 
 /* The same with two more terms. Unless `after` is 0, it waits for another version than the one with
- * that stamp. A `pinnable` version on the host can be given to commpool_buffer_pin, and a write to
- * it is a fault. The session keeps it mapped and pinned for the later versions in the same memory.
- */
+ * that stamp. A `pinnable` version on the host can be given to commpool_buffer_pin. The session
+ * keeps it mapped and pinned for the later versions in the same memory. The first write to it by
+ * the CPU unpins it, through a handler of SIGSEGV, and changes only this process's copy. */
 commpool_status commpool_session_fetch_with(commpool_session* session, const char* device,
                                             const char* name, const int64_t* newer_than,
                                             uint64_t after, int32_t pinnable, double timeout,

@@ -270,7 +270,7 @@ class Session:
 
         With ``newer_than``, it waits for one with a higher number than that. With ``after``, it
         waits for another than the one with that ``stamp``. A ``pinnable`` version on the host
-        allows ``pin()``, and a write to it is a fault.
+        allows ``pin()``.
         """
         terms = newer_than, after or 0, pinnable, timeout or 0.0
         return self._hold(_native.session_fetch_with, _named(device), name, *terms)

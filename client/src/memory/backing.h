@@ -23,7 +23,7 @@ class Backing {
     bool anonymous = false;
     // A forked child keeps the mapping of this host slab.
     bool inherited = false;
-    // A host reader maps the slab's own pages, and so cannot write. Only these can be pinned: the
+    // A host reader maps the slab's own pages, and so needs a WriteTrap. Only these can be pinned: the
     // kernel would first copy every page of a private mapping.
     bool shared = false;
   };

@@ -17,6 +17,9 @@ class Pin {
   Pin(const Pin&) = delete;
   ~Pin();
 
+  // Waits for the GPU, which may be copying the memory.
+  void Synchronize() const;
+
  private:
   const std::shared_ptr<const CudaDevice> gpu_;
   Mapping& mapping_;

@@ -28,8 +28,8 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
   // A server may load its weights, and then fork its workers.
   if (version_ && grant.read_only && !gpu) forks_before_ = ForkCount();
   const auto make = [] { return std::make_shared<Kept>(); };
-  const std::shared_ptr<Kept> kept = loan_ ? loan_->Take<Kept>(make) : make();
-  std::shared_ptr<Mapped>& mapped = grant.read_only ? kept->to_read : kept->to_write;
+  kept_ = loan_ ? loan_->Take<Kept>(make) : make();
+  std::shared_ptr<Mapped>& mapped = grant.read_only ? kept_->to_read : kept_->to_write;
   was_kept_ = mapped != nullptr;
   if (!was_kept_) {
     mapped = std::make_shared<Mapped>(grant.size, Backing::Source{.gpu = gpu_ ? &*gpu_ : nullptr,
@@ -39,6 +39,15 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
   }
   mapped_ = mapped;
   if (forks_before_) backing().SetInherited(true);
+  if (forks_before_ && loan_) {
+    trap_.emplace(data(), size_, grant.fd->get(), [this, made = ForkGuard()] {
+      if (!made.IsHere()) return;
+      const MutexLock lock(mapped_->mutex);
+      if (mapped_->pin) mapped_->pin->Synchronize();
+      mapped_->pin.reset();
+      mapped_->written = true;
+    });
+  }
   hold_->SetUnclean(false);
 }
 
@@ -46,6 +55,9 @@ NamedSlab::~NamedSlab() {
   std::optional<RelaxedCapture> relaxed;
   if (gpu_) relaxed.emplace();
   if (forks_before_) backing().SetInherited(false);  // The mapping may be kept.
+  trap_.reset();
+  if (mapped_->written) kept_->to_read.reset();
+  kept_.reset();
   mapped_.reset();
   if (forks_before_ && forks_before_ != ForkCount()) Taint();
 }
@@ -62,7 +74,7 @@ void NamedSlab::PinFor(int gpu) {
                   "pinnable");
   }
   const MutexLock lock(mapped_->mutex);
-  if (mapped_->pin) return;
+  if (mapped_->pin || mapped_->written) return;
   mapped_->pin.emplace(std::make_shared<const CudaDevice>(gpu), mapped_->mapping, size_, access_);
 }
 

@@ -9,6 +9,7 @@
 
 #include "client/src/base/handle.h"
 #include "client/src/memory/pin.h"
+#include "client/src/memory/write_trap.h"
 #include "client/src/session/kept_slabs.h"
 #include "common/mutex.h"
 
@@ -57,6 +58,7 @@ class NamedSlab {
     Mapping mapping;
     Mutex mutex;
     std::optional<Pin> pin COMMPOOL_GUARDED_BY(mutex);
+    std::atomic<bool> written = false;  // By a reader, whose own copy it has become.
   };
   // One session may both write and read a slab, each through a mapping of its own.
   struct Kept {
@@ -74,7 +76,9 @@ class NamedSlab {
   bool was_kept_ = true;
   std::optional<CudaDevice> gpu_;
   std::optional<KeptSlabs::Loan> loan_;
+  std::shared_ptr<Kept> kept_;
   std::shared_ptr<Mapped> mapped_;
+  std::optional<WriteTrap> trap_;
 };
 
 // A range of a named slab, as a commpool_buffer. Thread-safe.

@@ -1,6 +1,11 @@
 """How weights cross the link between a simulated GPU and the host pool."""
 
+import faulthandler
+import os
+import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +13,7 @@ import torch
 import commpool
 from commpool.torch import fetch, publish, receive, send
 from commpool.torch._core import graphs
-from harness import MiB
+from harness import MiB, run
 from ranks import run_ranks
 
 COUNTERS = "bytes_to_host", "bytes_to_gpu", "staged_bytes", "pinned_bytes"
@@ -78,6 +83,51 @@ def load_late():
 
 def test_a_pinned_version_stays_until_the_gpu_has_read_it(gpus):
     run_ranks(gpus, 1, load_late)
+
+
+def write_to_pinned():
+    faulthandler.enable()
+    publish("policy", {"w": torch.ones(MiB), "b": torch.ones(4)}, version=1)
+    for _ in range(2):
+        before = torch.zeros(MiB, device="cuda")
+        with fetch("policy") as weights, fetch("policy") as other:
+            tensor, bias = weights["w"], weights["b"].numpy()
+            assert counted(other["w"].cuda)[2] == 0
+            if (child := os.fork()) == 0:
+                bias[0] = 7
+                os._exit(int(bias.sum()))
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
+
+            torch.cuda._sleep(1 << 27)
+            before.copy_(tensor, non_blocking=True)
+            with ThreadPoolExecutor(4) as threads:
+                list(threads.map(lambda part: part.mul_(2), tensor.chunk(4)))
+            assert before.eq(1).all()
+            assert tensor.cuda().eq(2).all()
+            assert other["w"].cuda().eq(1).all()
+            assert bias.sum() == 4
+        del tensor, bias
+
+
+def test_a_write_to_a_pinned_version_changes_only_the_writers_copy(gpus):
+    run_ranks(gpus, 1, write_to_pinned)
+
+
+@pytest.mark.parametrize("fault", ["ctypes.string_at(8)", "signal.raise_signal(signal.SIGSEGV)"])
+def test_any_other_fault_still_ends_the_process_through_its_own_handler(gpus, fault):
+    script = f"""
+import commpool, ctypes, faulthandler, signal
+session = commpool.connect()
+with session.draft("policy", 4096, version=1) as draft:
+    draft.publish()
+first = session.fetch("policy", pinnable=True)
+faulthandler.enable()
+second = session.fetch("policy", pinnable=True)
+{fault}
+"""
+    done = run(sys.executable, "-c", script, env=gpus.env)
+    assert done.returncode == -signal.SIGSEGV, done.stderr
+    assert done.stderr.count("Fatal Python error") == 1
 
 
 def drop_while_capturing(where):

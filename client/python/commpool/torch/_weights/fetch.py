@@ -20,8 +20,7 @@ class Weights(Mapping[str, torch.Tensor]):
     """The tensors of one version, which are the published memory. Made by ``fetch``.
 
     A tensor stays right for as long as it is kept, and keeps the whole version in the pool. A
-    write to it is a fault on a GPU or if it is pinned. Otherwise it changes only this process's
-    copy.
+    write to it is a fault on a GPU. On the host it changes only this process's copy.
     """
 
     def __init__(self, buffer: commpool.Buffer, name: str, device: torch.device, pin: bool) -> None:
@@ -90,8 +89,8 @@ def fetch(
             been closed.
         newer_than: Wait until the latest version has a higher number than this.
         device: Whose pool it was published in.
-        pin: Pin a version on the host, so that a GPU copies it at full speed. Its tensors then
-            cannot be written to. By default, whether this process has begun to use CUDA.
+        pin: Pin a version on the host, so that a GPU copies it at full speed. By default,
+            whether this process has begun to use CUDA.
         timeout: How long to wait for the daemon, and then for a version, in seconds.
         namespace: By default $COMMPOOL_NAMESPACE.
         dir: The daemon's directory. By default $COMMPOOL_DIR, then /run/commpool.
