@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from commpool.torch._internals.groups import pluggable_allocator
@@ -120,14 +121,14 @@ def reserved(device: torch.device) -> Reserved:
     return Reserved(figures["current"], figures["peak"], figures["allocated"])
 
 
-def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor itself, or those inside a wrapper such as a DTensor."""
-    if not is_traceable_wrapper_subclass(tensor):
-        yield tensor
-        return
-    for name in tensor.__tensor_flatten__()[0]:
-        if isinstance(inner := getattr(tensor, name), torch.Tensor):
-            yield from plain_tensors(inner)
+    if type(tensor) is DTensor:  # The general way takes several times as long.
+        tensor = tensor._local_tensor
+    if type(tensor) is torch.Tensor or not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    inside = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [x for each in inside if isinstance(each, torch.Tensor) for x in plain_tensors(each)]
 
 
 # Cached, because some releases do not keep it alive for as long as its segments.

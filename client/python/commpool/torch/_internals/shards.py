@@ -47,14 +47,14 @@ def _of_fsdp2(model: torch.nn.Module) -> list[Run] | None:
         elif not isinstance(tensor, DTensor):
             runs[id(tensor)] = _whole(name, tensor)
         else:
-            *others, last = tensor.placements
-            if last != Shard(0) or any(each != Replicate() for each in others):
-                return None
-            if (mesh := tensor.device_mesh) not in groups:
-                groups[mesh] = mesh.get_group(len(others))
-            shape, group = tensor.shape, groups[mesh]
+            if (sharding := (id(tensor.device_mesh), tensor.placements)) not in groups:
+                *others, last = tensor.placements
+                if last != Shard(0) or any(each != Replicate() for each in others):
+                    return None
+                groups[sharding] = tensor.device_mesh.get_group(len(others))
+            shape, group = tensor.shape, groups[sharding]
             length = -(-shape[0] // group.size()) * shape[1:].numel()
-            local = tensor.to_local().reshape(-1)
+            local = tensor._local_tensor.reshape(-1)
             runs[id(tensor)] = Run(local, length, group, [Member([name], 0, shape)])
     return list(runs.values())
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 import commpool
 from commpool.torch._internals import ddp, fsdp1, memory
+from commpool.torch._internals.modules import buffers_of, parameters_of
 
 Adoptable = nn.Module | Optimizer | torch.Tensor
 
@@ -82,7 +83,7 @@ def has_wrappers(thing: Adoptable) -> bool:
         own = (each for group in thing.param_groups for each in group["params"])
     else:
         own = thing.parameters() if isinstance(thing, nn.Module) else [thing]
-    return any(next(memory.plain_tensors(each), None) is not each for each in own)
+    return any([*map(id, memory.plain_tensors(each))] != [id(each)] for each in own)
 
 
 def _plain(found: Iterable[object]) -> list[torch.Tensor]:
@@ -106,9 +107,9 @@ def _of_module(model: nn.Module, late: bool) -> list[torch.Tensor]:
             passing |= fsdp1.passing_storages(module)
         elif isinstance(module, DistributedDataParallel) and ddp.has_lasting_buckets(module):
             found += map(memory.bytes_of, ddp.buckets(module))
-    parameters = list(model.parameters())
+    parameters = parameters_of(modules)
     found += [*parameters, *(parameter.grad for parameter in parameters)]
-    found += (buffer for buffer in model.buffers() if not late or _is_whole(buffer))
+    found += (buffer for buffer in buffers_of(modules) if not late or _is_whole(buffer))
     found += _attributes(modules, late)
     tensors = _plain(found)
     return (

@@ -1,5 +1,6 @@
 """Makes a use of a suspended region's tensors an error that names it, and not a fault."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 import commpool
 from commpool.torch._internals import memory
+from commpool.torch._internals.modules import Hooks
 
 exported: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 """Storages that another process may have opened by CUDA IPC."""
@@ -38,7 +40,7 @@ class Guard:
         )
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_unknown = False
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: list[RemovableHandle | Hooks] = []
 
     def add(self, storage: torch.UntypedStorage) -> None:
         self._storages.add(storage)
@@ -97,16 +99,15 @@ class Guard:
             return
         if "torch._dynamo.eval_frame" in sys.modules:
             memory.before_compiled_call(_check_compiled)
-        for module in thing.modules():
-            _refusing[module] = self
-            self._hooks += [
-                module.register_forward_pre_hook(self.refuse, prepend=True),
-                module.register_state_dict_pre_hook(self.refuse),
-                module.register_load_state_dict_pre_hook(self.refuse),
-            ]
+        modules = list(thing.modules())
+        _refusing.update(dict.fromkeys(modules, self))
+        self._hooks.append(Hooks(modules, lambda each: functools.partial(self._refuse, type(each))))
 
     def refuse(self, thing: object, *_: object) -> NoReturn:
-        raise commpool.FailedPrecondition(f"cannot use this {type(thing).__name__} {self._advice}")
+        self._refuse(type(thing))
+
+    def _refuse(self, kind: type, *_: object) -> NoReturn:
+        raise commpool.FailedPrecondition(f"cannot use this {kind.__name__} {self._advice}")
 
 
 def _subclasses(kind: type) -> list[type]:
