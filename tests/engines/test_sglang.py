@@ -184,6 +184,32 @@ def test_an_engine_releases_resumes_and_loads_versions(tmp_path, ranks):
         wait_until(lambda: {lease["kind"] for lease in daemon.leases()} == {"LEASE_KIND_VERSION"})
 
 
+def tell_of_a_draft(folder):
+    """It never generates, since to check a draft's guesses takes compiled kernels."""
+    small_model(9).save_pretrained(f"{folder}/draft")
+    draft = {"algorithm": "STANDALONE", "draft_model_path": f"{folder}/draft"}
+    draft |= {"num_steps": 1, "eagle_topk": 1, "num_draft_tokens": 2}
+    story = Story(folder, 1, **{f"speculative_{name}": value for name, value in draft.items()})
+    story.engine.release_memory_occupation()
+    publish("policy", small_model(1).state_dict(), version=1)
+    story.engine.resume_memory_occupation(["weights"])
+    assert story.update(1) == "Loaded version 1"
+    story.engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
+    story.engine.collective_rpc("save_remote_model", path=f"{folder}/both")
+    for seed, held in zip((1, 9), torch.load(f"{folder}/both"), strict=True):
+        wanted = small_model(seed).state_dict()
+        assert len(unfused := held.keys() & wanted.keys()) > 5
+        assert all(torch.equal(held[x][: len(wanted[x])], wanted[x]) for x in unfused), seed
+    story.engine.shutdown()
+
+
+@pytest.mark.skipif(IS_OLD, reason="the plug-in keeps a draft alike in both releases")
+def test_a_draft_model_survives_a_release_with_no_backup_and_an_update(tmp_path):
+    settings = {"COMMPOOL_SGLANG": "1", "COMMPOOL_SGLANG_EXTRA": "16MiB"}
+    with Daemon("--gpu-limit", "384MiB", sim=True, env=settings) as daemon:
+        python(daemon, f"import test_sglang; test_sglang.tell_of_a_draft({str(tmp_path)!r})")
+
+
 def test_the_plug_in_does_nothing_until_it_is_turned_on_and_then_never_falls_back():
     source = """
 import os, sys, pytest, commpool.sglang

@@ -23,8 +23,8 @@ class Backing {
     bool anonymous = false;
     // A forked child keeps the mapping of this host slab.
     bool inherited = false;
-    // A host reader maps the slab's own pages, and so needs a WriteTrap. Only these can be pinned: the
-    // kernel would first copy every page of a private mapping.
+    // A host reader maps the slab's own pages, and so needs a WriteTrap. Only these can be pinned:
+    // the kernel would first copy every page of a private mapping.
     bool shared = false;
   };
 

@@ -66,6 +66,15 @@ def note_what_each_load_copies(folder):
     commpool.sglang.load = load
 
 
+def save_both_models(updater, request):
+    """It stands in for one of the few methods that SGLang lets a client call."""
+    import torch
+
+    runners = updater.tp_worker.model_runner, updater.draft_worker.draft_worker.draft_runner
+    states = [{name: x.cpu() for name, x in each.model.named_parameters()} for each in runners]
+    torch.save(states, request["path"])
+
+
 def prepare():
     """SGLang calls this as a plug-in."""
     import sglang
@@ -76,10 +85,14 @@ def prepare():
         raise RuntimeError("no compiled kernel can run on the simulated GPU")
 
     embedding = "srt.layers.vocab_parallel_embedding.VocabParallelEmbedding"
+    updater = "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
     replaced = {
+        f"{updater}.save_remote_model": save_both_models,
         "kernels.jit.utils.compile.loader.load_jit": no_compiler,
         "kernels.ops.sampling.argmax": lambda logits, **_: logits.argmax(-1),
         f"{embedding}._use_triton_embedding": lambda *_: False,
+        "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": lambda *_: None,
+        "srt.speculative.draft_utils.DraftBackendFactory._create_backend": lambda *_, **__: None,
     }
     if sglang.__version__.startswith("0.5"):
         operation = "srt.layers.utils.multi_platform.MultiPlatformOp"
