@@ -222,14 +222,8 @@ def host_step_row(rounds):
 def hollow(function, *arguments, **settings):
     """On a simulated card of 80 GiB, whose copies take their time and move nothing."""
     flags = ["--device-nodes", str(harness.SIM / "dev"), "--host-limit", "80GiB"]
-    return on_simulated_gpus.call(
-        function,
-        flags,
-        *arguments,
-        COMMPOOL_SIM_HOLLOW=1,
-        COMMPOOL_SIM_GPU_BYTES=80 * GiB,
-        **settings,
-    )
+    card = {"COMMPOOL_SIM_HOLLOW": 1, "COMMPOOL_SIM_GPU_BYTES": 80 * GiB}
+    return on_simulated_gpus.call(function, flags, *arguments, **card | settings)
 
 
 def _beside_the_card(rounds):
@@ -248,7 +242,9 @@ def switch(quick):
     rounds = 1 if quick else 3
     free = {"COMMPOOL_SIM_SLOWDOWN": 0}
     found = hollow("switch:measured", 40 * GiB, rounds, **(free if quick else {}))
-    few, many = hollow("switch:later_switches", [16 * GiB, 64 * GiB], 3 * rounds, **free)
+    # The simulation is slow to count a card's memory again, which it does whenever one seems full.
+    roomy = free | {"COMMPOOL_SIM_GPU_BYTES": 4096 * GiB}
+    few, many = hollow("switch:later_switches", [16 * GiB, 64 * GiB], 3 * rounds, **roomy)
     quickly = Target("under 100 ms", lambda row: row.value < 0.1)
     own = "A switch of 64 GiB each way, if the driver and the link took no time"
     return Table.of(
