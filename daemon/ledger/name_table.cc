@@ -167,9 +167,13 @@ void NameTable::WakeOpeners(const Name& name) {
 
 std::vector<Holder> NameTable::ReadersOf(const Lease& request) const {
   std::vector<Holder> readers;
-  if (!request.linked()) return readers;
+  if (!request.linked() && !request.draft()) return readers;
   for (const Opener& opener : Openers(request.full_name())) {
-    if (Find(opener.name) == &request) readers.push_back(opener.holder);
+    const bool would_see =
+        opener.name.space == request.space &&
+        std::ranges::count(context_.policy.OwnersSeenBy(opener.name.tenant), request.tenant) > 0;
+    if (request.draft() ? would_see : Find(opener.name) == &request)
+      readers.push_back(opener.holder);
   }
   return readers;
 }

@@ -29,7 +29,8 @@ UsageTotals::Owner UsageTotals::Owner::Of(const Lease& lease) {
   };
   if (!lease.group.job.empty()) return owner(By::kJob, lease.group.job);
   if (!lease.group.name.empty())
-    return owner(lease.traits().of_region ? By::kRegion : By::kGroup, lease.group.name);
+    return owner(lease.traits().of_region || lease.departs ? By::kRegion : By::kGroup,
+                 lease.group.name);
   if (!lease.name.empty()) return owner(By::kName, lease.name);
   return owner(lease.is_room() ? By::kClaim : By::kTenant, lease.tenant);
 }

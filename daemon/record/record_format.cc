@@ -69,6 +69,7 @@ SavedLease LeaseFrom(record::Lease in) {
   lease.id = LeaseId{Within(in.id(), 1, kMaxLeaseId)};
   lease.place = in.place() == 0 ? lease.id : LeaseId{Within(in.place(), 1, kMaxLeaseId)};
   lease.skipped = in.skipped();
+  lease.sole = in.sole();
   lease.size = in.size();
   lease.length = in.length();
   lease.kind = EnumOf(in.kind(), Kind::kGroup, Kind::kVersion);
@@ -104,6 +105,7 @@ void ToProto(const SavedLease& saved, record::Lease& to) {
   to.set_id(Number(lease.id));
   if (lease.place != lease.id) to.set_place(Number(lease.place));
   to.set_skipped(lease.skipped);
+  to.set_sole(lease.sole);
   to.set_pool(saved.pool);
   to.set_size(lease.size);
   to.set_length(lease.length);

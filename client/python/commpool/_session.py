@@ -28,7 +28,8 @@ _REGISTRATIONS = {None: 0, "none": 1, "local": 2, "symmetric": 3}
 
 
 _T = TypeVar("_T")
-_Hold = TypeVar("_Hold", Buffer, Claim, Region, Turn)
+_Held = Buffer | Claim | Region | Turn | Sender | Receiver
+_Hold = TypeVar("_Hold", bound=_Held)
 
 
 def _alive(objects: weakref.WeakValueDictionary[int, _T]) -> list[_T]:
@@ -36,8 +37,8 @@ def _alive(objects: weakref.WeakValueDictionary[int, _T]) -> list[_T]:
     return [each for reference in objects.valuerefs() if (each := reference()) is not None]
 
 
-def _end(hold: Buffer | Claim | Region | Turn) -> None:
-    hold.close() if isinstance(hold, Region | Turn) else hold.release()
+def _end(hold: _Held) -> None:
+    hold.release() if isinstance(hold, Buffer | Claim) else hold.close()
 
 
 def _named(device: object) -> str:
@@ -58,9 +59,7 @@ class Session:
         self._handle = handle
         self._closed = False
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
-        self._holds: weakref.WeakValueDictionary[int, Buffer | Claim | Region | Turn] = (
-            weakref.WeakValueDictionary()
-        )
+        self._holds: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
 
     def group(
         self,
@@ -296,7 +295,7 @@ class Session:
         if bucket_bytes is not None and to_bytes(bucket_bytes) == 0:
             raise InvalidArgument("a bucket needs at least 1 byte")
         arguments = (_named(device), name, readers, bucket_bytes or 0, timeout)
-        return Sender(self._call(_native.sender_open, *arguments), _named(device))
+        return self._keep(Sender(self._call(_native.sender_open, *arguments), _named(device)))
 
     def receive(
         self, name: str, device: object = "cpu", *, timeout: float = 60.0, note_format: int = 0
@@ -308,7 +307,7 @@ class Session:
         handle = self._call(
             _native.receiver_open_format, _named(device), name, note_format, timeout
         )
-        return Receiver(handle, _named(device))
+        return self._keep(Receiver(handle, _named(device)))
 
     def _hold(self, function: Callable[..., Buffer], *arguments: object) -> Buffer:
         return self._keep(self._call(function, *arguments))
@@ -330,7 +329,7 @@ class Session:
             raise InvalidArgument(f"bad argument to {function.__name__}: {error}") from None
 
     def close(self) -> None:
-        """Close its groups, regions and turns, release its claims and buffers, and disconnect.
+        """Close or release all that it has made, and disconnect.
 
         Calls that are waiting on other threads raise ``FailedPrecondition``.
         A view that is still alive stays valid, and keeps the connection until it dies.

@@ -145,10 +145,11 @@ bool LedgerModel::FinishesWork(const Entry& request, const Members& waiter) cons
   if (request.asker) needers.push_back(*request.asker);
   for (const auto& [id, open] : entries_) {
     const bool reads = open.stage == Stage::kOpening && open.pool == request.pool &&
-                       open.name == request.name && !open.now.over && !request.version;
+                       open.name == request.name && !open.now.over;
     if (reads && Sees(open.tenant, request.tenant)) {
       const std::vector<LeaseId> ids = Meanings(open.pool, open.tenant, open.name);
-      if (request.now.admitted || (ids.size() == 1 && &entries_.at(ids[0]) == &request)) {
+      if (request.version || request.now.admitted ||
+          (ids.size() == 1 && &entries_.at(ids[0]) == &request)) {
         needers.push_back(*open.asker);
       }
     }

@@ -33,6 +33,16 @@ class Versions : public LedgerTest {
   }
 };
 
+TEST_F(Versions, AWriterPassesForAHolderThatWaitsToFetch) {
+  Claim(alice_, 40);
+  Claim(bob_, 80, 5s);
+  const LeaseId draft = Draft(also_alice_, 1);
+  Fetch(alice_, {}, "another run");
+  EXPECT_TRUE(Waits(draft));
+  Fetch(alice_);
+  EXPECT_EQ(State(draft), LeaseState::kActive);
+}
+
 TEST_F(Versions, ADraftTakesTheNameOnlyWhenItIsPublished) {
   const LeaseId first = Finish(alice_, Draft(alice_, 1));
   const LeaseId second = Draft(alice_, 2);

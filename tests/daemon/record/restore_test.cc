@@ -65,6 +65,16 @@ TEST_F(Restore, ChargesAStoppedHolderBeforeAnythingIsGranted) {
   EXPECT_EQ(State(held), LeaseState::kExpired);
 }
 
+TEST_F(Restore, KeepsASoleTurnSole) {
+  SessionRequest turn{
+      .session = writer_, .pool = kGpu0, .size = kMiB, .kind = Kind::kPromise, .sole = true};
+  Before(turn);
+  Restart();
+  turn.session = Newcomer();
+  turn.timeout = 5s;
+  EXPECT_TRUE(Waits(Ask(turn)));
+}
+
 TEST_F(Restore, ChargesLeasesThatNoLongerFit) {
   Before(Want(writer_, 60));
   LedgerOptions options = TestOptions();

@@ -114,6 +114,14 @@ def test_room_goes_back_though_a_traceback_has_the_handle(crowded, make):
         assert raised.value.__traceback__
 
 
+@pytest.mark.parametrize("make", [a_claim, a_groups_claim, a_turn, a_hand_off])
+def test_closing_a_session_gives_back_all_that_it_has_made(crowded, make):
+    with commpool.connect(crowded.dir) as session:
+        _still_referred_to = make(session)
+        assert leased(crowded) > 2 * MiB
+    wait_until(lambda: leased(crowded) == 2 * MiB)
+
+
 def test_a_session_disconnects_though_a_traceback_has_its_handle(daemon):
     before = daemon.fds()
     with pytest.raises(commpool.NotFound) as raised, commpool.connect(daemon.dir) as session:

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import COMMPOOLCTL, REPO, SIM, SUPPORT, Daemon, MiB, run, simulate, wait_until
+from fault_client import Faults
+from harness import BUILD, COMMPOOLCTL, REPO, SIM, SUPPORT, Daemon, MiB, run, simulate, wait_until
 from launching import TORCHRUN
 
+INJECTOR = str(BUILD / "tests/lib/libcommpool_fault_injector.so")
 JOBS = SUPPORT / "unchanged_jobs.py"
 CARD = {"COMMPOOL_SIM_GPU_BYTES": "64MiB", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 FORTY_MIB = "(x := torch.arange(10 * MiB, device='cuda', dtype=torch.int32))[-1].item()"
@@ -137,6 +139,16 @@ def test_an_idle_job_makes_way_and_only_its_tensors_are_copied(start, card):
     assert 6 <= float(re.search(r"moved (\S+) MiB to the host", first.said())[1]) < 9
     assert len(re.findall(r"waiting for a turn on the GPU: .*job notebook-1", first.said())) == 1
     assert "Wait longer" not in first.said()
+
+
+def test_a_job_that_nobody_waits_for_sends_only_heartbeats(start, tmp_path):
+    calls = Faults(tmp_path / "calls")
+    [job] = start("notebook", LD_PRELOAD=INJECTOR, COMMPOOL_FAULTS=str(tmp_path / "calls"))
+    job.ask(FORTY_MIB)
+    began = time.monotonic()
+    calls.arm(1000, only="sendmsg")
+    wait_until(lambda: calls.countdown() <= 997)
+    assert time.monotonic() - began > 1.9
 
 
 def test_jobs_outlive_a_restart_of_the_daemon_and_the_death_of_the_holder(start, card):

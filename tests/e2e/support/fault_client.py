@@ -38,6 +38,9 @@ class Faults:
         self._memory[:8] = bytes(8)
         return self.was_hit()
 
+    def countdown(self):
+        return self._CONTROL.unpack(self._memory)[0]
+
     def was_hit(self):
         return self._CONTROL.unpack(self._memory)[-1].rstrip(b"\0").decode()
 

@@ -44,7 +44,7 @@ class Contents:
         self._last: dict[Hashable, int] = {}
         self._names: set[str] = set()
         self._size = 0
-        self._heap = Heap()
+        self._heap = Heap() if spool else None
 
     def collect(self, pairs: Iterable[object], team: Team) -> None:
         """After a failure it goes on, to meet the other ranks."""
@@ -88,7 +88,7 @@ class Contents:
         identity = items.identity(tensor, local), dtype
         part = Part(name, dtype, tensor.shape, sharding, block, local, self._last.get(identity))
         self._last[identity] = index
-        if self._spool:
+        if self._spool and self._heap:
             self._heap.note(local)
             with items.casting(name, dtype):
                 part.data = self._snapshot(self._spool, part, local)
