@@ -146,9 +146,9 @@ def test_a_job_that_nobody_waits_for_sends_only_heartbeats(start, tmp_path):
     [job] = start("notebook", LD_PRELOAD=INJECTOR, COMMPOOL_FAULTS=str(tmp_path / "calls"))
     job.ask(FORTY_MIB)
     began = time.monotonic()
-    calls.arm(1000, only="sendmsg")
-    wait_until(lambda: calls.countdown() <= 997)
-    assert time.monotonic() - began > 1.9
+    calls.arm(1000, signal.SIGCONT, only="sendmsg")  # It only counts.
+    wait_until(lambda: calls.countdown() <= 996)
+    assert time.monotonic() - began > 2.5
 
 
 def test_jobs_outlive_a_restart_of_the_daemon_and_the_death_of_the_holder(start, card):
