@@ -16,7 +16,7 @@ from fault_client import Faults
 from harness import BUILD, COMMPOOLCTL, REPO, SIM, SUPPORT, Daemon, MiB, run, simulate, wait_until
 from launching import TORCHRUN
 
-INJECTOR = str(BUILD / "tests/lib/libcommpool_fault_injector.so")
+INJECTOR = BUILD / "tests/lib/libcommpool_fault_injector.so"
 JOBS = SUPPORT / "unchanged_jobs.py"
 CARD = {"COMMPOOL_SIM_GPU_BYTES": "64MiB", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 FORTY_MIB = "(x := torch.arange(10 * MiB, device='cuda', dtype=torch.int32))[-1].item()"
@@ -143,12 +143,13 @@ def test_an_idle_job_makes_way_and_only_its_tensors_are_copied(start, card):
 
 def test_a_job_that_nobody_waits_for_sends_only_heartbeats(start, tmp_path):
     calls = Faults(tmp_path / "calls")
-    [job] = start("notebook", LD_PRELOAD=INJECTOR, COMMPOOL_FAULTS=str(tmp_path / "calls"))
-    job.ask(FORTY_MIB)
+    preload = f"{INJECTOR}:{simulate.torch_environment()['LD_PRELOAD']}"
+    [job] = start("notebook", LD_PRELOAD=preload, COMMPOOL_FAULTS=str(tmp_path / "calls"))
+    assert job.ask(FORTY_MIB) == str(10 * MiB - 1)
     began = time.monotonic()
     calls.arm(1000, signal.SIGCONT, only="sendmsg")  # It only counts.
-    wait_until(lambda: calls.countdown() <= 996)
-    assert time.monotonic() - began > 2.5
+    wait_until(lambda: calls.countdown() <= 994, 30)
+    assert time.monotonic() - began > 3.5
 
 
 def test_jobs_outlive_a_restart_of_the_daemon_and_the_death_of_the_holder(start, card):
