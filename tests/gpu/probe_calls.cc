@@ -197,6 +197,11 @@ Roles WithHostMemory() {
                  return PinToRead("a read-only mapping", PROT_READ, MAP_SHARED,
                                   CU_MEMHOSTREGISTER_READ_ONLY);
                }),
+      Sequence("copy into what is pinned for reading, wait",
+               [](Things& t) {
+                 Pin(t.host, kPiece, CU_MEMHOSTREGISTER_READ_ONLY);
+                 return Results{t.CopyOut(t.host), t.Wait()};
+               }),
       Sequence("pin a private mapping for reading",
                [](Things&) {
                  return PinToRead("a private mapping", PROT_READ | PROT_WRITE, MAP_PRIVATE,

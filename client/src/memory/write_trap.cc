@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdio>
+#include <future>
 #include <set>
 
 #include "client/src/base/process.h"
@@ -50,8 +51,8 @@ WriteTrap::~WriteTrap() {
   if (private_ != nullptr) ::munmap(private_, size_);
 }
 
-// The fault is in the application's own code, which holds no lock of the library or the driver. So
-// this may do what a handler usually must not.
+// The write is the application's own, and holds no lock of the library or of malloc. So this may do
+// what a handler usually must not.
 void WriteTrap::OnFault(int signal, siginfo_t* fault, void* /*context*/) {
   Traps& traps = Traps::Get();
   const MutexLock lock(traps.mutex);
@@ -68,16 +69,22 @@ void WriteTrap::OnFault(int signal, siginfo_t* fault, void* /*context*/) {
 bool WriteTrap::Spring() {
   if (private_ == nullptr) return true;  // Another thread's write came first.
   // The stack for signals is too small for the driver.
-  StartQuietThread("commpool-write", [this] {
-    try {
-      unpin_();
-      if (::mremap(private_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED)
-        throw ErrnoFailure(errno, "cannot map it privately");
-      private_ = nullptr;
-    } catch (const std::exception& error) {
-      std::fprintf(stderr, "commpool: cannot write to a fetched version: %s\n", error.what());
-    }
-  }).join();
+  const auto work = std::make_shared<std::packaged_task<void()>>([this] {
+    unpin_();
+    if (::mremap(private_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED)
+      throw ErrnoFailure(errno, "cannot map it privately");
+  });
+  std::future<void> done = work->get_future();
+  StartQuietThread("commpool-write", [work] { (*work)(); }).detach();
+  try {
+    // If the writer is the driver itself, it may have a lock that the work needs.
+    if (done.wait_for(std::chrono::minutes(1)) != std::future_status::ready)
+      throw Failure(Code::kTimeout, "the driver does not unpin it");
+    done.get();
+    private_ = nullptr;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "commpool: cannot write to a fetched version: %s\n", error.what());
+  }
   return private_ == nullptr;
 }
 

@@ -143,7 +143,9 @@ def test_the_simulated_driver_answers_the_probe_as_a_real_card_did(bundle, one_g
     assert not card["machine"]["simulated"]
     major, minor, patch = map(int, card["machine"]["NCCL"].split("."))
     env = one_gpu | {"COMMPOOL_SIM_NCCL_VERSION": f"{major}{minor:02}{patch:02}"}
-    assert answers.differences(probed(bundle, env, tmp_path), card) == {}
+    found = answers.differences(probed(bundle, env, tmp_path), card)
+    not_asked_yet = {"copy into what is pinned for reading, wait"} - card["answers"].keys()
+    assert found.keys() == not_asked_yet, found
 
 
 def test_the_daemons_libraries_stay_out_of_the_trainer(bundle, monkeypatch):

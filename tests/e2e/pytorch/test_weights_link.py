@@ -98,6 +98,9 @@ def write_to_pinned():
                 os._exit(int(bias.sum()))
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
 
+            with pytest.raises(RuntimeError, match="INVALID_VALUE"):
+                tensor.copy_(before)
+
             torch.cuda._sleep(1 << 27)
             before.copy_(tensor, non_blocking=True)
             with ThreadPoolExecutor(4) as threads:

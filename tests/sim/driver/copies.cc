@@ -32,6 +32,8 @@ std::byte* ViewOf(const Operand& operand, std::optional<int> gpu) {
   if (IsPinned(operand.address)) {
     Require(IsPinned(operand.address, RangeOf(operand).size), CUDA_ERROR_INVALID_VALUE,
             "the host memory begins in one pin, and ends outside it");
+    // An assumption. The probe asks a real card.
+    if (operand.written && IsPinnedToRead(operand.address)) throw Refusal{CUDA_ERROR_INVALID_VALUE};
     return static_cast<std::byte*>(const_cast<void*>(operand.address));
   }
   if (!gpu) gpu = GpuHolding(operand.address);

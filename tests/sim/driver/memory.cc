@@ -52,7 +52,8 @@ struct Memory {
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>> handles;
   std::map<CUdeviceptr, std::unique_ptr<Reservation>> reservations;
   std::map<CUdeviceptr, Mapping> mappings;
-  std::map<CUdeviceptr, Range> pinned;  // Host memory.
+  std::map<CUdeviceptr, Range> pinned;          // Host memory.
+  std::map<CUdeviceptr, Range> pinned_to_read;  // Those of them.
   std::function<void(AddressChange, Range)> watcher = [](AddressChange, Range) {};
 };
 
@@ -211,6 +212,12 @@ bool IsPinned(const void* host, std::size_t size) {
   return pinned != nullptr && pinned->Contains({address, size});
 }
 
+bool IsPinnedToRead(const void* host) {
+  const auto address = reinterpret_cast<CUdeviceptr>(host);
+  const Range* pinned = AtOrBelow(TheMemory().pinned_to_read, address);
+  return pinned != nullptr && pinned->Contains({address, 1});
+}
+
 void WatchAddresses(std::function<void(AddressChange, Range)> watcher) {
   TheMemory().watcher = std::move(watcher);
 }
@@ -227,6 +234,8 @@ CUresult Pin(const char* function, void* bytes, std::size_t size, unsigned flags
       throw Refusal{CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED};
     }
     TheMemory().pinned.emplace(range.address, range);
+    if ((flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0)
+      TheMemory().pinned_to_read[range.address] = range;
     Counter("pinned_bytes") += static_cast<std::int64_t>(size);
     ChargeForPinning(bytes, size);
   });
@@ -403,6 +412,7 @@ CUresult cuMemHostUnregister(void* p) {
     const auto found = TheMemory().pinned.find(reinterpret_cast<CUdeviceptr>(p));
     if (found == TheMemory().pinned.end()) throw Refusal{CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED};
     Require(!HasQueuedWork(found->second), kInvalid, "queued work still uses the memory");
+    TheMemory().pinned_to_read.erase(found->first);
     TheMemory().pinned.erase(found);
   });
 }

@@ -88,6 +88,7 @@ CUresult Pin(const char* function, void* bytes, std::size_t size, unsigned flags
 
 // Whether one pin has all these bytes.
 bool IsPinned(const void* host, std::size_t size = 1);
+bool IsPinnedToRead(const void* host);
 
 // Lets the simulated NCCL object, by throwing, to what is done to registered addresses.
 enum class AddressChange { kMap, kUnmap, kFree };
