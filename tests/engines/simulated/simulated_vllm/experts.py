@@ -33,3 +33,4 @@ def replace_the_kernels():
     method.UnquantizedFusedMoEMethod.apply = compute
     # The kernel also exchanges tokens between engines that share experts. This has vLLM do that.
     method.UnquantizedFusedMoEMethod.supports_internal_mk = False
+    method.UnquantizedFusedMoEMethod.maybe_make_prepare_finalize = lambda *_, **__: None
