@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kAcceptPause(250);
 constexpr int kMaxStrangers = 1024;
+constexpr int kLeastBacklog = 32;
 
 }  // namespace
 
@@ -41,6 +42,12 @@ class SessionServer::Impl {
   }
 
   void Accept() {
+    // Other threads close the sockets, and a burst of clients must not outrun them.
+    SlabStore& slabs = shared_.engine.slabs();
+    if (slabs.backlog() > kLeastBacklog + shared_.engine.ledger().limits().fds / 16) {
+      watch_.reset();
+      return slabs.AfterBacklog([this] { Listen(); });
+    }
     try {
       const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
       if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;

@@ -80,7 +80,12 @@ const SlabStore::Entry& SlabStore::EntryOf(SlabId slab) const {
 }
 
 void SlabStore::Discard(Fd fd) {
-  if (fd) Close(std::move(fd), nullptr);
+  if (!fd) return;
+  ++backlog_;
+  closers_.Post([this, fd = std::make_shared<Fd>(std::move(fd))] {
+    *fd = Fd();
+    --backlog_;
+  });
 }
 
 void SlabStore::Close(Fd fd, Task done) {

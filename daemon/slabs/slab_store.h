@@ -44,6 +44,10 @@ class SlabStore {
 
   // Closes an fd that came from a client. It could be the last reference to anything.
   void Discard(Fd fd);
+  // How many of those are still open.
+  int backlog() const { return backlog_; }
+  // Calls `done` once those have all been taken up.
+  void AfterBacklog(Task done) { Close(Fd(), std::move(done)); }
 
   // Call it at every tick.
   void Relieve();
@@ -60,6 +64,7 @@ class SlabStore {
 
   EventLoop& loop_;
   std::unordered_map<SlabId, Entry> slabs_;
+  std::atomic<int> backlog_ = 0;
   // Apart, so that no grant queues behind slow frees.
   Workers creators_{4};
   Workers closers_{2};
