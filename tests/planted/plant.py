@@ -67,7 +67,7 @@ FAULTS = [
     Fault(
         "suspend a region without waiting for the GPU",
         "client/src/region/chunks.cc",
-        '  CheckCuda(Cuda().cuCtxSynchronize(), "cuCtxSynchronize");\n',
+        "  if (source_.gpu && claim_.size() > 0) source_.gpu->Synchronize();\n",
         "",
         "contract_test",
         "Regions.*",

@@ -42,4 +42,9 @@ bool CudaDevice::CanExport(std::byte* mapped) const {
   return !ReexportRefusal(gpu_, GpuAllocation::Retain(mapped));
 }
 
+void CudaDevice::Synchronize() const {
+  const Scope scope(*this);
+  CheckCuda(Cuda().cuCtxSynchronize(), "cuCtxSynchronize");
+}
+
 }  // namespace commpool::client

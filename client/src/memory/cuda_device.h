@@ -40,6 +40,9 @@ class CudaDevice {
   // reach another GPU of the same process by plain pointers.
   const std::vector<CUdevice>& reached_from() const { return reached_from_; }
 
+  // Waits for all the work that this process has queued on it.
+  void Synchronize() const;
+
   // Whether the memory at this address passes the re-export probe.
   bool CanExport(std::byte* mapped) const;
 

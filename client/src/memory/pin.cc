@@ -28,11 +28,6 @@ Pin::Pin(std::shared_ptr<const CudaDevice> gpu, Mapping& mapping, Bytes size, Ac
       "times slower. See whether the host is short of memory, or limits what may be locked");
 }
 
-void Pin::Synchronize() const {
-  const CudaDevice::Scope scope(*gpu_);
-  CheckCuda(Cuda().cuCtxSynchronize(), "cuCtxSynchronize");
-}
-
 Pin::~Pin() {
   if (!pinned_) return;
   try {

@@ -17,8 +17,7 @@ class Pin {
   Pin(const Pin&) = delete;
   ~Pin();
 
-  // Waits for the GPU, which may be copying the memory.
-  void Synchronize() const;
+  const CudaDevice& gpu() const { return *gpu_; }
 
  private:
   const std::shared_ptr<const CudaDevice> gpu_;

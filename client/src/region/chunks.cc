@@ -142,9 +142,7 @@ void Chunks::DropUnused(const Spare& spare) noexcept {
 }
 
 void Chunks::Synchronize() const {
-  if (!source_.gpu || claim_.size() == 0) return;
-  const CudaDevice::Scope scope(*source_.gpu);
-  CheckCuda(Cuda().cuCtxSynchronize(), "cuCtxSynchronize");
+  if (source_.gpu && claim_.size() > 0) source_.gpu->Synchronize();
 }
 
 void Chunks::Skip(std::vector<Span> idle) {

@@ -43,7 +43,7 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
     trap_.emplace(data(), size_, grant.fd->get(), [this, made = ForkGuard()] {
       if (!made.IsHere()) return;
       const MutexLock lock(mapped_->mutex);
-      if (mapped_->pin) mapped_->pin->Synchronize();
+      if (mapped_->pin) mapped_->pin->gpu().Synchronize();  // It may be copying the memory.
       mapped_->pin.reset();
       mapped_->written = true;
     });
