@@ -20,15 +20,20 @@ class Ballast {
   Ballast(const Ballast&) = delete;
   ~Ballast() { Lib().commpool_claim_release(claim_); }
 
-  // Claims more if there has been a refusal since the last call. Returns whether it did.
-  bool Grow(Seconds timeout) {
-    const std::optional<int> device = std::exchange(refused_on, std::nullopt);
-    if (!device) return false;
-    if (std::exchange(device_, *device) != *device) {
+  commpool_status Grow(int device, Seconds timeout) {
+    if (std::exchange(device_, device) != device) {
       Lib().commpool_claim_release(std::exchange(claim_, nullptr));
       size_ = 0;
     }
-    const bool grew = (size_ > kLeastStep && Add(size_, {})) || Add(kLeastStep, timeout);
+    if (size_ > kLeastStep && Add(size_, {}) == COMMPOOL_OK) return COMMPOOL_OK;
+    return Add(kLeastStep, timeout);
+  }
+
+  // Grows if a chunk has been refused since the last call. Returns whether it did.
+  bool GrowIfRefused(Seconds timeout) {
+    const std::optional<int> device = std::exchange(refused_on, std::nullopt);
+    if (!device) return false;
+    const bool grew = Grow(*device, timeout) == COMMPOOL_OK;
     if (grew) {
       stuck_at_.reset();
     } else if (!stuck_at_) {
@@ -37,19 +42,20 @@ class Ballast {
     return grew;
   }
 
+  Bytes size() const { return size_; }
   // For how long it has tried to grow in vain.
   Seconds stuck_for() const { return stuck_at_ ? Now() - *stuck_at_ : Seconds(); }
 
  private:
   static constexpr Bytes kLeastStep = 2 << 20;
 
-  bool Add(Bytes more, Seconds timeout) {
+  commpool_status Add(Bytes more, Seconds timeout) {
     const commpool_status status =
         claim_ != nullptr ? Lib().commpool_claim_resize(claim_, size_ + more, timeout.count())
                           : Lib().commpool_session_claim(session_, Cat("cuda:", device_).c_str(),
                                                          more, nullptr, timeout.count(), &claim_);
     if (status == COMMPOOL_OK) size_ += more;
-    return status == COMMPOOL_OK;
+    return status;
   }
 
   commpool_session* const session_;

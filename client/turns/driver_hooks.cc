@@ -1,4 +1,5 @@
-// Puts the gate in front of each function of the driver that submits work or looks at a pointer.
+// Puts the gate in front of each function of the driver that submits work or looks at a pointer,
+// and has room made for a call that finds the card full.
 //
 // There are three ways to such a function: dlsym, cuGetProcAddress, and linking against it. The
 // CUDA runtime, cuBLAS, cuDNN, NCCL and Triton all use one of them.
@@ -10,7 +11,7 @@
 
 #include "client/turns/ballast.h"
 #include "client/turns/base.h"
-#include "client/turns/gate.h"
+#include "client/turns/job.h"
 
 namespace commpool::turns {
 namespace {
@@ -30,19 +31,27 @@ constexpr int kSymbolNotFound = 500;
 constexpr int kCaptureInvalidated = 901;
 constexpr int kCaptureUnjoined = 904;
 
-enum class Kind { kOther, kWork, kBeginCapture, kEndCapture, kLookUp };
+// kSetUp and kContext take memory for the driver's own use. They pass a closed gate, since a
+// library may call them as it loads, with the loader's lock.
+enum class Kind { kOther, kWork, kBeginCapture, kEndCapture, kSetUp, kContext, kLookUp };
 
 constexpr Kind KindOf(std::string_view name) {
-  if (!name.starts_with("cu")) return Kind::kOther;
+  if (!name.starts_with("cu") || name.starts_with("cuMemAllocHost")) return Kind::kOther;
   if (name.starts_with("cuGetProcAddress")) return Kind::kLookUp;
   if (name.starts_with("cuStreamBeginCapture")) return Kind::kBeginCapture;
   if (name.starts_with("cuStreamEndCapture")) return Kind::kEndCapture;
+  if (name.starts_with("cuDevicePrimaryCtxRetain")) return Kind::kContext;
   for (const std::string_view prefix :
-       {"cuLaunch", "cuGraphLaunch", "cuGraphUpload", "cuGraphInstantiate", "cuGraphExecUpdate",
-        "cuMemcpy", "cuMemset", "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp",
-        "cuPointerGetAttribute", "cuMemGetAddressRange", "cuMemRetainAllocationHandle",
-        "cuMemGetHandleForAddressRange", "cuMemBatchDecompress", "cuTensorMapReplaceAddress",
-        "cuTensorMapEncodeTiled"}) {
+       {"cuStreamCreate", "cuEventCreate", "cuModuleLoad", "cuModuleGetFunction", "cuLibraryLoad",
+        "cuLibraryGet", "cuKernelGetFunction", "cuFuncLoad", "cuCtxSetLimit"}) {
+    if (name.starts_with(prefix)) return Kind::kSetUp;
+  }
+  for (const std::string_view prefix :
+       {"cuMemAlloc", "cuMemCreate", "cuLaunch", "cuGraphLaunch", "cuGraphUpload",
+        "cuGraphInstantiate", "cuGraphExecUpdate", "cuMemcpy", "cuMemset", "cuStreamWaitValue",
+        "cuStreamWriteValue", "cuStreamBatchMemOp", "cuPointerGetAttribute", "cuMemGetAddressRange",
+        "cuMemRetainAllocationHandle", "cuMemGetHandleForAddressRange", "cuMemBatchDecompress",
+        "cuTensorMapReplaceAddress", "cuTensorMapEncodeTiled"}) {
     if (name.starts_with(prefix)) return Kind::kWork;
   }
   return Kind::kOther;
@@ -50,15 +59,7 @@ constexpr Kind KindOf(std::string_view name) {
 
 void* Wrap(Kind kind, void* real);
 
-int Forward(Kind kind, void* real, const Words& words) {
-  if (real == nullptr) return kSymbolNotFound;
-  const auto call = [&] { return std::apply(reinterpret_cast<Function>(real), words); };
-  if (kind == Kind::kLookUp) {
-    const int result = call();
-    void** found = reinterpret_cast<void**>(words[1]);
-    if (result == 0) *found = Wrap(KindOf(reinterpret_cast<const char*>(words[0])), *found);
-    return result;
-  }
+int CallInsideGate(Kind kind, const auto& call) {
   const Gate::Pass pass;
   if (!pass) return kDeinitialized;
   Gate& gate = Gate::Get();
@@ -68,6 +69,28 @@ int Forward(Kind kind, void* real, const Words& words) {
   if (kind == Kind::kEndCapture &&
       (result == 0 || result == kCaptureInvalidated || result == kCaptureUnjoined)) {
     --gate.captures;
+  }
+  return result;
+}
+
+int Forward(Kind kind, void* real, const Words& words) {
+  if (real == nullptr) return kSymbolNotFound;
+  const auto call = [&] { return std::apply(reinterpret_cast<Function>(real), words); };
+  const bool gated =
+      kind == Kind::kWork || kind == Kind::kBeginCapture || kind == Kind::kEndCapture;
+  int result = gated ? CallInsideGate(kind, call) : call();
+  if (kind == Kind::kLookUp && result == 0) {
+    void** found = reinterpret_cast<void**>(words[1]);
+    *found = Wrap(KindOf(reinterpret_cast<const char*>(words[0])), *found);
+  }
+  if (result != kOutOfMemory) return result;
+
+  const auto attempt = [&] { return (result = call()) != kOutOfMemory; };
+  if (kind == Kind::kContext) {
+    Job::Get().RetryWithBallast(static_cast<int>(words[1]), attempt);
+  } else if (int device = 0; (kind == Kind::kWork || kind == Kind::kSetUp) &&
+                             CallDriver("cuCtxGetDevice", &device) == 0) {
+    Job::Get().RetryInTurn(device, attempt);
   }
   return result;
 }
@@ -102,6 +125,8 @@ void* Wrap(Kind kind, void* real) {
   if (real == nullptr) return nullptr;
   if (kind == Kind::kOther || IsIn("libcommpool_turns", real)) return real;
   if (kind == Kind::kWork) return Slots<Kind::kWork, 512>::For(real);
+  if (kind == Kind::kSetUp) return Slots<Kind::kSetUp, 64>::For(real);
+  if (kind == Kind::kContext) return Slots<Kind::kContext, 8>::For(real);
   if (kind == Kind::kLookUp) return Slots<Kind::kLookUp, 8>::For(real);
   return kind == Kind::kBeginCapture ? Slots<Kind::kBeginCapture, 16>::For(real)
                                      : Slots<Kind::kEndCapture, 16>::For(real);
@@ -126,15 +151,13 @@ int CreateChunk(void* handle, std::size_t size, const int* properties, std::uint
   return result;
 }
 
-[[gnu::noinline]] bool IsWatched(const char* name, const void* caller) {
-  return KindOf(name) != Kind::kOther ||
-         (std::strcmp(name, "cuMemCreate") == 0 && IsIn("libcommpool.so", caller));
-}
+[[gnu::noinline]] bool IsWatched(const char* name) { return KindOf(name) != Kind::kOther; }
 
-// libcommpool copies the job's memory while the gate is closed, so it gets the driver itself.
+// libcommpool copies the job's memory while the gate is closed, so it gets the driver itself. But
+// it may be the first to need a context.
 [[gnu::noinline]] void* WatchedSymbol(void* library, const char* name, const void* caller) {
-  if (KindOf(name) == Kind::kOther) return reinterpret_cast<void*>(&CreateChunk);
-  const bool exempt = IsIn("libcommpool.so", caller);
+  const bool exempt = IsIn("libcommpool.so", caller) && KindOf(name) != Kind::kContext;
+  if (exempt && std::strcmp(name, "cuMemCreate") == 0) return reinterpret_cast<void*>(&CreateChunk);
   void* found = library == RTLD_NEXT ? nullptr : RealSymbol(library, name);
   if (library == RTLD_NEXT || (found != nullptr && IsIn("libcommpool_turns", found)))
     found = LoadedSymbol("libcuda.so.1", name);
@@ -152,8 +175,7 @@ void* RealSymbol(void* library, const char* name) { return RealDlsym()(library, 
 
 // NOLINTBEGIN(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name)
 extern "C" void* dlsym(void* library, const char* name) noexcept {
-  const void* caller = __builtin_return_address(0);
-  if (IsWatched(name, caller)) return WatchedSymbol(library, name, caller);
+  if (IsWatched(name)) return WatchedSymbol(library, name, __builtin_return_address(0));
   return RealDlsym()(library, name);
 }
 
@@ -170,6 +192,15 @@ extern "C" void* dlsym(void* library, const char* name) noexcept {
 
 COMMPOOL_EXPORT(cuGetProcAddress)
 COMMPOOL_EXPORT(cuGetProcAddress_v2)
+COMMPOOL_EXPORT(cuDevicePrimaryCtxRetain)
+COMMPOOL_EXPORT(cuStreamCreate)
+COMMPOOL_EXPORT(cuStreamCreateWithPriority)
+COMMPOOL_EXPORT(cuModuleLoad)
+COMMPOOL_EXPORT(cuModuleLoadData)
+COMMPOOL_EXPORT(cuModuleLoadDataEx)
+COMMPOOL_EXPORT(cuModuleGetFunction)
+COMMPOOL_EXPORT(cuMemAlloc_v2)
+COMMPOOL_EXPORT(cuMemCreate)
 COMMPOOL_EXPORT(cuPointerGetAttribute)
 COMMPOOL_EXPORT(cuPointerGetAttributes)
 COMMPOOL_EXPORT(cuMemGetAddressRange_v2)

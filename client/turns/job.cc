@@ -5,6 +5,8 @@
 
 #include <csignal>
 
+#include "client/turns/ballast.h"
+
 namespace commpool::turns {
 namespace {
 
@@ -74,18 +76,18 @@ Job::Outcome Job::Allocate(int device, Bytes size, void** pointer) {
   // After a refusal torch frees its cache and asks again, except in a capture.
   thread_local Bytes refused = 0;
   const bool again = std::exchange(refused, 0) == size;
+  const auto ask = [&](Seconds timeout) { return memory.Allocate(device, size, timeout, pointer); };
   for (;;) {
     const Gate::Pass pass;
     if (!pass || size > kMaxSize) return Outcome::kOutOfMemory;
-    const bool capturing = Gate::Get().captures > 0;
-    commpool_status status = memory.Allocate(device, size, {}, pointer);
+    commpool_status status = ask({});
     if (status == COMMPOOL_OUT_OF_MEMORY || status == COMMPOOL_TIMEOUT) {
-      if (!again && !capturing) {
+      if (!again && Gate::Get().captures == 0) {
         refused = size;
         return Outcome::kOutOfMemory;
       }
-      if (!capturing && ranks.size() == 1) break;
-      status = AwaitRoom(device, size, pointer);
+      if (CanPauseToWait()) break;
+      status = AwaitRoom(ask);
     }
     if (status == COMMPOOL_OK) return Outcome::kAllocated;
     if (status != COMMPOOL_UNAVAILABLE) {
@@ -96,17 +98,38 @@ Job::Outcome Job::Allocate(int device, Bytes size, void** pointer) {
                    [] { Say("waiting for the daemon: ", Lib().commpool_last_error()); });
     std::this_thread::sleep_for(Seconds(0.1));
   }
-  *pointer = steward_.AllocateAfterPause(device, size);
-  return *pointer != nullptr ? Outcome::kAllocated : Outcome::kOutOfMemory;
+  const bool made = steward_.RetryAfterPause(device, size, [&] { return ask({}) == COMMPOOL_OK; });
+  return made ? Outcome::kAllocated : Outcome::kOutOfMemory;
 }
 
-commpool_status Job::AwaitRoom(int device, Bytes size, void** pointer) {
+void Job::RetryInTurn(int device, const std::function<bool()>& attempt) {
+  const OwnCalls own;
+  {
+    const Gate::Pass pass;
+    if (!pass || attempt()) return;
+    if (!CanPauseToWait() || memory.SizeOn(device) == 0) return RetryWithBallast(device, attempt);
+  }
+  steward_.RetryAfterPause(device, 1, attempt);
+}
+
+void Job::RetryWithBallast(int device, const std::function<bool()>& attempt) {
+  const OwnCalls own;
+  std::size_t card = 0;
+  CallDriver("cuDeviceTotalMem_v2", &card, device);
+  Ballast ballast(memory.Session());
+  const auto grow = [&](Seconds timeout) { return ballast.Grow(device, timeout); };
+  while (ballast.size() + memory.SizeOn(device) < card) {
+    if (AwaitRoom(grow) != COMMPOOL_OK || attempt()) return;
+  }
+}
+
+commpool_status Job::AwaitRoom(const std::function<commpool_status(Seconds timeout)>& ask) {
   const Seconds start = Now();
   ++steward_.growing;
-  commpool_status status = memory.Allocate(device, size, Seconds(0.5), pointer);
+  commpool_status status = ask(Seconds(0.5));
   if (status == COMMPOOL_TIMEOUT) {
     steward_.NoteWait(LastCause());
-    status = memory.Allocate(device, size, kLongestWait, pointer);
+    status = ask(kLongestWait);
   }
   --steward_.growing;
   steward_.AddWait(Now() - start);

@@ -15,6 +15,12 @@ class Job {
   enum class Outcome { kAllocated, kOutOfMemory, kNotServed };
   Outcome Allocate(int device, Bytes size, void** pointer);
 
+  // For a call of the driver that has found the card full, from outside the gate. These make room
+  // and call `attempt`, until it succeeds or there is no more room to be had. The second is for a
+  // call that needs none of the job's memory, and so need not wait for its turn.
+  void RetryInTurn(int device, const std::function<bool()>& attempt);
+  void RetryWithBallast(int device, const std::function<bool()>& attempt);
+
   Ranks ranks;
   Memory memory;
   Script script;
@@ -22,7 +28,8 @@ class Job {
  private:
   Job();
   void StartSteward();
-  commpool_status AwaitRoom(int device, Bytes size, void** pointer);
+  bool CanPauseToWait() const { return ranks.size() == 1 && Gate::Get().captures == 0; }
+  commpool_status AwaitRoom(const std::function<commpool_status(Seconds timeout)>& ask);
 
   Steward steward_{ranks, memory, script};
   std::once_flag steward_started_;

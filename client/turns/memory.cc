@@ -40,20 +40,22 @@ Memory::Regions Memory::regions() {
   return regions_;
 }
 
+commpool_session* Memory::Session() {
+  std::call_once(connected_,
+                 [this] { Must([&] { return Lib().commpool_connect(nullptr, &session_); }); });
+  return session_;
+}
+
 commpool_region* Memory::RegionOn(int device) {
   const MutexLock opening(opening_);
   if (const Regions open = regions(); open.contains(device)) return open.at(device);
-  if (commpool_session* session = nullptr; session_ == nullptr) {
-    Must([&] { return Lib().commpool_connect(nullptr, &session); });
-    session_ = session;
-  }
   const std::string name = Cat("cuda:", device);
   const commpool_region_options options{.struct_size = sizeof options,
                                         .name = "torch",
                                         .device = name.c_str(),
                                         .trimmed_by_caller = 1};
   commpool_region* region = nullptr;
-  Must([&] { return Lib().commpool_region_open(session_, &options, &region); });
+  Must([&] { return Lib().commpool_region_open(Session(), &options, &region); });
   const MutexLock lock(mutex_);
   return regions_[device] = region;
 }
@@ -62,15 +64,15 @@ commpool_status Memory::Allocate(int device, Bytes size, Seconds timeout, void**
   ReleaseFreed();
   commpool_buffer* buffer = nullptr;
   commpool_region* region = RegionOn(device);
-  Ballast ballast(session_);
+  Ballast ballast(Session());
   const OwnCalls own([&] {
-    ballast.Grow(kBallastWait);
+    ballast.GrowIfRefused(kBallastWait);
     return false;
   });
   commpool_status status = COMMPOOL_OK;
   do {
     status = Lib().commpool_region_allocate(region, size, nullptr, timeout.count(), &buffer);
-  } while (status == COMMPOOL_OUT_OF_MEMORY && ballast.Grow({}));
+  } while (status == COMMPOOL_OUT_OF_MEMORY && ballast.GrowIfRefused({}));
   if (status != COMMPOOL_OK) return status;
   *pointer = Lib().commpool_buffer_data(buffer);
   const MutexLock lock(mutex_);
@@ -138,7 +140,7 @@ bool Memory::Join(Ranks& ranks, int device) {
                                        .registration = COMMPOOL_REGISTRATION_NONE,
                                        .exchange = ExchangeOver,
                                        .exchange_context = &ranks};
-  if (Lib().commpool_group_open(session_, &options, &group_) == COMMPOOL_OK) return true;
+  if (Lib().commpool_group_open(Session(), &options, &group_) == COMMPOOL_OK) return true;
   if (ranks.AnyHasEnded() || Gate::Get().abandoned()) return false;
   Refuse(Lib().commpool_last_error());
 }
@@ -168,7 +170,7 @@ Memory::Turn Memory::OpenTurn(Room room) {
                                       .size = room.size,
                                       .sole = together ? 1 : 0};
   commpool_turn* turn = nullptr;
-  Must([&] { return Lib().commpool_turn_open(session_, &options, &turn); });
+  Must([&] { return Lib().commpool_turn_open(Session(), &options, &turn); });
   return Turn(turn);
 }
 
@@ -200,9 +202,9 @@ commpool_status Memory::Release(std::span<const commpool_span> dead) {
 
 commpool_status Memory::Take(Room room, Seconds timeout) {
   turn_ = OpenTurn(room);
-  Ballast ballast(session_);
+  Ballast ballast(Session());
   const OwnCalls own(
-      [&] { return !ballast.Grow(kBallastWait) && ballast.stuck_for() > kLongestStall; });
+      [&] { return !ballast.GrowIfRefused(kBallastWait) && ballast.stuck_for() > kLongestStall; });
   const commpool_status status = Lib().commpool_turn_take(turn_.get(), timeout.count());
   copied_ = 0;
   copy_time_ = {};

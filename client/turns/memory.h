@@ -1,9 +1,9 @@
 // The memory of torch's allocator: one region for each GPU, and one lazy turn over them.
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -24,6 +24,8 @@ class Memory {
     Bytes size = 0;  // All that the turn is to have of the device. 0 for nothing more.
   };
 
+  // For any thread. It connects, the first time.
+  commpool_session* Session();
   // For any thread that is inside the gate, and for the steward.
   commpool_status Allocate(int device, Bytes size, Seconds timeout, void** pointer);
   // For any thread. Returns false if `pointer` is not from Allocate().
@@ -69,7 +71,8 @@ class Memory {
   Turn OpenTurn(Room room);
 
   Mutex opening_;
-  std::atomic<commpool_session*> session_ = nullptr;
+  std::once_flag connected_;
+  commpool_session* session_ = nullptr;
   Mutex mutex_;
   Regions regions_ COMMPOOL_GUARDED_BY(mutex_);
   std::map<const void*, Segment> segments_ COMMPOOL_GUARDED_BY(mutex_);

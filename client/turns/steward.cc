@@ -233,24 +233,29 @@ void Steward::Grow(Growth& growth) {
       std::this_thread::sleep_for(kTick);
       return;
     }
-    commpool_status status = Resume(room);
+    const commpool_status status = Resume(room);
     if (status == COMMPOOL_OUT_OF_MEMORY) continue;
     if (status != COMMPOOL_OK) break;
-    status = memory_.Allocate(growth.device, growth.size, {}, &growth.pointer);
+    growth.offered = true;
+    PollFor(kForEver, [&] { return !growth.offered; });
     memory_.GiveUpRoom();
-    if (status == COMMPOOL_OK) break;
+    if (growth.succeeded) break;
   }
   if (!paused_ || Resume({}) == COMMPOOL_OK) Reopen();
   growth_ = nullptr;
 }
 
-void* Steward::AllocateAfterPause(int device, Bytes size) {
+bool Steward::RetryAfterPause(int device, Bytes size, const std::function<bool()>& attempt) {
   const MutexLock lock(one_growth_);
   Growth growth{device, size};
   growth_ = &growth;
   Wake();
-  PollFor(kForEver, [this] { return growth_ == nullptr || ended_; });
-  return growth.pointer;
+  for (;;) {
+    PollFor(kForEver, [&] { return growth.offered || growth_ == nullptr || ended_; });
+    if (!growth.offered) return growth.succeeded;
+    growth.succeeded = attempt();
+    growth.offered = false;
+  }
 }
 
 void Steward::NoteWait(std::string error) {

@@ -18,9 +18,10 @@ class Steward {
   // Returns once the process is exiting.
   void Run();
 
-  // For a job of one, from outside the gate. The job waits for the room with its own memory lent
-  // out, so that two which grow cannot block each other. Null if the pool can never have the room.
-  void* AllocateAfterPause(int device, Bytes size);
+  // For a job of one, from outside the gate. The job waits for `size` more with its own memory lent
+  // out, so that two which grow cannot block each other. `attempt` then runs on this thread, with
+  // the gate still closed. Returns whether it has succeeded.
+  bool RetryAfterPause(int device, Bytes size, const std::function<bool()>& attempt);
 
   // The GPU of a rank, or -1 until the gate has closed for its first take.
   int device() const { return device_; }
@@ -51,7 +52,8 @@ class Steward {
   struct Growth {
     int device;
     Bytes size;
-    void* pointer = nullptr;
+    std::atomic<bool> offered = false;  // The room is there, and the steward awaits an attempt.
+    std::atomic<bool> succeeded = false;
   };
 
   void Sleep(Seconds limit);

@@ -116,7 +116,12 @@ def test_ranks_pause_together_for_other_ranks_and_for_a_single_job(start):
 def test_pauses_between_any_two_calls_of_busy_threads_lose_nothing(start, card):
     jobs = start("threads", "threads", COMMPOOL_TURNS_SLICE="0")
     wanted = int(os.environ.get("COMMPOOL_TEST_PAUSES", 100))
-    wait_until(lambda: card.ctl("history", "--kind", "resume").count("\n") > wanted, 200)
+
+    def enough():
+        assert not [job.said() for job in jobs if "Error" in job.said()]
+        return card.ctl("history", "--kind", "resume").count("\n") > wanted
+
+    wait_until(enough, 200)
     assert {job.ask("") for job in jobs} == {f"threads {hashlib.sha256(bytes([1, 1])).hexdigest()}"}
     for job in jobs:
         job.finish()
@@ -192,6 +197,32 @@ def test_contexts_that_nobody_has_leased_do_not_stop_a_switch(start):
         assert job.ask(FORTY_MIB) == str(10 * MiB - 1)
     assert [job.ask(INTACT) for job in jobs] == ["True", "True"]
     assert jobs[0].ask("scratch(14)") == "OutOfMemoryError"
+
+
+@pytest.mark.parametrize("need", ["stream", "memory", "memory in a capture", "context"])
+def test_the_driver_gets_the_room_that_it_would_have_had_alone(start, need):
+    [full] = start("notebook", COMMPOOL_TURNS_SLICE="0.1")
+    context = "6MiB" if need == "context" else "0"
+    [job] = start("notebook", COMMPOOL_TURNS_SLICE="0.1", COMMPOOL_SIM_CONTEXT_BYTES=context)
+    if need != "context":
+        assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
+    if need == "memory in a capture":
+        job.ask("(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())")
+    assert full.ask("(x := torch.ones(16 * MiB, device='cuda'))[0].item()") == "1.0"
+
+    if need == "stream":
+        assert job.ask("torch.cuda.Stream().query()") == "True"
+    elif need == "context":
+        assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
+    else:
+        if need == "memory in a capture":
+            job.ask("graph.capture_begin(capture_error_mode='relaxed')")
+        assert job.ask("[foreign(mib) for mib in (30, 30, 10)]") == "[True, False, True]"
+        if need == "memory in a capture":
+            job.ask("graph.capture_end()")
+    assert job.ask("x.cpu().sum().item()") == str(3.0 * MiB)
+    job.finish()
+    assert full.ask("x.cpu().sum().item()") == str(16.0 * MiB)
 
 
 def test_jobs_run_one_after_the_other_if_the_host_has_no_room_for_them(start, card):

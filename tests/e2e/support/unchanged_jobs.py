@@ -5,6 +5,7 @@ usage: unchanged_jobs.py JOB...
 With WAIT set, it says "ready" and reads a line first, so that a test can start several at once.
 """
 
+import ctypes
 import hashlib
 import os
 import sys
@@ -22,6 +23,12 @@ STEPS = int(os.environ.get("STEPS", 12))
 def scratch(mib):
     """Stands for activations: it makes the peak large, and costs little to compute."""
     return torch.ones(mib * MiB // 4, device="cuda")[-1].clone()
+
+
+def foreign(mib):
+    """Whether another library gets this much from the driver. It is never freed."""
+    address, size = ctypes.c_void_p(), ctypes.c_size_t(mib * MiB)
+    return ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(address), size) == 0
 
 
 def model_and_data():
@@ -102,7 +109,7 @@ def threads():
 
 def notebook():
     """Runs a line at a time, and is idle in between."""
-    names = {"torch": torch, "MiB": MiB, "scratch": scratch}
+    names = {"torch": torch, "MiB": MiB, "scratch": scratch, "foreign": foreign}
     for line in sys.stdin:
         try:
             print(eval(line, names), flush=True)

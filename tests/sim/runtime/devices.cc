@@ -3,11 +3,14 @@
 
 #include <dlfcn.h>
 
+#include <array>
+#include <atomic>
 #include <cstdio>
 #include <string_view>
 #include <utility>
 
 #include "tests/sim/driver/core.h"
+#include "tests/sim/driver/gpus.h"
 #include "tests/sim/runtime/runtime.h"
 
 namespace commpool::sim {
@@ -17,6 +20,17 @@ thread_local cudaError_t last_error = cudaSuccess;
 
 int MissingEntryPoint() {
   return NotSimulated("a function from cudaGetDriverEntryPoint", CUDA_ERROR_NOT_SUPPORTED);
+}
+
+// Through the driver's own functions, where a preloaded library can see it. It keeps each context.
+CUresult MakeCurrent(int device) {
+  static std::array<std::atomic<CUcontext>, kGpus> kept{};
+  CUcontext context = device >= 0 && device < kGpus ? kept.at(device).load() : nullptr;
+  if (context == nullptr) {
+    if (const CUresult result = cuDevicePrimaryCtxRetain(&context, device)) return result;
+    kept.at(device) = context;
+  }
+  return cuCtxSetCurrent(context);
 }
 
 }  // namespace
@@ -34,7 +48,9 @@ cudaError_t WithDriver(const std::function<CUresult()>& call) {
 
 cudaError_t WithContext(const std::function<CUresult()>& call) {
   return WithDriver([&] {
-    const CUresult result = EnterCuda("the runtime", [] { UseDevice(); });
+    CUcontext context = nullptr;
+    CUresult result = cuCtxGetCurrent(&context);
+    if (result == CUDA_SUCCESS && context == nullptr) result = MakeCurrent(0);
     return result == CUDA_SUCCESS ? call() : result;
   });
 }
@@ -95,7 +111,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return WithDriver([&] { return EnterCuda("cudaSetDevice", [&] { UseDevice(device); }); });
+  return WithDriver([&] { return MakeCurrent(device); });
 }
 
 // The figures are an H100's.
