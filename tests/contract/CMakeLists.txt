@@ -17,11 +17,12 @@ target_compile_options(contract_test PRIVATE -O0)
 target_link_libraries(contract_test
   PRIVATE commpool commpool_test_support GTest::gmock GTest::gtest_main)
 
+# These are the longest tests, and their COST has them start first.
 add_test(NAME contract.host COMMAND contract_test --gtest_brief=1)
-set_tests_properties(contract.host PROPERTIES ENVIRONMENT COMMPOOL_TEST_DEVICE=cpu)
+set_tests_properties(contract.host PROPERTIES COST 10 ENVIRONMENT COMMPOOL_TEST_DEVICE=cpu)
 
 foreach(reexport allow refuse)
   add_test(NAME contract.sim.reexport_${reexport} COMMAND contract_test --gtest_brief=1)
-  set_tests_properties(contract.sim.reexport_${reexport} PROPERTIES ENVIRONMENT
+  set_tests_properties(contract.sim.reexport_${reexport} PROPERTIES COST 30 ENVIRONMENT
     "COMMPOOL_TEST_DEVICE=cuda;LD_LIBRARY_PATH=${COMMPOOL_SIM_DIR};COMMPOOL_SIM_REEXPORT=${reexport}")
 endforeach()

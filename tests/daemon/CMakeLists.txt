@@ -7,7 +7,7 @@ target_link_libraries(commpool_ledger_invariants PUBLIC commpool_ledger)
 
 commpool_test(ledger_test UNIT
   SOURCES ledger/card_test.cc ledger/claims_test.cc ledger/lease_table_test.cc ledger/names_test.cc
-    ledger/lending_test.cc ledger/promises_test.cc ledger/swaps_test.cc
+    ledger/lazy_turns_test.cc ledger/lending_test.cc ledger/promises_test.cc ledger/swaps_test.cc
     ledger/queue_test.cc ledger/room_test.cc ledger/rules_test.cc
     ledger/tables_test.cc ledger/versions_test.cc
   LIBRARIES commpool_ledger commpool_ledger_invariants)

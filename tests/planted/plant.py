@@ -49,6 +49,14 @@ FAULTS = [
         "Warm.*",
     ),
     Fault(
+        "ask a lazy holder for more than is lacking",
+        "daemon/ledger/lending.cc",
+        "std::min(lacking - found, Lendable(*claim) - asked[claim])",
+        "Lendable(*claim) - asked[claim]",
+        "ledger_test",
+        "*LazyTurns.*",
+    ),
+    Fault(
         "drop a stream wait",
         "client/src/memory/stream_order.cc",
         "COMMPOOL_CUDA(cuStreamWaitEvent, user.stream, stamp.event, CU_EVENT_WAIT_DEFAULT);",

@@ -19,6 +19,8 @@ using std::chrono_literals::operator""ms;
 using std::chrono_literals::operator""s;
 
 inline constexpr Bytes kMiB = 1 << 20;
+inline constexpr Bytes kChunk = 2 * kMiB;
+inline constexpr Duration kLong = std::chrono::hours(1);
 inline constexpr PoolId kHost{0};
 inline constexpr PoolId kGpu0{1};
 inline constexpr PoolId kGpu1{2};

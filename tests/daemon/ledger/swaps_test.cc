@@ -6,9 +6,7 @@
 namespace commpool::daemon {
 namespace {
 
-constexpr Bytes kChunk = 2 * kMiB;
 constexpr Bytes kLeadChunks = 4;
-constexpr Duration kLong = std::chrono::hours(1);
 
 struct Setting {
   std::uint32_t ranks;
