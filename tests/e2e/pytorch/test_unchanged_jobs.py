@@ -20,6 +20,7 @@ INJECTOR = BUILD / "tests/lib/libcommpool_fault_injector.so"
 JOBS = SUPPORT / "unchanged_jobs.py"
 CARD = {"COMMPOOL_SIM_GPU_BYTES": "64MiB", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 FORTY_MIB = "(x := torch.arange(10 * MiB, device='cuda', dtype=torch.int32))[-1].item()"
+WHOLE_CARD = "(x := torch.ones(16 * MiB, device='cuda'))[0].item()"
 INTACT = "torch.equal(x.cpu(), torch.arange(10 * MiB, dtype=torch.int32))"
 
 
@@ -208,7 +209,7 @@ def test_the_driver_gets_the_room_that_it_would_have_had_alone(start, need):
         assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
     if need == "memory in a capture":
         job.ask("(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())")
-    assert full.ask("(x := torch.ones(16 * MiB, device='cuda'))[0].item()") == "1.0"
+    assert full.ask(WHOLE_CARD) == "1.0"
 
     if need == "stream":
         assert job.ask("torch.cuda.Stream().query()") == "True"
@@ -222,6 +223,15 @@ def test_the_driver_gets_the_room_that_it_would_have_had_alone(start, need):
             job.ask("graph.capture_end()")
     assert job.ask("x.cpu().sum().item()") == str(3.0 * MiB)
     job.finish()
+    assert full.ask("x.cpu().sum().item()") == str(16.0 * MiB)
+
+
+def test_ranks_get_their_contexts_and_communicators_on_a_full_card(start):
+    [full] = start("notebook", COMMPOOL_TURNS_SLICE="0.1")
+    assert full.ask(WHOLE_CARD) == "1.0"
+    sizes = {"COMMPOOL_SIM_CONTEXT_BYTES": "4MiB", "COMMPOOL_SIM_COMMUNICATOR_BYTES": "8MiB"}
+    [ranks] = start("sharded", STEPS="2", **sizes)
+    assert ranks.finish().startswith("sharded ")
     assert full.ask("x.cpu().sum().item()") == str(16.0 * MiB)
 
 

@@ -60,6 +60,19 @@ void FlushAtExit() {
   exit_stage = Exit::kDone;
 }
 
+// Through the driver's own function, as NCCL does, where a preloaded library can see it.
+CUmemGenericAllocationHandle TakeMemory(int gpu, std::size_t size) {
+  if (size == 0) return 0;
+  const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       .location = {CU_MEM_LOCATION_TYPE_DEVICE, DeviceOf(gpu)}};
+  CUmemGenericAllocationHandle handle = 0;
+  Lock().unlock();
+  const CUresult result = cuMemCreate(&handle, RoundUp(size, kGranularity), &properties, 0);
+  Lock().lock();
+  if (result != CUDA_SUCCESS) throw Refusal{ncclUnhandledCudaError};
+  return handle;
+}
+
 void Init(ncclComm_t* handle, int size, const ncclUniqueId& id, int rank, bool blocking) {
   Require(rank >= 0 && rank < size, ncclInvalidArgument, "no rank ", rank, " among ", size);
   auto communicator = std::make_shared<Communicator>();
@@ -74,8 +87,7 @@ void Init(ncclComm_t* handle, int size, const ncclUniqueId& id, int rank, bool b
   const auto connect = [raw = communicator.get()] { return raw->mesh->Connect(); };
   // A blocking call that fails leaves no communicator.
   if (blocking) Complete(*communicator, connect, "the other ranks");
-  communicator->memory =
-      InDriver([&] { return NewMemory(communicator->gpu, CommunicatorBytes()); });
+  communicator->memory = TakeMemory(communicator->gpu, CommunicatorBytes());
   RetainContext(communicator->gpu);
   [[maybe_unused]] static const int flushes = std::atexit(FlushAtExit);
   communicator->helper = std::thread(HelpWaitingPeers, communicator);
@@ -112,6 +124,7 @@ void CheckRegistrationsAreGone(Communicator& communicator) {
 // Queued collectives then finish without doing anything.
 ncclResult_t End(const char* function, ncclComm_t handle, bool abort) {
   std::thread helper;
+  CUmemGenericAllocationHandle memory = 0;
   const ncclResult_t result = EnterNccl(function, [&] {
     const std::shared_ptr<Communicator> communicator = abort ? Live(handle) : Ready(handle);
     Require(abort || communicator->unfinished.empty(), ncclInvalidUsage,
@@ -125,13 +138,14 @@ ncclResult_t End(const char* function, ncclComm_t handle, bool abort) {
     --Counter("communicators");
     helper = std::move(communicator->helper);
     communicator->mesh.reset();
-    communicator->memory = {};
+    memory = communicator->memory;
     communicator->in_progress = nullptr;
     communicator->registrations.clear();
     communicator->unfinished.clear();
     InDriver([&] { ReleaseContext(communicator->gpu); });
   });
   if (helper.joinable()) helper.join();
+  if (memory != 0) cuMemRelease(memory);
   return result;
 }
 

@@ -42,8 +42,8 @@ struct Communicator {
   // False where the ranks pose as hosts of their own, as they must to share a GPU, and so talk
   // through sockets.
   bool peer_access = true;
-  MemoryFd memory;           // What it takes of the card.
-  std::optional<Mesh> mesh;  // Empty once destroyed or aborted.
+  CUmemGenericAllocationHandle memory = 0;  // What it takes of the card.
+  std::optional<Mesh> mesh;                 // Empty once destroyed or aborted.
   ncclResult_t async_error = ncclSuccess;
   std::function<bool()> in_progress;  // Completes a non-blocking call.
   std::map<void*, Registration> registrations;
