@@ -14,6 +14,7 @@ import tokenizers
 import transformers
 from engine_setup import small_model
 
+import in_step
 from harness import COMMPOOLCTL, SUPPORT, Daemon, MiB, run, simulate
 from launching import TORCHRUN
 
@@ -91,6 +92,8 @@ def test_a_trainer_with_lora_a_generation_and_two_ranks_share_a_card_that_fits_o
     def outputs(card, *prefix):
         env = {"COMMPOOL_SIM_GPU_BYTES": card, "COMMPOOL_TURNS_SLICE": "0.1", "WAIT": "1"}
         env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | simulate.torch_environment()
+        env |= in_step.settings(tmp_path / card, 4)
+        env["PYTHONPATH"] += f":{SUPPORT}"
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         with (
             Daemon("--gpu-limit", "100%", sim=True, env=env) as daemon,

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import in_step
 from fault_client import Faults
 from harness import BUILD, COMMPOOLCTL, REPO, SIM, SUPPORT, Daemon, MiB, run, simulate, wait_until
 from launching import TORCHRUN
@@ -96,15 +97,17 @@ def alone(*command):
 
 
 @pytest.mark.oldest
-def test_jobs_of_twice_the_card_take_turns_and_equal_their_solo_runs(start):
+def test_jobs_of_twice_the_card_take_turns_and_equal_their_solo_runs(start, tmp_path):
     names = ["train", "generate", "graph"]
-    jobs = start(*names, COMMPOOL_TURNS_SLICE="0.01")
+    jobs = start(*names, COMMPOOL_TURNS_SLICE="0.01", **in_step.settings(tmp_path / "met", 3))
     assert [job.finish() for job in jobs] == alone(sys.executable, JOBS, *names)
     assert all(job.pauses()[0] >= 2 for job in jobs), [job.said() for job in jobs]
 
 
-def test_ranks_pause_together_for_other_ranks_and_for_a_single_job(start):
-    *jobs, single = start("sharded", "sharded", "notebook", COMMPOOL_TURNS_SLICE="0.2")
+def test_ranks_pause_together_for_other_ranks_and_for_a_single_job(start, tmp_path):
+    [single] = start("notebook", COMMPOOL_TURNS_SLICE="0.2")
+    together = in_step.settings(tmp_path / "met", 4)
+    jobs = start("sharded", "sharded", COMMPOOL_TURNS_SLICE="0.2", **together)
     for _ in range(2):
         assert single.ask(FORTY_MIB + ", (x := None)") == f"({10 * MiB - 1}, None)"
     assert [job.finish() for job in jobs] == alone(*command_for("sharded")) * 2

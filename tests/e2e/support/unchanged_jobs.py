@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import in_step
+
 MiB = 1 << 20
 STEPS = int(os.environ.get("STEPS", 12))
 
@@ -31,6 +33,14 @@ def foreign(mib):
     return ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(address), size) == 0
 
 
+def steps():
+    """Under in_step's settings, jobs that do not fit together must each pause at least twice."""
+    for step in range(STEPS):
+        yield step
+        if step % 3 == 0:
+            in_step.meet(step)
+
+
 def model_and_data():
     torch.manual_seed(0)
     layers = [layer for _ in range(3) for layer in (nn.Linear(256, 256), nn.Tanh())]
@@ -39,7 +49,7 @@ def model_and_data():
 
 def fit(model, batches):
     optimizer = torch.optim.Adam(model.parameters())
-    for batch in batches:
+    for _, batch in zip(steps(), batches, strict=True):
         (model(batch.cuda()).square().mean() * scratch(40)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -56,7 +66,7 @@ def generate():
     model, data = model_and_data()
     state = data[0].cuda()
     with torch.no_grad():
-        for _ in range(STEPS):
+        for _ in steps():
             state = model(state + torch.randn_like(state)) * scratch(40)
             time.sleep(0.05)
     return [state]
@@ -74,7 +84,7 @@ def graph():
     with torch.cuda.graph(second, pool=first.pool()):
         total += carried[:: len(carried) // 8]
     del carried
-    for _ in range(STEPS):
+    for _ in steps():
         first.replay()
         time.sleep(0.1)
         second.replay()
@@ -141,3 +151,4 @@ if __name__ == "__main__":
         values = [tensor.detach().cpu().numpy().tobytes() for tensor in globals()[name]()]
         if first_rank:
             print(name, hashlib.sha256(b"".join(values)).hexdigest(), flush=True)
+    in_step.meet(in_step.END)

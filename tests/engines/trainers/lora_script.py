@@ -7,6 +7,8 @@ import peft
 import torch
 import transformers
 
+import in_step
+
 transformers.set_seed(0)
 config = transformers.LlamaConfig(
     vocab_size=4096, hidden_size=512, intermediate_size=2048, num_hidden_layers=2
@@ -31,3 +33,4 @@ else:
     trainer.remove_callback(transformers.ProgressCallback)
     trainer.train()
     print([p.double().sum().item().hex() for p in model.parameters() if p.requires_grad])
+in_step.meet(in_step.END)
