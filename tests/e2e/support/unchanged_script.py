@@ -57,5 +57,8 @@ train(DistributedDataParallel(layers()))
 hooked = DistributedDataParallel(layers())
 hooked.register_comm_hook(None, fp16_compress_hook)
 train(hooked)
-dist.barrier()  # torch aborts if Python ends while a thread of gloo is still leaving the hook.
+dist.barrier()
 dist.destroy_process_group()
+# A thread of gloo lets go of the hook's objects after the wait for it has returned, and torch
+# aborts if Python is ending by then. Nothing joins that thread while a model still has the group.
+time.sleep(0.5)
