@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import commpool
-from training import compare_with_stock
+from training import compare_with_stock, leave
 
 dist.init_process_group("gloo")
 stats = compare_with_stock()
@@ -23,5 +23,4 @@ report = {
 }
 if dist.get_rank() == 0:
     Path(sys.argv[1]).write_text(json.dumps(report))
-dist.barrier()
-dist.destroy_process_group()
+leave()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import commpool.torch
 from harness import wait_until
-from training import TINY, bits, new_model
+from training import TINY, bits, leave, new_model
 
 STEPS, CRASH_AFTER = 6, 3
 FOLDER = Path(sys.argv[1])
@@ -79,8 +79,7 @@ def second_attempt(model, checkpoint, store):
     tell("after", local_ranks=stats.local_ranks, steps=stats.steps, stale_keys=stale_keys)
     wait_until((FOLDER / "seen").exists, 60)
     pool.close()
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

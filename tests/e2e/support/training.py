@@ -1,5 +1,7 @@
 """Trains one model twice, stock and through commpool, for tests to compare."""
 
+import time
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,3 +72,11 @@ def compare_with_stock(make=new_model, train=plain_steps, **options):
     with commpool.torch.install(model, poison=True, **options) as pool:
         assert outcome(model, train) == stock
         return pool.stats()
+
+
+def leave():
+    """For a script's end. torch aborts if Python ends while a thread of gloo is still letting go of
+    the last collective's tensors, and nothing joins that thread while a mesh has the group."""
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(0.5)
