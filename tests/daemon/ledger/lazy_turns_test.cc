@@ -108,18 +108,8 @@ class LazyTurns : public LedgerTest, public ::testing::WithParamInterface<int> {
   }
 
   void Draw(Rank& rank) {
-    const Bytes size = ++rank.resident * kChunk;
-    if (rank.region) {
-      Ask(ResizeRequest{rank.session, *rank.region, size, false, kLong, rank.promise});
-      return;
-    }
-    rank.region = Ask(SessionRequest{.session = rank.session,
-                                     .pool = rank.gpu,
-                                     .size = size,
-                                     .group = {.id = Number(rank.session)},
-                                     .timeout = kLong,
-                                     .kind = Kind::kRegion,
-                                     .claim = rank.promise});
+    DrawOn(rank.promise, rank.session, rank.gpu, rank.region, ++rank.resident * kChunk,
+           {.id = Number(rank.session)});
   }
 
   void Step(Job& job, int step) {

@@ -83,6 +83,22 @@ class LedgerTest : public ::testing::Test {
                               .kind = Kind::kClaim});
   }
 
+  // Grows a region's claim to `size` out of a promise, or makes the claim if there is none yet.
+  void DrawOn(LeaseId promise, SessionId session, PoolId gpu, std::optional<LeaseId>& region,
+              Bytes size, GroupLabel label = {}) {
+    if (region) {
+      Ask(ResizeRequest{session, *region, size, false, kLong, promise});
+      return;
+    }
+    region = Ask(SessionRequest{.session = session,
+                                .pool = gpu,
+                                .size = size,
+                                .group = std::move(label),
+                                .timeout = kLong,
+                                .kind = Kind::kRegion,
+                                .claim = promise});
+  }
+
   // A named lease with a TTL of 20 s.
   LeaseId Create(SessionId session, const std::string& name, Kind kind = Kind::kBuffer,
                  Bytes mebibytes = 1) {

@@ -77,18 +77,8 @@ class Swaps : public LedgerTest, public ::testing::WithParamInterface<Setting> {
       Give(rank.session, rank.promise);
       rank.phase = Phase::kIn;
     } else {
-      const Bytes size = ++rank.resident * kChunk;
       rank.drawing = true;
-      if (rank.region) {
-        Ask(ResizeRequest{rank.session, *rank.region, size, false, kLong, rank.promise});
-        return;
-      }
-      rank.region = Ask(SessionRequest{.session = rank.session,
-                                       .pool = rank.gpu,
-                                       .size = size,
-                                       .timeout = kLong,
-                                       .kind = Kind::kRegion,
-                                       .claim = rank.promise});
+      DrawOn(rank.promise, rank.session, rank.gpu, rank.region, ++rank.resident * kChunk);
     }
   }
 
