@@ -116,9 +116,8 @@ void commpool_session_destroy(commpool_session* session);
  * depends only on the order of calls, so ranks that make the same calls get the same offsets.
  *
  * Calls on a group run one at a time. One that has a `timeout` waits no longer than that for
- * another thread's. A request for memory with none fails with COMMPOOL_OUT_OF_MEMORY behind a wait
- * for room. While a claim or a turn waits for room, only the calls that may need the other ranks
- * wait for it. */
+ * another thread's. A call that waits for room holds up only those that may need the other ranks,
+ * or must wait for room too. With no timeout, these fail with COMMPOOL_OUT_OF_MEMORY. */
 typedef struct commpool_group commpool_group;
 
 typedef struct commpool_buffer commpool_buffer;

@@ -5,20 +5,17 @@
 namespace commpool::client {
 
 void SlabProvisioner::Grow(const DynamicArena::Growth& growth, Seconds timeout) {
-  const Deadline deadline(timeout);
   HandOverSpent();
-  const auto top_up =
-      slabs_.TopUp(growth.size, {growth.trade.begin(), growth.trade.end()}, timeout);
+  const ScopeGuard top_up = slabs_.TopUp(growth.size, growth.trade);
   if (slabs_.CanLease()) allocator_.Retire(growth.trade);
-  SlabUse slab = Lease(growth.size, /*for_nccl=*/false, deadline.left());
+  SlabUse slab = Lease(growth.size, /*for_nccl=*/false, timeout);
   slab.role = Role::kDynamic;
   allocator_.Add(slab);
 }
 
-ScopeGuard SlabProvisioner::TopUp(Bytes size, const std::vector<SlabId>& trade, Seconds timeout) {
-  std::set<SlabId> all(trade.begin(), trade.end());
-  for (const SlabId id : allocator_.Where(&SlabUse::spent)) all.insert(id);
-  return slabs_.TopUp(size, std::move(all), timeout);
+std::vector<SlabId> SlabProvisioner::WithSpent(std::vector<SlabId> trade) const {
+  std::ranges::copy(allocator_.Where(&SlabUse::spent), std::back_inserter(trade));
+  return trade;
 }
 
 void SlabProvisioner::Sweep() {

@@ -24,8 +24,9 @@ class SlabProvisioner {
 
   // Grows the dynamic arena, on this rank alone.
   void Grow(const DynamicArena::Growth& growth, Seconds timeout);
-  // Slabs::TopUp for an Establish() that is to come after the slabs in `trade` have been retired.
-  ScopeGuard TopUp(Bytes size, const std::vector<SlabId>& trade, Seconds timeout);
+  // All that an Establish() will give back, once the slabs in `trade` have been retired.
+  std::vector<SlabId> WithSpent(std::vector<SlabId> trade) const;
+
   // Gives back the spent slabs that are not registered. Throws only if their streams do not finish.
   void Sweep();
   bool HasSpentSlabs() const;

@@ -52,8 +52,7 @@ Slabs::Source Group::Open(std::shared_ptr<Session> session, GroupConfig& config)
           .group = label,
           .gpu = gpu_ ? &*gpu_ : nullptr,
           .streams = streams_ ? &*streams_ : nullptr,
-          .stream_limit = config.limit,
-          .gate = &gate_};
+          .stream_limit = config.limit};
 }
 
 Exchange Group::ExchangeOver(Transport transport, const GroupLabel& label) {
@@ -79,42 +78,73 @@ commpool_registration_info Group::DescribeRegistration(void* communicator) {
 void Group::Reserve(Bytes size, Seconds timeout) {
   CheckSize(size);
   const MutexLock lock(OwnMutex());
-  AwaitOpenToMeet(MayMeet(timeout), &timeout);
-  RefuseInCapture("reserve");
-  suspension_.Refuse("reserve");
-  WhileBusy([&] { placement_.Reserve(size, timeout); });
+  for (Hold room;;) {
+    AwaitOpenToMeet(MayMeet(timeout), &timeout);
+    RefuseInCapture("reserve");
+    suspension_.Refuse("reserve");
+    if (TryWith(room, timeout, [&] { return placement_.Reserve(size, timeout); })) return;
+  }
 }
 
 Buffer& Group::Acquire(Bytes size, void* stream, Seconds timeout) {
   if (size - 1 >= kMaxSize) CheckSize(size);
   const MutexLock lock(OwnMutex());
-  do {
-    AwaitOpen(&timeout);
-    if (graphs_) graphs_->SwitchTo(streams_->CaptureOf(stream));
-    if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
-    // Straight into the handle: copying an allocation that was just written stalls the processor.
-    if (!(graphs_ && graphs_->capturing()) && placement_.TryAcquire(size, unused_->allocation))
-      break;
-  } while (!AcquireSlowly(size, timeout));
+  AwaitOpen(&timeout);
+  PrepareToAcquire(stream);
+  // Straight into the handle: copying an allocation that was just written stalls the processor.
+  if ((graphs_ && graphs_->capturing()) || !placement_.TryAcquire(size, unused_->allocation))
+    AcquireSlowly(size, stream, timeout);
   Buffer& buffer = *std::exchange(unused_, unused_->next_unused);
   if (graphs_) Begin(buffer, stream);
   return buffer;
 }
 
-// Returns false if it has only waited for a meeting, after which anything may have changed.
-bool Group::AcquireSlowly(Bytes size, Seconds& timeout) {
-  if (IsBehindMeeting(MayMeet(timeout))) {
-    meeting_.Await(mutex_, &timeout);
-    return false;
-  }
-  suspension_.Refuse("acquire");
+void Group::PrepareToAcquire(void* stream) {
+  if (graphs_) graphs_->SwitchTo(streams_->CaptureOf(stream));
+  if (unused_ == nullptr) unused_ = &handles_.emplace_back(Buffer{{this}});
+}
+
+void Group::AcquireSlowly(Bytes size, void* stream, Seconds timeout) {
   Allocation allocation{};
-  WhileBusy([&] {
+  const auto acquire = [&] {
     slabs_.Freeze(graphs_ && graphs_->capturing());
-    allocation = placement_.Acquire(size, timeout);
-  });
+    return placement_.Acquire(size, timeout, allocation);
+  };
+  Hold room;
+  do {
+    AwaitOpenToMeet(MayMeet(timeout), &timeout);
+    PrepareToAcquire(stream);
+    suspension_.Refuse("acquire");
+  } while (!TryWith(room, timeout, acquire));
   unused_->allocation = allocation;  // Only now, since queued releases change which handle is next.
-  return true;
+}
+
+// Runs `call` in the gate, with `room` as a top-up. If it lacks something, this waits for that
+// outside the gate and returns false. Anything may have changed by then.
+bool Group::TryWith(Hold& room, Seconds& timeout,
+                    const std::function<std::optional<Placement::Lack>()>& call) {
+  const Deadline deadline(timeout);
+  std::optional<Placement::Lack> lack;
+  WhileBusy([&] {
+    const ScopeGuard top_up = slabs_.TopUp(std::move(room));
+    lack = call();
+  });
+  if (!lack) return true;
+  const auto [slab, traded] = *lack;
+  timeout = deadline.left();
+  if (meeting_.busy()) {
+    meeting_.Await(mutex_, &timeout);
+  } else if (slab == 0) {
+    WhileMeeting(timeout, [&] { session()->AwaitDaemon(timeout); });
+  } else if (traded == 0) {
+    room = Admit(Room::kForSlabs, slab, timeout, nullptr);
+  } else {
+    WhileMeeting(timeout, [&] { room = slabs_.ClaimTopUp(slab, traded, timeout); });
+    AwaitOpen();
+    if (!room) WhileBusy([&] { placement_.ReturnEmptySlabs(); });
+  }
+  timeout = deadline.left();
+  return false;
 }
 
 // Orders a new buffer after its memory's earlier users, or gives it back and throws.

@@ -35,8 +35,8 @@ struct GroupConfig {
 // from any thread, even from inside the exchange callback, without deadlock. A close ends that
 // call's wait, and if it cannot wait for the call, leaves the closing to it.
 //
-// A claim, a resume and a turn need no slab while they wait for room, but only the other ranks. So
-// they are in a second gate, the meeting, which stops only the calls that may need the ranks too.
+// A call that waits for room needs no slab meanwhile, but only the other ranks. So it waits in a
+// second gate, the meeting, which stops only the calls that may need the ranks too, or must wait.
 //
 // A group frees itself once it has been destroyed and its last slab has gone back.
 class Group : public Resource {
@@ -112,7 +112,11 @@ class Group : public Resource {
   std::exception_ptr RunUnlocked(const std::function<void()>& work) COMMPOOL_REQUIRES(mutex_);
 
   // These require that nobody is in the gate.
-  bool AcquireSlowly(Bytes size, Seconds& timeout) COMMPOOL_REQUIRES(mutex_);
+  [[gnu::always_inline]] inline void PrepareToAcquire(void* stream) COMMPOOL_REQUIRES(mutex_);
+  void AcquireSlowly(Bytes size, void* stream, Seconds timeout) COMMPOOL_REQUIRES(mutex_);
+  bool TryWith(Hold& room, Seconds& timeout,
+               const std::function<std::optional<Placement::Lack>()>& call)
+      COMMPOOL_REQUIRES(mutex_);
   Hold Admit(Room use, Bytes size, Seconds timeout, const Hold* promise) COMMPOOL_REQUIRES(mutex_);
   std::string DescribeLive() const COMMPOOL_REQUIRES(mutex_);
   commpool_stats CountStats() const COMMPOOL_REQUIRES(mutex_);

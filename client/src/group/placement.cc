@@ -2,16 +2,14 @@
 
 #include <algorithm>
 
-#include "client/src/collective/admission.h"
-
 namespace commpool::client {
 
-Allocation Placement::Acquire(Bytes size, Seconds timeout) {
+std::optional<Placement::Lack> Placement::Acquire(Bytes size, Seconds timeout,
+                                                  Allocation& allocation) {
   provisioner_.CatchUp();
-  ScopeGuard admission;
-  if (timeout > Seconds::zero() && agreement_.connected() && slabs_.all().empty() &&
+  if (WaitsTogether(timeout) && slabs_.all().empty() && slabs_.topped_up() == 0 &&
       allocator_.counts().acquires == acquires_at_trim_) {
-    admission = Admit(RoundUp(size, slabs_.pool().granularity), timeout);
+    return Lack{RoundUp(size, slabs_.pool().granularity)};
   }
   if (slabs_.frozen()) allocator_.StayInPlanSlab(size);
   BufferAllocator::Choice choice = allocator_.Choose(size);
@@ -22,10 +20,11 @@ Allocation Placement::Acquire(Bytes size, Seconds timeout) {
       .sequence = allocator_.sequence(),
       .layout =
           Hash(allocator_.layout()).Add(choice.range ? choice.range->offset : kMaxSize).value()};
+  std::optional<Lack> lack;
   const auto find_room = [&] {
     // A request that can never be met must not take the step off its plan.
     if (choice.departs && !slabs_.frozen() && slabs_.IsWithinLimit(span)) allocator_.LendPlanSlab();
-    while (!allocator_.FindRoom(choice)) Grow(span, timeout);
+    while (!lack && !allocator_.FindRoom(choice)) lack = Grow(span, timeout);
   };
   try {
     if (check_ || choice.departs || choice.skips_a_slot) {
@@ -38,58 +37,70 @@ Allocation Placement::Acquire(Bytes size, Seconds timeout) {
     if (choice.range) provisioner_.Sweep();
     throw;
   }
-  return allocator_.Commit(choice);
+  lack ? allocator_.Cancel(choice) : void(allocation = allocator_.Commit(choice));
+  return lack;
 }
 
-// While the result lives, each rank has a claim that its next leases draw on.
-ScopeGuard Placement::Admit(Bytes size, Seconds timeout) {
-  const auto wait = slabs_.NoteWait(timeout);
-  const auto ask = [&](Gang gang, Seconds left) {
-    return slabs_.ClaimRoom(Room::kForSlabs, size, {gang}, left);
-  };
-  return slabs_.DrawOn(AdmitTogether(agreement_, Operation::kAdmit, ask, timeout,
-                                     [&] { return slabs_.HoldsAny(); }));
+// A rank waits for room by itself only if it has no peers, and would give up all that it holds.
+// One that waited alone could hold up its own group's peers, and they another group's.
+std::optional<Placement::Lack> Placement::LackOf(Bytes slab, const std::vector<SlabId>& trade,
+                                                 Seconds timeout) {
+  if (timeout == Seconds::zero() || agreement_.binding() || slabs_.frozen()) return std::nullopt;
+  if (!slabs_.CanLease()) return Lack{};
+  const Bytes traded = slabs_.Traded(provisioner_.WithSpent(trade));
+  const bool lacks = slabs_.source().session && !agreement_.connected() &&
+                     traded == slabs_.reserved_bytes() && traded + slabs_.topped_up() < slab;
+  return lacks && slabs_.IsWithinLimit(slab) ? std::optional(Lack{slab, traded}) : std::nullopt;
 }
 
-void Placement::Grow(Bytes size, Seconds timeout) {
-  const Deadline deadline(timeout);
-  slabs_.AwaitDaemon(timeout);
-  // A rank that waited alone could hold up its own group's peers, and they another group's.
-  timeout = agreement_.connected() ? Seconds::zero() : deadline.left();
+std::optional<Placement::Lack> Placement::Grow(Bytes size, Seconds timeout) {
   const DynamicArena& arena = allocator_.dynamic();
-  const DynamicArena::Growth best = arena.Grow(size);
-  const bool is_least = best == arena.GrowLeast(size);
-  try {
-    provisioner_.Grow(best, is_least ? timeout : Seconds::zero());
-  } catch (const Failure& failure) {
-    if (failure.code() != Code::kOutOfMemory || is_least) throw;
-    provisioner_.Grow(arena.GrowLeast(size), timeout);
+  if (const std::optional<Lack> daemon = LackOf(0, {}, timeout)) return daemon;
+  slabs_.AwaitDaemon(timeout);
+  // A refusal would use up the room that has been waited for.
+  if (arena.Grow(size) != arena.GrowLeast(size) && slabs_.topped_up() == 0) {
+    try {
+      provisioner_.Grow(arena.Grow(size), Seconds::zero());
+      return std::nullopt;
+    } catch (const Failure& failure) {
+      if (failure.code() != Code::kOutOfMemory) throw;
+    }
   }
+  const DynamicArena::Growth least = arena.GrowLeast(size);
+  if (const std::optional<Lack> lack = LackOf(least.size, least.trade, timeout)) return lack;
+  provisioner_.Grow(least, agreement_.connected() ? Seconds::zero() : timeout);
+  return std::nullopt;
 }
 
-void Placement::Reserve(Bytes size, Seconds timeout) {
+void Placement::ReturnEmptySlabs() {
+  allocator_.Retire(allocator_.dynamic().Empty());
+  provisioner_.ReturnSpent();
+}
+
+std::optional<Placement::Lack> Placement::Reserve(Bytes size, Seconds timeout) {
   provisioner_.CatchUp();
   const Bytes whole = RoundUp(size, slabs_.pool().granularity);
   const std::vector<SlabId> trade = allocator_.dynamic().Empty();
-  const Deadline deadline(timeout);
-  const bool waits_together = timeout > Seconds::zero() && agreement_.connected();
+  const bool together = WaitsTogether(timeout);
   ScopeGuard top_up;
-  agreement_.RunCollective(
-      {.operation = Operation::kReserve, .size = size, .layout = allocator_.sequence()}, [&] {
-        if (!waits_together) top_up = provisioner_.TopUp(whole, trade, timeout);
-      });
-  if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) allocator_.Retire(trade);
-  ScopeGuard admission;
-  if (waits_together) {
-    provisioner_.ReturnSpent();
-    admission = Admit(whole, timeout);
+  if (!together || slabs_.topped_up() == 0) {  // Otherwise the ranks have just waited for it.
+    if (const auto lack = together ? std::nullopt : LackOf(whole, trade, timeout)) return lack;
+    agreement_.RunCollective(
+        {.operation = Operation::kReserve, .size = size, .layout = allocator_.sequence()}, [&] {
+          if (!together) top_up = slabs_.TopUp(whole, provisioner_.WithSpent(trade));
+        });
+    if (slabs_.CanLease() && slabs_.IsWithinLimit(whole)) allocator_.Retire(trade);
+    if (together) {
+      provisioner_.ReturnSpent();
+      return Lack{whole};
+    }
   }
-  SlabUse slab = provisioner_.Establish(whole, waits_together ? Seconds::zero() : deadline.left());
-  admission = {};
+  SlabUse slab = provisioner_.Establish(whole, together ? Seconds::zero() : timeout);
   slab.role = Role::kReserved;
   allocator_.Add(slab);
   provisioner_.ReturnSpent();
   provisioner_.RegisterLateCommunicators();
+  return std::nullopt;
 }
 
 void Placement::MarkStep() {
@@ -176,7 +187,7 @@ void Placement::Replan() {
   try {
     ScopeGuard top_up;
     const auto make_sure_of_room = [&] {
-      if (!fits) top_up = provisioner_.TopUp(size, trade, Seconds::zero());
+      if (!fits) top_up = slabs_.TopUp(size, provisioner_.WithSpent(trade));
       return no_daemon;
     };
     const Proposal proposal{.operation = Operation::kPlan, .size = size, .layout = plan.hash()};

@@ -29,15 +29,27 @@ class Placement {
     return !check_ && !provisioner_.is_behind() && allocator_.TryAcquire(size, allocation);
   }
 
-  Allocation Acquire(Bytes size, Seconds timeout);
-  void Reserve(Bytes size, Seconds timeout);
+  // What a call has to wait for. The group waits outside its gate, and then calls again with the
+  // room as a top-up. So nothing in here waits for room, and `timeout` is for the daemon.
+  struct Lack {
+    Bytes slab = 0;    // 0 if only the daemon is missing.
+    Bytes traded = 0;  // The empty slabs that will pay for a part of it.
+  };
+
+  std::optional<Lack> Acquire(Bytes size, Seconds timeout, Allocation& allocation);
+  std::optional<Lack> Reserve(Bytes size, Seconds timeout);
+  // For a top-up that may not wait while the group holds them.
+  void ReturnEmptySlabs();
   void MarkStep();
   void Trim();
   void Rebind(Exchange exchange, std::uint64_t daemon_id);
 
  private:
-  ScopeGuard Admit(Bytes size, Seconds timeout);
-  void Grow(Bytes size, Seconds timeout);
+  bool WaitsTogether(Seconds timeout) const {
+    return timeout > Seconds::zero() && agreement_.connected();
+  }
+  std::optional<Lack> LackOf(Bytes slab, const std::vector<SlabId>& trade, Seconds timeout);
+  std::optional<Lack> Grow(Bytes size, Seconds timeout);
   Proposal StepSoFar(Operation operation) const;
   bool SyncRanks(Proposal proposal);
   void Replan();

@@ -52,15 +52,23 @@ Slab& Slabs::Lease(Bytes size, bool for_nccl, Seconds timeout) {
   return slabs_.emplace(SlabId{++last_id_}, std::move(slab)).first->second;
 }
 
-ScopeGuard Slabs::TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout) {
-  trade.insert(returned_.begin(), returned_.end());
+Bytes Slabs::Traded(const std::vector<SlabId>& trade) const {
+  std::set<SlabId> all = returned_;
+  all.insert(trade.begin(), trade.end());
   Bytes traded = 0;
-  for (const SlabId id : trade) traded += at(id).size();
-  if (traded == 0 || traded >= size || room_ || !CanLease()) return {};
-  if (traded < reserved_bytes_) timeout = Seconds::zero();
+  for (const SlabId id : all) traded += slabs_.at(id).size();
+  return traded;
+}
+
+ScopeGuard Slabs::TopUp(Bytes size, const std::vector<SlabId>& trade) {
+  const Bytes traded = Traded(trade);
+  if (traded == 0 || traded >= size || top_up_ || !CanLease()) return {};
+  return TopUp(ClaimTopUp(size, traded, {}));
+}
+
+Hold Slabs::ClaimTopUp(Bytes size, Bytes traded, Seconds timeout) {
   try {
-    const auto wait = NoteWait(timeout);
-    return Keep(top_up_, ClaimRoom(Room::kForSlabs, size - traded, {.for_slab = size}, timeout));
+    return ClaimRoom(Room::kForSlabs, size - traded, {.for_slab = size}, timeout);
   } catch (const Failure& failure) {
     if (failure.code() != Code::kFailedPrecondition) throw;
     return {};
@@ -148,7 +156,6 @@ void Slabs::Obtain(Slab& slab, bool for_nccl, std::span<Hold> trade, Seconds tim
   Session::SlabOrder order{slab.size_, slab.origin_, trade, &room_};
   Grant grant = Retrying([&] {
     ++daemon_calls_;
-    const auto wait = NoteWait(timeout);
     return source_.session->Lease(source_.pool.name, source_.group,
                                   std::exchange(order, {slab.size_, slab.origin_}), timeout);
   });

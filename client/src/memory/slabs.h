@@ -6,7 +6,6 @@
 #include <optional>
 #include <set>
 
-#include "client/src/base/gate.h"
 #include "client/src/base/types.h"
 #include "client/src/memory/backing.h"
 #include "client/src/memory/stream_order.h"
@@ -68,7 +67,6 @@ class Slabs {
     StreamOrder* streams = nullptr;
     Seconds stream_limit{};
     bool retries_when_full = true;  // See full_device.h.
-    Gate* gate = nullptr;           // That the caller is in, if any.
   };
 
   explicit Slabs(Source source) : source_(std::move(source)) {}
@@ -92,22 +90,21 @@ class Slabs {
 
   // Claims what a slab of `size` needs beyond the returned slabs and those in `trade`, so that the
   // next Lease() cannot be refused. Call it before returning them: if it throws, nothing is lost.
-  // The claim lasts until that lease, or until the result is destroyed.
-  //
-  // It waits only if that trade is all that the group holds. If the daemon will not have it wait
-  // while it holds them, it claims nothing, and the lease waits.
-  ScopeGuard TopUp(Bytes size, std::set<SlabId> trade, Seconds timeout);
+  // The claim lasts until that lease, or until the result is destroyed. It does not wait.
+  ScopeGuard TopUp(Bytes size, const std::vector<SlabId>& trade);
+  // The same with room that the caller has waited for.
+  ScopeGuard TopUp(Hold room) { return Keep(top_up_, std::move(room)); }
+  Bytes topped_up() const { return top_up_.size(); }
+  // The bytes of the returned slabs and of those in `trade`.
+  Bytes Traded(const std::vector<SlabId>& trade) const;
 
-  // Any thread may call this one.
+  // Any thread may call these two. The first holds nothing if the daemon will not have the group
+  // wait while it has the `traded` bytes.
+  Hold ClaimTopUp(Bytes size, Bytes traded, Seconds timeout);
   Hold ClaimRoom(Room use, Bytes size, const ClaimTerms& terms, Seconds timeout);
   // The next leases draw on `room`. What is left goes with the result, unless it is taken back.
   ScopeGuard DrawOn(Hold room) { return Keep(room_, std::move(room)); }
   Hold TakeRoom() { return std::move(room_); }
-
-  // As Gate::NoteWait.
-  ScopeGuard NoteWait(Seconds timeout) const {
-    return source_.gate != nullptr ? source_.gate->NoteWait(timeout) : ScopeGuard();
-  }
 
   // Returns once the daemon is there, or throws kUnavailable.
   void AwaitDaemon(Seconds timeout) const {

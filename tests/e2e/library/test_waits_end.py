@@ -125,7 +125,7 @@ def test_calls_beside_a_groups_wait_keep_their_own_deadlines(session, in_a_wait)
     assert group.stats().plan == ()
     with pytest.raises(commpool.Timeout, match=r"another thread's call .* waiting for room"):
         group.acquire(4 * MiB, timeout=0.1)
-    with pytest.raises(commpool.OutOfMemory, match="another thread is waiting for room"):
+    with pytest.raises(commpool.OutOfMemory, match="cannot lease 4.0 MiB"):
         group.reserve(4 * MiB)
     assert not waiting.done()
 
@@ -169,13 +169,66 @@ def test_a_call_that_needs_the_ranks_keeps_its_deadline_behind_their_wait(sessio
         session.turn(group).release()
 
 
-def test_a_turn_keeps_its_deadline_behind_its_groups_wait(session, in_a_wait):
+GROWTHS = {
+    "acquire": lambda group, size: group.acquire(size, timeout=FOR_EVER),
+    "reserve": lambda group, size: group.reserve(size, timeout=FOR_EVER),
+}
+
+
+def other_node(_round, mine, _timeout):
+    """A vote ends with the id of its rank's daemon."""
+    return [mine, mine[:-8] + bytes([255] * 8)]
+
+
+@pytest.mark.parametrize("ranks", [{}, {"size": 2, "exchange": other_node}], ids=["one", "two"])
+@pytest.mark.parametrize("name", GROWTHS)
+def test_a_groups_wait_for_a_slab_holds_up_no_call_that_needs_no_room(roomy, name, ranks):
+    session, hog, in_a_wait = roomy
+    group = session.group("dp", **ranks)
+    waiting = in_a_wait(lambda: GROWTHS[name](group, 12 * MiB))
+    group.mark_step()
+    group.trim()
+    assert not waiting.done()
+    hog.release()
+    _kept = waiting.result(SOON)
+    assert group.stats().reserved_bytes == 12 * MiB
+
+
+@pytest.mark.parametrize("name", GROWTHS)
+def test_the_slab_that_a_waiter_would_trade_serves_other_threads_meanwhile(roomy, name):
+    session, hog, in_a_wait = roomy
     group = session.group("dp")
-    in_a_wait(lambda: group.acquire(4 * MiB, timeout=FOR_EVER))
-    turn = session.turn(group)
-    turn.take()
-    with pytest.raises(commpool.Timeout, match="another thread's call on group dp"):
-        turn.release(0.1)
+    group.acquire(2 * MiB).release()
+    waiting = in_a_wait(lambda: GROWTHS[name](group, 12 * MiB))
+    with group.acquire(2 * MiB) as small:
+        memoryview(small)[:4] = b"mine"
+        hog.release()
+        _kept = waiting.result(SOON)
+        assert (bytes(memoryview(small)[:4]), group.stats().reserved_bytes) == (b"mine", 14 * MiB)
+
+
+def test_a_group_can_be_suspended_while_another_thread_waits_to_grow_it(roomy):
+    session, hog, in_a_wait = roomy
+    group = session.group("dp")
+    waiting = in_a_wait(lambda: group.acquire(12 * MiB, timeout=FOR_EVER))
+    session.turn(group).release()
+    hog.release()
+    with pytest.raises(commpool.FailedPrecondition, match="is suspended"):
+        waiting.result(SOON)
+    session.claim(16 * MiB).release()
+
+
+def test_a_group_serves_other_threads_while_one_waits_for_the_daemon(start_daemon):
+    daemon = start_daemon()
+    with commpool.connect(daemon.dir) as session, ThreadPoolExecutor(1) as thread:
+        group = session.group("dp")
+        group.reserve(MiB)
+        with daemon.away():
+            waiting = thread.submit(group.acquire, 2 * MiB, timeout=FOR_EVER)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.3)
+            group.acquire(MiB).release()
+        assert waiting.result(SOON).size == 2 * MiB
 
 
 @pytest.fixture
@@ -337,7 +390,7 @@ def test_a_signal_ends_a_wait_behind_another_thread(session, in_a_wait):
     group = session.group("dp")
     in_a_wait(lambda: group.acquire(4 * MiB, timeout=FOR_EVER))
     with signalled_soon(preempt), pytest.raises(Preempted):
-        group.mark_step()
+        group.acquire(4 * MiB, timeout=FOR_EVER)
 
 
 def test_a_signal_ends_a_call_to_a_stopped_daemon(daemon, session):
