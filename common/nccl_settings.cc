@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "common/posix.h"
+
 namespace commpool {
 namespace {
 
@@ -19,18 +21,15 @@ long long Setting(const char* name, long long otherwise) {
 
 // A list of protocols, or after "^" of those to leave out. One for each collective is not judged.
 bool SimpleProtocolIsOff() {
-  const char* protocols = std::getenv("NCCL_PROTO");
-  if (protocols == nullptr || *protocols == '\0' || std::strchr(protocols, ':') != nullptr) {
-    return false;
-  }
-  return (*protocols == '^') == (::strcasestr(protocols, "simple") != nullptr);
+  const std::string protocols = Environment("NCCL_PROTO");
+  if (protocols.empty() || protocols.find(':') != std::string::npos) return false;
+  return protocols.starts_with('^') == (::strcasestr(protocols.c_str(), "simple") != nullptr);
 }
 
 // As ranks must that share a GPU.
 bool PosesAsHostOverSockets() {
-  const char* network = std::getenv("NCCL_NET");
-  return std::getenv("NCCL_HOSTID") != nullptr && network != nullptr &&
-         ::strcasecmp(network, "Socket") == 0;
+  return std::getenv("NCCL_HOSTID") != nullptr &&
+         ::strcasecmp(Environment("NCCL_NET").c_str(), "Socket") == 0;
 }
 
 struct Cause {

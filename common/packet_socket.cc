@@ -1,7 +1,5 @@
 #include "common/packet_socket.h"
 
-#include <sys/socket.h>
-
 #include <cstring>
 
 namespace commpool {
@@ -40,6 +38,26 @@ sockaddr_un SocketAddress(const std::filesystem::path& path) {
   return address;
 }
 
+int Connect(int socket, const std::filesystem::path& path) {
+  const sockaddr_un to = SocketAddress(path);
+  return ::connect(socket, reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0 ? 0 : errno;
+}
+
+std::array<Fd, 2> NewPacketSocketPair() {
+  std::array<int, 2> ends{};
+  CheckErrno(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()),
+             "cannot create a pair of sockets");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+ucred PeerOf(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  CheckErrno(::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size),
+             "cannot read SO_PEERCRED");
+  return peer;
+}
+
 Io SendPacket(int socket, std::string_view payload, int fd) {
   Message message(payload.data(), payload.size());
   if (fd >= 0) {
@@ -57,7 +75,12 @@ Io SendPacket(int socket, std::string_view payload, int fd) {
 
 Io ReceivePacket(int socket, std::span<char> storage, Packet& packet) {
   Message message(storage.data(), storage.size());
-  const ssize_t size = ::recvmsg(socket, &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  const auto receive = [&] {
+    return ::recvmsg(socket, &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  };
+  ssize_t size = receive();
+  // If the other end closed with packets unread, the kernel says so once, ahead of its last ones.
+  if (size < 0 && errno == ECONNRESET) size = receive();
   if (size < 0) return Classify(errno, "cannot receive on the session socket");
   int fd = -1;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);

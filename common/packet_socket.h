@@ -2,6 +2,7 @@
 // Nothing here blocks or raises SIGPIPE; callers poll.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cstdint>
@@ -25,6 +26,15 @@ Fd NewPacketSocket();
 // REQUIRES: `path` came from paths.h, which checks its length.
 sockaddr_un SocketAddress(const std::filesystem::path& path);
 
+// Returns 0, or the errno.
+int Connect(int socket, const std::filesystem::path& path);
+
+// Two connected, close-on-exec SOCK_SEQPACKET sockets.
+std::array<Fd, 2> NewPacketSocketPair();
+
+// The process that made the other end.
+ucred PeerOf(int socket);
+
 enum class Io { kDone, kWouldBlock, kClosed };
 
 // Sends `payload`, which is not empty, with a copy of `fd` unless that is -1.
@@ -37,7 +47,8 @@ struct Packet {
   bool fd_lost = false;   // An fd was sent that could not be taken: this process has too many.
 };
 
-// Receives one packet into `storage`. `packet` is set only for kDone.
+// Receives one packet into `storage`. `packet` is set only for kDone. The packets that came before
+// a close are all received first.
 Io ReceivePacket(int socket, std::span<char> storage, Packet& packet);
 
 }  // namespace commpool

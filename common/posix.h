@@ -1,9 +1,12 @@
-// File descriptors and errno.
+// File descriptors, errno and the environment.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 #include <utility>
 
@@ -49,6 +52,19 @@ template <typename Result, typename... Parts>
 Result CheckErrno(Result result, const Parts&... what) {
   if (result < 0) throw ErrnoFailure(errno, what...);
   return result;
+}
+
+// The read end, then the write end. Both are close-on-exec.
+inline std::pair<Fd, Fd> NewPipe() {
+  std::array<int, 2> ends{};
+  CheckErrno(::pipe2(ends.data(), O_CLOEXEC), "cannot create a pipe");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+// Empty if the variable is not set.
+inline std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 }
 
 }  // namespace commpool

@@ -10,7 +10,7 @@
 #include <limits>
 #include <thread>
 
-#include "common/failure.h"
+#include "common/posix.h"
 
 namespace commpool::turns {
 
@@ -41,13 +41,8 @@ void Say(const auto&... parts) {
   ::_exit(1);
 }
 
-inline std::string Setting(const char* name) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? text : "";
-}
-
 inline int Number(const char* name, int otherwise) {
-  const std::string text = Setting(name);
+  const std::string text = Environment(name);
   return text.empty() ? otherwise : static_cast<int>(std::strtol(text.c_str(), nullptr, 10));
 }
 

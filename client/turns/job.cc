@@ -56,7 +56,7 @@ Job::Outcome Job::Allocate(int device, Bytes size, void** pointer) {
   std::call_once(first_allocation_, [this] {
     // It tells commpoolctl that the command had a job in it.
     const Fd mark(
-        ::open(Cat(Setting("COMMPOOL_TURNS"), "/used").c_str(), O_CREAT | O_CLOEXEC, 0600));
+        ::open(Cat(Environment("COMMPOOL_TURNS"), "/used").c_str(), O_CREAT | O_CLOEXEC, 0600));
     Lib();
     std::atexit([] {  // Registered late, so that it runs before CUDA's handlers.
       if (Job* job = the_job) job->steward_.Finish();

@@ -20,7 +20,7 @@ struct flock ByteOf(int rank) {
 
 // torchrun gives each attempt of a job a folder, with one for each rank in it.
 std::string NameOfAttempt() {
-  std::string path = Setting("TORCHELASTIC_ERROR_FILE");
+  std::string path = Environment("TORCHELASTIC_ERROR_FILE");
   for (int level = 0; level < 2; ++level) path = path.substr(0, path.rfind('/'));
   const std::size_t id = path.size() > 4 ? std::hash<std::string>()(path) : ::getppid();
   return Cat("ranks-", id, "-", Number("TORCHELASTIC_RESTART_COUNT", 0));
@@ -50,7 +50,7 @@ Ranks::Ranks() {
   if (size > kMostRanks) Refuse("it has ", size, " ranks, and the most is ", kMostRanks);
   if (size == 1) return;
 
-  const std::string path = Cat(Setting("COMMPOOL_TURNS"), "/", NameOfAttempt());
+  const std::string path = Cat(Environment("COMMPOOL_TURNS"), "/", NameOfAttempt());
   file_ = Fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   void* mapped = MAP_FAILED;
   if (file_ && ::ftruncate(file_.get(), sizeof(Shared)) == 0)

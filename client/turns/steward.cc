@@ -20,7 +20,7 @@ constexpr Seconds kHeartbeat{1};    // A slice that is shorter cannot wait for o
 constexpr Seconds kQuietWait{0.5};  // A shorter wait is not mentioned.
 
 std::optional<Seconds> FixedSlice() {
-  const std::string text = Setting("COMMPOOL_TURNS_SLICE");
+  const std::string text = Environment("COMMPOOL_TURNS_SLICE");
   if (text.empty()) return std::nullopt;
   char* end = nullptr;
   const double seconds = std::strtod(text.c_str(), &end);

@@ -2,10 +2,13 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <sys/timerfd.h>
 
 #include <array>
 #include <span>
+
+#include "daemon/base/log.h"
 
 namespace commpool::daemon {
 namespace {
@@ -87,6 +90,35 @@ Ticker::Ticker(EventLoop& loop, Duration period, Task handler)
   const timespec interval{seconds.count(), (period - seconds).count()};
   const itimerspec schedule{interval, interval};
   CheckErrno(::timerfd_settime(timer_.get(), 0, &schedule, nullptr), "cannot start a timer");
+}
+
+Acceptor::Acceptor(EventLoop& loop, Fd listener, std::function<void(Fd)> handler,
+                   std::function<bool()> is_ready)
+    : loop_(loop),
+      listener_(std::move(listener)),
+      handler_(std::move(handler)),
+      is_ready_(std::move(is_ready)) {
+  Resume();
+}
+
+void Acceptor::Resume() {
+  try {
+    if (!watch_) watch_.emplace(loop_, listener_.get(), [this] { Accept(); });
+  } catch (const Failure& failure) {
+    Log(Level::kWarning, failure.what());
+  }
+}
+
+void Acceptor::Accept() {
+  if (is_ready_ && !is_ready_()) return watch_.reset();
+  try {
+    const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;
+    handler_(Fd(CheckErrno(socket, "cannot accept a client")));
+  } catch (const Failure& failure) {
+    Log(Level::kWarning, failure.what());
+    watch_.reset();
+  }
 }
 
 }  // namespace commpool::daemon

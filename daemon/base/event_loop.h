@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -75,6 +76,28 @@ class Ticker {
  private:
   Fd timer_;
   Watch watch_;
+};
+
+// Takes a listening socket's connections. If that fails, or the handler throws, it rests for a
+// moment: out of fds, the socket stays readable, and watching it would spin.
+class Acceptor {
+ public:
+  // It also rests while `is_ready`, if there is one, returns false.
+  Acceptor(EventLoop& loop, Fd listener, std::function<void(Fd)> handler,
+           std::function<bool()> is_ready = nullptr);
+
+  // Ends a rest.
+  void Resume();
+
+ private:
+  void Accept();
+
+  EventLoop& loop_;
+  const Fd listener_;
+  const std::function<void(Fd)> handler_;
+  const std::function<bool()> is_ready_;
+  std::optional<Watch> watch_;
+  const Ticker resume_{loop_, std::chrono::milliseconds(250), [this] { Resume(); }};
 };
 
 }  // namespace commpool::daemon

@@ -15,7 +15,12 @@ struct ProcessInfo {
   Duration age{};
 };
 
-// Nullopt if there is no such process, or /proc hides it. Throws if that cannot be told now.
+// Both give nullopt if there is no such process, or /proc hides it, and throw if that cannot be
+// told now. A start time tells a process from a later one with its pid, and a zombie has none.
+std::optional<std::uint64_t> StartTime(int pid);
 std::optional<ProcessInfo> DescribeProcess(int pid);
+
+// The present, on the clock of those start times.
+std::uint64_t Uptime();
 
 }  // namespace commpool::daemon

@@ -1,11 +1,9 @@
 // From the TOML file and the flags to a Config.
 #include <arpa/inet.h>
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <csignal>
 #include <sstream>
@@ -73,10 +71,7 @@ std::string Advise(const std::string& text, const toml::parse_error& error) {
 // impossible. So a child process tries the text first, and a crash or a hang ends only the child.
 bool ParserSurvives(const std::string& text) {
   constexpr unsigned kMostSeconds = 30;
-  std::array<int, 2> ends{};
-  CheckErrno(::pipe2(ends.data(), O_CLOEXEC), "cannot make a pipe");
-  const Fd reader(ends[0]);
-  Fd writer(ends[1]);
+  auto [reader, writer] = NewPipe();
   const pid_t child = CheckErrno(::fork(), "cannot start a process");
   if (child == 0) {
     ::dup2(writer.get(), STDOUT_FILENO);

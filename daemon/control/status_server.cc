@@ -2,13 +2,11 @@
 
 #include <sys/socket.h>
 
-#include "daemon/base/log.h"
 #include "daemon/control/calls.h"
 
 namespace commpool::daemon {
 namespace {
 
-constexpr std::chrono::milliseconds kListenAgainAfter(250);
 // Of those that are slow to read. The oldest gives way to a new one.
 constexpr std::size_t kMostReaders = 16;
 
@@ -44,42 +42,17 @@ v1::Status PublicStatus(Engine& engine) {
 
 }  // namespace
 
-StatusServer::StatusServer(EventLoop& loop, Engine& engine, Fd listener)
-    : loop_(loop),
-      engine_(engine),
-      listener_(std::move(listener)),
-      resume_(loop, kListenAgainAfter, [this] { Listen(); }) {
-  Listen();
-}
-
-void StatusServer::Listen() {
-  try {
-    if (!watch_) watch_.emplace(loop_, listener_.get(), [this] { Accept(); });
-  } catch (const Failure& failure) {
-    Log(Level::kWarning, failure.what());
-  }
-}
-
-void StatusServer::Accept() {
-  try {
-    const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;
-    Fd owned(CheckErrno(socket, "cannot accept a reader of the status"));
-    ::shutdown(socket, SHUT_RD);
-    // Those who ask too often get the last one again.
-    budget_.Spend([this] {
-      status_ = std::make_shared<const std::string>(PublicStatus(engine_).SerializeAsString());
-    });
-    if (readers_.size() == kMostReaders) readers_.erase(readers_.begin());
-    Reader& reader = readers_[++last_reader_];
-    reader.socket = std::move(owned);
-    reader.status = status_;
-    Send(last_reader_);
-  } catch (const Failure& failure) {
-    // Out of fds, the listener stays readable, and watching it would spin.
-    Log(Level::kWarning, failure.what());
-    watch_.reset();
-  }
+void StatusServer::Accept(Fd socket) {
+  ::shutdown(socket.get(), SHUT_RD);
+  // Those who ask too often get the last one again.
+  budget_.Spend([this] {
+    status_ = std::make_shared<const std::string>(PublicStatus(engine_).SerializeAsString());
+  });
+  if (readers_.size() == kMostReaders) readers_.erase(readers_.begin());
+  Reader& reader = readers_[++last_reader_];
+  reader.socket = std::move(socket);
+  reader.status = status_;
+  Send(last_reader_);
 }
 
 void StatusServer::Send(std::uint64_t id) {

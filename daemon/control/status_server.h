@@ -17,7 +17,10 @@ namespace commpool::daemon {
 // anything here. Use it on the loop's thread.
 class StatusServer {
  public:
-  StatusServer(EventLoop& loop, Engine& engine, Fd listener);
+  StatusServer(EventLoop& loop, Engine& engine, Fd listener)
+      : loop_(loop),
+        engine_(engine),
+        acceptor_(loop, std::move(listener), [this](Fd socket) { Accept(std::move(socket)); }) {}
 
  private:
   struct Reader {
@@ -27,15 +30,12 @@ class StatusServer {
     std::optional<Watch> watch;
   };
 
-  void Listen();
-  void Accept();
+  void Accept(Fd socket);
   void Send(std::uint64_t id);
 
   EventLoop& loop_;
   Engine& engine_;
-  Fd listener_;
-  std::optional<Watch> watch_;
-  Ticker resume_;
+  Acceptor acceptor_;
   TimeBudget budget_;
   std::shared_ptr<const std::string> status_;
   std::map<std::uint64_t, Reader> readers_;  // The oldest first.

@@ -17,7 +17,7 @@ namespace {
 
 using google::protobuf::Message;
 
-std::shared_ptr<grpc::Channel> Connect(const std::filesystem::path& socket) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::filesystem::path& socket) {
   // Never undone, or top would start gRPC and stop it at every refresh.
   [[maybe_unused]] static const bool kStarted = (grpc_init(), true);
   grpc::ChannelArguments arguments;
@@ -42,7 +42,7 @@ Control::Control(const std::filesystem::path& dir, Duration timeout, std::stop_t
     : socket_(ControlSocketPath(dir)),
       timeout_(timeout),
       stop_(std::move(stop)),
-      channel_(Connect(socket_)) {}
+      channel_(OpenChannel(socket_)) {}
 
 // The method of a FooRequest is Foo.
 void Control::Invoke(const Message& request, Message& response) const {

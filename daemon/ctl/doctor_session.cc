@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <vector>
 
@@ -16,11 +15,8 @@ constexpr std::chrono::milliseconds kAnswerTimeout(5000);
 
 Fd ConnectSocket(const std::filesystem::path& path) {
   Fd socket = NewPacketSocket();
-  const sockaddr_un address = SocketAddress(path);
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-    return socket;
-  }
-  const int error = errno;
+  const int error = Connect(socket.get(), path);
+  if (error == 0) return socket;
   if (error == ENOENT) throw Failure(Code::kNotFound, path.native(), " does not exist");
   if (error == ECONNREFUSED)
     throw Failure(Code::kUnavailable, "nothing listens on ", path.native());
@@ -31,10 +27,7 @@ Fd ConnectSocket(const std::filesystem::path& path) {
 }  // namespace
 
 TrialSession::TrialSession(const std::filesystem::path& socket) : socket_(ConnectSocket(socket)) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  CheckErrno(::getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size),
-             "cannot read SO_PEERCRED");
+  const ucred peer = PeerOf(socket_.get());
   // A sandboxed kernel may answer with the caller's own.
   daemon_pid_ = peer.pid == ::getpid() ? 0 : peer.pid;
 

@@ -27,9 +27,7 @@ std::optional<v1::Status> ReadPublicStatus(const std::filesystem::path& dir, Dur
     return Failure(Code::kUnavailable, "no daemon is listening at ", path.native(),
                    ". Start commpoold, or name its directory with --dir or COMMPOOL_DIR.");
   };
-  const sockaddr_un address = SocketAddress(path);
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
-    throw failure();
+  if (Connect(socket.get(), path) != 0) throw failure();
 
   std::string bytes;
   std::array<char, 1 << 16> piece{};

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -56,11 +55,8 @@ class Mapped {
 }  // namespace
 
 ReexportProbe::ReexportProbe() {
-  std::array<int, 2> ends{};
-  CheckErrno(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()),
-             "cannot create a socket");
-  socket_ = Fd(ends[0]);
-  const Fd theirs(ends[1]);
+  auto [ours, theirs] = NewPacketSocketPair();
+  socket_ = std::move(ours);
   child_ = CheckErrno(::fork(), "cannot start the re-export probe");
   if (child_ != 0) return;
   socket_ = Fd();

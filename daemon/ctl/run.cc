@@ -29,13 +29,6 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kStartTimeout(120);
 constexpr std::chrono::seconds kStopTimeout(10);
 
-// The read end, then the write end.
-std::pair<Fd, Fd> NewPipe() {
-  std::array<int, 2> ends{};
-  CheckErrno(::pipe2(ends.data(), O_CLOEXEC), "cannot create a pipe");
-  return {Fd(ends[0]), Fd(ends[1])};
-}
-
 // Removed by the destructor or, if this process is killed, by a shell that waits for that.
 class TemporaryDir {
  public:

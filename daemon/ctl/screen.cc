@@ -6,8 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <cstdlib>
+#include <map>
 
+#include "common/posix.h"
 #include "daemon/ctl/table.h"
 
 #define NCURSES_NOMACROS
@@ -19,8 +20,7 @@ namespace {
 std::atomic<bool> told_to_quit = false;
 
 void DefineColours() {
-  const char* refused = std::getenv("NO_COLOR");
-  if (!::has_colors() || (refused != nullptr && *refused != '\0')) return;
+  if (!::has_colors() || !Environment("NO_COLOR").empty()) return;
   ::start_color();
   const short background = ::use_default_colors() == OK ? -1 : COLOR_BLACK;
   const auto define = [background](Style style, short colour) {
@@ -44,34 +44,14 @@ void Use(Style style) {
 }
 
 Key Translate(int key) {
-  switch (key) {
-    case 'q':
-    case 'Q':
-      return Key::kQuit;
-    case KEY_RESIZE:
-      return Key::kResize;
-    case KEY_UP:
-    case 'k':
-      return Key::kUp;
-    case KEY_DOWN:
-    case 'j':
-      return Key::kDown;
-    case KEY_PPAGE:
-      return Key::kPageUp;
-    case KEY_NPAGE:
-    case ' ':
-      return Key::kPageDown;
-    case KEY_HOME:
-    case 'g':
-      return Key::kHome;
-    case KEY_END:
-    case 'G':
-      return Key::kEnd;
-    case '\t':
-      return Key::kNextSection;
-    default:
-      return Key::kNone;
-  }
+  using enum Key;
+  static const std::map<int, Key> keys = {
+      {'q', kQuit},     {'Q', kQuit},         {KEY_RESIZE, kResize},
+      {KEY_UP, kUp},    {'k', kUp},           {KEY_DOWN, kDown},
+      {'j', kDown},     {KEY_PPAGE, kPageUp}, {KEY_NPAGE, kPageDown},
+      {' ', kPageDown}, {KEY_HOME, kHome},    {'g', kHome},
+      {KEY_END, kEnd},  {'G', kEnd},          {'\t', kNextSection}};
+  return keys.contains(key) ? keys.at(key) : kNone;
 }
 
 }  // namespace

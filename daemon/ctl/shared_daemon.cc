@@ -3,11 +3,9 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <thread>
@@ -23,11 +21,8 @@ constexpr std::chrono::seconds kLongestStart(120);
 constexpr std::chrono::seconds kLongestStop(10);
 
 bool IsServed(const std::filesystem::path& dir) {
-  const Fd socket = NewPacketSocket();
-  const sockaddr_un address = SocketAddress(ClientSocketPath(dir));
-  return ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) ==
-             0 ||
-         errno == EAGAIN;
+  const int error = Connect(NewPacketSocket().get(), ClientSocketPath(dir));
+  return error == 0 || error == EAGAIN;
 }
 
 Fd OpenIn(const std::filesystem::path& dir, const char* name, int flags = 0) {
@@ -35,10 +30,7 @@ Fd OpenIn(const std::filesystem::path& dir, const char* name, int flags = 0) {
                        "cannot open ", dir / name));
 }
 
-bool IsDirNamed() {
-  const char* named = std::getenv("COMMPOOL_DIR");
-  return named != nullptr && *named != '\0';
-}
+bool IsDirNamed() { return !Environment("COMMPOOL_DIR").empty(); }
 
 // Not in $TMPDIR, which a scheduler makes different for each job.
 std::filesystem::path UsersDir() { return Cat("/tmp/commpool-turns-", ::geteuid()); }

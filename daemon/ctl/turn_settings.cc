@@ -3,19 +3,13 @@
 #include <absl/strings/str_replace.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 
-#include "common/failure.h"
+#include "common/posix.h"
 #include "daemon/ctl/report.h"
 
 namespace commpool::daemon::ctl {
 namespace {
-
-std::string Inherited(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 // In an installed prefix, a build or the GPU bundle, and the wheel.
 std::string FindPreload() {
@@ -35,21 +29,21 @@ std::string FindPreload() {
 
 std::map<std::string, std::string> TurnSettings(const std::vector<std::string>& command,
                                                 int priority) {
-  const std::string others = Inherited("LD_PRELOAD");
+  const std::string others = Environment("LD_PRELOAD");
   std::map<std::string, std::string> settings = {
       {"LD_PRELOAD", FindPreload() + (others.empty() ? "" : ":") + others},
       {"COMMPOOL_TURNS_PRIORITY", Cat(priority)},
       // NCCL would register a captured collective's memory, and go on using it after it has moved.
       {"NCCL_GRAPH_REGISTER", "0"},
       {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "0"}};
-  if (Inherited("COMMPOOL_JOB").empty()) {
+  if (Environment("COMMPOOL_JOB").empty()) {
     const auto script = std::ranges::find_if(
         command, [](const std::string& word) { return word.ends_with(".py"); });
     settings["COMMPOOL_JOB"] =
         std::filesystem::path(script != command.end() ? *script : command.front()).filename();
   }
   for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
-    std::string value = absl::StrReplaceAll(Inherited(name), {{" ", ""}});
+    std::string value = absl::StrReplaceAll(Environment(name), {{" ", ""}});
     if (value.find("backend:cudaMallocAsync") != std::string::npos) {
       throw Failure(Code::kUnsupported, "--turns needs torch's own allocator. Remove ",
                     "backend:cudaMallocAsync from ", name, ".");

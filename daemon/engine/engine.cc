@@ -1,11 +1,9 @@
 #include "daemon/engine/engine.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <ctime>
 
 #include "daemon/base/log.h"
+#include "daemon/base/process_info.h"
 #include "daemon/engine/log_events.h"
 
 namespace commpool::daemon {
@@ -178,10 +176,7 @@ void Engine::Configure(const LedgerOptions& options) {
 }
 
 void Engine::Advance() {
-  timespec boot{};
-  ::clock_gettime(CLOCK_BOOTTIME, &boot);
-  static const auto kPerSecond = ::sysconf(_SC_CLK_TCK);  // As /proc counts a process's start.
-  ledger_.SetUptime(boot.tv_sec * kPerSecond + boot.tv_nsec * kPerSecond / 1'000'000'000);
+  ledger_.SetUptime(Uptime());
   ledger_.Advance(clock_.Read(std::chrono::steady_clock::now()));
   CarryOutEffects();
 }

@@ -53,10 +53,7 @@ void Connection::OnReady() {
 
 bool Connection::ReadOne() {
   Packet packet;
-  Io io = ReceivePacket(socket_.get(), shared_.buffer, packet);
-  // If the client closed with replies unread, the kernel says so once, ahead of its last requests.
-  // One of those may be its goodbye.
-  if (io == Io::kClosed) io = ReceivePacket(socket_.get(), shared_.buffer, packet);
+  const Io io = ReceivePacket(socket_.get(), shared_.buffer, packet);
   if (io == Io::kDone) {
     calls_->Handle(packet);
     shared_.engine.slabs().Discard(std::move(packet.fd));

@@ -1,15 +1,12 @@
 #include "daemon/session/peer.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 
 #include <cstring>
-#include <iterator>
-#include <sstream>
-#include <vector>
 
-#include "daemon/base/files.h"
+#include "common/packet_socket.h"
+#include "daemon/base/process_info.h"
 #include "daemon/session/tenant.h"
 
 namespace commpool::daemon {
@@ -39,16 +36,8 @@ std::optional<ucred> PeekAtSender(int socket) {
   return sender;
 }
 
-ucred ConnectedAs(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  CheckErrno(::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size),
-             "cannot read SO_PEERCRED");
-  return peer;
-}
-
 ucred Credentials(int socket) {
-  ucred peer = ConnectedAs(socket);
+  ucred peer = PeerOf(socket);
   // A sandboxed kernel may answer with the caller's own. The daemon is never its own client.
   if (peer.pid == ::getpid()) peer = PeekAtSender(socket).value_or(ucred{0, peer.uid, peer.gid});
   PassCredentials(socket, 0);  // They would take the place of an attached fd.
@@ -83,22 +72,6 @@ bool HasEnded(const Fd& pidfd) {
   return CheckErrno(::poll(&ended, 1, 0), "cannot poll a pidfd") > 0;
 }
 
-// When the process started, which tells it from a later one with its pid. Nullopt once it has
-// ended, or if /proc hides it. Throws if that cannot be told now.
-std::optional<std::uint64_t> StartTime(pid_t pid) {
-  const std::string text = ReadFile(Cat("/proc/", pid, "/stat")).value_or("");
-  if (text.empty()) return std::nullopt;
-  // The second field is the program's name in parentheses, and can hold anything.
-  std::istringstream rest(text.substr(text.rfind(')') + 1));
-  const std::vector<std::string> fields(std::istream_iterator<std::string>{rest}, {});
-  constexpr std::size_t kState = 0, kThreads = 17, kStartTime = 19;
-  if (fields.size() <= kStartTime) throw Failure(Code::kInternal, "cannot parse /proc/PID/stat");
-  // A main thread that has exited shows as a zombie while the others run.
-  const bool last_thread = fields[kThreads] == "0" || fields[kThreads] == "1";
-  if (fields[kState] == "X" || (fields[kState] == "Z" && last_thread)) return std::nullopt;
-  return std::stoull(fields[kStartTime]);
-}
-
 // Memory is never taken on a guess, so this is false if it cannot be told now.
 bool HasEnded(const Process& process) {
   try {
@@ -111,8 +84,6 @@ bool HasEnded(const Process& process) {
 }  // namespace
 
 void Peer::Prepare(int listener) { PassCredentials(listener, 1); }
-
-uid_t Peer::UidOf(int socket) { return ConnectedAs(socket).uid; }
 
 Peer Peer::Of(int socket) {
   const ucred credentials = Credentials(socket);

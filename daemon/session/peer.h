@@ -15,9 +15,6 @@ struct Peer {
   // Makes the kernel attach the sender to the packets of the sockets that `listener` accepts.
   static void Prepare(int listener);
 
-  // The user who connected.
-  static uid_t UidOf(int socket);
-
   // Throws kNotFound if the process is already gone.
   // REQUIRES: `socket` is readable, and nothing has been read from it.
   static Peer Of(int socket);

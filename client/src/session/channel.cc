@@ -44,14 +44,9 @@ Channel::Channel(std::filesystem::path socket)
       socket_(NewPacketSocket),
       exit_notice_(socket_.get(), Serialize(0, COMMPOOL_MESSAGE(AnnounceExit, announce_exit).base)),
       storage_(kMaxPacketBytes) {
-  const sockaddr_un address = SocketAddress(path_);
   int error = 0;
   // EAGAIN means that the daemon's backlog is full, as when every rank of a job starts at once.
-  PollUntil(Seconds(10), [&] {
-    const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-    error = ::connect(socket_.get(), generic, sizeof address) == 0 ? 0 : errno;
-    return error != EAGAIN;
-  });
+  PollUntil(Seconds(10), [&] { return (error = Connect(socket_.get(), path_)) != EAGAIN; });
   if (error == EACCES) throw ErrnoFailure(error, "cannot connect to commpoold at ", path_);
   if (error != 0) {
     throw Failure(Code::kUnavailable, "no commpool daemon at ", path_, " (",

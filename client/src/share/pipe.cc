@@ -1,7 +1,6 @@
 #include "client/src/share/pipe.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <array>
 #include <cstring>
@@ -14,12 +13,7 @@ namespace commpool::client {
 static_assert(sizeof(Signal) == 24 && std::has_unique_object_representations_v<Signal>);
 
 std::pair<Pipe, Pipe> Pipe::NewPair() {
-  std::array<PrivateFd, 2> ends = PrivateFd::Several([] {
-    std::array<int, 2> fds{};
-    CheckErrno(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, fds.data()),
-               "cannot create a pair of sockets");
-    return std::array{Fd(fds[0]), Fd(fds[1])};
-  });
+  std::array<PrivateFd, 2> ends = PrivateFd::Several(NewPacketSocketPair);
   return {Pipe(std::move(ends[0])), Pipe(std::move(ends[1]))};
 }
 
@@ -43,8 +37,6 @@ Io Pipe::Receive(std::span<char> storage, Received& received) const {
   Io io = Io::kWouldBlock;
   received.fd = PrivateFd([&] {
     io = ReceivePacket(socket_.get(), storage, packet);
-    // If the other end closed with packets unread, the kernel says so once, ahead of its last ones.
-    if (io == Io::kClosed) io = ReceivePacket(socket_.get(), storage, packet);
     return std::move(packet.fd);
   });
   if (io != Io::kDone) return io;
