@@ -27,29 +27,17 @@ constexpr std::size_t kMaxUnsentEvents = 32'768;
 // How long a client that has stopped reading can delay the daemon's exit.
 constexpr std::chrono::milliseconds kShutdownGrace(250);
 
-grpc::StatusCode StatusCodeOf(const Failure& failure) {
-  switch (failure.code()) {
-    case Code::kInvalidArgument:
-      return grpc::INVALID_ARGUMENT;
-    case Code::kNotFound:
-      return grpc::NOT_FOUND;
-    case Code::kOutOfMemory:
-      return grpc::RESOURCE_EXHAUSTED;
-    case Code::kUnavailable:
-      return grpc::UNAVAILABLE;
-    case Code::kFailedPrecondition:
-      return grpc::FAILED_PRECONDITION;
-    case Code::kAlreadyExists:
-      return grpc::ALREADY_EXISTS;
-    case Code::kTimeout:
-      return grpc::DEADLINE_EXCEEDED;
-    default:
-      return grpc::INTERNAL;
-  }
-}
-
 grpc::Status ToStatus(const Failure& failure) {
-  return {StatusCodeOf(failure), Printable(failure.what())};
+  static const std::map<Code, grpc::StatusCode> codes = {
+      {Code::kInvalidArgument, grpc::INVALID_ARGUMENT},
+      {Code::kNotFound, grpc::NOT_FOUND},
+      {Code::kOutOfMemory, grpc::RESOURCE_EXHAUSTED},
+      {Code::kUnavailable, grpc::UNAVAILABLE},
+      {Code::kFailedPrecondition, grpc::FAILED_PRECONDITION},
+      {Code::kAlreadyExists, grpc::ALREADY_EXISTS},
+      {Code::kTimeout, grpc::DEADLINE_EXCEEDED}};
+  return {codes.contains(failure.code()) ? codes.at(failure.code()) : grpc::INTERNAL,
+          Printable(failure.what())};
 }
 
 // One WatchEvents call. gRPC's callbacks are posted to the loop, so its state needs no lock.
@@ -152,26 +140,7 @@ class AllocatorService final : public v1::Allocator::CallbackService {
                 std::type_identity_t<Response>* response) override { \
     return Serve(daemon::Call, context, request, response);          \
   }
-  COMMPOOL_SERVE(GetDaemon, v1::Daemon)
-  COMMPOOL_SERVE(ListPools, v1::ListPoolsResponse)
-  COMMPOOL_SERVE(ListCards, v1::ListCardsResponse)
-  COMMPOOL_SERVE(DrainPool, v1::Pool)
-  COMMPOOL_SERVE(UndrainPool, v1::Pool)
-  COMMPOOL_SERVE(ListLeases, v1::ListLeasesResponse)
-  COMMPOOL_SERVE(GetLease, v1::Lease)
-  COMMPOOL_SERVE(RenewLease, v1::Lease)
-  COMMPOOL_SERVE(ReleaseLease, google::protobuf::Empty)
-  COMMPOOL_SERVE(RevokeLease, v1::Lease)
-  COMMPOOL_SERVE(ListWaiters, v1::ListWaitersResponse)
-  COMMPOOL_SERVE(ListGroups, v1::ListGroupsResponse)
-  COMMPOOL_SERVE(ListRegions, v1::ListRegionsResponse)
-  COMMPOOL_SERVE(ListHistory, v1::ListHistoryResponse)
-  COMMPOOL_SERVE(ListQuotas, v1::ListQuotasResponse)
-  COMMPOOL_SERVE(SetQuota, v1::Quota)
-  COMMPOOL_SERVE(DeleteQuota, google::protobuf::Empty)
-  COMMPOOL_SERVE(ListShares, v1::ListSharesResponse)
-  COMMPOOL_SERVE(CreateShare, v1::Share)
-  COMMPOOL_SERVE(DeleteShare, google::protobuf::Empty)
+  COMMPOOL_EACH_CALL(COMMPOOL_SERVE)
 #undef COMMPOOL_SERVE
 
   Reactor* AcquireLease(Context* context, const v1::AcquireLeaseRequest* request,

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 
 #include "daemon/base/text.h"
@@ -35,6 +36,10 @@ std::optional<signalfd_siginfo> Signals::Next(std::optional<Duration> timeout) c
 
 void Signals::Unblock() const { ::sigprocmask(SIG_SETMASK, &before_, nullptr); }
 
+std::string DaemonProgram() {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename("commpoold");
+}
+
 Child::Child(const Signals& signals, const std::vector<std::string>& arguments,
              const std::function<void()>& prepare)
     : pid_(CheckErrno(::fork(), "cannot start ", arguments.front())) {
@@ -59,6 +64,14 @@ Child::~Child() {
 
 void Child::Signal(int number) const {
   if (!status_) ::kill(pid_, number);
+}
+
+void Child::Stop(const Signals& signals) {
+  Signal(SIGTERM);
+  Signal(SIGCONT);
+  const auto now = std::chrono::steady_clock::now;
+  for (const auto end = now() + std::chrono::seconds(10); !Status() && now() < end;)
+    signals.Next(end - now());
 }
 
 std::optional<int> Child::Status() {

@@ -35,6 +35,11 @@ class Signals {
   Fd fd_;
 };
 
+// The commpoold that lies beside this program, and how long it may take to start: cuInit can take
+// tens of seconds on a node whose GPUs are cold.
+std::string DaemonProgram();
+inline constexpr std::chrono::seconds kLongestStart(120);
+
 // The destructor kills a child that is still running.
 class Child {
  public:
@@ -46,6 +51,9 @@ class Child {
   ~Child();
 
   void Signal(int number) const;
+
+  // Asks it to end, and gives it ten seconds.
+  void Stop(const Signals& signals);
 
   // Nullopt while it runs; then its exit status, or 128 plus the signal that killed it.
   std::optional<int> Status();

@@ -9,6 +9,8 @@ namespace commpool::daemon::ctl {
 int ShowStatus(const Options& options);
 int ShowLeases(const Options& options);
 int ShowWaiters(const Options& options);
+int ListQuotas(const Options& options);
+int ListShares(const Options& options);
 int WatchEvents(const Options& options);
 
 // history.cc. With `options.timeline` it writes that file, and prints nothing.
@@ -25,10 +27,8 @@ int Revoke(const Options& options);
 int Drain(const Options& options);
 
 // tenants.cc
-int ListQuotas(const Options& options);
 int SetQuota(const Options& options);
 int ClearQuota(const Options& options);
-int ListShares(const Options& options);
 int AddShare(const Options& options);
 int RemoveShare(const Options& options);
 

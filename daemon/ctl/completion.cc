@@ -68,35 +68,35 @@ Words Values(const std::string& dir, const std::string& type) {
 
 // Where a command line stands after some of its words.
 struct Position {
-  const Grammar* command;
+  const CLI::App* command;
   std::string dir = DefaultDir();
-  const Parameter* awaited = nullptr;  // The option whose value comes next.
+  const CLI::Option* awaited = nullptr;  // The option whose value comes next.
   std::size_t positionals = 0;
 
-  const Parameter* Option(const std::string& name) const {
-    const auto found = std::ranges::find(command->parameters, name, &Parameter::name);
-    return found == command->parameters.end() || found->type.empty() ? nullptr : &*found;
+  const CLI::Option* Option(const std::string& name) const {
+    const CLI::Option* found = command->get_option_no_throw(name);
+    return found == nullptr || TypeOf(*found).empty() ? nullptr : found;
   }
 
-  const Parameter* NextPositional() const {
+  const CLI::Option* NextPositional() const {
     std::size_t index = 0;
-    for (const Parameter& parameter : command->parameters) {
-      if (parameter.name.empty() && (parameter.repeats || index++ == positionals))
-        return &parameter;
+    for (const CLI::Option* option : command->get_options(&CLI::Option::get_positional)) {
+      if (option->get_items_expected_max() > 1 || index++ == positionals) return option;
     }
     return nullptr;
   }
 
   void Take(const std::string& word) {
-    const auto next = std::ranges::find(command->commands, word, &Grammar::name);
-    if (const Parameter* option = std::exchange(awaited, nullptr)) {
-      if (option->name == "--dir") dir = word;
+    const auto next =
+        command->get_subcommands([&](const CLI::App* each) { return each->get_name() == word; });
+    if (const CLI::Option* option = std::exchange(awaited, nullptr)) {
+      if (option->get_name() == "--dir") dir = word;
     } else if (word.starts_with('-')) {
       const std::size_t equals = word.find('=');
       awaited = Option(word.substr(0, equals));
       if (awaited != nullptr && equals != std::string::npos) Take(word.substr(equals + 1));
-    } else if (next != command->commands.end()) {
-      command = &*next;
+    } else if (!next.empty()) {
+      command = next.front();
     } else {
       ++positionals;
     }
@@ -105,11 +105,11 @@ struct Position {
 
 }  // namespace
 
-std::string Complete(const Grammar& program, const std::vector<std::string>& words) {
+std::string Complete(const CLI::App& program, const std::vector<std::string>& words) {
   if (words.empty()) return "";
   Position position{&program};
   for (std::size_t i = 0; i + 1 < words.size(); ++i) {
-    if (words[i] == "--" && position.command->name == "run") {
+    if (words[i] == "--" && position.command->get_name() == "run") {
       return i + 2 == words.size() ? ":commands\n" : ":files\n";
     }
     position.Take(words[i]);
@@ -125,14 +125,15 @@ std::string Complete(const Grammar& program, const std::vector<std::string>& wor
 
   Words candidates;
   if (position.awaited == nullptr && typed.starts_with('-')) {
-    for (const Parameter& parameter : position.command->parameters)
-      candidates.insert(parameter.name);
-  } else if (const Parameter* value =
+    for (const CLI::Option* option : position.command->get_options())
+      candidates.insert(option->get_name());
+  } else if (const CLI::Option* value =
                  position.awaited ? position.awaited : position.NextPositional()) {
-    if (value->type == "DIR" || value->type == "FILE") return ":files\n";
-    candidates = Values(position.dir, value->type);
+    if (TypeOf(*value) == "DIR" || TypeOf(*value) == "FILE") return ":files\n";
+    candidates = Values(position.dir, TypeOf(*value));
   } else {
-    for (const Grammar& command : position.command->commands) candidates.insert(command.name);
+    for (const CLI::App* command : position.command->get_subcommands({}))
+      candidates.insert(command->get_name());
   }
 
   std::vector<std::string> lines;

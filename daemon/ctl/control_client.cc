@@ -64,15 +64,6 @@ void Control::Invoke(const Message& request, Message& response) const {
   Check(status);
 }
 
-v1::ListCardsResponse Control::ListCards() const {
-  try {
-    return List(v1::ListCardsRequest());
-  } catch (const Failure& failure) {
-    if (failure.code() != Code::kUnsupported) throw;
-    return {};
-  }
-}
-
 void Control::Watch(const v1::WatchEventsRequest& request, const std::function<void()>& started,
                     const std::function<bool(const v1::Event&)>& handle) const {
   v1::Allocator::Stub stub(channel_);

@@ -7,8 +7,8 @@
 #include <memory>
 #include <stop_token>
 
-#include "commpool/v1/allocator.pb.h"
 #include "daemon/base/units.h"
+#include "daemon/control/call_table.h"
 
 namespace grpc {
 class Channel;
@@ -18,23 +18,9 @@ class Status;
 namespace commpool::daemon::ctl {
 
 // What answers each request. These are only declared, for decltype.
-v1::ListPoolsResponse ResponseTo(const v1::ListPoolsRequest&);
-v1::ListCardsResponse ResponseTo(const v1::ListCardsRequest&);
-v1::ListLeasesResponse ResponseTo(const v1::ListLeasesRequest&);
-v1::ListWaitersResponse ResponseTo(const v1::ListWaitersRequest&);
-v1::ListGroupsResponse ResponseTo(const v1::ListGroupsRequest&);
-v1::ListRegionsResponse ResponseTo(const v1::ListRegionsRequest&);
-v1::ListHistoryResponse ResponseTo(const v1::ListHistoryRequest&);
-v1::ListQuotasResponse ResponseTo(const v1::ListQuotasRequest&);
-v1::ListSharesResponse ResponseTo(const v1::ListSharesRequest&);
-v1::Daemon ResponseTo(const v1::GetDaemonRequest&);
-v1::Lease ResponseTo(const v1::RevokeLeaseRequest&);
-v1::Quota ResponseTo(const v1::SetQuotaRequest&);
-v1::Share ResponseTo(const v1::CreateShareRequest&);
-v1::Pool ResponseTo(const v1::DrainPoolRequest&);
-v1::Pool ResponseTo(const v1::UndrainPoolRequest&);
-google::protobuf::Empty ResponseTo(const v1::DeleteQuotaRequest&);
-google::protobuf::Empty ResponseTo(const v1::DeleteShareRequest&);
+#define COMMPOOL_DECLARE(Call, Response) Response ResponseTo(const v1::Call##Request&);
+COMMPOOL_EACH_CALL(COMMPOOL_DECLARE)
+#undef COMMPOOL_DECLARE
 
 // Every call throws Refusal if the daemon says no, and Failure, saying what to do, if the daemon is
 // missing or silent.
@@ -64,9 +50,6 @@ class Control {
     all.clear_next_page_token();
     return all;
   }
-
-  // None if the daemon is of a release that does not look at the cards.
-  v1::ListCardsResponse ListCards() const;
 
   // Calls `started` once no event can be missed, then `handle` until that returns false.
   void Watch(const v1::WatchEventsRequest& request, const std::function<void()>& started,

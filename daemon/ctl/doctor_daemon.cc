@@ -82,7 +82,7 @@ Finding CheckControlSocket(const fs::path& dir, Reach& reach) {
     }
     const Control control(dir, kProbeTimeout);
     reach.pools = control.List(v1::ListPoolsRequest());
-    reach.cards = control.ListCards();
+    reach.cards = control.List(v1::ListCardsRequest());
     reach.daemon = control.Call(v1::GetDaemonRequest());
     return {check, kOk, Cat(socket.native(), " answers")};
   } catch (const Failure& failure) {

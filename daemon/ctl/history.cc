@@ -25,13 +25,7 @@ v1::ListHistoryResponse SelectHistory(const Options& options) {
   const auto duration = [](const std::string& text) {
     return TimeUtil::NanosecondsToDuration(ParseDuration(text).count());
   };
-  const Control control(options.dir);
-  const PoolSelection pools(control, options.pools);
   v1::ListHistoryRequest request;
-  request.set_pool(pools.Filter());
-  request.set_tenant(options.tenant);
-  request.set_job(options.job);
-  request.set_pid(options.pid);
   if (!options.since.empty()) *request.mutable_since() = duration(options.since);
   if (!options.longer_than.empty()) *request.mutable_min_duration() = duration(options.longer_than);
   std::vector<std::string> kinds = options.kinds;
@@ -40,9 +34,8 @@ v1::ListHistoryResponse SelectHistory(const Options& options) {
   }
   for (const std::string& kind : kinds) request.add_kinds(FromWord<v1::HistoryKind>(kind));
 
-  v1::ListHistoryResponse history = control.List(request);
+  v1::ListHistoryResponse history = Select(Control(options.dir), options, request);
   auto& entries = *history.mutable_entries();
-  pools.Narrow(entries);
   std::stable_sort(
       entries.pointer_begin(), entries.pointer_end(),
       [](const auto* one, const auto* other) { return one->start_time() < other->start_time(); });

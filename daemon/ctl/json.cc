@@ -132,17 +132,12 @@ std::string TopJson(const Snapshot& snapshot) {
 std::string Json(const Findings& findings, bool healthy) {
   Value checks = Value::array();
   for (const Finding& finding : findings) {
-    Value check;
-    check["check"] = finding.check;
-    check["verdict"] = Name(finding.verdict);
-    check["detail"] = finding.detail;
-    check["advice"] = finding.advice;
-    checks.push_back(std::move(check));
+    checks.push_back({{"check", finding.check},
+                      {"verdict", Name(finding.verdict)},
+                      {"detail", finding.detail},
+                      {"advice", finding.advice}});
   }
-  Value object;
-  object["healthy"] = healthy;
-  object["checks"] = std::move(checks);
-  return Dump(object);
+  return Dump({{"healthy", healthy}, {"checks", checks}});
 }
 
 }  // namespace commpool::daemon::ctl

@@ -39,6 +39,11 @@ CLI::Validator Checked(const std::function<void(const std::string&)>& check) {
   return {explain, ""};
 }
 
+CLI::Option* AddValue(CLI::App& app, const char* name, auto& value, const char* type,
+                      const std::function<void(const std::string&)>& check, const char* help) {
+  return app.add_option(name, value, help)->type_name(type)->check(Checked(check));
+}
+
 // To the daemon an empty filter matches everything, so `revoke --job "$UNSET"` must not get there.
 void CheckName(const std::string& text) {
   if (text.empty()) throw Failure(Code::kInvalidArgument, "it is empty");
@@ -68,20 +73,6 @@ CLI::Option* OneOf(CLI::Option* option, const std::string& choices) {
   }));
 }
 
-Grammar GrammarOf(const CLI::App& app) {
-  Grammar grammar{app.get_name()};
-  for (const CLI::Option* option : app.get_options()) {
-    grammar.parameters.push_back(
-        {option->get_positional() ? "" : option->get_name(),
-         option->get_items_expected_max() > 0 ? option->get_type_name() : "",
-         option->get_items_expected_max() > 1});
-  }
-  for (const CLI::App* command : app.get_subcommands({})) {
-    grammar.commands.push_back(GrammarOf(*command));
-  }
-  return grammar;
-}
-
 // The man page's section for each command below `app`, with what its --help says.
 std::string ManualOf(const CLI::App& root, const CLI::App& app, const std::string& path) {
   std::string text;
@@ -92,7 +83,7 @@ std::string ManualOf(const CLI::App& root, const CLI::App& app, const std::strin
     text += Cat(".SS ", name, "\n", command->get_description(), ".\n", notes, "\n");
     for (const CLI::Option* option : command->get_options()) {
       if (root.get_option_no_throw(option->get_name()) != nullptr) continue;  // Under OPTIONS.
-      const std::string type = option->get_items_expected_max() > 0 ? option->get_type_name() : "";
+      const std::string type = TypeOf(*option);
       const std::string term = option->get_positional()
                                    ? Cat(".I ", type.empty() ? option->get_name() : type)
                                    : Cat(".BI ", option->get_name(), " \" ", type, "\"");
@@ -140,7 +131,7 @@ class CommandLine {
   int Run(int argc, char** argv) {
     char** const end = argv + argc;
     if (argc > 1 && argv[1] == std::string_view("__complete")) {
-      std::cout << Complete(GrammarOf(app_), {argv + 2, end});
+      std::cout << Complete(app_, {argv + 2, end});
       return kDone;
     }
     // For the build, which makes the man page from its template.
@@ -216,11 +207,6 @@ class CommandLine {
     return command;
   }
 
-  static CLI::Option* AddName(CLI::App& app, const char* name, std::string& value, const char* type,
-                              const char* help) {
-    return app.add_option(name, value, help)->type_name(type)->check(Checked(CheckName));
-  }
-
   CLI::Option* AddPools(CLI::App& app, const char* name, const char* help) {
     const auto add = [this](const std::vector<std::string>& names) {
       options_.pools.insert(options_.pools.end(), names.begin(), names.end());
@@ -235,19 +221,18 @@ class CommandLine {
   }
 
   void AddTenantFilter(CLI::App& app) {
-    AddName(app, "--tenant", options_.tenant, "TENANT", "Only this tenant, such as uid:1000");
+    AddValue(app, "--tenant", options_.tenant, "TENANT", CheckName,
+             "Only this tenant, such as uid:1000");
   }
 
   void AddJobFilters(CLI::App& app) {
     AddPoolOption(app);
     AddTenantFilter(app);
-    AddName(app, "--job", options_.job, "JOB", "Only this job");
+    AddValue(app, "--job", options_.job, "JOB", CheckName, "Only this job");
   }
 
   void AddPidFilter(CLI::App& app, const char* help = "Only what this process holds") {
-    app.add_option("--pid", options_.pid, help)
-        ->type_name("PID")
-        ->check(Checked(CheckPositive<std::int32_t>));
+    AddValue(app, "--pid", options_.pid, "PID", CheckPositive<std::int32_t>, help);
   }
 
   void AddViews() {
@@ -281,10 +266,9 @@ class CommandLine {
             "section. With --json, or without a terminal, it prints once and exits.",
             "top --interval 250ms");
     AddPoolOption(top);
-    top.add_option("--interval", options_.interval, "How often to ask the daemon; at least 100ms")
-        ->type_name("DURATION")
-        ->capture_default_str()
-        ->check(Checked(CheckInterval));
+    AddValue(top, "--interval", options_.interval, "DURATION", CheckInterval,
+             "How often to ask the daemon; at least 100ms")
+        ->capture_default_str();
 
     CLI::App& watch =
         Add(app_, "watch", "Print each change of a lease's state", WatchEvents,
@@ -292,9 +276,8 @@ class CommandLine {
             "to listen, and exits with 1 if the daemon goes away.",
             "watch --tenant uid:1000 --json");
     AddJobFilters(watch);
-    watch.add_option("--count", options_.count, "Exit after this many events")
-        ->type_name("N")
-        ->check(Checked(CheckPositive<std::uint64_t>));
+    AddValue(watch, "--count", options_.count, "N", CheckPositive<std::uint64_t>,
+             "Exit after this many events");
   }
 
   void AddHistory() {
@@ -311,12 +294,10 @@ class CommandLine {
     OneOf(history.add_option("--kind", options_.kinds, "Only this kind; may be repeated")
               ->allow_extra_args(false),
           "wait|refusal|suspend|resume|death|hold");
-    history.add_option("--since", options_.since, "Only what ended at most this long ago")
-        ->type_name("DURATION")
-        ->check(Checked(ParseDuration));
-    history.add_option("--longer-than", options_.longer_than, "Only what took at least this long")
-        ->type_name("DURATION")
-        ->check(Checked(ParseDuration));
+    AddValue(history, "--since", options_.since, "DURATION", ParseDuration,
+             "Only what ended at most this long ago");
+    AddValue(history, "--longer-than", options_.longer_than, "DURATION", ParseDuration,
+             "Only what took at least this long");
   }
 
   void AddReclaiming() {
@@ -326,9 +307,8 @@ class CommandLine {
             "when the process frees it or dies. If one id is refused, the others are still\n"
             "revoked and the exit status is 3. It is 0 if the filters match nothing.",
             "revoke --job rollout --pool gpu");
-    revoke.add_option("ids", options_.ids, "The leases, as commpoolctl leases shows them")
-        ->type_name("ID")
-        ->check(Checked(CheckPositive<std::uint64_t>));
+    AddValue(revoke, "ids", options_.ids, "ID", CheckPositive<std::uint64_t>,
+             "The leases, as commpoolctl leases shows them");
     AddJobFilters(revoke);
     AddPidFilter(revoke);
 
@@ -340,9 +320,8 @@ class CommandLine {
     AddPools(drain, "pools", "The pools; by default all of them");
     AddPoolOption(drain, "The same, as an option");
     drain.add_flag("--revoke", options_.revoke, "Also revoke every lease, and refuse holders too");
-    drain.add_option("--wait", options_.wait, "Wait this long for the pools to be empty")
-        ->type_name("DURATION")
-        ->check(Checked(ParseDuration));
+    AddValue(drain, "--wait", options_.wait, "DURATION", ParseDuration,
+             "Wait this long for the pools to be empty");
     drain.add_flag("--undo", options_.undo, "Open the pools again");
   }
 
@@ -362,18 +341,17 @@ class CommandLine {
             "The tenant '*' sets the default for tenants without a quota. Lowering a quota\n"
             "frees no memory that is in use. It survives restarts, until quota clear.",
             "quota set uid:1000/slurm:4242 8GiB");
-    AddName(set, "tenant", options_.tenant, "TENANT", "Such as uid:1000")->required();
-    set.add_option("limit", options_.limit, "A size, or a percentage of the pool's limit")
-        ->type_name("SIZE|PERCENT")
-        ->required()
-        ->check(Checked(CheckedLimit));
+    AddValue(set, "tenant", options_.tenant, "TENANT", CheckName, "Such as uid:1000")->required();
+    AddValue(set, "limit", options_.limit, "SIZE|PERCENT", CheckedLimit,
+             "A size, or a percentage of the pool's limit")
+        ->required();
     AddPoolOption(set, "By default each GPU, or host if there is none");
 
     CLI::App& clear =
         Add(quota, "clear", "Undo quota set", ClearQuota,
             "Exits with 0 if there was no quota, and with 3 for one from the config file.",
             "quota clear uid:1000/slurm:4242");
-    AddName(clear, "tenant", options_.tenant, "TENANT", "Such as uid:1000")->required();
+    AddValue(clear, "tenant", options_.tenant, "TENANT", CheckName, "Such as uid:1000")->required();
     AddPoolOption(clear, "By default every pool");
   }
 
@@ -393,8 +371,9 @@ class CommandLine {
                            "What is open stays open. Exits with 3 if they share no names.",
                            "share remove uid:1000 uid:1001");
     for (CLI::App* command : {&add, &remove}) {
-      AddName(*command, "tenant", options_.tenant, "TENANT", "One tenant")->required();
-      AddName(*command, "other", options_.other_tenant, "TENANT", "The other")->required();
+      AddValue(*command, "tenant", options_.tenant, "TENANT", CheckName, "One tenant")->required();
+      AddValue(*command, "other", options_.other_tenant, "TENANT", CheckName, "The other")
+          ->required();
     }
   }
 

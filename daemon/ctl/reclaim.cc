@@ -40,7 +40,7 @@ int Revoke(const Options& options) {
   std::set<std::uint64_t> ids(options.ids.begin(), options.ids.end());
   const bool by_filter = ids.empty();
   if (by_filter) {
-    const auto matches = SelectLeases(control, PoolSelection(control, options.pools), options);
+    const auto matches = Select<v1::ListLeasesRequest>(control, options);
     for (const v1::Lease& lease : matches.leases()) ids.insert(lease.id());
   }
 

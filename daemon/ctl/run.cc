@@ -12,6 +12,7 @@
 #include <iostream>
 #include <tuple>
 
+#include "daemon/base/files.h"
 #include "daemon/ctl/child.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/json.h"
@@ -23,11 +24,6 @@ namespace commpool::daemon::ctl {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
-
-// cuInit can take tens of seconds on a node whose GPUs are cold.
-constexpr std::chrono::seconds kStartTimeout(120);
-constexpr std::chrono::seconds kStopTimeout(10);
 
 // Removed by the destructor or, if this process is killed, by a shell that waits for that.
 class TemporaryDir {
@@ -80,8 +76,7 @@ class PrivateDaemon {
     Fd ready_writer;
     std::tie(ready_, ready_writer) = NewPipe();
 
-    const fs::path program = fs::read_symlink("/proc/self/exe").replace_filename("commpoold");
-    std::vector<std::string> arguments = {program, "--dir", dir, "--ready-fd",
+    std::vector<std::string> arguments = {DaemonProgram(), "--dir", dir, "--ready-fd",
                                           Cat(ready_writer.get())};
     arguments.insert(arguments.end(), flags.begin(), flags.end());
     process_.emplace(signals, arguments, [&, parent = ::getpid()] {
@@ -99,7 +94,7 @@ class PrivateDaemon {
   // Returns the number of a signal that came first, if one did.
   std::optional<int> WaitUntilReady() {
     std::array<pollfd, 2> fds = {{{ready_.get(), POLLIN}, {signals_.fd(), POLLIN}}};
-    constexpr int kTimeoutMs = kStartTimeout / std::chrono::milliseconds(1);
+    constexpr int kTimeoutMs = kLongestStart / std::chrono::milliseconds(1);
     while (::poll(fds.data(), fds.size(), kTimeoutMs) != 0) {
       if (fds[0].revents != 0) {
         char newline = 0;
@@ -111,7 +106,7 @@ class PrivateDaemon {
       if (signal && signal->ssi_signo != SIGCHLD) return signal->ssi_signo;
     }
     ShowLog();
-    throw Failure(Code::kTimeout, "the daemon did not start in ", FormatDuration(kStartTimeout));
+    throw Failure(Code::kTimeout, "the daemon did not start in ", FormatDuration(kLongestStart));
   }
 
   // Shows the daemon's log, once, if it has failed.
@@ -124,23 +119,12 @@ class PrivateDaemon {
 
   // If the daemon does not end in time, the destructor kills it.
   void Stop() {
-    process_->Signal(SIGTERM);
-    process_->Signal(SIGCONT);
-    const Clock::time_point deadline = Clock::now() + kStopTimeout;
-    while (!process_->Status() && Clock::now() < deadline) signals_.Next(deadline - Clock::now());
+    process_->Stop(signals_);
     ReportFailure();
   }
 
  private:
-  void ShowLog() const {
-    std::array<char, 4096> text{};
-    for (off_t offset = 0;;) {
-      const ssize_t size = ::pread(log_.get(), text.data(), text.size(), offset);
-      if (size <= 0) return;
-      std::cerr.write(text.data(), size);
-      offset += size;
-    }
-  }
+  void ShowLog() const { std::cerr << ReadFile(Cat("/proc/self/fd/", log_.get())).value_or(""); }
 
   const Signals& signals_;
   Fd log_;

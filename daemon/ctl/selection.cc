@@ -7,7 +7,6 @@
 
 #include "daemon/base/text.h"
 #include "daemon/ctl/exit_status.h"
-#include "daemon/ctl/words.h"
 
 namespace commpool::daemon::ctl {
 namespace {
@@ -55,39 +54,24 @@ bool PoolSelection::Has(const std::string& pool) const {
                              [&pool](const v1::Pool& each) { return each.name() == pool; });
 }
 
-v1::ListLeasesResponse SelectLeases(const Control& control, const PoolSelection& pools,
-                                    const Options& options) {
-  v1::ListLeasesRequest request;
-  request.set_pool(pools.Filter());
-  request.set_tenant(options.tenant);
-  request.set_job(options.job);
-  request.set_pid(options.pid);
-  request.set_state(FromWord<v1::LeaseState>(options.state));
-  request.set_kind(FromWord<v1::LeaseKind>(options.kind));
-  v1::ListLeasesResponse response = control.List(request);
-  pools.Narrow(*response.mutable_leases());
-  return response;
-}
-
-v1::ListWaitersResponse SelectWaiters(const Control& control, const PoolSelection& pools,
-                                      const Options& options) {
-  v1::ListWaitersRequest request;
-  request.set_pool(pools.Filter());
-  request.set_tenant(options.tenant);
-  request.set_job(options.job);
-  v1::ListWaitersResponse response = control.List(request);
-  pools.Narrow(*response.mutable_waiters());
-  return response;
-}
-
-v1::ListQuotasResponse SelectQuotas(const Control& control, const PoolSelection& pools,
-                                    const Options& options) {
-  v1::ListQuotasRequest request;
-  request.set_pool(pools.Filter());
-  request.set_tenant(options.tenant);
-  v1::ListQuotasResponse response = control.List(request);
-  pools.Narrow(*response.mutable_quotas());
-  return response;
+void PoolSelection::Narrow(google::protobuf::Message& message) const {
+  const google::protobuf::Reflection& fields = *message.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> present;
+  fields.ListFields(message, &present);
+  for (const auto* field : present) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      Narrow(*fields.MutableMessage(&message, field));
+    } else if (const auto* pool = field->message_type()->FindFieldByName("pool")) {
+      int kept = 0;
+      for (int i = 0; i < fields.FieldSize(message, field); ++i) {
+        const auto& item = fields.GetRepeatedMessage(message, field, i);
+        if (Has(item.GetReflection()->GetString(item, pool)))
+          fields.SwapElements(&message, field, kept++, i);
+      }
+      while (fields.FieldSize(message, field) > kept) fields.RemoveLast(&message, field);
+    }
+  }
 }
 
 }  // namespace commpool::daemon::ctl

@@ -17,8 +17,6 @@ namespace commpool::daemon::ctl {
 namespace {
 
 constexpr std::chrono::milliseconds kKeeperPeriod(50);
-constexpr std::chrono::seconds kLongestStart(120);
-constexpr std::chrono::seconds kLongestStop(10);
 
 bool IsServed(const std::filesystem::path& dir) {
   const int error = Connect(NewPacketSocket().get(), ClientSocketPath(dir));
@@ -71,8 +69,7 @@ void Detach(const std::filesystem::path& dir, const Signals& signals, int keep) 
 void Keep(const std::filesystem::path& dir, const Signals& signals, Fd keeper,
           const std::vector<std::string>& flags) {
   Detach(dir, signals, keeper.get());
-  std::vector<std::string> arguments = {
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("commpoold"), "--dir", dir};
+  std::vector<std::string> arguments = {DaemonProgram(), "--dir", dir};
   const auto given = [&](const char* flag) { return std::ranges::count(flags, flag) > 0; };
   if (!given("--config") && !given("--gpu-limit"))
     arguments.insert(arguments.end(), {"--gpu-limit", "100%"});
@@ -90,9 +87,7 @@ void Keep(const std::filesystem::path& dir, const Signals& signals, Fd keeper,
     const auto signal = signals.Next(kKeeperPeriod);
     if (signal && signal->ssi_signo == SIGTERM) break;
   }
-  if (daemon) daemon->Signal(SIGTERM);
-  for (auto left = kLongestStop / kKeeperPeriod; daemon && !daemon->Status() && left > 0; --left)
-    signals.Next(kKeeperPeriod);
+  if (daemon) daemon->Stop(signals);
   daemon.reset();
   keeper = Fd();  // Before `users`, which the next command may be waiting for.
 }

@@ -1,4 +1,4 @@
-// The commands that only look: status, leases, waiters and watch.
+// The commands that only look: status, the lists, and watch.
 #include <iostream>
 
 #include "daemon/ctl/commands.h"
@@ -15,29 +15,24 @@ int ShowStatus(const Options& options) {
   return kDone;
 }
 
-int ShowLeases(const Options& options) {
-  const Control control(options.dir);
-  const auto leases = SelectLeases(control, PoolSelection(control, options.pools), options);
-  std::cout << (options.json ? Json(leases) : Table(leases));
+template <typename Request>
+int Show(const Options& options) {
+  const auto response = Select<Request>(Control(options.dir), options);
+  std::cout << (options.json ? Json(response) : Table(response));
   return kDone;
 }
 
-int ShowWaiters(const Options& options) {
-  const Control control(options.dir);
-  const auto waiters = SelectWaiters(control, PoolSelection(control, options.pools), options);
-  std::cout << (options.json ? Json(waiters) : Table(waiters));
-  return kDone;
-}
+int ShowLeases(const Options& options) { return Show<v1::ListLeasesRequest>(options); }
+int ShowWaiters(const Options& options) { return Show<v1::ListWaitersRequest>(options); }
+int ListQuotas(const Options& options) { return Show<v1::ListQuotasRequest>(options); }
+int ListShares(const Options& options) { return Show<v1::ListSharesRequest>(options); }
 
 int WatchEvents(const Options& options) {
   const Control control(options.dir);
   const PoolSelection pools(control, options.pools);
-  v1::WatchEventsRequest request;
-  request.set_pool(pools.Filter());
-  request.set_tenant(options.tenant);
   std::uint64_t printed = 0;
   control.Watch(
-      request, [] { Complain("watching for events"); },
+      Filtered(v1::WatchEventsRequest(), pools, options), [] { Complain("watching for events"); },
       [&](const v1::Event& event) {
         if (!pools.Has(event.lease().pool())) return true;
         if (!options.job.empty() && event.lease().job() != options.job) return true;

@@ -60,9 +60,9 @@ v1::Status AskAsOperator(const Control& control, const std::vector<std::string>&
   v1::Status status;
   const PoolSelection selection(control, pools);
   *status.mutable_pools() = selection.pools();
-  *status.mutable_cards() = control.ListCards();
-  *status.mutable_leases() = SelectLeases(control, selection, {});
-  *status.mutable_waiters() = SelectWaiters(control, selection, {});
+  *status.mutable_cards() = control.List(v1::ListCardsRequest());
+  *status.mutable_leases() = control.List(Filtered(v1::ListLeasesRequest(), selection, {}));
+  *status.mutable_waiters() = control.List(Filtered(v1::ListWaitersRequest(), selection, {}));
   *status.mutable_groups() = control.List(v1::ListGroupsRequest());
   *status.mutable_regions() = control.List(v1::ListRegionsRequest());
   *status.mutable_daemon() = control.Call(v1::GetDaemonRequest());
@@ -82,16 +82,13 @@ Snapshot TakeSnapshot(const std::filesystem::path& dir, const std::vector<std::s
   std::optional<v1::Status> status = ReadPublicStatus(dir, timeout);
   if (!status) status = AskAsOperator(Control(dir, timeout, stop), pools);
   const PoolSelection selection(status->pools(), pools);
+  selection.Narrow(*status);
   Snapshot snapshot{.daemon = status->daemon(),
                     .pools = selection.pools(),
                     .cards = status->cards(),
                     .leases = std::move(*status->mutable_leases()),
                     .waiters = status->waiters(),
                     .regions = status->regions()};
-  selection.Narrow(*snapshot.cards.mutable_cards());
-  selection.Narrow(*snapshot.leases.mutable_leases());
-  selection.Narrow(*snapshot.waiters.mutable_waiters());
-  selection.Narrow(*snapshot.regions.mutable_regions());
   std::ranges::copy_if(snapshot.leases.leases(), std::back_inserter(snapshot.versions),
                        &v1::Lease::has_version);
   snapshot.holdings = AddUp(snapshot.leases);

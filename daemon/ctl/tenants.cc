@@ -27,13 +27,6 @@ std::vector<std::string> DefaultQuotaPools(const Control& control) {
 
 }  // namespace
 
-int ListQuotas(const Options& options) {
-  const Control control(options.dir);
-  const auto quotas = SelectQuotas(control, PoolSelection(control, options.pools), options);
-  std::cout << (options.json ? Json(quotas) : Table(quotas));
-  return kDone;
-}
-
 int SetQuota(const Options& options) {
   const Control control(options.dir);
   const PoolSelection selection(control,
@@ -52,7 +45,7 @@ int SetQuota(const Options& options) {
 
 int ClearQuota(const Options& options) {
   const Control control(options.dir);
-  const auto quotas = SelectQuotas(control, PoolSelection(control, options.pools), options);
+  const auto quotas = Select<v1::ListQuotasRequest>(control, options);
   int status = kDone;
   v1::ListQuotasResponse cleared;
   std::string text;
@@ -74,14 +67,6 @@ int ClearQuota(const Options& options) {
   if (text.empty() && status == kDone) text = Cat("no quota for ", Printable(options.tenant), "\n");
   std::cout << (options.json ? Json(cleared) : text);
   return status;
-}
-
-int ListShares(const Options& options) {
-  v1::ListSharesRequest request;
-  request.set_tenant(options.tenant);
-  const v1::ListSharesResponse shares = Control(options.dir).List(request);
-  std::cout << (options.json ? Json(shares) : Table(shares));
-  return kDone;
 }
 
 int AddShare(const Options& options) {
