@@ -92,4 +92,14 @@ class Failure : public std::runtime_error {
   bool device_full_ = false;
 };
 
+// Runs `call`, whose failure the caller has a reason to ignore. Returns whether it succeeded.
+bool Quietly(const auto& call) {
+  try {
+    call();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 }  // namespace commpool

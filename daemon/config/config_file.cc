@@ -79,10 +79,7 @@ bool ParserSurvives(const std::string& text) {
     ::prctl(PR_SET_DUMPABLE, 0);
     std::signal(SIGALRM, SIG_DFL);
     ::alarm(kMostSeconds);
-    try {
-      std::ignore = toml::parse(text);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the parent will report it.
-    }
+    Quietly([&] { std::ignore = toml::parse(text); });  // The parent will report an error.
     ::_exit(::write(STDOUT_FILENO, "\n", 1) == 1 ? 0 : 1);
   }
   writer = Fd();

@@ -39,10 +39,7 @@ TrialSession::TrialSession(const std::filesystem::path& socket) : socket_(Connec
 TrialSession::~TrialSession() {
   v1::SessionRequest request;
   request.mutable_goodbye();
-  try {
-    Call(request);
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the session holds nothing.
-  }
+  Quietly([&] { Call(request); });  // The session holds nothing.
 }
 
 void TrialSession::OpenPool(const std::string& pool) {

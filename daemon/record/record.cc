@@ -64,11 +64,7 @@ std::optional<Failure> Record::Update(const Effects& effects, const Ledger& ledg
 
 // If it fails, the whole may still fit: it has no dead entries.
 bool Record::Append(std::string_view bytes) {
-  try {
-    Write(file_, bytes);
-  } catch (const Failure&) {
-    return false;
-  }
+  if (!Quietly([&] { Write(file_, bytes); })) return false;
   size_ += bytes.size();
   return true;
 }

@@ -69,11 +69,10 @@ void Connection::Send(Outgoing message) {
     return;
   }
   if (!outbox_.empty() || !TrySend(message)) outbox_.push_back(std::move(message));
-  try {
-    if (!outbox_.empty() || !unsent_.empty()) watch_->WaitFor(Watch::For::kWriting);
-  } catch (const Failure&) {
-    ::shutdown(socket_.get(), SHUT_RDWR);  // The client reconnects, and counts its holds again.
-  }
+  if (outbox_.empty() && unsent_.empty()) return;
+  // After a shutdown the client reconnects, and counts its holds again.
+  if (!Quietly([&] { watch_->WaitFor(Watch::For::kWriting); }))
+    ::shutdown(socket_.get(), SHUT_RDWR);
 }
 
 bool Connection::TrySend(Outgoing& message) {

@@ -19,6 +19,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -47,6 +48,16 @@ namespace detail {
 
 inline void Check(commpool_status status) {
   if (status != COMMPOOL_OK) throw Error(status, commpool_last_error());
+}
+
+// Calls a function whose last parameter is its result, and returns that.
+template <typename... Parameters, typename... Arguments>
+auto Get(commpool_status (*function)(Parameters...), Arguments... arguments) {
+  using Out = std::tuple_element_t<sizeof...(Arguments), std::tuple<Parameters...>>;
+  std::remove_pointer_t<Out> result{};
+  if constexpr (requires { result.struct_size; }) result.struct_size = sizeof result;
+  Check(function(arguments..., &result));
+  return result;
 }
 
 template <auto Destroy>
@@ -80,11 +91,7 @@ class Buffer {
   // Says that the work now on `stream` is the buffer's last use, and follows all the others.
   void EndUse(void* stream) { detail::Check(commpool_buffer_end_use(handle_.get(), stream)); }
 
-  bool revoked() const {
-    std::int32_t revoked = 0;
-    detail::Check(commpool_buffer_revoked(handle_.get(), &revoked));
-    return revoked != 0;
-  }
+  bool revoked() const { return detail::Get(commpool_buffer_revoked, handle_.get()) != 0; }
 
   // These three are for a version. Other writers join a draft by the id of its lease.
   std::int64_t version() const {
@@ -94,16 +101,10 @@ class Buffer {
   }
 
   std::uint64_t lease_id() const {
-    std::uint64_t id = 0;
-    detail::Check(commpool_buffer_version(handle_.get(), nullptr, &id));
-    return id;
+    return detail::Get(commpool_buffer_version, handle_.get(), nullptr);
   }
 
-  std::uint64_t stamp() const {
-    std::uint64_t stamp = 0;
-    detail::Check(commpool_buffer_stamp(handle_.get(), &stamp));
-    return stamp;
-  }
+  std::uint64_t stamp() const { return detail::Get(commpool_buffer_stamp, handle_.get()); }
 
   void Pin(const std::string& device) {
     detail::Check(commpool_buffer_pin(handle_.get(), device.c_str()));
@@ -169,11 +170,7 @@ class Claim {
 
   explicit operator bool() const { return handle_ != nullptr; }
 
-  bool revoked() const {
-    std::int32_t revoked = 0;
-    detail::Check(commpool_claim_revoked(handle_.get(), &revoked));
-    return revoked != 0;
-  }
+  bool revoked() const { return detail::Get(commpool_claim_revoked, handle_.get()) != 0; }
 
   void Resize(std::uint64_t size, Seconds timeout = {}) {
     detail::Check(commpool_claim_resize(handle_.get(), size, timeout.count()));
@@ -200,9 +197,8 @@ class Group {
  public:
   // A group with no daemon and no memory, that only places buffers.
   static Group DryRun(std::uint64_t granularity) {
-    commpool_group* handle = nullptr;
-    detail::Check(commpool_group_open_dry_run(granularity, &handle));
-    return {std::make_unique<BoundExchange>(), handle};
+    return {std::make_unique<BoundExchange>(),
+            detail::Get(commpool_group_open_dry_run, granularity)};
   }
 
   // `communicator` is an ncclComm_t.
@@ -211,10 +207,7 @@ class Group {
   }
 
   RegistrationInfo registration(void* communicator) const {
-    RegistrationInfo info{};
-    info.struct_size = sizeof info;
-    detail::Check(commpool_group_registration(handle_.get(), communicator, &info));
-    return info;
+    return detail::Get(commpool_group_registration, handle_.get(), communicator);
   }
 
   void Reserve(std::uint64_t size, Seconds timeout = {}) {
@@ -222,9 +215,8 @@ class Group {
   }
 
   [[nodiscard]] Buffer Acquire(std::uint64_t size, void* stream = nullptr, Seconds timeout = {}) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_group_acquire(handle_.get(), size, stream, timeout.count(), &buffer));
-    return {buffer, stream};
+    return {detail::Get(commpool_group_acquire, handle_.get(), size, stream, timeout.count()),
+            stream};
   }
 
   void MarkStep() { detail::Check(commpool_group_mark_step(handle_.get())); }
@@ -236,9 +228,7 @@ class Group {
   }
 
   [[nodiscard]] commpool::Claim Claim(std::uint64_t size, Seconds timeout = {}) {
-    commpool_claim* claim = nullptr;
-    detail::Check(commpool_group_claim(handle_.get(), size, timeout.count(), &claim));
-    return commpool::Claim(claim);
+    return commpool::Claim(detail::Get(commpool_group_claim, handle_.get(), size, timeout.count()));
   }
 
   void Rebind(Exchange exchange, void* exchange_communicator = nullptr) {
@@ -251,18 +241,9 @@ class Group {
   void Close() { detail::Check(commpool_group_close(handle_.get())); }
   void Abandon() { detail::Check(commpool_group_abandon(handle_.get())); }
 
-  commpool_allocator Allocator() {
-    commpool_allocator allocator{};
-    detail::Check(commpool_group_allocator(handle_.get(), &allocator));
-    return allocator;
-  }
+  commpool_allocator Allocator() { return detail::Get(commpool_group_allocator, handle_.get()); }
 
-  Stats stats() const {
-    Stats stats{};
-    stats.struct_size = sizeof stats;
-    detail::Check(commpool_group_stats(handle_.get(), &stats));
-    return stats;
-  }
+  Stats stats() const { return detail::Get(commpool_group_stats, handle_.get()); }
 
   std::vector<PlanEntry> plan() const {
     std::vector<PlanEntry> entries;
@@ -337,16 +318,11 @@ struct RegionOptions {
 class Region {
  public:
   [[nodiscard]] Buffer Allocate(std::uint64_t size, void* stream = nullptr, Seconds timeout = {}) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_region_allocate(handle_.get(), size, stream, timeout.count(), &buffer));
-    return {buffer, stream};
+    return {detail::Get(commpool_region_allocate, handle_.get(), size, stream, timeout.count()),
+            stream};
   }
 
-  commpool_allocator Allocator() {
-    commpool_allocator allocator{};
-    detail::Check(commpool_region_allocator(handle_.get(), &allocator));
-    return allocator;
-  }
+  commpool_allocator Allocator() { return detail::Get(commpool_region_allocator, handle_.get()); }
 
   // `keep` overrides the option, this once.
   void Suspend(std::optional<bool> keep = std::nullopt, Seconds timeout = {}) {
@@ -365,12 +341,7 @@ class Region {
   }
   void Close() noexcept { commpool_region_close(handle_.get()); }
 
-  RegionStats stats() const {
-    RegionStats stats{};
-    stats.struct_size = sizeof stats;
-    detail::Check(commpool_region_get_stats(handle_.get(), &stats));
-    return stats;
-  }
+  RegionStats stats() const { return detail::Get(commpool_region_get_stats, handle_.get()); }
 
  private:
   friend class Session;
@@ -410,11 +381,7 @@ class Turn {
     detail::Check(commpool_turn_resize(handle_.get(), extra, size));
   }
 
-  bool wanted() const {
-    std::int32_t wanted = 0;
-    detail::Check(commpool_turn_wanted(handle_.get(), &wanted));
-    return wanted != 0;
-  }
+  bool wanted() const { return detail::Get(commpool_turn_wanted, handle_.get()) != 0; }
 
   // Ends a wait on another thread, and makes later calls fail.
   void Close() noexcept { commpool_turn_close(handle_.get()); }
@@ -434,9 +401,7 @@ class Sender {
 
   // Room for a parcel that is to be filled on `stream`.
   [[nodiscard]] Buffer Next(std::uint64_t least, void* stream = nullptr) {
-    commpool_buffer* room = nullptr;
-    detail::Check(commpool_sender_next(handle_.get(), least, &room));
-    return {room, stream};
+    return {detail::Get(commpool_sender_next, handle_.get(), least), stream};
   }
 
   void Post(Buffer room, std::uint64_t size, std::string_view note = {}) {
@@ -498,20 +463,14 @@ struct SendOptions {
 class Session {
  public:
   // An empty `dir` means $COMMPOOL_DIR, then /run/commpool.
-  static Session Connect(const std::string& dir = {}) {
-    commpool_session* handle = nullptr;
-    detail::Check(commpool_connect(dir.empty() ? nullptr : dir.c_str(), &handle));
-    return Session(handle);
-  }
+  static Session Connect(const std::string& dir = {}) { return ConnectAs(dir, std::nullopt); }
 
   // With no namespace or job, those are $COMMPOOL_NAMESPACE and $COMMPOOL_JOB.
   static Session ConnectAs(const std::string& dir, const std::optional<std::string>& name_space,
                            const std::optional<std::string>& job = {}) {
-    commpool_session* handle = nullptr;
-    detail::Check(commpool_connect_as(dir.empty() ? nullptr : dir.c_str(),
-                                      name_space ? name_space->c_str() : nullptr,
-                                      job ? job->c_str() : nullptr, &handle));
-    return Session(handle);
+    return Session(detail::Get(commpool_connect_as, dir.empty() ? nullptr : dir.c_str(),
+                               name_space ? name_space->c_str() : nullptr,
+                               job ? job->c_str() : nullptr));
   }
 
   Group OpenGroup(const GroupOptions& options) {
@@ -531,17 +490,13 @@ class Session {
         .exchange_context = exchange.get(),
         .exchange_communicator = options.exchange_communicator,
         .timeout = options.timeout.count()};
-    commpool_group* handle = nullptr;
-    detail::Check(commpool_group_open(handle_.get(), &raw, &handle));
-    return {std::move(exchange), handle};
+    return {std::move(exchange), detail::Get(commpool_group_open, handle_.get(), &raw)};
   }
 
   [[nodiscard]] commpool::Claim Claim(std::uint64_t size, const std::string& device = "cpu",
                                       Seconds timeout = {}, const std::string& job = {}) {
-    commpool_claim* claim = nullptr;
-    detail::Check(commpool_session_claim(handle_.get(), device.c_str(), size, job.c_str(),
-                                         timeout.count(), &claim));
-    return commpool::Claim(claim);
+    return commpool::Claim(detail::Get(commpool_session_claim, handle_.get(), device.c_str(), size,
+                                       job.c_str(), timeout.count()));
   }
 
   Region OpenRegion(const RegionOptions& options) {
@@ -551,9 +506,7 @@ class Session {
                                       .job = options.job.c_str(),
                                       .discard = !options.keep,
                                       .frozen = options.frozen};
-    commpool_region* region = nullptr;
-    detail::Check(commpool_region_open(handle_.get(), &raw, &region));
-    return Region(region);
+    return Region(detail::Get(commpool_region_open, handle_.get(), &raw));
   }
 
   Turn OpenTurn(const TurnOptions& options) {
@@ -577,9 +530,7 @@ class Session {
                                     .lazy = options.lazy,
                                     .size = options.size,
                                     .sole = options.sole};
-    commpool_turn* turn = nullptr;
-    detail::Check(commpool_turn_open(handle_.get(), &raw, &turn));
-    return Turn(turn);
+    return Turn(detail::Get(commpool_turn_open, handle_.get(), &raw));
   }
 
   // These buffers belong to the default stream: record any other that they are used on.
@@ -587,10 +538,9 @@ class Session {
   [[nodiscard]] Buffer Create(const std::string& name, std::uint64_t size,
                               const std::string& device = "cpu", Seconds ttl = Seconds(60),
                               Seconds timeout = {}) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_session_create(handle_.get(), device.c_str(), name.c_str(), size,
-                                          ttl.count(), timeout.count(), &buffer));
-    return {buffer, nullptr};
+    return {detail::Get(commpool_session_create, handle_.get(), device.c_str(), name.c_str(), size,
+                        ttl.count(), timeout.count()),
+            nullptr};
   }
 
   [[nodiscard]] Buffer Open(const std::string& name, const std::string& device = "cpu",
@@ -606,28 +556,25 @@ class Session {
   [[nodiscard]] Buffer Draft(const std::string& name, std::uint64_t size, std::int64_t version,
                              const std::string& device = "cpu", Seconds ttl = {},
                              Seconds timeout = {}) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_session_draft(handle_.get(), device.c_str(), name.c_str(), size, version,
-                                         ttl.count(), timeout.count(), &buffer));
-    return {buffer, nullptr};
+    return {detail::Get(commpool_session_draft, handle_.get(), device.c_str(), name.c_str(), size,
+                        version, ttl.count(), timeout.count()),
+            nullptr};
   }
 
   [[nodiscard]] Buffer JoinDraft(const std::string& name, std::uint64_t lease_id,
                                  const std::string& device = "cpu", Seconds timeout = {}) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_session_join_draft(handle_.get(), device.c_str(), name.c_str(), lease_id,
-                                              timeout.count(), &buffer));
-    return {buffer, nullptr};
+    return {detail::Get(commpool_session_join_draft, handle_.get(), device.c_str(), name.c_str(),
+                        lease_id, timeout.count()),
+            nullptr};
   }
 
   [[nodiscard]] Buffer Fetch(const std::string& name, const std::string& device = "cpu",
                              Seconds timeout = {}, std::optional<std::int64_t> newer_than = {},
                              std::uint64_t after = 0, bool pinnable = false) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(commpool_session_fetch_with(handle_.get(), device.c_str(), name.c_str(),
-                                              newer_than ? &*newer_than : nullptr, after,
-                                              pinnable ? 1 : 0, timeout.count(), &buffer));
-    return {buffer, nullptr};
+    return {
+        detail::Get(commpool_session_fetch_with, handle_.get(), device.c_str(), name.c_str(),
+                    newer_than ? &*newer_than : nullptr, after, pinnable ? 1 : 0, timeout.count()),
+        nullptr};
   }
 
   void Unlink(const std::string& name, const std::string& device = "cpu") {
@@ -635,19 +582,15 @@ class Session {
   }
 
   Sender Send(const std::string& name, const SendOptions& options = {}) {
-    commpool_sender* sender = nullptr;
-    detail::Check(commpool_sender_open(handle_.get(), options.device.c_str(), name.c_str(),
-                                       options.readers, options.bucket_bytes,
-                                       options.timeout.count(), &sender));
-    return Sender(sender);
+    return Sender(detail::Get(commpool_sender_open, handle_.get(), options.device.c_str(),
+                              name.c_str(), options.readers, options.bucket_bytes,
+                              options.timeout.count()));
   }
 
   Receiver Receive(const std::string& name, const std::string& device = "cpu",
                    Seconds timeout = Seconds(60)) {
-    commpool_receiver* receiver = nullptr;
-    detail::Check(commpool_receiver_open(handle_.get(), device.c_str(), name.c_str(),
-                                         timeout.count(), &receiver));
-    return Receiver(receiver);
+    return Receiver(detail::Get(commpool_receiver_open, handle_.get(), device.c_str(), name.c_str(),
+                                timeout.count()));
   }
 
   // Ends the waits of this object's calls on other threads, and makes later calls fail.
@@ -658,9 +601,8 @@ class Session {
 
   Buffer Find(decltype(commpool_session_open)* call, const std::string& name,
               const std::string& device, Seconds timeout) {
-    commpool_buffer* buffer = nullptr;
-    detail::Check(call(handle_.get(), device.c_str(), name.c_str(), timeout.count(), &buffer));
-    return {buffer, nullptr};
+    return {detail::Get(call, handle_.get(), device.c_str(), name.c_str(), timeout.count()),
+            nullptr};
   }
 
   std::unique_ptr<commpool_session, detail::Deleter<commpool_session_destroy>> handle_;

@@ -7,67 +7,45 @@ import traceback
 class Error(Exception):
     """The base of them all. The message says what failed and what to do."""
 
-    __module__ = "commpool"
-
 
 class InvalidArgument(Error, ValueError):
     """A size, name, device or option that can never be right."""
-
-    __module__ = "commpool"
 
 
 class NotFound(Error):
     """There is no such device, pool or name."""
 
-    __module__ = "commpool"
-
 
 class OutOfMemory(Error):
     """The pool or the quota has no room. The message names who holds the bytes, or the limit."""
-
-    __module__ = "commpool"
 
 
 class Timeout(Error):
     """A wait for room, a name, a rank, a stream or the other side of a hand-off ran out."""
 
-    __module__ = "commpool"
-
 
 class Unavailable(Error):
     """The daemon is away or too old, the pool is being drained, or the other side is gone."""
-
-    __module__ = "commpool"
 
 
 class RankMismatch(Error):
     """The ranks of a group did different things. The message names the odd one."""
 
-    __module__ = "commpool"
-
 
 class FailedPrecondition(Error):
     """The object is closed, released, suspended or still in use, or is a forked parent's."""
-
-    __module__ = "commpool"
 
 
 class PermissionDenied(Error):
     """This process may not open the daemon's socket, or the GPU."""
 
-    __module__ = "commpool"
-
 
 class Unsupported(Error):
     """The driver, NCCL, PyTorch or the daemon lacks something that the call needs."""
 
-    __module__ = "commpool"
-
 
 class AlreadyExists(Error):
     """The name is in use."""
-
-    __module__ = "commpool"
 
 
 # By commpool_status.
@@ -83,6 +61,8 @@ _BY_STATUS: dict[int, type[Error]] = {
     9: Unsupported,
     11: AlreadyExists,
 }
+for _error in Error, *_BY_STATUS.values():
+    _error.__module__ = "commpool"  # As users import it, and as tracebacks then show it.
 
 
 def from_status(status: int, message: bytes, cause: BaseException | None) -> BaseException:

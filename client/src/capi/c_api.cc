@@ -27,6 +27,16 @@ auto Visit(const commpool_buffer* buffer, auto of_group, auto of_other) {
                                   : of_other(*static_cast<UngroupedBuffer*>(handle));
 }
 
+// Only a group orders its buffers' reuse. Any other buffer waits for each of its streams.
+commpool_status OnStream(void (Group::*call)(Buffer&, void*), commpool_buffer* buffer,
+                         void* stream) {
+  return Guard([&] {
+    Visit(
+        &Require(buffer, "buffer"), [&](Buffer& b) { (b.group->*call)(b, stream); },
+        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
+  });
+}
+
 }  // namespace
 
 commpool_status Fail(Code code, const char* message, std::size_t cause_size) {
@@ -153,27 +163,15 @@ commpool_status commpool_buffer_revoked(const commpool_buffer* buffer, int32_t* 
 }
 
 commpool_status commpool_buffer_record_stream(commpool_buffer* buffer, void* stream) {
-  return Guard([&] {
-    Visit(
-        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->RecordStream(b, stream); },
-        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
-  });
+  return OnStream(&Group::RecordStream, buffer, stream);
 }
 
 commpool_status commpool_buffer_hand_to_stream(commpool_buffer* buffer, void* stream) {
-  return Guard([&] {
-    Visit(
-        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->HandToStream(b, stream); },
-        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
-  });
+  return OnStream(&Group::HandToStream, buffer, stream);
 }
 
 commpool_status commpool_buffer_end_use(commpool_buffer* buffer, void* stream) {
-  return Guard([&] {
-    Visit(
-        &Require(buffer, "buffer"), [&](Buffer& b) { b.group->EndUse(b, stream); },
-        [&](UngroupedBuffer& u) { u.RecordStream(stream); });
-  });
+  return OnStream(&Group::EndUse, buffer, stream);
 }
 
 void commpool_buffer_release(commpool_buffer* buffer, void* stream) {

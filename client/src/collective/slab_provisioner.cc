@@ -144,14 +144,8 @@ void SlabProvisioner::DeregisterSpent() {
 // The caller is about to throw the first failure, which says more than any that follow from it.
 void SlabProvisioner::CleanUpAfterFailure(const std::vector<SlabUse>& unwanted) {
   for (const SlabUse& slab : unwanted) allocator_.Add(slab);  // With no role, each is spent.
-  try {
-    DeregisterSpent();
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
-  }
-  try {
-    Sweep();
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
-  }
+  Quietly([&] { DeregisterSpent(); });
+  Quietly([&] { Sweep(); });
 }
 
 }  // namespace commpool::client

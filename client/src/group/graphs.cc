@@ -112,11 +112,8 @@ void Graphs::UnpinRanges() {
 
 std::vector<Buffer*> Graphs::Close(bool unpin) {
   SwitchTo(StreamOrder::kNoCapture);
-  try {
-    if (unpin) UnpinRanges();
-  } catch (const Failure&) {
-    allocator_.UnpinGraphs();  // The GPU has gone, and runs no graph.
-  }
+  // If that fails the GPU has gone, and runs no graph.
+  if (unpin && !Quietly([&] { UnpinRanges(); })) allocator_.UnpinGraphs();
   for (Buffer& buffer : buffers_) buffer.in_graph &= !unpin;
   return std::exchange(pinned_, {});
 }

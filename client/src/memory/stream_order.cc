@@ -89,10 +89,7 @@ void StreamOrder::End(Memory memory, void* stream) {
   SetLastUse(lane, memory, ++lane.clock);
   // A capture has no second step in which to do better, and its records cost nothing to replay.
   if (!lane.awaited && capture_ == kNoCapture) return;
-  try {
-    StampFor(lane, lane.clock);
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next user records it, or fails.
-  }
+  Quietly([&] { StampFor(lane, lane.clock); });  // Or else the next user records it, or fails.
 }
 
 void StreamOrder::Poison(Memory memory, void* stream) {

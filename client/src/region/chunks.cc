@@ -132,11 +132,10 @@ void Chunks::DropUnused(const Spare& spare) noexcept {
   if (spare.room && spare.first && source_.session->reachable()) {
     const MutexLock lock(spare.room->mutex);
     Claim& back = spare.room->claim;
-    try {
+    Quietly([&] {  // Or else the room goes to the pool.
       back.Grow(back.size() + claim_.size() - totals_.resident,
                 {.source = &claim_, .at_once = true}, RunningTimeout::kSlice);
-    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): it goes to the pool instead.
-    }
+    });
   }
   claim_.Shrink(totals_.resident, state_);
 }

@@ -69,12 +69,8 @@ void Region::Access::PrepareToLend() const {
 
 void Region::Access::Lend() const {
   if (!CanLeave(state().kept) || chunks().Count().resident == 0 || !region_.lender_) return;
-  try {
-    PrepareToLend();
-  } catch (const Failure&) {
-    return;  // Only a call that has failed comes here unprepared. Its chunks then stay.
-  }
-  chunks().SetState({.lazy = true});
+  // Only a call that has failed comes here unprepared. If this fails too, its chunks stay.
+  if (Quietly([&] { PrepareToLend(); })) chunks().SetState({.lazy = true});
 }
 
 Region::Region(const std::shared_ptr<Session>& session, std::shared_ptr<KeptSlabs> kept,
@@ -209,10 +205,7 @@ std::optional<Bytes> Region::Take(Bytes size, void* stream, const Hold& room, Se
 // Giving a chunk back waits for the GPU, which a capture forbids. A later call does it then.
 void Region::Give(Bytes offset, Bytes size, void* stream) noexcept {
   bool later = true;
-  try {
-    later = IsCapturing(stream);
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): so it may be.
-  }
+  Quietly([&] { later = IsCapturing(stream); });  // If that fails, it may be.
   {
     const MutexLock lock(mutex_);
     stats_.live_bytes -= size;
@@ -253,11 +246,9 @@ void Region::Reclaim(Reclaiming what) {
 void Region::EndAccess() noexcept {
   bool has_news = false;
   for (bool again = true; again;) {
-    try {
-      const bool waits = !config_.trimmed_by_caller || !source().gpu;
-      Reclaim(waits ? Reclaiming::kChunks : Reclaiming::kNothing);
-    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): the next call tries again.
-    }
+    const bool waits = !config_.trimmed_by_caller || !source().gpu;
+    // If this fails, the next call tries again.
+    Quietly([&] { Reclaim(waits ? Reclaiming::kChunks : Reclaiming::kNothing); });
     if (closed && kept_) {
       chunks_.DropCopies();
       if (state_.suspended && source().gpu) chunks_.VacateAll();

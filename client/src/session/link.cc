@@ -46,10 +46,7 @@ void Link::Run() {
       if (!Reconnect()) return;
       continue;
     }
-    try {
-      Beat(*channel, /*brief=*/false);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next may get through.
-    }
+    Quietly([&] { Beat(*channel, /*brief=*/false); });  // The next may get through.
   }
 }
 
@@ -97,11 +94,8 @@ void Link::CallNow(std::uint64_t connection,
   const MutexLock lock(mutex_);
   if (!ready_ || connection != connection_) return;
   Use([&](Channel& channel) {
-    try {
-      attempt(channel);
-    } catch (const std::exception&) {
-      channel.Shut();  // The next connection puts right whatever this has left wrong.
-    }
+    // The next connection puts right whatever a failure has left wrong.
+    if (!Quietly([&] { attempt(channel); })) channel.Shut();
   });
 }
 
@@ -290,11 +284,9 @@ void Link::AwaitConnection(Seconds limit) {
 }
 
 bool Link::SayGoodbye(Channel& channel) {
-  try {
-    return channel.Tell(COMMPOOL_MESSAGE(Goodbye, goodbye).base).has_value();
-  } catch (const std::exception&) {
-    return false;
-  }
+  std::optional<Reply> reply;
+  Quietly([&] { reply = channel.Tell(COMMPOOL_MESSAGE(Goodbye, goodbye).base); });
+  return reply.has_value();
 }
 
 }  // namespace commpool::client

@@ -133,11 +133,10 @@ std::unique_ptr<View> Receiver::Take(Bytes offset, Bytes size) {
 
 // The counts are totals, so one that cannot be sent now is made up for by the next.
 void Receiver::Progress::Tell() {
-  untold = true;
-  try {
-    untold = pipe.Send({Signal::Kind::kLetGo, 0, let_go[0], let_go[1]}) == Io::kWouldBlock;
-  } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
-  }
+  const Signal signal{Signal::Kind::kLetGo, 0, let_go[0], let_go[1]};
+  Io io = Io::kWouldBlock;
+  Quietly([&] { io = pipe.Send(signal); });
+  untold = io == Io::kWouldBlock;
 }
 
 }  // namespace commpool::client
