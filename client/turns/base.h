@@ -10,6 +10,7 @@
 #include <limits>
 #include <thread>
 
+#include "common/number.h"
 #include "common/posix.h"
 
 namespace commpool::turns {
@@ -42,8 +43,7 @@ void Say(const auto&... parts) {
 }
 
 inline int Number(const char* name, int otherwise) {
-  const std::string text = Environment(name);
-  return text.empty() ? otherwise : static_cast<int>(std::strtol(text.c_str(), nullptr, 10));
+  return ToNumber(Environment(name), std::numeric_limits<int>::min()).value_or(otherwise);
 }
 
 // Whether `address` is in a library whose path contains `name`.

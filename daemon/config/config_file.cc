@@ -4,10 +4,10 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <charconv>
 #include <csignal>
 #include <sstream>
 
+#include "common/number.h"
 #include "common/paths.h"
 #include "common/posix.h"
 #include "daemon/base/files.h"
@@ -101,13 +101,6 @@ toml::table Parse(const fs::path& path) {
     throw Failure(Code::kInvalidArgument, path.native(), ":", error.source().begin.line,
                   ": this is not TOML. ", Advise(text, error), " (", error.description(), ")");
   }
-}
-
-std::optional<int> ToNumber(std::string_view text, int least, int most) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const bool whole = error == std::errc() && end == text.data() + text.size();
-  return whole && number >= least && number <= most ? std::optional(number) : std::nullopt;
 }
 
 void ReadLimits(const Section& section, Limits& limits) {

@@ -1,9 +1,9 @@
 // The List calls of calls.h.
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <map>
 
+#include "common/number.h"
 #include "daemon/control/calls.h"
 #include "daemon/control/cards.h"
 #include "daemon/control/messages.h"
@@ -38,11 +38,8 @@ class Page {
 
   // For items that are keyed by a number.
   std::uint64_t After() const {
-    std::uint64_t number = 0;
-    const char* end = last_.data() + last_.size();
-    const auto [parsed_to, error] = std::from_chars(last_.data(), end, number);
-    if (!last_.empty() && (error != std::errc() || parsed_to != end)) throw BadToken();
-    return number;
+    if (const auto number = ToNumber<std::uint64_t>(last_.empty() ? "0" : last_)) return *number;
+    throw BadToken();
   }
 
   // Offer items in the order of their keys, until this returns false.

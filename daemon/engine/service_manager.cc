@@ -2,10 +2,10 @@
 
 #include <systemd/sd-daemon.h>
 
-#include <charconv>
 #include <cstdlib>
 #include <memory>
 
+#include "common/number.h"
 #include "daemon/base/log.h"
 #include "daemon/base/text.h"
 
@@ -55,10 +55,9 @@ FdStore::FdStore() : available_(std::getenv("NOTIFY_SOCKET") != nullptr) {
     const std::unique_ptr<char, Free> owned(names[i]);
     const std::string_view name = owned.get();
     if (!name.starts_with(kPrefix)) continue;
-    std::uint64_t id = 0;
-    std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), id);
-    passed_[LeaseId{id}] = std::move(fd);
-    kept_.insert(LeaseId{id});
+    const LeaseId id{ToNumber<std::uint64_t>(name.substr(kPrefix.size())).value_or(0)};
+    passed_[id] = std::move(fd);
+    kept_.insert(id);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <zlib.h>
 
 #include <bit>
-#include <charconv>
 #include <cstring>
 
+#include "common/number.h"
 #include "daemon/base/text.h"
 #include "record.pb.h"
 
@@ -204,9 +204,8 @@ void ReadEntry(std::string_view& bytes, RecordContents& contents) {
 RecordContents DecodeRecord(std::string_view bytes) {
   RecordContents contents{.ignored_bytes = bytes.size()};
   const std::size_t line = bytes.find('\n');
-  int version = 0;
   if (!bytes.starts_with(kMagic) || line == std::string_view::npos) return contents;
-  std::from_chars(bytes.data() + kMagic.size(), bytes.data() + line, version);
+  const int version = ToNumber<int>(bytes.substr(kMagic.size(), line - kMagic.size())).value_or(0);
   if (version > kRecordVersion) {
     throw Failure(Code::kUnsupported, "it has format version ", version,
                   ", and commpoold " COMMPOOL_VERSION " reads up to version ", kRecordVersion);

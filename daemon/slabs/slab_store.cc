@@ -82,10 +82,7 @@ const SlabStore::Entry& SlabStore::EntryOf(SlabId slab) const {
 void SlabStore::Discard(Fd fd) {
   if (!fd) return;
   ++backlog_;
-  closers_.Post([this, fd = std::make_shared<Fd>(std::move(fd))] {
-    *fd = Fd();
-    --backlog_;
-  });
+  Close(std::move(fd), [this] { --backlog_; });
 }
 
 void SlabStore::Close(Fd fd, Task done) {

@@ -64,7 +64,7 @@ class SlabStore {
 
   EventLoop& loop_;
   std::unordered_map<SlabId, Entry> slabs_;
-  std::atomic<int> backlog_ = 0;
+  int backlog_ = 0;
   // Apart, so that no grant queues behind slow frees.
   Workers creators_{4};
   Workers closers_{2};

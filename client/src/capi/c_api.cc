@@ -1,13 +1,12 @@
 // The calls of commpool.h on the library, on sessions and on buffers.
 #include "client/src/capi/c_api.h"
 
-#include <charconv>
-
 #include "client/src/base/full_device.h"
 #include "client/src/base/warning.h"
 #include "client/src/group/group.h"
 #include "client/src/session/exit_notice.h"
 #include "client/src/session/kept_slabs.h"
+#include "common/number.h"
 #include "common/packet_socket.h"
 #include "common/paths.h"
 
@@ -74,10 +73,7 @@ std::optional<int> ParseDevice(const char* name) {
   const std::string_view device = name != nullptr ? name : "cpu";
   if (device == "cpu" || device == "host") return std::nullopt;
   if (constexpr std::string_view kCuda = "cuda:"; device.starts_with(kCuda)) {
-    int ordinal = 0;
-    const char* end = device.data() + device.size();
-    const auto parsed = std::from_chars(device.data() + kCuda.size(), end, ordinal);
-    if (parsed.ec == std::errc() && parsed.ptr == end && ordinal >= 0) return ordinal;
+    if (const auto ordinal = ToNumber<int>(device.substr(kCuda.size()))) return ordinal;
   }
   throw Failure(Code::kInvalidArgument, "unknown device \"", device.substr(0, kMaxLabelBytes),
                 "\": expected \"cpu\", or \"cuda:N\" with the GPU's ordinal");

@@ -484,8 +484,7 @@ std::exception_ptr Group::RunUnlocked(const std::function<void()>& work) {
   try {
     mutex_.Unlocked([&] {
       const Closable closable(closing_, "the group");
-      std::optional<RelaxedCapture> relaxed;
-      if (gpu_) relaxed.emplace();
+      const RelaxedCapture relaxed(gpu_.has_value());
       work();
     });
     return nullptr;
@@ -529,10 +528,7 @@ void Group::Shut(bool deregister) {
 void Group::Abandon() noexcept {
   left_to_abandon_ = in_call();
   if (left_to_abandon_) return;
-  try {
-    Shut(/*deregister=*/false);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-  }
+  Quietly([&]() COMMPOOL_WHILE_LOCKED { Shut(/*deregister=*/false); });
 }
 
 // Gives back the slabs of a closed group as they empty. Returns whether the group is to be freed.

@@ -8,8 +8,13 @@
 namespace commpool::client {
 
 // Both fail only for a mode that does not exist.
-RelaxedCapture::RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
-RelaxedCapture::~RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
+RelaxedCapture::RelaxedCapture(bool has_gpu) : has_gpu_(has_gpu) {
+  if (has_gpu_) Cuda().cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+RelaxedCapture::~RelaxedCapture() {
+  if (has_gpu_) Cuda().cuThreadExchangeStreamCaptureMode(&mode_);
+}
 
 CudaDevice::Scope::Scope(const CudaDevice& device) {
   COMMPOOL_CUDA(cuCtxPushCurrent, device.context_);

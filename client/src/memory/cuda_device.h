@@ -11,11 +11,13 @@ namespace commpool::client {
 // Lets this thread map memory and query events while another captures a graph.
 class RelaxedCapture {
  public:
-  RelaxedCapture();
+  // Without a GPU it does nothing, and needs no driver.
+  explicit RelaxedCapture(bool has_gpu = true);
   RelaxedCapture(const RelaxedCapture&) = delete;
   ~RelaxedCapture();
 
  private:
+  const bool has_gpu_;
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

@@ -29,10 +29,8 @@ class Attention {
 
 class Chunks::Work {
  public:
-  explicit Work(Chunks& chunks) : chunks_(chunks) {
-    if (!chunks.source_.gpu) return;
-    relaxed_.emplace();
-    scope_.emplace(*chunks.source_.gpu);
+  explicit Work(Chunks& chunks) : chunks_(chunks), relaxed_(chunks.source_.gpu != nullptr) {
+    if (chunks.source_.gpu) scope_.emplace(*chunks.source_.gpu);
   }
   Work(const Work&) = delete;
 
@@ -43,7 +41,7 @@ class Chunks::Work {
 
  private:
   Chunks& chunks_;
-  std::optional<RelaxedCapture> relaxed_;
+  const RelaxedCapture relaxed_;
   std::optional<CudaDevice::Scope> scope_;
 };
 
@@ -122,8 +120,7 @@ void Chunks::Unuse(Bytes offset, Bytes size) noexcept {
 
 void Chunks::DropUnused(const Spare& spare) noexcept {
   if (std::exchange(unused_, 0) == 0) return;
-  std::optional<RelaxedCapture> relaxed;
-  if (source_.gpu) relaxed.emplace();
+  const RelaxedCapture relaxed(source_.gpu != nullptr);
   for (Chunk& chunk : chunks_ | std::views::values) {
     if (chunk.users == 0) Set(chunk, nullptr, nullptr);
   }
@@ -211,8 +208,7 @@ void Chunks::GiveUp(Chunk& chunk, std::shared_ptr<ParkingSpot> copy) noexcept {
 }
 
 void Chunks::Vacate(std::span<const Bytes> offsets) noexcept {
-  std::optional<RelaxedCapture> relaxed;
-  if (source_.gpu) relaxed.emplace();
+  const RelaxedCapture relaxed(source_.gpu != nullptr);
   for (const Bytes offset : offsets) {
     const auto chunk = chunks_.find(offset);
     if (chunk != chunks_.end()) GiveUp(chunk->second, chunk->second.copy);

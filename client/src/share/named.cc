@@ -20,11 +20,8 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
   Taint();
   if (keeping_.kept && grant.slab != 0) loan_.emplace(keeping_.kept, grant);
   if (!grant.fd) throw NoFdToSpare();
-  std::optional<RelaxedCapture> relaxed;
-  if (gpu) {
-    gpu_.emplace(*gpu);
-    relaxed.emplace();
-  }
+  if (gpu) gpu_.emplace(*gpu);
+  const RelaxedCapture relaxed(gpu.has_value());
   // A server may load its weights, and then fork its workers.
   if (version_ && grant.read_only && !gpu) forks_before_ = ForkCount();
   const auto make = [] { return std::make_shared<Kept>(); };
@@ -52,8 +49,7 @@ NamedSlab::NamedSlab(std::optional<int> gpu, Grant& grant, Keeping keeping)
 }
 
 NamedSlab::~NamedSlab() {
-  std::optional<RelaxedCapture> relaxed;
-  if (gpu_) relaxed.emplace();
+  const RelaxedCapture relaxed(gpu_.has_value());
   if (forks_before_) backing().SetInherited(false);  // The mapping may be kept.
   trap_.reset();
   if (mapped_->written) kept_->to_read.reset();

@@ -21,6 +21,14 @@ std::string JobOf(const TurnConfig& turn) {
   return turn.regions.empty() ? "" : turn.regions.front()->source().label.job;
 }
 
+// What operators see its promises under.
+GroupLabel LabelOf(const TurnConfig& turn, const Group* leader,
+                   std::span<const Region::Access* const> regions) {
+  GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
+  if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
+  return {.name = label.name, .job = JobOf(turn), .rank = label.rank, .size = label.size};
+}
+
 // Has the ranks meet as `leader`'s do. A rank that is alone needs nothing of its group for that.
 void Meet(Group* leader, const Deadline& deadline, const std::function<void(Agreement&)>& work) {
   if (leader != nullptr && leader->has_peers()) return leader->Meet(deadline.left(), work);
@@ -313,10 +321,7 @@ Turn::Promises Turn::GetPromises(const Regions& regions, Group* leader,
     terms[config_.extra_pool.name].whole = config_.size == kWholePool;
     terms[config_.extra_pool.name].sole = config_.sole;
   }
-  GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
-  if (leader == nullptr && !regions.empty()) label = regions.front()->config().label;
-  label.job = JobOf(config_);
-  label.id = 0;
+  const GroupLabel label = LabelOf(config_, leader, regions);
   before_wait();
 
   Promises promises;
@@ -378,14 +383,11 @@ void Turn::Depart(Call& call, const std::vector<Group*>& groups, std::optional<b
   // The host's room, for all ranks or for none.
   Promises promises;
   std::map<std::string, Bytes> returning;
+  const GroupLabel label = LabelOf(config_, leader, call.regions());
   for (const std::string& pool : config_.lazy ? std::set<std::string>() : pools_) {
     const auto ask = [&](Gang gang, Seconds timeout) {
       synchronize();
       const Offload plan(parts, pool, amount);
-      GroupLabel label = leader != nullptr ? leader->label() : GroupLabel{};
-      if (leader == nullptr && !parts.empty()) label = parts.front().region->config().label;
-      label.job = JobOf(config_);
-      label.id = 0;
       ClaimTerms terms{.gang = gang, .use = ClaimUse::kPromise, .priority = config_.priority};
       if (pool != "host") terms.departure = plan.DepartureWith(beside[pool]);
       if (plan.parking() > 0)

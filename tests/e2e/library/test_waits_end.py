@@ -125,7 +125,7 @@ def test_calls_beside_a_groups_wait_keep_their_own_deadlines(session, in_a_wait)
     assert group.stats().plan == ()
     with pytest.raises(commpool.Timeout, match=r"another thread's call .* waiting for room"):
         group.acquire(4 * MiB, timeout=0.1)
-    with pytest.raises(commpool.OutOfMemory, match="cannot lease 4.0 MiB"):
+    with pytest.raises(commpool.OutOfMemory, match=r"cannot lease 4\.0 MiB"):
         group.reserve(4 * MiB)
     assert not waiting.done()
 
