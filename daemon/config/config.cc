@@ -46,11 +46,13 @@ constexpr std::array<Setting, 7> kSettings = {{
     {"gpu_limit", &Config::gpu_limit, "SIZE|PERCENT", "The most memory to lease out on each GPU",
      CheckedLimit},
     {"lease_ttl", &Config::lease_ttl, "DURATION",
-     "How long a process may miss heartbeats before its leases are marked expired", CheckedTtl},
+     "How long a process may miss heartbeats before its leases are marked expired; at least 50ms",
+     CheckedTtl},
     {"warm_for", &Config::warm_for, "DURATION",
      "How long to cache freed host memory; 0 caches none", CheckedDuration},
     {"device_nodes", &Config::device_nodes, "DIR", "Where the GPUs' nvidiaN files are", CheckedDir},
-    {"log_level", &Config::log_level, "LEVEL", "debug, info, warning or error", CheckedLevel},
+    {"log_level", &Config::log_level, "LEVEL", "One of debug, info, warning and error",
+     CheckedLevel},
 }};
 
 }  // namespace

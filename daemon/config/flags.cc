@@ -51,16 +51,21 @@ std::vector<std::string> PoolFlags::ToArguments() const {
   return arguments;
 }
 
-std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
-  CLI::App app("Hands out this node's host and GPU memory, and tracks who holds it.", "commpoold");
-  app.set_version_flag("--version", "commpoold " COMMPOOL_VERSION);
-  AddFlag(app, *std::ranges::find(Settings(), &Config::dir, &Setting::value), flags.pools.source);
-  flags.pools.AddTo(app);
+void DaemonFlags::AddTo(CLI::App& app) {
+  app.set_help_flag("-h,--help", "Print the options");
+  app.set_version_flag("--version", "commpoold " COMMPOOL_VERSION, "Print the version");
+  AddFlag(app, *std::ranges::find(Settings(), &Config::dir, &Setting::value), pools.source);
+  pools.AddTo(app);
   app.add_flag_callback(
-      "--check", [&flags] { flags.check = true; }, "Check the config file and the flags, and exit");
-  app.add_option("--ready-fd", flags.ready_fd,
+      "--check", [this] { check = true; }, "Check the config file and the flags, and exit");
+  app.add_option("--ready-fd", ready_fd,
                  "Write a newline to this fd, and close it, once its sockets listen")
       ->type_name("FD");
+}
+
+std::optional<int> ParseDaemonFlags(int argc, char** argv, DaemonFlags& flags) {
+  CLI::App app("Hands out this node's host and GPU memory, and tracks who holds it.", "commpoold");
+  flags.AddTo(app);
   app.footer(
       "A SIZE is bytes, or has a unit: 512MiB, 2G, 1.5G. A PERCENT, such as 25%, is of the\n"
       "device's memory. A DURATION has a unit: 250ms, 10s, 5m.\n\n"

@@ -27,6 +27,8 @@ struct PoolFlags {
 };
 
 struct DaemonFlags {
+  void AddTo(CLI::App& app);
+
   PoolFlags pools;
   bool check = false;
   int ready_fd = -1;

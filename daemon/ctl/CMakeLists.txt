@@ -16,6 +16,7 @@ add_executable(commpoolctl
   history.cc
   json.cc
   main.cc
+  manual.cc
   public_status.cc
   reclaim.cc
   reexport_probe.cc
@@ -47,13 +48,14 @@ install(FILES ${completions}/commpoolctl.fish
 install(FILES ${completions}/commpoolctl.zsh RENAME _commpoolctl
   DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions COMPONENT daemon)
 
-# The commands in its man page are those of --help.
+# The commands and options in the man pages are those of --help.
 set(man ${PROJECT_SOURCE_DIR}/daemon/man)
-set_property(TARGET commpoolctl APPEND PROPERTY LINK_DEPENDS ${man}/commpoolctl.1.in)
-add_custom_command(TARGET commpoolctl POST_BUILD
-  COMMAND commpoolctl __manual < ${man}/commpoolctl.1.in > commpoolctl.1
-  VERBATIM)
-foreach(page ${CMAKE_CURRENT_BINARY_DIR}/commpoolctl.1 ${man}/commpool.toml.5 ${man}/commpoold.8)
+foreach(page commpoolctl.1 commpoold.8)
+  set_property(TARGET commpoolctl APPEND PROPERTY LINK_DEPENDS ${man}/${page}.in)
+  add_custom_command(TARGET commpoolctl POST_BUILD
+    COMMAND commpoolctl __manual < ${man}/${page}.in > ${page} VERBATIM)
   string(REGEX MATCH "[0-9]$" section ${page})
-  install(FILES ${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${page}
+    DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section} COMPONENT daemon)
 endforeach()
+install(FILES ${man}/commpool.toml.5 DESTINATION ${CMAKE_INSTALL_MANDIR}/man5 COMPONENT daemon)

@@ -1,14 +1,12 @@
 // commpoolctl: the operator's command line.
-#include <absl/strings/str_replace.h>
-
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <iostream>
 #include <map>
 #include <span>
 #include <string_view>
 
+#include "common/number.h"
 #include "daemon/base/text.h"
 #include "daemon/config/config.h"
 #include "daemon/config/flags.h"
@@ -16,6 +14,7 @@
 #include "daemon/ctl/completion.h"
 #include "daemon/ctl/exit_status.h"
 #include "daemon/ctl/json.h"
+#include "daemon/ctl/manual.h"
 #include "daemon/ctl/report.h"
 #include "daemon/ctl/run.h"
 #include "daemon/ctl/shared_daemon.h"
@@ -53,9 +52,7 @@ void CheckName(const std::string& text) {
 // CLI11 alone would take "010" for 8, and "-1" for a huge number.
 template <typename Number>
 void CheckPositive(const std::string& text) {
-  Number number = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, number).ptr != end || number <= 0 || text[0] == '0') {
+  if (!ToNumber<Number>(text, 1) || text[0] == '0') {
     throw Failure(Code::kInvalidArgument, Quoted(text), " is not a number from 1 to ",
                   std::numeric_limits<Number>::max());
   }
@@ -71,29 +68,6 @@ CLI::Option* OneOf(CLI::Option* option, const std::string& choices) {
       throw Failure(Code::kInvalidArgument, Quoted(text), " is not one of ", choices);
     }
   }));
-}
-
-// The man page's section for each command below `app`, with what its --help says.
-std::string ManualOf(const CLI::App& root, const CLI::App& app, const std::string& path) {
-  std::string text;
-  for (const CLI::App* command : app.get_subcommands({})) {
-    const std::string name = path + command->get_name();
-    const std::string notes = absl::StrReplaceAll(command->get_footer(),
-                                                  {{"\n\nExample:\n  ", "\n.PP\nExample:\n.br\n"}});
-    text += Cat(".SS ", name, "\n", command->get_description(), ".\n", notes, "\n");
-    for (const CLI::Option* option : command->get_options()) {
-      if (root.get_option_no_throw(option->get_name()) != nullptr) continue;  // Under OPTIONS.
-      const std::string type = TypeOf(*option);
-      const std::string term = option->get_positional()
-                                   ? Cat(".I ", type.empty() ? option->get_name() : type)
-                                   : Cat(".BI ", option->get_name(), " \" ", type, "\"");
-      const std::string& fallback = option->get_default_str();
-      text += Cat(".TP\n", term, "\n", option->get_description(), ".\n",
-                  fallback.empty() ? "" : Cat("Default: ", fallback, ".\n"));
-    }
-    text += ManualOf(root, *command, name + " ");
-  }
-  return text;
 }
 
 // Without CLI11's remark on how many subcommands may be given, which it words as being of options.
@@ -134,10 +108,9 @@ class CommandLine {
       std::cout << Complete(app_, {argv + 2, end});
       return kDone;
     }
-    // For the build, which makes the man page from its template.
+    // For the build, which makes the man pages from their templates.
     if (argc > 1 && argv[1] == std::string_view("__manual")) {
-      const std::string commands = absl::StrReplaceAll(ManualOf(app_, app_, ""), {{"-", "\\-"}});
-      std::cout << absl::StrReplaceAll(Cat(std::cin.rdbuf()), {{"@COMMANDS@\n", commands}});
+      std::cout << FillManPage(Cat(std::cin.rdbuf()), app_);
       return kDone;
     }
     // What follows run's "--" is the command's, and no parser may touch it.

@@ -10,10 +10,14 @@ from ctl import Terminal, ask, claim, defaults_in, every_help, help_of, options_
 from harness import BUILD, COMMPOOLCTL, COMMPOOLD, REPO, MiB, run
 from raw_session import Session
 
-MAN = REPO / "daemon" / "man"
+BUILT = BUILD / "daemon" / "ctl"
 PAGES = {
     path.name: path
-    for path in (BUILD / "daemon/ctl/commpoolctl.1", MAN / "commpool.toml.5", MAN / "commpoold.8")
+    for path in (
+        BUILT / "commpoolctl.1",
+        BUILT / "commpoold.8",
+        REPO / "daemon/man/commpool.toml.5",
+    )
 }
 COMMON = {"--help", "--dir", "--json"}
 
@@ -104,15 +108,7 @@ def test_man_pages_are_well_formed():
 
 
 def test_pages_and_completions_are_installed_where_man_and_the_shells_look(tmp_path):
-    done = run(
-        "cmake",
-        "--install",
-        BUILD / "daemon" / "ctl",
-        "--prefix",
-        tmp_path,
-        "--component",
-        "daemon",
-    )
+    done = run("cmake", "--install", BUILT, "--prefix", tmp_path, "--component", "daemon")
     assert done.returncode == 0, done.stderr
     share = tmp_path / "share"
     for source in PAGES.values():
