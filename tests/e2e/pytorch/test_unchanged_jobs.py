@@ -203,30 +203,46 @@ def test_contexts_that_nobody_has_leased_do_not_stop_a_switch(start):
     assert jobs[0].ask("scratch(14)") == "OutOfMemoryError"
 
 
-@pytest.mark.parametrize("need", ["stream", "memory", "memory in a capture", "context"])
-def test_the_driver_gets_the_room_that_it_would_have_had_alone(start, need):
-    [full] = start("notebook", COMMPOOL_TURNS_SLICE="0.1")
-    context = "6MiB" if need == "context" else "0"
-    [job] = start("notebook", COMMPOOL_TURNS_SLICE="0.1", COMMPOOL_SIM_CONTEXT_BYTES=context)
-    if need != "context":
-        assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
-    if need == "memory in a capture":
-        job.ask("(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())")
-    assert full.ask(WHOLE_CARD) == "1.0"
+A_TENSOR = "(x := torch.ones(3 * MiB, device='cuda'))[0].item()"
+FOREIGN = "[foreign(mib) for mib in (30, 30, 10)]"
+CAPTURE = "graph.capture_begin(capture_error_mode='relaxed')"
+A_GRAPH = "(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())"
 
-    if need == "stream":
-        assert job.ask("torch.cuda.Stream().query()") == "True"
-    elif need == "context":
-        assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
-    else:
-        if need == "memory in a capture":
-            job.ask("graph.capture_begin(capture_error_mode='relaxed')")
-        assert job.ask("[foreign(mib) for mib in (30, 30, 10)]") == "[True, False, True]"
-        if need == "memory in a capture":
-            job.ask("graph.capture_end()")
+
+@contextlib.contextmanager
+def on_a_full_card(start, *before, **environment):
+    """A job that runs `before`, and then another fills the card. Neither may lose its `x`."""
+    [full] = start("notebook", COMMPOOL_TURNS_SLICE="0.1")
+    [job] = start("notebook", COMMPOOL_TURNS_SLICE="0.1", **environment)
+    for line in before:
+        job.ask(line)
+    assert full.ask(WHOLE_CARD) == "1.0"
+    yield job
     assert job.ask("x.cpu().sum().item()") == str(3.0 * MiB)
     job.finish()
     assert full.ask("x.cpu().sum().item()") == str(16.0 * MiB)
+
+
+def test_a_job_gets_its_context_on_a_full_card(start):
+    with on_a_full_card(start, COMMPOOL_SIM_CONTEXT_BYTES="6MiB") as job:
+        assert job.ask(A_TENSOR) == "1.0"
+
+
+def test_a_job_gets_a_stream_on_a_full_card(start):
+    with on_a_full_card(start, A_TENSOR) as job:
+        assert job.ask("torch.cuda.Stream().query()") == "True"
+
+
+def test_another_library_gets_the_room_that_it_would_have_had_alone(start):
+    with on_a_full_card(start, A_TENSOR) as job:
+        assert job.ask(FOREIGN) == "[True, False, True]"
+
+
+def test_another_library_gets_that_room_during_a_capture(start):
+    with on_a_full_card(start, A_TENSOR, A_GRAPH) as job:
+        job.ask(CAPTURE)
+        assert job.ask(FOREIGN) == "[True, False, True]"
+        job.ask("graph.capture_end()")
 
 
 def test_ranks_get_their_contexts_and_communicators_on_a_full_card(start):

@@ -22,9 +22,8 @@ from commpool.torch._turns.contents import Adoptable
 from commpool.torch._turns.guard import exported
 from commpool.torch._turns.home import Home, owner_of
 
-Storages = dict[
-    torch.UntypedStorage, list[torch.Tensor]
-]  # And the tensors that were found in each.
+# With the tensors that were found in each.
+Storages = dict[torch.UntypedStorage, list[torch.Tensor]]
 
 
 def _by_storage(tensors: Iterable[torch.Tensor]) -> Storages:

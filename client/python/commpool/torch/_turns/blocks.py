@@ -197,11 +197,9 @@ class Blocks:
             torch.cuda.synchronize(self._device)
         for backend in found:
             for pool in self._pools() if pools is None else pools:
-                # It deregisters only a pool that it was asked to register.
-                with (
-                    _lock,
-                    contextlib.suppress(dist.DistBackendError),
-                ):  # It has no communicator yet.
+                # It deregisters only a pool that it was asked to register, and raises if it has no
+                # communicator yet.
+                with _lock, contextlib.suppress(dist.DistBackendError):
                     backend.register_mem_pool(pool)
                     backend.deregister_mem_pool(pool)
 

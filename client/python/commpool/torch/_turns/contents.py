@@ -51,9 +51,8 @@ def tensors_of(thing: Adoptable, late: bool = False) -> list[torch.Tensor]:
     if isinstance(thing, Optimizer):
         # Master weights are the optimizer's alone.
         own = [each for group in thing.param_groups for each in group["params"]]
-        own = [
-            each for each in own if not hasattr(each, "_local_shard")
-        ]  # FSDP1 may have it whole.
+        # FSDP1 may have its own whole.
+        own = [each for each in own if not hasattr(each, "_local_shard")]
         found = [*own, *(each.grad for each in own), *state_of(thing)]
     else:
         found = [thing]
@@ -112,9 +111,7 @@ def _of_module(model: nn.Module, late: bool) -> list[torch.Tensor]:
     found += (buffer for buffer in buffers_of(modules) if not late or _is_whole(buffer))
     found += _attributes(modules, late)
     tensors = _plain(found)
-    return (
-        [each for each in tensors if each.untyped_storage() not in passing] if passing else tensors
-    )
+    return [x for x in tensors if x.untyped_storage() not in passing] if passing else tensors
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
