@@ -95,7 +95,7 @@ void Control::Check(const grpc::Status& status) const {
     case grpc::UNAVAILABLE:
       throw Unreachable(socket_);
     case grpc::UNIMPLEMENTED:
-      throw Failure(Code::kUnsupported, "the daemon is too old for that. Run commpoolctl doctor.");
+      throw Failure(Code::kUnsupported, "the daemon is older than this commpoolctl. Upgrade it.");
     default:
       if (!status.error_message().empty()) throw Failure(Code::kInternal, status.error_message());
       throw Failure(Code::kInternal, "the daemon answered with gRPC status ", status.error_code(),

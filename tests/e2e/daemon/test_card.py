@@ -145,9 +145,8 @@ def test_where_nvml_cannot_tell_only_leases_count_and_doctor_says_so(start_card,
 @as_root
 def test_any_user_sees_who_has_the_card_and_can_change_nothing(start_card):
     daemon = start_card()
-    program = shutil.copy(
-        COMMPOOLCTL, daemon.dir
-    )  # No other user may be able to read the checkout.
+    # No other user may be able to read the checkout.
+    program = shutil.copy(COMMPOOLCTL, daemon.dir)
 
     def as_nobody(*words):
         return run(program, "--dir", daemon.dir, *words, user=NOBODY)

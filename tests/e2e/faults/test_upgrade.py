@@ -1,6 +1,7 @@
 """Jobs of the last release, with its real library, while its daemon is replaced by this one."""
 
 import contextlib
+import re
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import commpool
 import released
 from client_process import Client
-from harness import COMMPOOLD, MiB, stopped, wait_until
+from harness import COMMPOOLCTL, COMMPOOLD, MiB, run, stopped, wait_until
 
 pytestmark = [
     pytest.mark.skipif(not released.is_in_history(), reason="needs the last release's commit"),
@@ -134,3 +135,10 @@ def test_this_library_is_refused_by_the_released_daemon_until_that_is_upgraded(d
     daemon.program = COMMPOOLD
     daemon.restart()
     commpool.connect(daemon.dir).close()
+
+
+def test_this_commpoolctl_says_to_upgrade_the_released_daemon(daemon):
+    status, doctor = (run(COMMPOOLCTL, word, env=daemon.env) for word in ("status", "doctor"))
+    assert status.returncode == 1
+    assert "older than this commpoolctl. Upgrade it." in status.stderr
+    assert re.search(r"^warning +versions .*protocol 1", doctor.stdout, re.MULTILINE)
