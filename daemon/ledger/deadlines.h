@@ -17,8 +17,10 @@ class Deadlines {
   // Sets the key's deadline, or moves it.
   void Set(Key key, Time when) {
     const auto [entry, added] = by_key_.try_emplace(key, when);
-    if (!added) in_order_.erase({std::exchange(entry->second, when), key});
-    in_order_.emplace(when, key);
+    if (added) return void(in_order_.emplace(when, key));
+    auto node = in_order_.extract({std::exchange(entry->second, when), key});
+    node.value().first = when;
+    in_order_.insert(std::move(node));
   }
 
   // Does nothing if the key has no deadline.

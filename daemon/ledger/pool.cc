@@ -45,30 +45,25 @@ std::string Pool::DescribeHeld() const {
   return text;
 }
 
-Bytes Pool::LeavingOf(const std::string& tenant) const {
+Pool::Moving Pool::MovingOf(const std::string& tenant) const {
   const auto found = moving_.find(tenant);
-  return found == moving_.end() ? 0 : found->second.leaving;
+  return found == moving_.end() ? Moving{} : found->second;
 }
 
 void Pool::Admit(const RoomRequest& request) {
-  if (request.lease.is_promise()) {
-    Charge(request.lease);
-    return Finish(request.lease, NewSlabFor(request));
+  const Lease& lease = request.lease;
+  if (const auto slab = lease.is_promise() ? NewSlabFor(request) : TakeWarm(request)) {
+    Charge(lease);
+    return Finish(lease, *slab);
   }
   CountAdmitted(request, 1);
-  if (!TakeWarm(request)) admitted_.emplace(request.lease.id, &request);
+  admitted_.emplace(lease.id, &request);
 }
 
-// Makes an admitted request ready, if a warm slab will do for it.
-bool Pool::TakeWarm(const RoomRequest& request) {
+std::optional<SlabId> Pool::TakeWarm(const RoomRequest& request) {
   const Lease& lease = request.lease;
-  if (!lease.holder || lease.origin != Origin::kDaemon || !IsWithinQuota(request)) return false;
-  const std::optional<SlabId> slab = warm_.Take(lease);
-  if (!slab) return false;
-  CountAdmitted(request, -1);
-  Charge(lease);
-  Finish(lease, *slab);
-  return true;
+  const bool may = lease.holder && lease.origin == Origin::kDaemon && IsWithinQuota(request);
+  return may ? warm_.Take(lease) : std::nullopt;
 }
 
 void Pool::Withdraw(const RoomRequest& request) {
@@ -206,7 +201,13 @@ std::vector<Pool::Ready> Pool::Schedule() {
   // hears of. So it goes to a request that is already there, or is freed.
   const std::size_t most = spec_.is_gpu ? 0 : kMaxWarmSlabs + mappings_.count();
   std::erase_if(admitted_, [this](const auto& entry) {
-    return entry.second->drawn && TakeWarm(*entry.second);
+    const RoomRequest& request = *entry.second;
+    const std::optional<SlabId> slab = request.drawn ? TakeWarm(request) : std::nullopt;
+    if (!slab) return false;
+    CountAdmitted(request, -1);
+    Charge(request.lease);
+    Finish(request.lease, *slab);
+    return true;
   });
   // A promise that has not been drawn on may yet be kept with the warm slabs.
   const Bytes needed = leased_ + admitted_bytes_ + drawn_;
@@ -229,7 +230,7 @@ std::vector<Pool::Ready> Pool::Schedule() {
 bool Pool::IsWithinQuota(const RoomRequest& request) const {
   const Lease& lease = request.lease;
   if (!request.drawn || !lease.quota) return true;
-  return totals_.Of(lease.tenant) - moving_.at(lease.tenant).promised + lease.size <= *lease.quota;
+  return totals_.Of(lease.tenant) - MovingOf(lease.tenant).promised + lease.size <= *lease.quota;
 }
 
 bool Pool::FitsBeside(Bytes idle, const RoomRequest& request) const {

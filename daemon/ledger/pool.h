@@ -79,7 +79,7 @@ class Pool {
   // The same, once the leases that are leaving have gone too.
   bool WillHaveRoom(Bytes size, Bytes limit) const { return held() - leaving_ + size <= limit; }
   Bytes leaving() const { return leaving_; }
-  Bytes LeavingOf(const std::string& tenant) const;
+  Bytes LeavingOf(const std::string& tenant) const { return MovingOf(tenant).leaving; }
   // The claims that are held lazily, and the promises, oldest first.
   const std::map<LeaseId, const Lease*>& lazy() const { return lazy_; }
   const std::set<LeaseId>& promises() const { return promises_; }
@@ -161,12 +161,13 @@ class Pool {
     Bytes leaving = 0;
   };
 
+  Moving MovingOf(const std::string& tenant) const;
   // Adds an admitted request to the totals, or with -1 takes it off them.
   void CountAdmitted(const RoomRequest& request, int sign);
   void CountPromised(const Lease& lease, int sign);
   void CountMoving(const std::string& tenant, Bytes Moving::* which, Bytes change);
   bool IsWithinQuota(const RoomRequest& request) const;
-  bool TakeWarm(const RoomRequest& request);
+  std::optional<SlabId> TakeWarm(const RoomRequest& request);
   bool StaysMapped(const Lease& lease) const {
     return lease.traits().stays_mapped && !spec_.is_gpu;
   }

@@ -227,11 +227,12 @@ void Queue::KeepPlace(RoomRequest waiter) {
 }
 
 void Queue::DropKeptPlaces() {
-  for (const auto& [id, waiter] : std::exchange(kept_, {})) {
+  for (const auto& [id, waiter] : kept_) {
     line_.erase(Entry{.place = waiter.lease.place, .priority = waiter.priority}.position());
     changed_.push_back(id);
     stale_ = true;
   }
+  kept_.clear();
 }
 
 Queue::Requests Queue::Admit() {

@@ -98,6 +98,9 @@ void RoomRequests::BreakUnkeptPromises(PoolId id) {
 
 // Returns whether it has ended a departure that nobody needs any more.
 bool RoomRequests::AskLenders() {
+  const auto lends = [](const Pool& pool) { return !pool.lazy().empty(); };
+  if (asks_.empty() && departures_.empty() && std::ranges::none_of(context_.pools, lends))
+    return false;
   asks_ = Apportion(context_.pools, queue_.shortfalls(), [this](const Lease& claim) {
     const auto keeps = [&](LeaseId id) { return requests_.at(id).Keeps(claim); };
     const auto found = std::ranges::find_if(followers_, keeps);
