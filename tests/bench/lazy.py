@@ -1,6 +1,7 @@
 """What a lazy turn copies and costs, and what it costs to put many tensors into a region."""
 
 import contextlib
+import gc
 import importlib.util
 import statistics
 
@@ -70,7 +71,14 @@ def calls(rounds):
     return times
 
 
+def _clear_up():
+    """Or a rival would be charged for freeing the 20,000 tensors that the one before it left."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _in_blocks(blocks, each):
+    _clear_up()
     region, kept = Region("experts", keep=False), []
 
     def fill():
@@ -85,6 +93,7 @@ def _in_blocks(blocks, each):
 
 
 def _adopting(count, by_hand):
+    _clear_up()
     region = Region("state")
     module = torch.nn.ParameterList(torch.empty(256, device=0) for _ in range(count))
 

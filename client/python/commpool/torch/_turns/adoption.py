@@ -136,6 +136,8 @@ class Adoption:
 
     def _move(self, storages: Iterable[torch.UntypedStorage], timeout: float) -> None:
         on_gpu = self._device.type == "cuda"
+        # A copy between storages makes two tensors, and takes nearly twice as long.
+        window = torch.empty(0, dtype=torch.uint8, device=self._device)
         for number, batch in enumerate(self._batches(storages)):
             if on_gpu and number == 0:
                 torch.cuda.synchronize(self._device)
@@ -145,9 +147,10 @@ class Adoption:
                 if not memory.CAN_SWAP:
                     self._home.reallocate(batch)
                 for storage in batch if memory.CAN_SWAP else ():
-                    old.append(self._home.new_storage(storage.nbytes(), timeout, guarded=False))
-                    old[-1].copy_(storage)
-                    memory.swap_memory(storage, old[-1])
+                    shape = (storage.nbytes(),)
+                    old.append(self._home.empty(shape, torch.uint8, timeout, guarded=False))
+                    old[-1].copy_(window.set_(storage))
+                    memory.swap_memory(storage, old[-1].untyped_storage())
                     self._home.guard.add(storage)
             finally:
                 if on_gpu:  # Before the old memory is freed, which may be for another stream.

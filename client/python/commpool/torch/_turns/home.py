@@ -55,8 +55,8 @@ class Home:
             self.guard.add(tensor.untyped_storage())
         return tensor
 
-    def new_storage(self, size: int, timeout: float, guarded: bool = True) -> torch.UntypedStorage:
-        return self.empty((size,), torch.uint8, timeout, guarded).untyped_storage()
+    def new_storage(self, size: int, timeout: float) -> torch.UntypedStorage:
+        return self.empty((size,), torch.uint8, timeout).untyped_storage()
 
     def reallocate(self, storages: list[torch.UntypedStorage]) -> None:
         """How torch 2.11 moves them in: a resize allocates anew, and copies."""
