@@ -86,7 +86,7 @@ FAULTS = [
         "        self._core.note_use(output_tensor)\n",
         "",
         "pytest",
-        "test_gpu_teardown.py::test_a_dropped_models_memory_waits_for_its_collectives",
+        "test_gpu_teardown.py::test_a_dropped_models_memory_waits_for_a_gather_that_it_never_used",
     ),
     Fault(
         "end a buffer's use before FSDP2 has copied it out",

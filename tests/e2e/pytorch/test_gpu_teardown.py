@@ -292,6 +292,27 @@ def test_a_dropped_models_memory_waits_for_its_collectives(start_gpus, make, the
     run_ranks(start_gpus(COMMPOOL_SIM_SEED=0), 2, dropping_with_collectives_queued, make, then)
 
 
+def dropping_with_only_a_gather_queued():
+    """No reduction follows it, so nothing but the gather's own stream can order the trim."""
+    model = new_model()
+    pool = commpool.torch.install(model)
+    first, second = model.blocks[:2]
+    first.set_modules_to_forward_prefetch([second])
+    with torch.no_grad(), first.up.register_forward_hook(fail), pytest.raises(Overflow):
+        model(next(batches()))
+    assert pool.stats().live_buffers > 0
+    assert count("queued") > 0
+    pool._core.unhook()
+    del model, first, second
+    gc.collect()
+    pool.trim()
+    assert pool.stats().reserved_bytes == 0
+
+
+def test_a_dropped_models_memory_waits_for_a_gather_that_it_never_used(start_gpus):
+    run_ranks(start_gpus(COMMPOOL_SIM_SEED=0), 2, dropping_with_only_a_gather_queued)
+
+
 def held_and_charged(meet):
     """The MiB of this rank's GPU that torch does not account for, and that the daemon does."""
     meet()
