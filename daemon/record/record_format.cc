@@ -3,9 +3,9 @@
 #include <zlib.h>
 
 #include <bit>
+#include <charconv>
 #include <cstring>
 
-#include "common/number.h"
 #include "daemon/base/text.h"
 #include "record.pb.h"
 
@@ -205,7 +205,8 @@ RecordContents DecodeRecord(std::string_view bytes) {
   RecordContents contents{.ignored_bytes = bytes.size()};
   const std::size_t line = bytes.find('\n');
   if (!bytes.starts_with(kMagic) || line == std::string_view::npos) return contents;
-  const int version = ToNumber<int>(bytes.substr(kMagic.size(), line - kMagic.size())).value_or(0);
+  int version = 0;  // A later format may have more on this line, and must still be refused.
+  std::from_chars(bytes.data() + kMagic.size(), bytes.data() + line, version);
   if (version > kRecordVersion) {
     throw Failure(Code::kUnsupported, "it has format version ", version,
                   ", and commpoold " COMMPOOL_VERSION " reads up to version ", kRecordVersion);

@@ -242,6 +242,13 @@ TEST_F(RecordFile, OfALaterVersionIsRefusedClearlyAndLeftAlone) {
   EXPECT_EQ(ReadFile(path_), later);
 }
 
+TEST_F(RecordFile, OfALaterVersionIsRefusedWhateverFollowsItsNumber) {
+  const std::string later = "commpool record 3 zstd\n" + Sample().substr(kFirstLine);
+  Write(later);
+  EXPECT_THAT([&] { Record{path_}; }, ThrowsMessage<Failure>(HasSubstr("format version 3")));
+  EXPECT_EQ(ReadFile(path_), later);
+}
+
 TEST_F(RecordFile, OfAnotherBootIsIgnored) {
   Write(Sample());
   Record record(path_);
