@@ -169,6 +169,15 @@ def test_a_call_that_needs_the_ranks_keeps_its_deadline_behind_their_wait(sessio
         session.turn(group).release()
 
 
+def test_a_turn_keeps_its_deadline_behind_its_groups_wait(session, in_a_wait):
+    group = session.group("dp", size=2, exchange=other_node)
+    turn = session.turn(group)
+    turn.take()
+    in_a_wait(lambda: group.acquire(4 * MiB, timeout=FOR_EVER))
+    with pytest.raises(commpool.Timeout, match="another thread's call on group dp"):
+        turn.release(0.1)
+
+
 GROWTHS = {
     "acquire": lambda group, size: group.acquire(size, timeout=FOR_EVER),
     "reserve": lambda group, size: group.reserve(size, timeout=FOR_EVER),

@@ -203,19 +203,26 @@ def test_contexts_that_nobody_has_leased_do_not_stop_a_switch(start):
     assert jobs[0].ask("scratch(14)") == "OutOfMemoryError"
 
 
-A_TENSOR = "(x := torch.ones(3 * MiB, device='cuda'))[0].item()"
 FOREIGN = "[foreign(mib) for mib in (30, 30, 10)]"
 CAPTURE = "graph.capture_begin(capture_error_mode='relaxed')"
-A_GRAPH = "(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())"
+
+
+def make_a_tensor(job):
+    assert job.ask("(x := torch.ones(3 * MiB, device='cuda'))[0].item()") == "1.0"
+
+
+def make_a_graph(job):
+    job.ask("(graph := torch.cuda.CUDAGraph()), torch.cuda.set_stream(torch.cuda.Stream())")
 
 
 @contextlib.contextmanager
 def on_a_full_card(start, *before, **environment):
-    """A job that runs `before`, and then another fills the card. Neither may lose its `x`."""
+    """A job that is given to each of `before`, and then another fills the card. Neither may lose
+    its `x`."""
     [full] = start("notebook", COMMPOOL_TURNS_SLICE="0.1")
     [job] = start("notebook", COMMPOOL_TURNS_SLICE="0.1", **environment)
-    for line in before:
-        job.ask(line)
+    for prepare in before:
+        prepare(job)
     assert full.ask(WHOLE_CARD) == "1.0"
     yield job
     assert job.ask("x.cpu().sum().item()") == str(3.0 * MiB)
@@ -225,21 +232,21 @@ def on_a_full_card(start, *before, **environment):
 
 def test_a_job_gets_its_context_on_a_full_card(start):
     with on_a_full_card(start, COMMPOOL_SIM_CONTEXT_BYTES="6MiB") as job:
-        assert job.ask(A_TENSOR) == "1.0"
+        make_a_tensor(job)
 
 
 def test_a_job_gets_a_stream_on_a_full_card(start):
-    with on_a_full_card(start, A_TENSOR) as job:
+    with on_a_full_card(start, make_a_tensor) as job:
         assert job.ask("torch.cuda.Stream().query()") == "True"
 
 
 def test_another_library_gets_the_room_that_it_would_have_had_alone(start):
-    with on_a_full_card(start, A_TENSOR) as job:
+    with on_a_full_card(start, make_a_tensor) as job:
         assert job.ask(FOREIGN) == "[True, False, True]"
 
 
 def test_another_library_gets_that_room_during_a_capture(start):
-    with on_a_full_card(start, A_TENSOR, A_GRAPH) as job:
+    with on_a_full_card(start, make_a_tensor, make_a_graph) as job:
         job.ask(CAPTURE)
         assert job.ask(FOREIGN) == "[True, False, True]"
         job.ask("graph.capture_end()")
