@@ -2,9 +2,7 @@
 
 #include <sys/un.h>
 
-#include <cstdlib>
-
-#include "common/failure.h"
+#include "common/posix.h"
 
 namespace commpool {
 namespace {
@@ -23,8 +21,8 @@ std::filesystem::path SocketPath(const std::filesystem::path& dir, const char* n
 }  // namespace
 
 std::filesystem::path DefaultDir() {
-  const char* dir = std::getenv("COMMPOOL_DIR");
-  return dir != nullptr && *dir != '\0' ? dir : "/run/commpool";
+  const std::string dir = Environment("COMMPOOL_DIR");
+  return dir.empty() ? "/run/commpool" : dir;
 }
 
 std::filesystem::path ControlSocketPath(const std::filesystem::path& dir) {

@@ -1,5 +1,5 @@
-#pragma once
 // The calls of allocator.proto that are answered at once. Each takes a `v1::<Call>Request`.
+#pragma once
 
 #include "commpool/v1/allocator.pb.h"
 

@@ -7,6 +7,7 @@
 #include "common/cuda_driver.h"
 #include "common/cuda_memory.h"
 #include "common/nccl_settings.h"
+#include "common/posix.h"
 #include "daemon/ctl/doctor_checks.h"
 #include "daemon/ctl/words.h"
 
@@ -102,7 +103,7 @@ void CheckGpus(ReexportProbe& probe, const Reach& reach, Findings& findings) {
 
 std::vector<std::string> LoadNcclFiles() {
   std::vector<std::string> files;
-  if (const char* chosen = std::getenv("NCCL_CONF_FILE"); chosen != nullptr && *chosen != '\0') {
+  if (const std::string chosen = Environment("NCCL_CONF_FILE"); !chosen.empty()) {
     files.emplace_back(chosen);
   } else if (const passwd* user = ::getpwuid(::getuid())) {
     files.push_back(Cat(user->pw_dir, "/.nccl.conf"));

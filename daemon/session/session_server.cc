@@ -38,8 +38,10 @@ void SessionServer::Accept(Fd socket) {
 }
 
 void SessionServer::NoStranger(uid_t uid, std::uint64_t id) {
-  strangers_[uid].erase(id);
-  if (strangers_[uid].empty()) strangers_.erase(uid);
+  const auto strangers = strangers_.find(uid);
+  if (strangers == strangers_.end()) return;
+  strangers->second.erase(id);
+  if (strangers->second.empty()) strangers_.erase(strangers);
 }
 
 void SessionServer::End(uid_t uid, std::uint64_t id) {

@@ -141,7 +141,7 @@ bool Group::TryWith(Hold& room, Seconds& timeout,
   } else {
     WhileMeeting(timeout, [&] { room = slabs_.ClaimTopUp(slab, traded, timeout); });
     AwaitOpen();
-    if (!room) WhileBusy([&] { placement_.ReturnEmptySlabs(); });
+    if (!room) WhileBusy([&] { placement_.GiveUpTrade(); });
   }
   timeout = deadline.left();
   return false;

@@ -37,7 +37,11 @@ std::optional<Placement::Lack> Placement::Acquire(Bytes size, Seconds timeout,
     if (choice.range) provisioner_.Sweep();
     throw;
   }
-  lack ? allocator_.Cancel(choice) : void(allocation = allocator_.Commit(choice));
+  if (lack) {
+    allocator_.Cancel(choice);
+  } else {
+    allocation = allocator_.Commit(choice);
+  }
   return lack;
 }
 
@@ -57,10 +61,11 @@ std::optional<Placement::Lack> Placement::Grow(Bytes size, Seconds timeout) {
   const DynamicArena& arena = allocator_.dynamic();
   if (const std::optional<Lack> daemon = LackOf(0, {}, timeout)) return daemon;
   slabs_.AwaitDaemon(timeout);
+  const DynamicArena::Growth best = arena.Grow(size);
   // A refusal would use up the room that has been waited for.
-  if (arena.Grow(size) != arena.GrowLeast(size) && slabs_.topped_up() == 0) {
+  if (best != arena.GrowLeast(size) && slabs_.topped_up() == 0) {
     try {
-      provisioner_.Grow(arena.Grow(size), Seconds::zero());
+      provisioner_.Grow(best, Seconds::zero());
       return std::nullopt;
     } catch (const Failure& failure) {
       if (failure.code() != Code::kOutOfMemory) throw;
@@ -72,7 +77,7 @@ std::optional<Placement::Lack> Placement::Grow(Bytes size, Seconds timeout) {
   return std::nullopt;
 }
 
-void Placement::ReturnEmptySlabs() {
+void Placement::GiveUpTrade() {
   allocator_.Retire(allocator_.dynamic().Empty());
   provisioner_.ReturnSpent();
 }

@@ -38,8 +38,8 @@ class Placement {
 
   std::optional<Lack> Acquire(Bytes size, Seconds timeout, Allocation& allocation);
   std::optional<Lack> Reserve(Bytes size, Seconds timeout);
-  // For a top-up that may not wait while the group holds them.
-  void ReturnEmptySlabs();
+  // Returns the empty slabs, for a top-up that may not wait while the group holds them.
+  void GiveUpTrade();
   void MarkStep();
   void Trim();
   void Rebind(Exchange exchange, std::uint64_t daemon_id);

@@ -136,8 +136,6 @@ class Adoption:
 
     def _move(self, storages: Iterable[torch.UntypedStorage], timeout: float) -> None:
         on_gpu = self._device.type == "cuda"
-        # A copy between storages makes two tensors, and takes nearly twice as long.
-        window = torch.empty(0, dtype=torch.uint8, device=self._device)
         for number, batch in enumerate(self._batches(storages)):
             if on_gpu and number == 0:
                 torch.cuda.synchronize(self._device)
@@ -146,7 +144,10 @@ class Adoption:
             try:
                 if not memory.CAN_SWAP:
                     self._home.reallocate(batch)
-                for storage in batch if memory.CAN_SWAP else ():
+                    continue
+                # A copy between storages makes two tensors, and takes nearly twice as long.
+                window = memory.bytes_of(batch[0])
+                for storage in batch:
                     shape = (storage.nbytes(),)
                     old.append(self._home.empty(shape, torch.uint8, timeout, guarded=False))
                     old[-1].copy_(window.set_(storage))
